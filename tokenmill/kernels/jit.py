@@ -1,0 +1,82 @@
+"""How kernels are compiled and cached.
+
+Kernels release the GIL and never allocate: their callers own every array. That lets numba's reference
+counting stay off, which would otherwise cost two atomic operations for each array passed to a helper.
+"""
+
+import functools
+import hashlib
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import config, event
+
+logger = logging.getLogger(__name__)
+Function = TypeVar("Function", bound=Callable[..., Any])
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_settings: Any = config  # numba fills this module at run time
+
+
+@functools.cache
+def _cache_folder() -> str | None:
+    """A folder of the user's own, named for the source of all kernels; None if it cannot be written.
+
+    numba notices a change to a kernel's own file only, not to a helper inlined from another file.
+    """
+    digest = hashlib.sha256(f"{numba.__version__} {_settings.BOUNDSCHECK}".encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    try:
+        root = _settings.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        folder = Path(root, "tokenmill", f"kernels-{digest.hexdigest()[:16]}")
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return None
+    return str(folder) if os.access(folder, os.W_OK) else None
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls, and keep the machine code on disk."""
+    folder = _cache_folder()
+    usual, _settings.CACHE_DIR = _settings.CACHE_DIR, folder or ""
+    try:
+        return cast(Function, numba.njit(cache=folder is not None, **_OPTIONS)(function))
+    finally:
+        _settings.CACHE_DIR = usual
+
+
+def helper(function: Function) -> Function:
+    """Compile a function that only kernels call."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def inline(function: Function) -> Function:
+    """Compile a helper into each of its callers."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+
+
+class _CompileNotice(event.Listener):
+    """Explains the pause, once, when a kernel is not in the cache."""
+
+    shown = False
+
+    def on_start(self, started: event.Event) -> None:
+        if self.shown or not started.data["dispatcher"].py_func.__module__.startswith(__package__):
+            return
+        self.shown = True
+        if _cache_folder():
+            logger.info("Compiling the kernels. This takes some seconds, the first time only.")
+        else:
+            logger.warning(
+                "Compiling the kernels. To keep them between runs, set NUMBA_CACHE_DIR to a writable folder."
+            )
+
+    def on_end(self, ended: event.Event) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())

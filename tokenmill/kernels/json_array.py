@@ -1,0 +1,56 @@
+r"""Rewrite a JSON array, or a run of indented objects, as one value for each line, a chunk at a time.
+
+The file's own line ends become CR, which JSON also takes for a space, so that
+errors can still name their line:
+
+    [{"a":\n1},\n{"a":2}]   ->   \n{"a":\r1}\n\r{"a":2}\n
+"""
+
+import numpy as np
+
+from .jit import kernel
+from .ragged import Array
+
+QUOTE, BACKSLASH, COMMA, CR, LF, BLANK = b'"\\,\r\n '
+OPEN_ARRAY, CLOSE_ARRAY, OPEN_OBJECT, CLOSE_OBJECT = b"[]{}"
+DEPTH, IN_ARRAY, IN_STRING, ESCAPED = range(4)
+
+
+class ArrayToLines:
+    def __init__(self) -> None:
+        self._state = np.zeros(4, np.int64)
+
+    def rewrite(self, chunk: bytes) -> bytes:
+        lines = np.empty(2 * len(chunk), np.uint8)
+        return lines[: _rewrite(np.frombuffer(chunk, np.uint8), self._state, lines)].tobytes()
+
+    @property
+    def lacks_closing_bracket(self) -> bool:
+        """Whether the text so far stops between two elements of an array."""
+        return bool(self._state[IN_ARRAY] and not self._state[DEPTH] and not self._state[IN_STRING])
+
+
+@kernel
+def _rewrite(chunk: Array, state: Array, lines: Array) -> int:
+    depth, in_array, in_string, escaped = state[DEPTH], state[IN_ARRAY], state[IN_STRING], state[ESCAPED]
+    size = 0
+    for byte in chunk:
+        lines[size] = CR if byte == LF else BLANK if byte == CR and not in_string else byte
+        size += 1
+        if in_string:
+            in_string = np.int64(escaped or byte != QUOTE)
+            escaped = np.int64(byte == BACKSLASH and not escaped)
+        elif byte == QUOTE:
+            in_string = 1
+        elif depth == 0 and (byte in (COMMA, CLOSE_ARRAY) if in_array else byte == OPEN_ARRAY):
+            in_array = np.int64(byte != CLOSE_ARRAY)
+            lines[size - 1] = LF
+        elif byte in (OPEN_ARRAY, OPEN_OBJECT):
+            depth += 1
+        elif byte in (CLOSE_ARRAY, CLOSE_OBJECT) and depth:
+            depth -= 1
+            if depth == 0 and not in_array:
+                lines[size] = LF
+                size += 1
+    state[DEPTH], state[IN_ARRAY], state[IN_STRING], state[ESCAPED] = depth, in_array, in_string, escaped
+    return size

@@ -1,0 +1,191 @@
+"""Learn BPE merges from word counts, by the reference's rules.
+
+The highest count wins, and a tie goes to the smallest (left id, right id). "aaa" counts (a, a) twice and
+is replaced from the left. Each merge takes the next id: the reference would reuse the id of a token with
+the same text, but a span that no merge has crossed is always cut the same way, so no text is built twice.
+
+A merge touches only the positions of its pair, so a word is never scanned again, however long it is.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .intrinsics import prefetch
+from .jit import helper, inline, kernel
+from .pair_index import (
+    COUNT,
+    GAP,
+    HEAP_SIZE,
+    PAIRS,
+    POSITIONS,
+    SIZE,
+    START,
+    PairIndex,
+    Words,
+    add_position,
+    band_of,
+    index_pairs,
+    prune,
+)
+from .pairs import KEY, RIGHT_MASK, find_pair, heap_pop, heap_push, home_row, pair_key
+from .ragged import Array
+
+BYTE_TOKENS = 256
+PAUSED, FULL, EXHAUSTED = range(3)  # why the loop returned
+MERGES_PER_CALL = 256  # between progress reports
+PREFETCH_DISTANCE = 16
+# Pairs kept for each merge still to learn. Too few costs a second reading of the words, never exactness.
+PAIRS_PER_MERGE = 4
+
+LEFT, RIGHT = range(2)
+WEIGHT, TIMES, ROW = range(3)  # columns of `Neighbours.seen`
+UNLISTED = -1
+
+
+class Neighbours(NamedTuple):
+    """The tokens beside the pair being merged, summed so that the table is updated once for each."""
+
+    seen: Array  # [side, id] -> WEIGHT, TIMES, and the table ROW of its pair with the new token
+    ids: Array  # [side] -> the ids with TIMES > 0
+    sizes: Array  # [side] -> how many there are
+
+
+def learn_merges(
+    words: Words, min_count: int, max_token_bytes: int, report: Callable[[int], object] = lambda learned: None
+) -> Array:
+    """Merge until every id of `words.token_bytes` is used, or no pair reaches `min_count`.
+
+    Returns rows of (left id, right id); row i makes id 256 + i. `report` is told of each batch of merges.
+    """
+    max_tokens = len(words.token_bytes)
+    merges = np.empty((max_tokens, 2), np.int64)
+    neighbours = Neighbours(
+        np.zeros((2, max_tokens, 3), np.int64), np.empty((2, max_tokens), np.int64), np.zeros(2, np.int64)
+    )
+    min_count, spare_pairs = max(min_count, 1), 4 * max_tokens
+    tokens = BYTE_TOKENS
+    index = index_pairs(words, min_count, max_token_bytes, spare_pairs)
+    while tokens < max_tokens:
+        before, pause_at = tokens, min(tokens + MERGES_PER_CALL, max_tokens)
+        tokens, status = _merge(words, index, neighbours, merges, tokens, pause_at, max_token_bytes)
+        report(tokens - before)
+        if status == FULL:
+            index = prune(index, PAIRS_PER_MERGE * (max_tokens - tokens), spare_pairs)
+        elif status == EXHAUSTED:
+            if index.floor == min_count:
+                break
+            del index  # before its successor is built
+            index = index_pairs(words, min_count, max_token_bytes, spare_pairs)
+    return merges[BYTE_TOKENS:tokens]
+
+
+@inline
+def _note(neighbours: Neighbours, side: int, token: int, weight: int) -> None:
+    if token != GAP:
+        if neighbours.seen[side, token, TIMES] == 0:
+            neighbours.ids[side, neighbours.sizes[side]] = token
+            neighbours.sizes[side] += 1
+        neighbours.seen[side, token, WEIGHT] += weight
+        neighbours.seen[side, token, TIMES] += 1
+
+
+@helper
+def _replace(words: Words, positions: Array, neighbours: Neighbours, left: int, right: int, new: int) -> int:
+    """Write `new` over the pair. Moves the positions where it stood to the front, and returns their number."""
+    cells, left_bytes, new_bytes = words.cells, words.token_bytes[left], words.token_bytes[new]
+    replaced = band = 0
+    for i in range(len(positions)):
+        prefetch(cells, np.int64(positions[min(i + PREFETCH_DISTANCE, len(positions) - 1)]))
+        at = np.int64(positions[i])
+        if cells[at] != left or cells[at + left_bytes] != right:
+            continue
+        band = band_of(words, at, band)
+        _note(neighbours, LEFT, cells[at - 1], words.band_counts[band])
+        _note(neighbours, RIGHT, cells[at + new_bytes], words.band_counts[band])
+        cells[at] = cells[at + left_bytes] = cells[at + new_bytes - 1] = new
+        positions[replaced] = at
+        replaced += 1
+    return replaced
+
+
+@inline
+def _side_key(side: int, neighbour: int, token: int) -> int:
+    return pair_key(neighbour, token) if side == LEFT else pair_key(token, neighbour)
+
+
+@helper
+def _recount(
+    words: Words, index: PairIndex, neighbours: Neighbours, left: int, right: int, new: int, max_token_bytes: int
+) -> None:
+    """Move each neighbour's weight from its pair with the old token to its pair with the new one."""
+    table, used = index.table, index.used
+    for side in range(2):
+        old = left if side == LEFT else right
+        for neighbour in neighbours.ids[side, : neighbours.sizes[side]]:
+            prefetch(table, np.int64(home_row(table, _side_key(side, neighbour, old))))
+        for neighbour in neighbours.ids[side, : neighbours.sizes[side]]:
+            weight = neighbours.seen[side, neighbour, WEIGHT]
+            key = _side_key(side, neighbour, old)
+            row = find_pair(table, key)
+            if table[row, KEY] == key:
+                table[row, COUNT] -= weight
+            if side == RIGHT and neighbour == left:
+                # In "abab", the first "ab" saw "a" on its right, and the second took that "a" away.
+                weight -= neighbours.seen[LEFT, new, WEIGHT]
+            neighbours.seen[side, neighbour, ROW] = UNLISTED
+            if weight >= index.floor and words.token_bytes[neighbour] + words.token_bytes[new] <= max_token_bytes:
+                key = _side_key(side, neighbour, new)
+                row = neighbours.seen[side, neighbour, ROW] = find_pair(table, key)
+                table[row, KEY], table[row, COUNT], table[row, START] = key, weight, used[POSITIONS]
+                used[POSITIONS] += neighbours.seen[side, neighbour, TIMES]
+                used[PAIRS] += 1
+                used[HEAP_SIZE] = heap_push(index.heap, used[HEAP_SIZE], -weight, key)
+
+
+@helper
+def _list_new_pairs(words: Words, index: PairIndex, neighbours: Neighbours, replaced: Array, new: int) -> None:
+    for i in range(len(replaced)):
+        prefetch(words.cells, np.int64(replaced[min(i + PREFETCH_DISTANCE, len(replaced) - 1)]))
+        at = np.int64(replaced[i])
+        before, after = words.cells[at - 1], words.cells[at + words.token_bytes[new]]
+        if before != GAP and neighbours.seen[LEFT, before, ROW] != UNLISTED:
+            add_position(index, np.uint64(neighbours.seen[LEFT, before, ROW]), at - words.token_bytes[before])
+        # The pair (new, new) is listed once, by its right half.
+        if after != GAP and after != new and neighbours.seen[RIGHT, after, ROW] != UNLISTED:
+            add_position(index, np.uint64(neighbours.seen[RIGHT, after, ROW]), at)
+    for side in range(2):
+        for neighbour in neighbours.ids[side, : neighbours.sizes[side]]:
+            neighbours.seen[side, neighbour, WEIGHT] = neighbours.seen[side, neighbour, TIMES] = 0
+        neighbours.sizes[side] = 0
+
+
+@kernel
+def _merge(
+    words: Words, index: PairIndex, neighbours: Neighbours, merges: Array, new: int, pause_at: int, max_token_bytes: int
+) -> tuple[int, int]:
+    """Make tokens from id `new` on. Returns the next free id, and why it stopped."""
+    table, heap, used = index.table, index.heap, index.used
+    while new < pause_at:
+        if used[HEAP_SIZE] == 0:
+            return new, EXHAUSTED
+        if used[PAIRS] + 2 * (new + 1) > len(heap) or used[POSITIONS] > index.position_limit:
+            return new, FULL
+        queued_count, key = -heap[0, 0], heap[0, 1]
+        used[HEAP_SIZE] = heap_pop(heap, used[HEAP_SIZE])
+        row = find_pair(table, key)
+        if table[row, COUNT] != queued_count:
+            if table[row, COUNT] >= index.floor:
+                used[HEAP_SIZE] = heap_push(heap, used[HEAP_SIZE], -table[row, COUNT], key)
+            continue
+        left, right = key >> 32, key & RIGHT_MASK
+        merges[new, 0], merges[new, 1] = left, right
+        words.token_bytes[new] = words.token_bytes[left] + words.token_bytes[right]
+        positions = index.positions[table[row, START] : table[row, START] + table[row, SIZE]]
+        replaced = _replace(words, positions, neighbours, left, right, new)
+        _recount(words, index, neighbours, left, right, new, max_token_bytes)
+        _list_new_pairs(words, index, neighbours, positions[:replaced], new)
+        table[row, COUNT] = 0
+        new += 1
+    return new, PAUSED

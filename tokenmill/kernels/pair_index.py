@@ -1,0 +1,176 @@
+"""What the merge loop works on: all distinct words in one array, and where each pair occurs in it.
+
+`Words.cells` has a cell for each byte, with GAP around every word. A token's id stands in its first and
+its last cell, so both neighbours of a token are one read away and nothing ever moves:
+
+    " cats" as [" c", "at", "s"]:   GAP  " c"  " c"  "at"  "at"  "s"  GAP
+
+Words are sorted by count, so a position's weight follows from which band of equal counts it lies in.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .count import WordCounts
+from .jit import inline, kernel
+from .pairs import EMPTY, KEY, find_pair, new_pair_table, pair_key
+from .ragged import Array, offsets_of
+
+GAP = -1
+COUNT, START, SIZE = 1, 2, 3  # columns of the pair table, after KEY
+PAIRS, HEAP_SIZE, POSITIONS = range(3)  # entries of `PairIndex.used`
+
+
+class Words(NamedTuple):
+    cells: Array
+    band_ends: Array
+    band_counts: Array
+    token_bytes: Array  # each id's length in cells
+
+
+class PairIndex(NamedTuple):
+    """Holds every pair whose count is at least `floor`, and perhaps some that have since fallen below.
+
+    A pair's positions are `positions[START : START + SIZE]`, ascending. Some may be out of date, as may
+    the counts in the heap of (-count, key); both are checked on use.
+    """
+
+    table: Array
+    heap: Array
+    positions: Array
+    used: Array
+    floor: int
+    position_limit: int  # past this many positions, it is time to drop those of dead pairs
+
+
+def lay_out(counted: WordCounts, byte_ids: Array, max_tokens: int) -> Words:
+    """Spell each word in the ids of its bytes."""
+    order = np.argsort(counted.counts, kind="stable")
+    counts, starts = counted.counts[order], offsets_of(counted.words.lengths[order] + 1) + 1
+    cells = np.empty(starts[-1], np.int32)
+    _spell(counted.words.values, counted.words.offsets, order, byte_ids.astype(np.int32), cells)
+    last_of_band = np.flatnonzero(np.diff(counts, append=-1))
+    return Words(cells, starts[last_of_band + 1], counts[last_of_band], np.ones(max_tokens, np.int64))
+
+
+def index_pairs(words: Words, floor: int, max_token_bytes: int, spare_pairs: int) -> PairIndex:
+    """Find all pairs by reading every word."""
+    capacity = 1 << 16
+    while not _count_pairs(words, table := new_pair_table(np.empty((0, 4)), capacity), capacity, max_token_bytes):
+        capacity *= 4
+    rows = table[table[:, COUNT] >= floor]
+    starts = offsets_of(rows[:, SIZE])
+    rows[:, START], rows[:, SIZE] = starts[:-1], 0
+    # Each replacement removes a token and adds at most two positions. Pages never written cost no memory.
+    positions = np.empty(3 * len(words.cells), np.uint32 if len(words.cells) < 1 << 32 else np.int64)
+    index = _new_index(rows, positions, int(starts[-1]), floor, spare_pairs)
+    _list_positions(words, index)
+    return index
+
+
+def prune(index: PairIndex, keep: int, spare_pairs: int) -> PairIndex:
+    """Raise the floor until about `keep` pairs are left, and free the positions of the rest."""
+    counts = index.table[:, COUNT]
+    live = counts[counts >= index.floor]
+    floor = int(np.partition(live, -keep)[-keep]) if len(live) > keep else index.floor
+    rows = index.table[counts >= floor]
+    rows = rows[np.argsort(rows[:, START])]
+    return _new_index(rows, index.positions, _close_gaps(rows, index.positions), floor, spare_pairs)
+
+
+def _new_index(rows: Array, positions: Array, num_positions: int, floor: int, spare_pairs: int) -> PairIndex:
+    table = new_pair_table(rows, 2 * len(rows) + spare_pairs)
+    heap = np.empty((len(table) // 2, 2), np.int64)
+    order = np.lexsort((rows[:, KEY], -rows[:, COUNT]))  # a sorted array is a heap
+    heap[: len(rows), 0], heap[: len(rows), 1] = -rows[order, COUNT], rows[order, KEY]
+    used = np.array([len(rows), len(rows), num_positions], np.int64)
+    return PairIndex(table, heap, positions, used, floor, num_positions + len(positions) // 12)
+
+
+@inline
+def band_of(words: Words, position: int, low: int) -> int:
+    """The band that holds `position`, which is band `low` or a later one."""
+    if position < words.band_ends[low]:
+        return low
+    high = len(words.band_ends) - 1
+    while low < high:
+        middle = low + high >> 1
+        if position < words.band_ends[middle]:
+            high = middle
+        else:
+            low = middle + 1
+    return low
+
+
+@kernel
+def _spell(text: Array, offsets: Array, order: Array, byte_ids: Array, cells: Array) -> None:
+    cells[0], at = GAP, 1
+    for word in order:
+        for i in range(offsets[word], offsets[word + 1]):
+            cells[at] = byte_ids[text[i]]
+            at += 1
+        cells[at] = GAP
+        at += 1
+
+
+@inline
+def _pair_at(words: Words, at: int) -> tuple[int, int]:
+    """The key of the pair that starts at `at`, or EMPTY, and where the next token starts."""
+    left = words.cells[at]
+    if left == GAP:
+        return EMPTY, at + 1
+    after = at + words.token_bytes[left]
+    right = words.cells[after]
+    return (EMPTY if right == GAP else pair_key(left, right)), after
+
+
+@kernel
+def _count_pairs(words: Words, table: Array, capacity: int, max_token_bytes: int) -> bool:
+    """Fill in COUNT and SIZE. Returns False if there are more than `capacity` pairs."""
+    at = band = 0
+    while at < len(words.cells):
+        key, after = _pair_at(words, at)
+        if key != EMPTY and after - at + words.token_bytes[words.cells[after]] <= max_token_bytes:
+            row = find_pair(table, key)
+            if table[row, KEY] == EMPTY:
+                table[row, KEY] = key
+                capacity -= 1
+                if capacity < 0:
+                    return False
+            band = band_of(words, at, band)
+            table[row, COUNT] += words.band_counts[band]
+            table[row, SIZE] += 1
+        at = after
+    return True
+
+
+@inline
+def add_position(index: PairIndex, row: np.uint64, position: int) -> None:
+    index.positions[index.table[row, START] + index.table[row, SIZE]] = position
+    index.table[row, SIZE] += 1
+
+
+@kernel
+def _list_positions(words: Words, index: PairIndex) -> None:
+    at = 0
+    while at < len(words.cells):
+        key, after = _pair_at(words, at)
+        if key != EMPTY:
+            row = find_pair(index.table, key)
+            if index.table[row, KEY] == key:
+                add_position(index, row, at)
+        at = after
+
+
+@kernel
+def _close_gaps(rows: Array, positions: Array) -> int:
+    """Move the rows' positions to the front, given rows in order of START. Returns how many there are."""
+    to = 0
+    for row in range(len(rows)):
+        start, size = rows[row, START], rows[row, SIZE]
+        for i in range(size):
+            positions[to + i] = positions[start + i]
+        rows[row, START] = to
+        to += size
+    return to
