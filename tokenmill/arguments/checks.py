@@ -1,0 +1,87 @@
+"""Check values against their fields' annotations, whether they came from flags, JSON or Python."""
+
+import dataclasses
+import difflib
+import json
+import math
+import os
+import types
+from collections.abc import Iterable
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from ..errors import TokenmillError
+
+_NO_MATCH = object()
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "an object"}
+# One text or several. HfArgumentParser makes a flag of a union's first member only if None comes second.
+Texts = list[str] | None | str
+
+
+def option(default: Any, help_text: str) -> Any:
+    """A dataclass field with help for HfArgumentParser, which takes `%` for a placeholder."""
+    return dataclasses.field(default=default, metadata={"help": help_text.replace("%", "%%")})
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise TokenmillError(message)
+
+
+def require_range(arguments: object, low: int, *names: str, high: int = 2**63 - 1) -> None:
+    for name in names:
+        value = getattr(arguments, name)
+        if value is not None:
+            require(value >= low, f"--{name} must be at least {low:,}, not {value:,}.")
+            require(value <= high, f"--{name} must be at most {high:,}, not {value:,}.")
+
+
+def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """' Did you mean vocab_size?', or nothing where no name is near."""
+    nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
+    return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
+
+
+def as_list(value: Texts) -> list[str]:
+    return [value] if isinstance(value, str) else list(value or [])
+
+
+def check_types(arguments: Any) -> None:
+    """Refuse a value of the wrong type, and store the right one in its plain form: 2e9 as an int, a Path as text."""
+    hints = get_type_hints(type(arguments))
+    for field in dataclasses.fields(arguments):
+        value = getattr(arguments, field.name)
+        plain = _conform(value, hints[field.name])
+        if plain is _NO_MATCH:
+            shown = json.dumps(value, default=repr)[:80]
+            raise TokenmillError(f"--{field.name} must be {_describe(hints[field.name])}, not {shown}.")
+        for text in plain if isinstance(plain, list) else [plain]:
+            require(text != "", f"--{field.name} has an empty value. Give it one, or leave it out.")
+        setattr(arguments, field.name, plain)
+
+
+def _conform(value: Any, hint: Any) -> Any:
+    origin, members = get_origin(hint), get_args(hint)
+    if origin in (Union, types.UnionType):
+        return next((plain for kind in members if (plain := _conform(value, kind)) is not _NO_MATCH), _NO_MATCH)
+    if origin is Literal:
+        return value if value in members else _NO_MATCH
+    if origin is list:
+        items = [_conform(item, members[0]) for item in value] if isinstance(value, list | tuple) else [_NO_MATCH]
+        return _NO_MATCH if any(item is _NO_MATCH for item in items) else items
+    if hint is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hint in (int, float):
+        is_number = type(value) is int or (isinstance(value, float) and math.isfinite(value))
+        return hint(value) if is_number and abs(value) < 1e30 and hint(value) == value else _NO_MATCH
+    return value if isinstance(value, origin or hint) else _NO_MATCH
+
+
+def _describe(hint: Any) -> str:
+    origin, members = get_origin(hint), get_args(hint)
+    if origin in (Union, types.UnionType):
+        return " or ".join(_describe(kind) for kind in members if kind is not type(None))
+    if origin is Literal:
+        return "one of " + ", ".join(members)
+    if origin is list:
+        return f"a list with {_describe(members[0])} in each place"
+    return _TYPE_NAMES[origin or hint]

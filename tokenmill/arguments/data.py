@@ -1,0 +1,186 @@
+"""The arguments that say what to read and how. All three scripts take them."""
+
+import codecs
+import json
+import re
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from ..errors import TokenmillError
+from .checks import Texts, as_list, check_types, option, require, require_range, suggest
+
+# Names an input, so a source in `sources` does not inherit it from the top level.
+INPUT_FIELDS = (
+    "dataset_name",
+    "dataset_config_name",
+    "data_files",
+    "train_file",
+    "validation_file",
+    "validation_split",
+)
+DATASET_FIELDS = ("dataset_config_name", "dataset_split", "dataset_revision", "data_files", "validation_split")
+
+
+@dataclass(kw_only=True)
+class ReadingArguments:
+    """What to read, and how"""
+
+    dataset_name: str | None = option(None, "A Hub dataset, a dataset folder or a loader's name, for load_dataset.")
+    dataset_config_name: str | None = option(None, "The dataset's configuration.")
+    dataset_split: str | None = option(None, "The dataset's split. (default: train)")
+    dataset_revision: str | None = option(None, "The dataset's branch, tag or commit.")
+    data_files: Texts = option(None, "Read only these files of the dataset.")
+    streaming: bool = option(False, "Stream the dataset, with no copy on disk.")
+    cache_dir: str | None = option(None, "Where downloads are kept. (default: the Hugging Face cache)")
+    train_file: Texts = option(
+        None, "Files, folders or globs: text, JSONL, JSON, CSV, TSV, Parquet or Arrow, plain or compressed."
+    )
+    validation_file: Texts = option(None, "Held-out files, in place of --val_fraction.")
+    validation_split: str | None = option(None, "The dataset's held-out split, in place of --val_fraction.")
+    text_column: str = option("text", "The field that holds the text. Use dots for a nested one: meta.body.")
+    delimiter: str | None = option(None, "The character between the cells of a CSV or TSV file. (default: detected)")
+    sample_by: Literal["line", "paragraph", "document"] | None = option(
+        None, "What a document is in plain text. With 'document', every file is plain text. (default: line)"
+    )
+    document_separator: str | None = option(None, "In plain text, a document is what lies between these strings.")
+    text_encoding: str | None = option(None, "The encoding of files with no byte order mark. (default: UTF-8)")
+    on_bad_record: Literal["error", "skip"] = option(
+        "error", "Stop at a record that is unreadable, or count and skip it."
+    )
+    max_documents: int | None = option(None, "Read only the first N documents of each source.")
+    max_document_chars: int | None = option(None, "Train on the first N characters of each document. Training only.")
+
+    def check_reading(self) -> None:
+        require_range(self, 1, "max_documents", "max_document_chars")
+        require(not (self.dataset_name and self.train_file), "Pass --dataset_name or --train_file, not both.")
+        require(
+            not (self.validation_file and self.validation_split),
+            "Pass --validation_file or --validation_split, not both.",
+        )
+        require(not (self.sample_by and self.document_separator), "Pass --sample_by or --document_separator, not both.")
+        if self.delimiter in ("\\t", "tab"):
+            self.delimiter = "\t"
+        require(
+            self.delimiter is None or (len(self.delimiter) == 1 and self.delimiter not in '"\r\n'),
+            f"--delimiter must be one character other than a quote or a newline, or 'tab'; not {self.delimiter!r}.",
+        )
+        if self.text_encoding:
+            try:
+                b"text".decode(self.text_encoding, "ignore")
+            except (LookupError, ValueError):
+                raise TokenmillError(
+                    f"--text_encoding {self.text_encoding} is no known encoding. Try utf-8, cp1252 or utf-16-le."
+                ) from None
+            self.text_encoding = codecs.lookup(self.text_encoding).name
+
+
+@dataclass(kw_only=True)
+class Source(ReadingArguments):
+    """One part of the corpus, with its own reading arguments."""
+
+    name: str
+    weight: float | None = None
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        self.check_reading()
+        require(self.weight is None or self.weight > 0, f"weight must be above 0, not {self.weight}.")
+        if self.dataset_name:
+            for name in ("delimiter", "sample_by", "document_separator", "text_encoding"):
+                require(
+                    getattr(self, name) is None or self.validation_file,
+                    f"--{name} applies only to files in --train_file. Pass them there, or leave it out.",
+                )
+        else:
+            for name in DATASET_FIELDS:
+                require(
+                    getattr(self, name) is None, f"--{name} needs --dataset_name. For local files, use --train_file."
+                )
+
+
+@dataclass(kw_only=True)
+class DataArguments(ReadingArguments):
+    """Mixtures and held-out data"""
+
+    sources: str | None | list[dict[str, Any]] = option(
+        None,
+        'Several named sources, as JSON: [{"name": "web", "weight": 0.7, "train_file": "web/"}, ...]. '
+        "Each takes any argument of the group above.",
+    )
+    val_fraction: float | None = option(
+        None,
+        "The share of documents to hold out, chosen by a hash of their text. "
+        "(default: training uses everything, and encoding holds out 0.1%)",
+    )
+    split_seed: int = option(0, "Seeds the hash that chooses held-out documents.")
+    seed: int = option(1337, "Seeds sampling and shuffling. It never moves a document between splits.")
+
+    def check_data(self) -> None:
+        self.check_reading()
+        require_range(self, 0, "split_seed", "seed", high=2**64 - 1)
+        require(
+            self.val_fraction is None or 0 <= self.val_fraction < 1,
+            f"--val_fraction must be at least 0 and under 1, not {self.val_fraction}. For 1%, pass 0.01.",
+        )
+        sources = resolve_sources(self)
+        names = [source.name for source in sources]
+        for name in names:
+            require(names.count(name) == 1, f"Two sources are named {name!r}. Give each its own name.")
+        require(
+            len({source.weight is None for source in sources}) <= 1,
+            "Some sources have a weight and some have none. Give a weight to all of them, or to none.",
+        )
+        require(
+            not (self.val_fraction and sources and all(names_held_out(source) for source in sources)),
+            "--val_fraction has no use beside --validation_file or --validation_split. Pass only one of them.",
+        )
+
+
+def names_held_out(source: Source) -> bool:
+    """Whether the source's held-out data is named outright, so that the hash split leaves it alone."""
+    return bool(source.validation_file or source.validation_split)
+
+
+def resolve_sources(arguments: DataArguments) -> list[Source]:
+    """The entries of `sources`, or the one source that the top-level arguments describe, or none."""
+    shared = {field.name: getattr(arguments, field.name) for field in fields(ReadingArguments)}
+    if arguments.sources is None:
+        source = Source(name="default", **shared)
+        return [source] if source.dataset_name or source.train_file or source.validation_file else []
+    for name in INPUT_FIELDS:
+        require(shared[name] is None, f"--{name} cannot stand beside --sources. Move it into one of the sources.")
+    entries = arguments.sources
+    if isinstance(entries, str):
+        try:
+            entries = json.loads(entries)
+        except (ValueError, RecursionError) as error:
+            raise TokenmillError(
+                f'--sources is not JSON ({error}). Write [{{"name": ..., "train_file": ...}}].'
+            ) from None
+    require(
+        isinstance(entries, list) and entries and all(isinstance(entry, dict) for entry in entries),
+        '--sources must be a list of objects, such as [{"name": "web", "train_file": "web/"}].',
+    )
+    return [_source_of(dict(entry), shared, number) for number, entry in enumerate(entries, 1)]
+
+
+def _source_of(entry: dict[str, Any], shared: dict[str, Any], number: int) -> Source:
+    entry = {key.replace("-", "_"): value for key, value in entry.items()}
+    known = [field.name for field in fields(Source)]
+    # A source inherits only what applies to its kind, and what it does not itself contradict.
+    foreign: tuple[str, ...] = ("delimiter", "sample_by", "document_separator", "text_encoding")
+    if not entry.get("dataset_name"):
+        overridden = entry.keys() & {"sample_by", "document_separator"}
+        foreign = DATASET_FIELDS + (("sample_by", "document_separator") if overridden else ())
+    try:
+        for key in entry:
+            require(key in known, f"{key!r} is not an argument of a source.{suggest(key, known)}")
+        require("name" in entry, 'it has no name. Add one: "name": "web".')
+        source = Source(**{key: value for key, value in shared.items() if key not in foreign} | entry)
+        require(
+            source.dataset_name or as_list(source.train_file) or as_list(source.validation_file),
+            "it names no input. Add train_file or dataset_name.",
+        )
+    except TokenmillError as error:
+        raise TokenmillError(f"--sources, entry {number}: {re.sub(r'--(?=[a-z])', '', str(error))}") from None
+    return source

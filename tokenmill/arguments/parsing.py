@@ -1,0 +1,119 @@
+"""Flags, one JSON file, or both, into a script's dataclass.
+
+HfArgumentParser makes the flags. Around it, this adds what it lacks: a JSON file followed by flags, keys
+that belong to another script, list flags that add up when repeated, and errors without a usage dump.
+"""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from transformers import HfArgumentParser
+
+from ..errors import TokenmillError
+from .checks import require, suggest
+from .scripts import EncodeArguments, RunArguments, TrainArguments, ValidateArguments
+
+Arguments = TypeVar("Arguments", bound=RunArguments)
+ALL_KEYS = {
+    field.name for kind in (TrainArguments, EncodeArguments, ValidateArguments) for field in dataclasses.fields(kind)
+}
+
+
+def parse_arguments(kind: type[Arguments], argv: Sequence[str], *, prog: str, description: str) -> Arguments:
+    parser = _Parser(kind, prog=prog, description=description)
+    from_file = bool(argv) and not argv[0].startswith("-")
+    flags, unknown = parser.parse_known_args(argv[1:] if from_file else argv)
+    if unknown:
+        _refuse_flag(unknown[0].split("=")[0], kind)
+    values = _read_json(Path(argv[0])) if from_file else {}
+    (arguments,) = parser.parse_dict(values | vars(flags), allow_extra_keys=True)
+    assert isinstance(arguments, kind)
+    return arguments
+
+
+def _refuse_flag(flag: str, kind: type[RunArguments]) -> NoReturn:
+    name = flag.lstrip("-").replace("-", "_")
+    require(flag.startswith("-"), f"{flag!r} follows no flag. A JSON file of arguments must come first.")
+    require(name not in ALL_KEYS or not flag.startswith("--"), f"{flag} belongs to another script. Leave it out here.")
+    hint = suggest(name, [field.name for field in dataclasses.fields(kind)], prefix="--")
+    raise TokenmillError(f"{flag} is not an argument.{hint or ' See --help.'}")
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key.replace("-", "_") for key, _ in pairs]
+        for key in keys:
+            require(keys.count(key) == 1, f"{path}: {key!r} is given twice. Keep one.")
+        return {key: value for key, (_, value) in zip(keys, pairs, strict=True)}
+
+    usage = "The first argument must be a JSON file of arguments, or a flag; a corpus goes after --train_file."
+    try:
+        # Given bytes, json detects a byte order mark and UTF-16.
+        values = json.loads(path.read_bytes(), object_pairs_hook=unique_keys)
+    except OSError as error:
+        raise TokenmillError(f"{path}: {error.strerror}. {usage}") from None
+    except json.JSONDecodeError as error:
+        raise TokenmillError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). {usage}") from None
+    except (ValueError, RecursionError):
+        raise TokenmillError(f"{path}: not JSON in UTF-8. {usage}") from None
+    require(isinstance(values, dict), f'{path}: expected one object, such as {{"vocab_size": 32768}}.')
+    for key in values:
+        require(key in ALL_KEYS, f"{path}: {key!r} is not an argument.{suggest(key, ALL_KEYS) or ' See --help.'}")
+    return dict(values)
+
+
+def whole_number(text: str) -> int | float:
+    """Lets 2e9 through. The dataclass refuses a number that is not whole."""
+    try:
+        return int(text)
+    except ValueError:
+        return float(text)
+
+
+class _Parser(HfArgumentParser):
+    """Its namespace holds only the flags that were given, so that they alone override the JSON file."""
+
+    def __init__(self, kind: type[RunArguments], *, prog: str, description: str) -> None:
+        # Each dataclass that declares fields becomes a section of the help, titled by its docstring.
+        self._owners = {name: owner for owner in kind.__mro__ for name in vars(owner).get("__annotations__", ())}
+        self._sections: dict[type, Any] = {}
+        super().__init__(
+            [kind],  # type: ignore[list-item]
+            prog=prog,
+            description=description,
+            usage="%(prog)s [ARGS.json] [--flag value ...]",
+            formatter_class=argparse.HelpFormatter,
+            allow_abbrev=False,
+        )
+
+    def add_argument(self, *flags: Any, **options: Any) -> argparse.Action:
+        owner = self._owners.get(options.get("dest", flags[0].lstrip("-")))
+        if owner is None:
+            return super().add_argument(*flags, **options)
+        if owner not in self._sections:
+            self._sections[owner] = self.add_argument_group((owner.__doc__ or "").partition("\n")[0])
+        default = options.pop("default", None)
+        options.pop("required", None)
+        kind = options.get("type")
+        if options.get("action") == "store_false":
+            options["help"] = argparse.SUPPRESS
+        elif default is not None:
+            options["help"] += f" (default: {str(default).lower()})"
+        if options.get("nargs") == "+":
+            options.update(action="extend", nargs="*", metavar="VALUE")
+        elif kind is int:
+            options.update(type=whole_number, metavar="N")
+        elif getattr(kind, "__name__", "") == "string_to_bool":
+            options.update(nargs="?", const=True, metavar="true|false")
+        elif "choices" not in options and kind is not None:
+            options["metavar"] = "VALUE"
+        action: argparse.Action = self._sections[owner].add_argument(*flags, default=argparse.SUPPRESS, **options)
+        action.option_strings = action.option_strings[:1]  # the dashed spelling works too, but clutters the help
+        return action
+
+    def error(self, message: str) -> NoReturn:
+        raise TokenmillError(f"{message.replace('whole_number', 'whole number')}. See --help.")

@@ -1,0 +1,115 @@
+"""One dataclass for each script. Creating one checks types, ranges and conflicts.
+
+A field whose default depends on other fields is None while unset, and its help names the default.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from .checks import check_types, option, require, require_range
+from .data import DataArguments, resolve_sources
+from .vocabulary import VocabularyArguments, resolve_vocabulary
+
+
+@dataclass(kw_only=True)
+class RunArguments(DataArguments):
+    """Where and how to run"""
+
+    output_dir: str = option(".", "The folder for the tokenizer, the token files and the report.")
+    tokenizer_name: str | None = option(
+        None, "The tokenizer to encode with or validate: a folder, a tokenizer.json or a Hub id. (default: output_dir)"
+    )
+    tokens_dir: str | None = option(None, "The folder of the token files. (default: output_dir/tokens)")
+    engine: Literal["auto", "native", "tokenizers"] = option(
+        "auto", "'auto' uses the native kernels wherever they apply, else the tokenizers library. Results are the same."
+    )
+    num_workers: int | None = option(None, "Threads to work with. (default: the usable cores)")
+    show_progress: bool = option(True, "Show progress bars.")
+    overwrite_output_dir: bool = option(False, "Replace output that was made from other inputs or arguments.")
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        self.check_data()
+        require_range(self, 1, "num_workers", high=4096)
+
+    def require_corpus(self) -> None:
+        sources = resolve_sources(self)
+        require(
+            sources and all(source.train_file or source.dataset_name for source in sources),
+            "No corpus was given. Pass --train_file or --dataset_name, or name one in each of --sources.",
+        )
+
+
+def output_folder(arguments: RunArguments) -> Path:
+    return Path(arguments.output_dir).expanduser()
+
+
+def tokens_folder(arguments: RunArguments) -> Path:
+    return Path(arguments.tokens_dir).expanduser() if arguments.tokens_dir else output_folder(arguments) / "tokens"
+
+
+@dataclass(kw_only=True)
+class TrainArguments(VocabularyArguments, RunArguments):
+    """Sampling"""
+
+    max_train_bytes: int | None = option(
+        None, "Train on a seeded sample of at most this many bytes of text, shared by the sources' weights."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        resolve_vocabulary(self)
+        require_range(self, 1, "max_train_bytes")
+        self.require_corpus()
+        require(
+            self.max_train_bytes or resolve_sources(self)[0].weight is None,
+            "The sources have weights, but there is no budget to share. Pass --max_train_bytes, or remove the weights.",
+        )
+
+
+@dataclass(kw_only=True)
+class EncodeArguments(RunArguments):
+    """Token files"""
+
+    eos_token: str | None = option(None, "The token that ends a document. (default: the tokenizer's)")
+    bos_token: str | None = option(None, "The token that begins a document. (default: the tokenizer's)")
+    append_eos: bool | None = option(None, "Put EOS after each document. (default: true; llmc puts it before)")
+    prepend_bos: bool | None = option(None, "Put BOS before each document. (default: false)")
+    parse_special_tokens: bool = option(False, "Read '<s>' inside a document as that special token, not as text.")
+    output_format: Literal["bin", "npy", "megatron", "llmc", "datatrove"] = option("bin", "The token files' format.")
+    dtype: Literal["auto", "uint16", "uint32", "int32"] = option(
+        "auto", "The type of an id. 'auto' is the narrowest that the format allows for the vocabulary."
+    )
+    shard_tokens: int | None = option(
+        None, "Start a new file after the document that brings one to this many tokens. (default: one file)"
+    )
+    shuffle: bool = option(False, "Shuffle documents across the whole corpus, by --seed.")
+    max_train_tokens: int | None = option(
+        None, "Stop once the train split has this many tokens, shared by the sources' weights."
+    )
+    val_tokens: int | None = option(None, "Stop adding to the val split once it has this many tokens.")
+    allow_short_corpus: bool = option(False, "Go on with a warning where the corpus cannot meet a token budget.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, 1, "shard_tokens", "max_train_tokens", "val_tokens")
+        self.require_corpus()
+        has_held_out = self.val_fraction != 0 or any(
+            source.validation_file or source.validation_split for source in resolve_sources(self)
+        )
+        require(
+            has_held_out or not self.val_tokens,
+            "--val_tokens cannot be met with --val_fraction 0. Raise the fraction, or leave one of them out.",
+        )
+
+
+@dataclass(kw_only=True)
+class ValidateArguments(RunArguments):
+    """Validation"""
+
+    max_eval_documents: int = option(1000, "Check and measure at most this many held-out documents of each source.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, 1, "max_eval_documents")

@@ -1,0 +1,146 @@
+"""The arguments that describe the tokenizer to train, and what they come to once defaults are filled in."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..errors import TokenmillError
+from ..tokenizer.alphabet import to_bytes
+from .checks import Texts, as_list, option, require, require_range
+
+DEFAULT_VOCAB_SIZE = 50257
+DEFAULT_RESERVED_TOKENS = 20
+DEFAULT_SPECIAL_TOKENS = (
+    *("<s>", "<pad>", "</s>", "<unk>", "<mask>", "<|endoftext|>", "<|startoftext|>"),
+    *("<sep>", "<cls>", "<nl>", "<tab>", "<zwnj>"),
+)
+MAX_VOCAB_SIZE = 1 << 24
+USUAL_NAMES = {
+    "eos_token": ("<|endoftext|>", "<|eos|>", "</s>", "<eos>"),
+    "bos_token": ("<|startoftext|>", "<|bos|>", "<s>", "<bos>"),
+    "pad_token": ("<pad>", "<|pad|>"),
+    "unk_token": ("<unk>", "<|unk|>"),
+    "mask_token": ("<mask>", "<|mask|>"),
+}
+
+
+@dataclass(kw_only=True)
+class VocabularyArguments:
+    """The tokenizer"""
+
+    vocab_size: int | None = option(
+        None, f"The number of ids, special tokens included. (default: {DEFAULT_VOCAB_SIZE})"
+    )
+    min_frequency: int = option(2, "Stop merging once the commonest pair occurs fewer times than this.")
+    special_tokens: Texts = option(
+        None, f"Special tokens, which take the first ids. (default: {' '.join(DEFAULT_SPECIAL_TOKENS)})"
+    )
+    num_reserved_tokens: int | None = option(
+        None, f"Spare special tokens [U1], [U2], ... for later use. (default: {DEFAULT_RESERVED_TOKENS})"
+    )
+    eos_token: str | None = option(
+        None, "Ends a document. (default: a special token with a usual name, or the only one)"
+    )
+    bos_token: str | None = option(None, "Begins a document. (default: a special token with a usual name)")
+    pad_token: str | None = option(None, "Pads a batch. (default: <pad> or <|pad|>, if it is a special token)")
+    unk_token: str | None = option(None, "Never produced. (default: <unk> or <|unk|>, if it is a special token)")
+    mask_token: str | None = option(None, "Hides a token. (default: <mask> or <|mask|>, if it is a special token)")
+    pre_tokenizer: Literal["gpt2", "cl100k", "o200k"] | None = option(
+        None, "The pattern that cuts text into words. o200k suits Indic scripts and Thai. (default: gpt2)"
+    )
+    individual_digits: bool = option(False, "Make every digit a token of its own.")
+    split_pattern: str | None = option(
+        None, "A regex in place of --pre_tokenizer. It runs on the slower library engine."
+    )
+    normalizer: Literal["none", "nfc", "nfkc"] | None = option(None, "Unicode normalization. (default: none)")
+    add_prefix_space: bool = option(False, "Put a space before each text that has none. With plain gpt2 only.")
+    max_token_length: int | None = option(None, "The most bytes that a learned token may have.")
+    model_max_length: int | None = option(None, "The context length to record in tokenizer_config.json.")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Everything about a tokenizer that does not come from the corpus."""
+
+    vocab_size: int
+    min_frequency: int
+    special_tokens: list[str]  # reserved ones included
+    roles: dict[str, str]
+    pre_tokenizer: str | None  # None beside a split_pattern
+    split_pattern: str | None
+    individual_digits: bool
+    normalizer: str | None
+    add_prefix_space: bool
+    max_token_length: int | None
+    model_max_length: int | None
+
+
+def resolve_vocabulary(given: VocabularyArguments) -> Vocabulary:
+    require_range(given, 0, "min_frequency")
+    require_range(given, 0, "vocab_size", "num_reserved_tokens", high=MAX_VOCAB_SIZE)
+    require_range(given, 1, "model_max_length")
+    require_range(given, 2, "max_token_length", high=2**31)
+    require(not (given.pre_tokenizer and given.split_pattern), "Pass --pre_tokenizer or --split_pattern, not both.")
+    pre_tokenizer = None if given.split_pattern else given.pre_tokenizer or "gpt2"
+    require(
+        not given.add_prefix_space or (pre_tokenizer == "gpt2" and not given.individual_digits),
+        "--add_prefix_space works only with --pre_tokenizer gpt2 and no --individual_digits: "
+        "any other pipeline would put a space before every piece. Leave it out.",
+    )
+    special_tokens, roles = _special_tokens(given)
+    vocab_size = DEFAULT_VOCAB_SIZE if given.vocab_size is None else given.vocab_size
+    require(
+        vocab_size >= len(special_tokens) + 256,
+        f"--vocab_size {vocab_size} is too small for {len(special_tokens)} special and reserved tokens "
+        f"and the 256 bytes. Pass at least {len(special_tokens) + 256}.",
+    )
+    return Vocabulary(
+        vocab_size=vocab_size,
+        min_frequency=given.min_frequency,
+        special_tokens=special_tokens,
+        roles=roles,
+        pre_tokenizer=pre_tokenizer,
+        split_pattern=given.split_pattern,
+        individual_digits=given.individual_digits,
+        normalizer=None if given.normalizer == "none" else given.normalizer,
+        add_prefix_space=given.add_prefix_space,
+        max_token_length=given.max_token_length,
+        model_max_length=given.model_max_length,
+    )
+
+
+def _special_tokens(given: VocabularyArguments) -> tuple[list[str], dict[str, str]]:
+    tokens = list(DEFAULT_SPECIAL_TOKENS) if given.special_tokens is None else as_list(given.special_tokens)
+    count = DEFAULT_RESERVED_TOKENS if given.num_reserved_tokens is None else given.num_reserved_tokens
+    reserved = [f"[U{number}]" for number in range(1, count + 1)]
+    roles = {role: token for role in USUAL_NAMES if (token := getattr(given, role))}
+    tokens += [token for token in dict.fromkeys(roles.values()) if token not in tokens + reserved]
+    for role, names in USUAL_NAMES.items():
+        if usual := [name for name in names if name in tokens]:
+            roles.setdefault(role, usual[0])
+    if len(tokens) == 1:
+        roles.setdefault("eos_token", tokens[0])
+    seen = set(reserved)
+    for token in tokens:
+        require(token not in seen, f"{token!r} is among the special and reserved tokens twice. List it once.")
+        seen.add(token)
+        _check_spelling(token)
+    return tokens + reserved, dict(sorted(roles.items()))
+
+
+def _check_spelling(token: str) -> None:
+    """The vocabulary writes bytes as printable characters, and a special token shares that namespace."""
+    try:
+        text = token.encode()
+    except UnicodeEncodeError:
+        raise TokenmillError(f"The special token {token!a} is not valid Unicode. Choose another.") from None
+    spelled = to_bytes(token)
+    require(
+        spelled is None or len(spelled) > 1,
+        f"The special token {token!r} collides with the ordinary token for one byte, and would share its id. "
+        "Choose another, such as '<|name|>'.",
+    )
+    require(
+        spelled in (None, text),
+        f"The special token {token!r} would not decode to itself, since a byte-level decoder reads its accented "
+        "letters as bytes. Spell it in ASCII.",
+    )

@@ -1,0 +1,1 @@
+"""Writing output so that no failure, at any moment, loses or half-replaces it."""

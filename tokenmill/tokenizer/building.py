@@ -1,0 +1,81 @@
+"""Build the tokenizer that training fills in, and write its files. Both engines end here."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from tokenizers import ByteLevelBPETokenizer, Regex, models, pre_tokenizers
+
+from ..arguments.vocabulary import Vocabulary
+from ..errors import TokenmillError
+from ..storage.files import write_json
+from .alphabet import BYTE_OF
+from .loading import CONFIG_FILE, TOKENIZER_FILE
+from .patterns import cl100k_pattern, o200k_pattern
+from .recognise import Json, steps_of
+
+Merges = list[tuple[str, str]]
+TOKENIZER_FILES = (TOKENIZER_FILE, "vocab.json", "merges.txt", CONFIG_FILE)
+
+
+def untrained_tokenizer(vocabulary: Vocabulary) -> ByteLevelBPETokenizer:
+    tokenizer = ByteLevelBPETokenizer(
+        add_prefix_space=vocabulary.add_prefix_space, unicode_normalizer=vocabulary.normalizer
+    )
+    named = {"cl100k": cl100k_pattern(), "o200k": o200k_pattern()}
+    pattern = vocabulary.split_pattern or named.get(vocabulary.pre_tokenizer or "")
+    steps: list[pre_tokenizers.PreTokenizer] = []
+    if pattern:
+        try:
+            steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
+        except Exception as error:
+            raise TokenmillError(f"--split_pattern is not a valid regex ({error}). Use Oniguruma's syntax.") from None
+    if vocabulary.individual_digits:
+        steps.append(pre_tokenizers.Digits(individual_digits=True))
+    if steps:
+        byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, byte_level])
+    return tokenizer
+
+
+def trained_tokenizer(vocabulary: Vocabulary, merges: Merges) -> ByteLevelBPETokenizer:
+    """Ids go to the special tokens, the 256 bytes and the merges, in that order."""
+    learned = [left + right for left, right in merges]
+    for token in sorted(set(vocabulary.special_tokens).intersection(learned)):
+        raise TokenmillError(
+            f"The special token {token!r} collides with a token learned from the corpus, and would share its id. "
+            f"Choose one that is no word, such as '<|{token}|>'."
+        )
+    tokens = [*vocabulary.special_tokens, *BYTE_OF, *learned]
+    tokenizer = untrained_tokenizer(vocabulary)
+    tokenizer.model = models.BPE({token: token_id for token_id, token in enumerate(tokens)}, merges)
+    tokenizer.add_special_tokens(list(vocabulary.special_tokens))
+    return tokenizer
+
+
+def save_tokenizer(tokenizer: ByteLevelBPETokenizer, vocabulary: Vocabulary, folder: Path) -> None:
+    try:
+        tokenizer.save_model(str(folder))
+        tokenizer.save(str(folder / TOKENIZER_FILE))
+    except Exception as error:  # the library raises a bare Exception for a failed write
+        raise OSError(None, str(error), str(folder)) from None
+    settings = transformers_config(json.loads(tokenizer.to_str()), vocabulary.roles)
+    if vocabulary.model_max_length:
+        settings["model_max_length"] = vocabulary.model_max_length
+    write_json(folder / CONFIG_FILE, settings)
+
+
+def transformers_config(config: Json, roles: Mapping[str, str]) -> Json:
+    """A tokenizer_config.json under which transformers 4 and 5 both use tokenizer.json as it stands.
+
+    The GPT-2 classes rebuild the pre-tokenizer, and transformers 4 lacks the class name that 5 would save.
+    """
+    special = [token["content"] for token in config["added_tokens"] if token["special"]]
+    return {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "add_prefix_space": any(step.get("add_prefix_space") for step in steps_of(config["pre_tokenizer"])),
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        **roles,
+        "additional_special_tokens": [token for token in special if token not in roles.values()],
+    }

@@ -1,0 +1,104 @@
+"""A recognised tokenizer on the kernels, stage by stage in the reference's order."""
+
+import threading
+import unicodedata
+from collections.abc import Callable
+
+import numpy as np
+from tokenizers import normalizers
+
+from ..kernels.added import NONE, PLAIN_TEXT, AddedToken, Trie, cut_out_tokens, new_trie
+from ..kernels.bpe import NO_TOKEN, new_model
+from ..kernels.chars import BLANK
+from ..kernels.encode import WordEncoder
+from ..kernels.ragged import Array, Ragged, offsets_of
+from ..kernels.split import split_words
+from .alphabet import SYMBOLS, to_bytes
+from .recognise import Json, Pipeline
+
+
+def normalize(texts: Ragged, form: str | None) -> Ragged:
+    """Apply the reference's Unicode normalization, calling it only for the lines that may change.
+
+    Python's tables are newer than the reference's, and text that is normal under a newer Unicode version
+    is normal under an older one. No character combines across a newline.
+    """
+    if form is None or texts.values.max(initial=0) < 0x80:
+        return texts
+    reference = getattr(normalizers, form)()
+
+    def normalized(text: str, split_lines: bool = True) -> str:
+        if unicodedata.is_normalized(form, text):  # type: ignore[arg-type]
+            return text
+        if split_lines:
+            return "\n".join(normalized(line, split_lines=False) for line in text.split("\n"))
+        return str(reference.normalize_str(text))
+
+    return Ragged.from_bytes([row if row.isascii() else normalized(row.decode()).encode() for row in texts.to_bytes()])
+
+
+def pre_tokenize(texts: Ragged, pipeline: Pipeline) -> tuple[Ragged, Array]:
+    """Normalized texts into words; see `split_words`."""
+    if pipeline.add_prefix_space:
+        lacking = texts.lengths > 0
+        lacking[lacking] = texts.values[texts.offsets[:-1][lacking]] != BLANK
+        spaced = np.insert(texts.values, texts.offsets[:-1][lacking], BLANK)
+        texts = Ragged(spaced, texts.offsets + offsets_of(lacking))
+    return split_words(texts, pipeline.splitter)
+
+
+class NativeEncoder:
+    """Encodes batches of documents. Threads may share it: each gets a cache of its own."""
+
+    def __init__(self, config: Json, pipeline: Pipeline, *, parse_special_tokens: bool) -> None:
+        self._pipeline = pipeline
+        vocab, merges = config["model"]["vocab"], config["model"]["merges"]
+        rows = np.array([(vocab[left], vocab[right], vocab[left + right]) for left, right in merges], np.int64)
+        self._model = new_model(np.array([vocab.get(symbol, NO_TOKEN) for symbol in SYMBOLS]), rows.reshape(-1, 3))
+        self._whole_words = None
+        if config["model"]["ignore_merges"]:
+            spelled = {text: token_id for token, token_id in vocab.items() if (text := to_bytes(token))}
+            self._whole_words = Ragged.from_bytes(list(spelled)), np.array(list(spelled.values()))
+        self._raw_tokens, self._normalized_tokens = (
+            self._trie(config["added_tokens"], normalized, parse_special_tokens) for normalized in (False, True)
+        )
+        self._local = threading.local()
+
+    def encode(self, documents: Ragged) -> Ragged:
+        return _encode_around(self._raw_tokens, documents, self._normalize_and_encode)
+
+    def _normalize_and_encode(self, texts: Ragged) -> Ragged:
+        return _encode_around(self._normalized_tokens, normalize(texts, self._pipeline.normal_form), self._encode_words)
+
+    def _encode_words(self, texts: Ragged) -> Ragged:
+        if not hasattr(self._local, "encoder"):
+            self._local.encoder = WordEncoder(self._model, self._whole_words)
+        encoder: WordEncoder = self._local.encoder
+        return encoder.encode(*pre_tokenize(texts, self._pipeline))
+
+    def _trie(self, added_tokens: list[Json], normalized: bool, parse_special_tokens: bool) -> Trie | None:
+        """The added tokens that are looked for before normalization, or those looked for after it."""
+        chosen = [token for token in added_tokens if token["normalized"] == normalized]
+        ids = [token["id"] if parse_special_tokens or not token["special"] else PLAIN_TEXT for token in chosen]
+        if all(token_id == PLAIN_TEXT for token_id in ids):
+            return None
+        texts = Ragged.from_bytes([token["content"].encode() for token in chosen])
+        texts = normalize(texts, self._pipeline.normal_form if normalized else None)
+        return new_trie(
+            [
+                AddedToken(text, token_id, token["lstrip"], token["rstrip"])
+                for text, token_id, token in zip(texts.to_bytes(), ids, chosen, strict=True)
+            ]
+        )
+
+
+def _encode_around(tokens: Trie | None, texts: Ragged, encode: Callable[[Ragged], Ragged]) -> Ragged:
+    """Encode the text between added tokens, and put the tokens' ids back in their places."""
+    if tokens is None:
+        return encode(texts)
+    pieces, ids_after, first_pieces = cut_out_tokens(texts, tokens)
+    encoded, matched = encode(pieces), ids_after != NONE
+    if not matched.any():
+        return encoded
+    ids = np.insert(encoded.values, encoded.offsets[1:][matched], ids_after[matched])
+    return Ragged(ids, (encoded.offsets + offsets_of(matched))[first_pieces])

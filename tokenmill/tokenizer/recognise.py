@@ -1,0 +1,137 @@
+"""Decide whether the kernels give exactly the reference's result for a tokenizer.json.
+
+This is an allow-list: a key or a value that is not named here sends the tokenizer to the reference.
+"""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..errors import TokenmillError
+from ..kernels.split import CL100K, GPT2, O200K, Splitter
+from .alphabet import NEVER_IN_UTF8, SYMBOLS
+from .patterns import DIGIT_GROUPS, GPT2_PATTERN, cl100k_pattern, o200k_pattern
+
+logger = logging.getLogger(__name__)
+Json = dict[str, Any]
+ANY = None
+BOOL = (True, False)
+
+_TOP_LEVEL = {
+    "version": ("1.0",),
+    "truncation": (None,),
+    "padding": (None,),
+    "post_processor": ANY,  # never applied: delimiters are added by the token file's writer
+    "decoder": ANY,
+    **dict.fromkeys(("added_tokens", "normalizer", "pre_tokenizer", "model"), ANY),  # each has its own list
+}
+_MODEL = {
+    "type": ("BPE",),
+    "dropout": (None,),
+    "continuing_subword_prefix": (None, ""),
+    "end_of_word_suffix": (None, ""),
+    "ignore_merges": BOOL,
+    **dict.fromkeys(("vocab", "merges", "unk_token", "fuse_unk", "byte_fallback"), ANY),
+}
+_ADDED_TOKEN = {
+    "id": ANY,
+    "content": ANY,
+    "single_word": (False,),
+    **dict.fromkeys(("lstrip", "rstrip", "normalized", "special"), BOOL),
+}
+_SCANNERS = {GPT2_PATTERN: Splitter(GPT2)} | {
+    pattern(digits): Splitter(family, longest)
+    for family, pattern in ((CL100K, cl100k_pattern), (O200K, o200k_pattern))
+    for digits, longest in DIGIT_GROUPS.items()
+}
+
+
+class Pipeline(NamedTuple):
+    """What happens to a text before its words reach the BPE model."""
+
+    normal_form: str | None
+    add_prefix_space: bool
+    splitter: Splitter
+
+
+class NotNativeError(Exception):
+    """Says which part of a tokenizer the kernels do not cover."""
+
+
+def choose_engine(config: Json, engine: str) -> Pipeline | None:
+    """The native pipeline, or None to run on the reference. Logs which, and why."""
+    if engine == "tokenizers":
+        logger.info("Engine: tokenizers, as asked.")
+        return None
+    try:
+        pipeline = recognise(config)
+    except NotNativeError as reason:
+        if engine == "native":
+            raise TokenmillError(f"--engine native cannot run this tokenizer: {reason}. Pass --engine auto.") from None
+        logger.info("Engine: tokenizers (the slower reference), because %s.", reason)
+        return None
+    logger.info("Engine: native.")
+    return pipeline
+
+
+def recognise(config: Json) -> Pipeline:
+    """`config` is a tokenizer as the reference serializes it, with every default spelled out."""
+    _allow("tokenizer", config, _TOP_LEVEL)
+    model = config["model"]
+    _allow("model", model, _MODEL)
+    if (model["unk_token"] is not None or model["byte_fallback"]) and missing_bytes(model["vocab"]):
+        raise NotNativeError("its vocabulary lacks some bytes, and it has a fallback for them")
+    for token in config["added_tokens"]:
+        _allow(f"added token {token['content']!r}", token, _ADDED_TOKEN)
+    return Pipeline(_normal_form(config), *_pre_tokenizer(steps_of(config["pre_tokenizer"])))
+
+
+def missing_bytes(vocab: Mapping[str, int]) -> list[int]:
+    """The bytes that text can hold but a byte-level vocabulary has no token for."""
+    return [byte for byte, symbol in enumerate(SYMBOLS) if symbol not in vocab and byte not in NEVER_IN_UTF8]
+
+
+def steps_of(stage: Json | None) -> list[Json]:
+    """A normalizer or a pre-tokenizer as a flat list of steps."""
+    if stage is None:
+        return []
+    for key in ("normalizers", "pretokenizers"):
+        if stage.keys() == {"type", key}:
+            return [step for member in stage[key] for step in steps_of(member)]
+    return [stage]
+
+
+def _allow(part: str, found: Json, allowed: Mapping[str, tuple[Any, ...] | None]) -> None:
+    for key, value in found.items():
+        if key not in allowed or (allowed[key] is not None and value not in (allowed[key] or ())):
+            raise NotNativeError(f"its {part} has {key} {str(value)[:60]}")
+
+
+def _normal_form(config: Json) -> str | None:
+    steps = steps_of(config["normalizer"])
+    if len(steps) > 1:
+        raise NotNativeError("it has several normalizers")
+    for step in steps:
+        _allow("normalizer", step, {"type": ("NFC", "NFKC", "NFD", "NFKD")})
+    return steps[0]["type"] if steps else None
+
+
+def _pre_tokenizer(steps: list[Json]) -> tuple[bool, Splitter]:
+    kinds = [step["type"] for step in steps]
+    if kinds not in (["ByteLevel"], ["Digits", "ByteLevel"], ["Split", "ByteLevel"], ["Split", "Digits", "ByteLevel"]):
+        raise NotNativeError(f"its pre-tokenizer is {' + '.join(kinds) or 'missing'}")
+    has_split, has_digits = "Split" in kinds, "Digits" in kinds
+    prefix_space = BOOL if len(steps) == 1 else (False,)
+    byte_level = {"type": ANY, "trim_offsets": BOOL, "add_prefix_space": prefix_space, "use_regex": (not has_split,)}
+    _allow("ByteLevel step", steps[-1], byte_level)
+    if has_digits:
+        _allow("Digits step", steps[-2], {"type": ANY, "individual_digits": (True,)})
+    if not has_split:
+        return steps[-1]["add_prefix_space"], Splitter(GPT2, digits_before=has_digits)
+    # These patterns match every character, so keeping only the matches drops nothing.
+    behaviours = ("Isolated", "Removed") if steps[0]["invert"] else ("Isolated",)
+    _allow("Split step", steps[0], {"type": ANY, "pattern": ANY, "invert": BOOL, "behavior": behaviours})
+    scanner = _SCANNERS.get(steps[0]["pattern"].get("Regex"))
+    if scanner is None:
+        raise NotNativeError("its split pattern is not gpt2, cl100k or o200k")
+    return False, scanner._replace(digits_after=has_digits)
