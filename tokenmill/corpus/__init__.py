@@ -1,0 +1,1 @@
+"""Sources -> work units -> batches of documents."""

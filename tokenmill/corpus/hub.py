@@ -1,0 +1,187 @@
+"""Datasets from `datasets.load_dataset`: on the Hub, in a folder, or saved with `save_to_disk`."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+from datasets.data_files import DataFilesDict
+
+from ..arguments.checks import as_list
+from ..arguments.data import Source
+from ..errors import TokenmillError
+from ..storage.files import fingerprint
+from .files import Stamp, stamp_file
+from .pieces import Piece
+from .readers.arrow import column_records, find_column
+from .records import Record
+
+BATCH_ROWS = 1000
+_NOMINAL_SHARD_BYTES = 1 << 30  # a stream does not tell its size; this keeps each shard a unit of its own
+
+
+@dataclass(frozen=True)
+class DatasetPiece:
+    """Some rows of a prepared dataset, or one shard of a stream."""
+
+    dataset: Any
+    where: str
+    size: int
+    rows: range | None = None
+    shard: int = 0
+
+    @property
+    def size_is_of_text(self) -> bool:
+        return self.rows is not None
+
+    def read(self, source: Source) -> Iterator[Record]:
+        row = self.rows.start if self.rows else 0
+        where = self.where if self.rows else f"{self.where}, shard {self.shard + 1}"
+        with _explained(source):
+            for table in self._tables():
+                yield from column_records([table], find_column(table.schema, source.text_column, where), where, row)
+                row += len(table)
+
+    def _tables(self) -> Iterator[Any]:
+        if self.rows is None:
+            yield from self.dataset.shard(self.dataset.num_shards, self.shard).with_format("arrow").iter(BATCH_ROWS)
+        else:
+            yield from (self.dataset[row : min(row + BATCH_ROWS, self.rows.stop)] for row in self.rows[::BATCH_ROWS])
+
+
+@dataclass(frozen=True)
+class OpenDataset:
+    dataset: Any
+    where: str
+    size: int
+    stamps: list[Stamp]  # of its local files
+    identity: Any  # of the rest: addresses, which hold the Hub's commit
+
+    def cut(self, piece_bytes: int) -> list[Piece]:
+        if isinstance(self.dataset, datasets.IterableDataset):
+            shards = range(self.dataset.num_shards)
+            return [DatasetPiece(self.dataset, self.where, _NOMINAL_SHARD_BYTES, shard=shard) for shard in shards]
+        total = len(self.dataset)
+        step = max(total * piece_bytes // max(self.size, 1), 1)
+        ranges = [range(start, min(start + step, total)) for start in range(0, total, step)]
+        return [DatasetPiece(self.dataset, self.where, self.size * len(rows) // total, rows) for rows in ranges]
+
+
+def open_dataset(source: Source, split: str, *, show_progress: bool) -> OpenDataset:
+    name = os.path.expanduser(source.dataset_name or "")
+    where = f"{source.dataset_name} ({split})"
+    if os.path.isfile(name):
+        raise TokenmillError(f"--dataset_name {name} is a file. Pass it as --train_file.")
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or even a local file would send a request
+    is_saved = any(os.path.isfile(os.path.join(name, marker)) for marker in ("state.json", "dataset_dict.json"))
+    with _explained(source), _progress_bars(show_progress):
+        dataset, stamps, identity = (_load_saved if is_saved else _load)(name, source, split)
+        if isinstance(dataset, datasets.IterableDataset):
+            return OpenDataset(dataset, where, dataset.num_shards * _NOMINAL_SHARD_BYTES, stamps, identity)
+        column = find_column(dataset.features.arrow_schema, source.text_column, where)[0]
+        dataset = dataset.select_columns(column).with_format("arrow")
+        return OpenDataset(dataset, where, dataset.data.nbytes, stamps, identity)
+
+
+def _load_saved(folder: str, source: Source, split: str) -> tuple[Any, list[Stamp], Any]:
+    for flag in ("dataset_config_name", "dataset_revision", "data_files"):
+        if getattr(source, flag):
+            raise TokenmillError(f"--{flag} does not apply to {folder}, which save_to_disk wrote. Leave it out.")
+    saved = datasets.load_from_disk(folder)
+    splits = saved if isinstance(saved, dict) else {"train": saved, str(saved.split or "train"): saved}
+    _require_split(split, list(splits), source)
+    return splits[split], [stamp_file(file["filename"])[0] for file in splits[split].cache_files], split
+
+
+def _load(name: str, source: Source, split: str) -> tuple[Any, list[Stamp], Any]:
+    options: dict[str, Any] = {
+        "name": source.dataset_config_name,
+        "revision": source.dataset_revision,
+        "cache_dir": source.cache_dir,
+    }
+    if source.data_files:
+        options["data_files"] = {_split_names(source.dataset_split or "train")[0]: as_list(source.data_files)}
+    builder = datasets.load_dataset_builder(name, **options)
+    if builder.name == "pandas":
+        raise TokenmillError(f"--dataset_name {name} would load pickles, which can run code. Convert them to Parquet.")
+    if not builder.config.data_files:  # the Hub is out of reach, and this is the copy in the cache
+        dataset = datasets.load_dataset(name, split=split, streaming=source.streaming, **options)
+        return dataset, [], [split, builder.cache_dir]
+    for part in _split_names(split):
+        _require_split(part, list(builder.config.data_files), source)
+    # Naming the files keeps load_dataset from fetching the other splits too.
+    files = options["data_files"] = DataFilesDict(
+        {part: builder.config.data_files[part] for part in _split_names(split)}
+    )
+    paths = [str(path) for listed in files.values() for path in listed]
+    stamps = [stamp_file(path)[0] for path in paths if "://" not in path]
+    remote = [[list(listed), listed.origin_metadata] for listed in files.values() if "://" in listed[0]]
+    if stamps:  # the library's cache would go by modification times alone
+        options["description"] = fingerprint(stamps)
+    if builder.name == "parquet":
+        features = builder.info.features or datasets.load_dataset(name, streaming=True, **options)[part].features
+        options["columns"] = find_column(features.arrow_schema, source.text_column, name)[:1]
+    elif builder.name == "csv":  # or NA would be no text, and 007 a number
+        options["converters"] = {source.text_column: str}
+    dataset = datasets.load_dataset(name, split=split, streaming=source.streaming, **options)
+    return dataset, stamps, [split, builder.name, builder.config.name, remote]
+
+
+def _split_names(split: str) -> list[str]:
+    """The splits that an expression draws on: train[:10%]+test -> train, test."""
+    return [re.sub(r"\[.*", "", part).strip() for part in split.split("+")]
+
+
+def _require_split(split: str, known: list[str], source: Source) -> None:
+    if split not in known:
+        flag = "validation_split" if split == source.validation_split else "dataset_split"
+        found = ", ".join(map(str, known))
+        raise TokenmillError(f'{source.dataset_name} has no split "{split}" (found: {found}). Pass another --{flag}.')
+
+
+@contextlib.contextmanager
+def _progress_bars(shown: bool) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if not shown and not datasets.are_progress_bars_disabled():
+            datasets.disable_progress_bars()
+            stack.callback(datasets.enable_progress_bars)
+        yield
+
+
+@contextlib.contextmanager
+def _explained(source: Source) -> Iterator[None]:
+    """The library raises many kinds of error, for the network, the Hub and the data. Each gets one message."""
+    try:
+        yield
+    except TokenmillError:
+        raise
+    except Exception as error:
+        raise TokenmillError(f"--dataset_name {source.dataset_name}{_diagnose(error)}") from error
+
+
+def _diagnose(error: BaseException) -> str:
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None:
+        chain.append(cause)
+    kinds = {kind.__name__ for link in chain for kind in type(link).__mro__}
+    said = " ".join(str(chain[-1] if "DatasetGenerationError" in kinds else error).split())[:400].rstrip(".")
+    if "GatedRepoError" in kinds or "gated dataset" in said:
+        return " is gated. Ask for access on its Hub page, then run `hf auth login`."
+    if "RevisionNotFoundError" in kinds:
+        return " has no such revision. Check --dataset_revision."
+    if "RepositoryNotFoundError" in kinds:
+        return (
+            " was not found: it is no local folder, and no public Hub dataset. Check the name, or run `hf auth login`."
+        )
+    if (
+        kinds & {"ConnectionError", "TransportError", "LocalEntryNotFoundError", "HfHubHTTPError"}
+        or "LocalEntry" in said
+    ):
+        return " is no local folder, and the Hub is unreachable. Check the network, HF_ENDPOINT and HF_HUB_OFFLINE."
+    return (
+        f" could not be read: {said}. Check --dataset_config_name and --data_files. "
+        "Local files can also go in --train_file, which names the line at fault."
+    )

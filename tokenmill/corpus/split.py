@@ -1,0 +1,38 @@
+"""The hash split: a document's side depends on its text alone."""
+
+import itertools
+import math
+
+import numpy as np
+import xxhash
+
+from ..kernels.ragged import Array, Ragged
+
+_MIX = (np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB))  # SplitMix64's multipliers
+
+
+def hash_documents(documents: Ragged, seed: int) -> Array:
+    """XXH3-64 of each document's bytes."""
+    digests = map(xxhash.xxh3_64_intdigest, documents.to_bytes(), itertools.repeat(seed))
+    return np.fromiter(digests, np.uint64, len(documents))
+
+
+def held_out(hashes: Array, fraction: float) -> Array:
+    """Which hashes are under `fraction` x 2^64."""
+    return hashes < np.uint64(math.ceil(fraction * 2**64))
+
+
+def random_keys(seed: int, stream: str, start: int, count: int) -> Array:
+    """Numbers `start` to `start + count` of a seeded stream of uint64, all distinct.
+
+    This is SplitMix64. NumPy's generators may change between releases, and our output may not.
+    """
+    origin = xxhash.xxh3_64_intdigest(stream.encode(errors="replace"), seed)
+    keys = np.arange(start, start + count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(origin)
+    keys = (keys ^ keys >> np.uint64(30)) * _MIX[0]
+    keys = (keys ^ keys >> np.uint64(27)) * _MIX[1]
+    return keys ^ keys >> np.uint64(31)
+
+
+def seeded_order(seed: int, count: int) -> list[int]:
+    return np.argsort(random_keys(seed, "order", 0, count)).tolist()
