@@ -1,0 +1,3 @@
+from .cli.process import main
+
+main()

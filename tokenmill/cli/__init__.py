@@ -1,0 +1,1 @@
+"""The command line: `tokenmill train|encode|validate`, and the three scripts."""

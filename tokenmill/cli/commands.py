@@ -1,0 +1,108 @@
+"""Each command parses its arguments, calls the library, prints a summary and returns the exit code."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tokenmill
+
+from ..arguments import EncodeArguments, TrainArguments, ValidateArguments
+from ..errors import TokenmillError, printable
+
+DONE, CHECK_FAILED, BAD_INPUT = range(3)
+
+
+def _say(line: str) -> None:
+    print(printable(line), flush=True)
+
+
+def _pace(text_bytes: int, started: float) -> str:
+    seconds = time.monotonic() - started
+    return f"{text_bytes / 1e6:,.1f} MB of text in {seconds:,.1f} s ({text_bytes / 1e6 / seconds:,.1f} MB/s)"
+
+
+def _train(arguments: TrainArguments, started: float) -> int:
+    result = tokenmill.train_tokenizer(arguments)
+    if result.up_to_date:
+        _say(f"Nothing to do: the tokenizer in {result.output_dir} is already up to date.")
+    else:
+        pace = _pace(result.num_bytes, started)
+        _say(f"Trained {result.vocab_size:,} tokens on {result.num_documents:,} documents, {pace}.")
+        _say(f"The tokenizer is in {result.output_dir}.")
+    return DONE
+
+
+def _encode(arguments: EncodeArguments, started: float) -> int:
+    result = tokenmill.encode_corpus(arguments)
+    if result.up_to_date:
+        _say(f"Nothing to do: the token files in {result.tokens_dir} are already up to date.")
+    else:
+        _say(f"Encoded {_pace(result.num_bytes, started)} into {result.tokens_dir}, as {result.dtype}.")
+    _say(f"train: {result.train_tokens:,} tokens in {result.train_documents:,} documents")
+    _say(f"val: {result.val_tokens:,} tokens in {result.val_documents:,} documents")
+    return DONE
+
+
+def _validate(arguments: ValidateArguments, started: float) -> int:
+    from ..validation.table import print_result
+
+    result = tokenmill.validate(arguments)
+    print_result(result)
+    if result.up_to_date:
+        _say("Nothing to do: every file is as it was, so the report is already up to date.")
+    failed = [check.name for check in result.checks if not check.passed]
+    verdict = f"FAILED: {', '.join(failed)}" if failed else f"All {len(result.checks)} checks passed"
+    _say(f"{verdict}. The report is in {result.report_path}.")
+    return CHECK_FAILED if failed else DONE
+
+
+class Command(NamedTuple):
+    arguments: Any
+    run: Callable[[Any, float], int]
+    description: str
+
+
+COMMANDS = {
+    "train": Command(TrainArguments, _train, "Train a byte-level BPE tokenizer."),
+    "encode": Command(EncodeArguments, _encode, "Encode a corpus into token files."),
+    "validate": Command(ValidateArguments, _validate, "Check a tokenizer and its token files."),
+}
+
+
+class _LogHandler(logging.Handler):
+    """Writes above any progress bar, with nothing that a terminal would act on."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
+
+
+def run_command(name: str, argv: Sequence[str], prog: str) -> int:
+    started, command = time.monotonic(), COMMANDS[name]
+    logger, handler = logging.getLogger("tokenmill"), _LogHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        from ..arguments.parsing import parse_arguments
+
+        arguments = parse_arguments(command.arguments, argv, prog=prog, description=command.description)
+        if arguments.num_workers:
+            os.environ["RAYON_NUM_THREADS"] = str(arguments.num_workers)  # the reference's own threads
+        return command.run(arguments, started)
+    except SystemExit as exit_after_help:
+        return int(exit_after_help.code or 0)
+    except TokenmillError as error:
+        message = str(error)
+    except OSError as error:
+        message = f"{error.filename or 'A file operation failed'}: {error.strerror or error}."
+    except MemoryError:
+        message = "Out of memory. Lower --num_workers, or for training pass --max_train_bytes."
+    finally:
+        logger.removeHandler(handler)
+    print(f"error: {printable(message)}", file=sys.stderr)
+    return BAD_INPUT

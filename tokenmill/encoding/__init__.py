@@ -1,0 +1,1 @@
+"""Documents -> encoded parts -> token files."""

@@ -1,0 +1,218 @@
+"""`encode_corpus`, from the arguments to the published token files."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ..arguments.data import names_held_out
+from ..arguments.scripts import EncodeArguments, output_folder, tokens_folder
+from ..corpus.plan import SourcePlan, plan_corpus, require_inputs_unchanged
+from ..errors import TokenmillError
+from ..executors.cores import usable_cores
+from ..formats import FORMATS
+from ..formats.reading import SPLITS
+from ..formats.writing import SplitWriter, listed
+from ..progress import Progress
+from ..storage.files import fingerprint, write_json
+from ..storage.output import Manifest, Output, claim
+from ..storage.stages import ENCODING
+from ..storage.work import WorkFolder
+from ..tokenizer.building import transformers_config
+from ..tokenizer.loading import CONFIG_FILE, TOKENIZER_FILE, load_tokenizer
+from ..tokenizer.recognise import choose_engine
+from .assembly import Ledger, assemble, count_shared_documents
+from .budgets import DEFAULT_VAL_FRACTION, Supply, meet_budgets
+from .delimiters import choose_delimiters
+from .encoder import Encoder
+from .parts import Part, PartStore, PartTally
+from .shuffle import Shuffler
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EncodeResult:
+    tokens_dir: Path
+    train_tokens: int
+    train_documents: int
+    val_tokens: int
+    val_documents: int
+    num_bytes: int
+    dtype: str
+    up_to_date: bool  # the folder already held these files, so nothing was done
+
+
+def encode_corpus(arguments: EncodeArguments) -> EncodeResult:
+    """Encode a corpus into token files. Bad input raises `TokenmillError`."""
+    job = _Job(arguments)
+    with claim(job.folder, ENCODING) as output:
+        plans = plan_corpus(arguments)
+        key = job.fingerprint(plans)
+        meta = earlier = output.current(key, overwrite=arguments.overwrite_output_dir, may_be_edited=False)
+        if meta is None:
+            output.refuse_to_replace(job.first_names(), overwrite=arguments.overwrite_output_dir)
+            meta = {"format_version": ENCODING.format_version, "fingerprint": key, **job.run(plans, output)}
+            output.refuse_to_replace(ENCODING.checksums(meta), overwrite=arguments.overwrite_output_dir)
+            require_inputs_unchanged(plans)
+            output.publish(meta)
+    train, val = (meta["splits"][split] for split in SPLITS)
+    return EncodeResult(
+        tokens_dir=job.folder,
+        train_tokens=train["num_tokens"],
+        train_documents=train["num_documents"],
+        val_tokens=val["num_tokens"],
+        val_documents=val["num_documents"],
+        num_bytes=sum(source["bytes"] for source in meta["sources"].values()),
+        dtype=meta["dtype"],
+        up_to_date=earlier is not None,
+    )
+
+
+class _Job:
+    """Creating one checks the arguments against the tokenizer and the format, before any text is read."""
+
+    def __init__(self, arguments: EncodeArguments) -> None:
+        self.arguments, self.folder = arguments, tokens_folder(arguments)
+        self.tokenizer = load_tokenizer(arguments.tokenizer_name, output_folder(arguments), arguments.cache_dir)
+        self.kind = FORMATS[arguments.output_format]
+        self.dtype = self.kind.choose_dtype(arguments.dtype, self.tokenizer.vocab_size)
+        self.delimiters = choose_delimiters(arguments, self.tokenizer, self.kind)
+        if self.kind.max_shard_tokens and (arguments.shard_tokens or 0) > self.kind.max_shard_tokens:
+            raise TokenmillError(f"--shard_tokens must be at most {self.kind.max_shard_tokens:,} for {self.kind.name}.")
+        beside = self.tokenizer.folder
+        if beside and beside.resolve() == self.folder.resolve() and not (beside / ENCODING.manifest).exists():
+            raise TokenmillError(
+                f"--tokens_dir {self.folder} is the tokenizer's own folder. Give the token files another."
+            )
+        # What a trainer can pass to AutoTokenizer. A lone JSON file will not do, but our copy's folder will.
+        self.loadable_name = self.tokenizer.name if beside else str(self.folder.absolute())
+        self.pipeline = choose_engine(self.tokenizer.config, arguments.engine)
+
+    def first_names(self) -> list[str]:
+        """The files that are known before the run."""
+        number = 0 if self.arguments.shard_tokens else None
+        return [TOKENIZER_FILE, CONFIG_FILE, *(self.kind.shard_name(split, number) for split in SPLITS)]
+
+    def _parts_key(self, plans: list[SourcePlan]) -> list[Any]:
+        inputs = [[plan.train.identity, plan.validation.identity, plan.reading] for plan in plans]
+        return [inputs, self.tokenizer.sha256, self.arguments.parse_special_tokens, self.arguments.split_seed]
+
+    def fingerprint(self, plans: list[SourcePlan]) -> str:
+        given = self.arguments
+        has_budget, has_both = given.max_train_tokens or given.val_tokens, given.max_train_tokens and given.val_tokens
+        shaping = [
+            given.val_fraction if given.val_fraction is not None or has_both else DEFAULT_VAL_FRACTION,
+            [given.max_train_tokens, given.val_tokens, given.allow_short_corpus] if has_budget else None,
+            [plan.source.weight for plan in plans] if has_budget else None,
+            given.seed if given.shuffle else None,
+            given.shard_tokens,
+        ]
+        layout = [self.kind.name, self.dtype.name, asdict(self.delimiters)]
+        named = self.loadable_name if self.kind.name == "datatrove" else None
+        return fingerprint([ENCODING.format_version, self._parts_key(plans), shaping, layout, named])
+
+    def run(self, plans: list[SourcePlan], output: Output) -> Manifest:
+        given, tokenizer = self.arguments, self.tokenizer
+        _warn_about_mixture(plans, given)
+        units = [unit for plan in plans for unit in (*plan.train.units, *plan.validation.units)]
+        encoder = Encoder(tokenizer, self.pipeline, parse_special_tokens=given.parse_special_tokens)
+        work = WorkFolder(output.work, [self._parts_key(plans), [unit.size for unit in units]])
+        has_budget = given.max_train_tokens or given.val_tokens
+        with Progress("Encoding", () if has_budget else units, shown=given.show_progress) as progress:
+            workers = given.num_workers or usable_cores()
+            store = PartStore(
+                encoder, work, progress, vocab_size=tokenizer.vocab_size, split_seed=given.split_seed, workers=workers
+            )
+            supplies = [Supply(plan, store, self.delimiters.count) for plan in plans]
+            fraction = DEFAULT_VAL_FRACTION if given.val_fraction is None else given.val_fraction
+            if has_budget:
+                fraction = meet_budgets(supplies, given)
+            ledgers = {supply.plan.source.name: Ledger(supply.quota) for supply in supplies}
+            used: list[Part] = []
+
+            def parts() -> Iterator[Part]:
+                # With no budget to share out, files are written while later units are still being encoded.
+                with contextlib.closing(store.parts(() if has_budget else units)) as fresh:
+                    for part in [part for supply in supplies for part in supply.parts] or fresh:
+                        used.append(part)
+                        yield part
+
+            writers = {
+                split: SplitWriter(output.staging, split, self.kind, self.dtype, given.shard_tokens, self.loadable_name)
+                for split in SPLITS
+            }
+            shufflers = {split: Shuffler(output.scratch, given.seed, split) for split in SPLITS if given.shuffle}
+            with contextlib.closing(parts()) as stream:  # type: ignore[type-var]
+                splits = assemble(
+                    stream, ledgers, writers, shufflers, fraction=fraction, delimiters=self.delimiters, dtype=self.dtype
+                )
+        sources = {plan.source.name: _describe_source(plan, ledgers[plan.source.name]) for plan in plans}
+        uses_hash = not all(names_held_out(plan.source) for plan in plans)
+        _check_splits(splits, fraction if uses_hash else None, count_shared_documents(used))
+        return {
+            "format": self.kind.name,
+            "dtype": self.dtype.name,
+            "vocab_size": tokenizer.vocab_size,
+            "eos_id": self.delimiters.eos_id,
+            "bos_id": self.delimiters.bos_id,
+            "delimiters": {"before": self.delimiters.before, "after": self.delimiters.after},
+            "parse_special_tokens": given.parse_special_tokens,
+            "val_fraction": fraction if uses_hash else None,
+            "split_seed": given.split_seed,
+            "shuffle_seed": given.seed if given.shuffle else None,
+            "tokenizer_sha256": tokenizer.sha256,
+            "tokenizer_files": self._copy_tokenizer(output.staging),
+            "sources": sources,
+            "splits": splits,
+        }
+
+    def _copy_tokenizer(self, folder: Path) -> list[dict[str, str]]:
+        roles = {role: token for role, token in self.tokenizer.roles.items() if token in self.tokenizer.vocab}
+        roles |= {role: token for role in ("eos_token", "bos_token") if (token := getattr(self.arguments, role))}
+        (folder / TOKENIZER_FILE).write_bytes(self.tokenizer.serialized)
+        write_json(folder / CONFIG_FILE, transformers_config(self.tokenizer.config, roles))
+        return [listed(folder / name, folder) for name in (TOKENIZER_FILE, CONFIG_FILE)]
+
+
+def _warn_about_mixture(plans: list[SourcePlan], arguments: EncodeArguments) -> None:
+    if len(plans) > 1 and not arguments.shuffle:
+        logger.warning(
+            "The sources are written one after another, so a trainer sees each in turn. Pass --shuffle to mix them."
+        )
+    if plans[0].source.weight is not None and not arguments.max_train_tokens:
+        logger.warning("Every source is encoded whole. Pass --max_train_tokens to apply the weights.")
+
+
+def _describe_source(plan: SourcePlan, ledger: Ledger) -> dict[str, Any]:
+    tally, name = PartTally.total(ledger.tallies), plan.source.name
+    plan.require_documents(tally)
+    if ledger.val_surplus.documents:
+        count = f"{ledger.val_surplus.documents:,}"
+        logger.info("%s: %s held-out document(s) are past --val_tokens, and go to neither split.", name, count)
+    if tally.unspellable_bytes:
+        logger.warning(
+            "%s: %s byte(s) have no token in this vocabulary, and are lost as they are in the tokenizers library.",
+            *(name, f"{tally.unspellable_bytes:,}"),
+        )
+    return ledger.describe() | plan.describe(tally) | {"bytes_without_token": tally.unspellable_bytes}
+
+
+def _check_splits(splits: dict[str, Any], fraction: float | None, shared: int) -> None:
+    if not splits["train"]["num_documents"]:
+        raise TokenmillError("The train split is empty: every document is held out. Add text, or lower --val_fraction.")
+    if not splits["val"]["num_documents"] and fraction != 0:
+        cause = (
+            f"no document fell under --val_fraction {fraction}" if fraction else "the validation data has no documents"
+        )
+        logger.warning(
+            "The val split is empty: %s. Raise --val_fraction, or pass a --validation_file with text.", cause
+        )
+    if shared:
+        logger.warning(
+            "%s training document(s) are also in the validation data, so validation will fail. "
+            "Remove them from one side, or use --val_fraction, which keeps duplicates together.",
+            f"{shared:,}",
+        )

@@ -1,0 +1,9 @@
+"""Token file formats: one module each, its writer beside its reader. All are little-endian."""
+
+from .bare import BinFormat
+from .datatrove import DatatroveFormat
+from .llmc import LlmcFormat
+from .megatron import MegatronFormat
+from .npy import NpyFormat
+
+FORMATS = {kind.name: kind() for kind in (BinFormat, NpyFormat, MegatronFormat, LlmcFormat, DatatroveFormat)}

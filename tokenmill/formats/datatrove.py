@@ -1,0 +1,39 @@
+"""`datatrove`: `bin` as `.ds`, with `.ds.metadata`. Readers take every `.ds` in a folder, so each split has its own."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from .bare import BinFormat, DamagedFileError, Shard
+
+
+class DatatroveFormat(BinFormat):
+    name = "datatrove"
+    extension = ".ds"
+    capacity: ClassVar = {"uint16": 2**16, "uint32": 2**32}
+
+    def shard_name(self, split: str, number: int | None) -> str:
+        return f"{split}/{super().shard_name(split, number)}"
+
+    def companions(self, path: Path) -> list[Path]:
+        return [*super().companions(path), path.with_name(f"{path.name}.metadata")]
+
+    def write_companions(self, shard: Shard, ends: Path, tokenizer_name: str) -> None:
+        super().write_companions(shard, ends, tokenizer_name)
+        self.companions(shard.path)[1].write_bytes(tokenizer_name.encode(errors="surrogateescape") + _figures(shard))
+
+    def check_companions(self, shard: Shard) -> None:
+        super().check_companions(shard)
+        metadata = self.companions(shard.path)[1]
+        if not metadata.is_file() or not metadata.read_bytes().endswith(_figures(shard)):
+            raise DamagedFileError(metadata, "is missing, or disagrees with meta.json")
+
+
+def _figures(shard: Shard) -> bytes:
+    return f"|{shard.dtype.itemsize}\n{shard.num_tokens}\n{in_metric(shard.num_tokens)}".encode()
+
+
+def in_metric(tokens: int) -> str:
+    """Three significant digits: 1234567 -> "1.23 MT"."""
+    digits, _, exponent = f"{tokens:.2e}".partition("e")
+    thousands, rest = divmod(int(exponent), 3)
+    return f"{float(digits) * 10**rest:.{2 - rest}f} {' kMGTPE'[thousands].strip()}T"

@@ -1,0 +1,1 @@
+"""Documents -> word counts -> merges -> tokenizer files."""

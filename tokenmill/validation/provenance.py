@@ -1,0 +1,78 @@
+"""Decode documents sampled from the token files, and find them in the corpus."""
+
+import contextlib
+import random
+
+import numpy as np
+
+from ..corpus.plan import SourcePlan
+from ..corpus.records import Tally
+from ..corpus.split import hash_documents
+from ..corpus.units import Unit, read_unit
+from ..executors.threads import Advance, map_units
+from ..formats.reading import SPLITS, TokenFolder
+from ..kernels.ragged import Array, Ragged
+from ..progress import Progress
+from ..tokenizer.loading import LoadedTokenizer
+from ..tokenizer.native import normalize
+from ..tokenizer.recognise import steps_of
+from .report import verify
+from .round_trip import RoundTrip
+
+SAMPLED_DOCUMENTS = 200  # of each split
+MAX_SAMPLED_TOKENS = 1 << 22  # the reference needs a string object for each token that it decodes
+
+
+def find_in_corpus(
+    folder: TokenFolder,
+    plans: list[SourcePlan],
+    tokenizer: LoadedTokenizer,
+    round_trip: RoundTrip,
+    *,
+    seed: int,
+    workers: int,
+    progress: Progress,
+) -> str:
+    sampled = _sample(folder, round_trip, seed)
+    missing = dict(zip(hash_documents(Ragged.from_bytes(sampled), 0).tolist(), sampled, strict=True))
+    wanted = np.array(list(missing), np.uint64)
+    forms = [step["type"] for step in steps_of(tokenizer.config["normalizer"])]
+    is_unicode_form = len(forms) == 1 and forms[0].startswith("NF") and not round_trip.adds_space
+
+    def search(unit: Unit, advance: Advance) -> Array:
+        found = [np.empty(0, np.uint64)]
+        for documents in read_unit(unit, Tally()):
+            advance(len(documents.values))
+            if is_unicode_form:
+                documents = normalize(documents, forms[0])
+            elif tokenizer.is_byte_level and not round_trip.keeps_text:
+                documents = Ragged.from_bytes([round_trip.expected(text).encode() for text in documents.to_strings()])
+            found.append(np.intersect1d(hash_documents(documents, 0), wanted))
+        return np.concatenate(found)
+
+    units = [unit for plan in plans for unit in (*plan.validation.units, *plan.train.units)]
+    with contextlib.closing(map_units(search, units, workers, progress, lead=1)) as results:
+        while missing and (result := next(results, None)):
+            for digest in result[1].tolist():
+                missing.pop(digest, None)
+    example = next(iter(missing.values()), b"").decode()[:40]
+    verify(
+        not missing,
+        f"{len(missing)} of {len(wanted)} sampled documents are not in the corpus, such as {example!r}; "
+        "pass the corpus and the reading arguments that were encoded",
+    )
+    return f"{len(wanted)} sampled documents decode to documents of the corpus"
+
+
+def _sample(folder: TokenFolder, round_trip: RoundTrip, seed: int) -> list[bytes]:
+    delimiters = folder.meta.get("delimiters") or {}
+    skip_first, skip_last = (delimiters.get(side) is not None for side in ("before", "after"))
+    texts = []
+    for split in map(folder.split, SPLITS):
+        for index in random.Random(seed).sample(
+            range(split.num_documents), min(SAMPLED_DOCUMENTS, split.num_documents)
+        ):
+            if len(ids := split.document(index)) <= MAX_SAMPLED_TOKENS:
+                body = ids[int(skip_first) : len(ids) - skip_last].astype(np.uint32)
+                texts.append(round_trip.reference.decode(body.tolist(), skip_special_tokens=False).encode())
+    return texts

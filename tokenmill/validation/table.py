@@ -1,0 +1,42 @@
+"""A validation's result for the terminal. Users' text goes in as `Text`, which rich never reads as markup."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..errors import printable
+from .report import ValidateResult
+
+
+def _plain(text: str) -> Text:
+    return Text(printable(text).replace("\n", "\\n"))
+
+
+def print_result(result: ValidateResult) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 140
+    checks = Table(box=box.SIMPLE_HEAD)
+    checks.add_column("Check", no_wrap=True)
+    checks.add_column("Result", no_wrap=True)
+    checks.add_column("Detail", overflow="fold")
+    for check in result.checks:
+        verdict = Text("pass", "green") if check.passed else Text("FAIL", "bold red")
+        checks.add_row(check.name, verdict, _plain(check.detail))
+    console.print(checks)
+    if result.domains:
+        domains = Table("Source", box=box.SIMPLE_HEAD)
+        for heading in ("Documents", "Tokens", "Tokens/word", "Bytes/token"):
+            domains.add_column(heading, justify="right", no_wrap=True)
+        domains.add_column("Held out")
+        for name, domain in result.domains.items():
+            counts = (f"{domain.documents:,}", f"{domain.tokens:,}")
+            ratios = (f"{domain.tokens_per_word:.3f}", f"{domain.bytes_per_token:.3f}")
+            held_out = f"{'yes' if domain.held_out else 'no'} ({domain.held_out_detail})"
+            domains.add_row(_plain(name), *counts, *ratios, _plain(held_out))
+        console.print(domains)
+    if result.info:
+        fit = "fit" if result.info["fits_uint16"] else "do not fit"
+        console.print(f"The {result.info['vocab_size']:,} ids {fit} in uint16.")
+        console.print(_plain(f"Example: {'|'.join(result.info['example']['tokens'])}"), soft_wrap=True)
