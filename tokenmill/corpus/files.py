@@ -57,17 +57,20 @@ class InputFile:
     compression: str | None = None
     encoding: str = "utf-8"
     bom_bytes: int = 0  # of a UTF-8 mark; the other decoders drop their own
+    lines_end_in_cr: bool = False  # as on the classic Mac OS
 
     @property
     def is_seekable(self) -> bool:
-        return self.compression is None and self.encoding == "utf-8"
+        return self.compression is None and self.encoding == "utf-8" and not self.lines_end_in_cr
 
     def chunks(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
         """The text as UTF-8, not yet checked. Only a seekable file takes a range."""
         if end is None and self.compression is None:
             end = self.stamp.size
         chunks = read_chunks(self.path, self.compression, max(start, self.bom_bytes), end)
-        return chunks if self.encoding == "utf-8" else transcode(chunks, self.encoding)
+        if self.encoding != "utf-8":
+            chunks = transcode(chunks, self.encoding)
+        return (chunk.replace(b"\r", b"\n") for chunk in chunks) if self.lines_end_in_cr else chunks
 
     def place(self, start: int, line: int) -> str:
         """Names the line that lies `line` lines after byte `start`."""
@@ -135,7 +138,9 @@ def inspect_file(path: str, source: Source) -> InputFile:
         kind = "parquet" if head.startswith(b"PAR1") and source.sample_by != "document" else "binary"
     elif kind == "jsonl" and _spans_lines(text, suffix):
         kind = "json"
-    return InputFile(path, stamp, kind, compression, encoding, bom_bytes)
+    is_cut_at_lines = kind in ("text", "jsonl") and source.sample_by != "document" and not source.document_separator
+    lines_end_in_cr = is_cut_at_lines and b"\n" not in text and text.count(b"\r") > 1
+    return InputFile(path, stamp, kind, compression, encoding, bom_bytes, lines_end_in_cr)
 
 
 def _unmarked_utf16(head: bytes) -> str | None:

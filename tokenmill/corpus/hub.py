@@ -75,9 +75,8 @@ def open_dataset(source: Source, split: str, *, show_progress: bool) -> OpenData
     where = f"{source.dataset_name} ({split})"
     if os.path.isfile(name):
         raise TokenmillError(f"--dataset_name {name} is a file. Pass it as --train_file.")
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or even a local file would send a request
     is_saved = any(os.path.isfile(os.path.join(name, marker)) for marker in ("state.json", "dataset_dict.json"))
-    with _explained(source), _progress_bars(show_progress):
+    with _explained(source), _library_settings(show_progress):
         dataset, stamps, identity = (_load_saved if is_saved else _load)(name, source, split)
         if isinstance(dataset, datasets.IterableDataset):
             return OpenDataset(dataset, where, dataset.num_shards * _NOMINAL_SHARD_BYTES, stamps, identity)
@@ -125,7 +124,7 @@ def _load(name: str, source: Source, split: str) -> tuple[Any, list[Stamp], Any]
         features = builder.info.features or datasets.load_dataset(name, streaming=True, **options)[part].features
         options["columns"] = find_column(features.arrow_schema, source.text_column, name)[:1]
     elif builder.name == "csv":  # or NA would be no text, and 007 a number
-        options["converters"] = {source.text_column: str}
+        options |= {"converters": {source.text_column: str}, "na_filter": False}
     dataset = datasets.load_dataset(name, split=split, streaming=source.streaming, **options)
     return dataset, stamps, [split, builder.name, builder.config.name, remote]
 
@@ -143,8 +142,12 @@ def _require_split(split: str, known: list[str], source: Source) -> None:
 
 
 @contextlib.contextmanager
-def _progress_bars(shown: bool) -> Iterator[None]:
+def _library_settings(shown: bool) -> Iterator[None]:
+    """No download count, which even a local file would send, and no call to the dataset viewer's host."""
     with contextlib.ExitStack() as stack:
+        for name in ("HF_UPDATE_DOWNLOAD_COUNTS", "USE_PARQUET_EXPORT"):
+            stack.callback(setattr, datasets.config, name, getattr(datasets.config, name))
+            setattr(datasets.config, name, False)
         if not shown and not datasets.are_progress_bars_disabled():
             datasets.disable_progress_bars()
             stack.callback(datasets.enable_progress_bars)
@@ -172,7 +175,7 @@ def _diagnose(error: BaseException) -> str:
         return " is gated. Ask for access on its Hub page, then run `hf auth login`."
     if "RevisionNotFoundError" in kinds:
         return " has no such revision. Check --dataset_revision."
-    if "RepositoryNotFoundError" in kinds:
+    if kinds & {"RepositoryNotFoundError", "DatasetNotFoundError"}:
         return (
             " was not found: it is no local folder, and no public Hub dataset. Check the name, or run `hf auth login`."
         )

@@ -75,7 +75,7 @@ def _cut(
                 if trie.tokens[match, STRIP_LEFT]:
                     while at > piece and read_char(text, previous_char(text, at), classes)[0] & SPACE:
                         at = previous_char(text, at)
-                starts[count], lengths[count], ids[count] = piece, max(at - piece, 0), trie.tokens[match, ID]
+                starts[count], lengths[count], ids[count] = piece, at - piece, trie.tokens[match, ID]
                 count += 1
                 piece = skip(text, stop, end, classes, SPACE) if trie.tokens[match, STRIP_RIGHT] else stop
             at = stop

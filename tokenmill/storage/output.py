@@ -152,6 +152,9 @@ def claim(folder: Path, stage: Stage) -> Iterator[Output]:
     try:
         output.hidden.mkdir(parents=True, exist_ok=True)
         lock.acquire()
+        if not Path(lock.lock_file).exists():  # we locked a file that a finishing run had just removed
+            lock.release()
+            raise filelock.Timeout(lock.lock_file)
     except filelock.Timeout:
         raise TokenmillError(f"Another run is writing to {folder}. Wait for it, or choose another folder.") from None
     except OSError as error:
@@ -170,7 +173,6 @@ def claim(folder: Path, stage: Stage) -> Iterator[Output]:
     finally:
         output.clear_temporary_files()
         with contextlib.suppress(OSError):
-            # Removed while still held, so that no other run can lock a file that is about to vanish.
             Path(lock.lock_file).unlink()
         lock.release()
         with contextlib.suppress(OSError):

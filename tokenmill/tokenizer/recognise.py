@@ -7,6 +7,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from tokenizers import normalizers
+
 from ..errors import TokenmillError
 from ..kernels.split import CL100K, GPT2, O200K, Splitter
 from .alphabet import NEVER_IN_UTF8, SYMBOLS
@@ -83,7 +85,9 @@ def recognise(config: Json) -> Pipeline:
         raise NotNativeError("its vocabulary lacks some bytes, and it has a fallback for them")
     for token in config["added_tokens"]:
         _allow(f"added token {token['content']!r}", token, _ADDED_TOKEN)
-    return Pipeline(_normal_form(config), *_pre_tokenizer(steps_of(config["pre_tokenizer"])))
+    form = _normal_form(config)
+    _require_unambiguous(config["added_tokens"], form)
+    return Pipeline(form, *_pre_tokenizer(steps_of(config["pre_tokenizer"])))
 
 
 def missing_bytes(vocab: Mapping[str, int]) -> list[int]:
@@ -114,6 +118,15 @@ def _normal_form(config: Json) -> str | None:
     for step in steps:
         _allow("normalizer", step, {"type": ("NFC", "NFKC", "NFD", "NFKD")})
     return steps[0]["type"] if steps else None
+
+
+def _require_unambiguous(added_tokens: list[Json], form: str | None) -> None:
+    """Where two added tokens can claim the same text, the reference's result is an accident."""
+    texts = [token["content"] for token in added_tokens if token["normalized"]]
+    if form and len(set(map(getattr(normalizers, form)().normalize_str, texts))) < len(texts):
+        raise NotNativeError("two of its added tokens are the same once normalized")
+    if any(token["rstrip"] for token in added_tokens) and any(token["content"][:1].isspace() for token in added_tokens):
+        raise NotNativeError("one added token swallows the whitespace that another starts with")
 
 
 def _pre_tokenizer(steps: list[Json]) -> tuple[bool, Splitter]:

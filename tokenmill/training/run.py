@@ -24,6 +24,16 @@ from .reference import train_by_reference
 from .sampling import sample, sample_unit_bytes
 
 logger = logging.getLogger(__name__)
+# Left out of training.json, so that it is the same however and wherever the run was made.
+_NO_EFFECT = {
+    "output_dir",
+    "tokenizer_name",
+    "tokens_dir",
+    "engine",
+    "num_workers",
+    "show_progress",
+    "overwrite_output_dir",
+}
 
 
 @dataclass(frozen=True)
@@ -108,7 +118,8 @@ def _train(
         "vocab_size": tokenizer.get_vocab_size(),
         "engine": "tokenizers" if pipeline is None else "native",
         "sources": sources,
-        "arguments": asdict(arguments) | asdict(vocabulary),
+        "arguments": {name: value for name, value in asdict(arguments).items() if name not in _NO_EFFECT},
+        "vocabulary": asdict(vocabulary),
         "files": {name: sha256_of(output.staging / name) for name in TOKENIZER_FILES},
     }
 

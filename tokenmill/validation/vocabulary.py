@@ -73,7 +73,7 @@ def _files_agree(tokenizer: LoadedTokenizer) -> str:
             recorded == tokenizer.vocab_size,
             f"training.json has {recorded} tokens, tokenizer.json {tokenizer.vocab_size}",
         )
-        trained_with = training.get("arguments", {}).get("normalizer")
+        trained_with = training.get("vocabulary", {}).get("normalizer")
         normalizers = [step["type"].lower() for step in steps_of(tokenizer.config["normalizer"])]
         verify(
             normalizers == [trained_with] * bool(trained_with),

@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import itertools
 import json
 import operator
 from collections.abc import Callable, Iterator
@@ -68,14 +69,20 @@ def _one_by_one(
 
 
 @functools.lru_cache(maxsize=64)
-def _decoder(keys: tuple[str, ...]) -> tuple["msgspec.json.Decoder[Any]", Callable[[Any], str]]:
-    """A decoder that skips all fields but the one at `keys`, and the way to that field in its result."""
+def _decoder(steps: tuple[tuple[str, str], ...]) -> tuple["msgspec.json.Decoder[Any]", Callable[[Any], str]]:
+    """A decoder that skips all fields but the text, and the way to the text in its result.
+
+    A step is a key and the name that it stood for. The decoder refuses a record that has a better match.
+    """
     kind: Any = str
-    for key in reversed(keys):
-        if not key.isprintable() or {'"', "\\"} & set(key):  # msgspec cannot name it, so match no record
+    for key, wanted in reversed(steps):
+        if not (key + wanted).isprintable() or {'"', "\\"} & set(key + wanted):  # msgspec cannot name it
             return msgspec.json.Decoder(type(None)), operator.attrgetter("value")
-        kind = msgspec.defstruct("Record", [("value", kind)], rename={"value": key}, gc=False)
-    return msgspec.json.Decoder(kind), operator.attrgetter(".".join("value" for _ in keys))
+        prefixes = itertools.accumulate(wanted.split("."), "{}.{}".format)
+        rivals = {f"rival{i}": name for i, name in enumerate(prefixes) if name != key}
+        fields = [("value", kind), *((name, msgspec.UnsetType, msgspec.UNSET) for name in rivals)]
+        kind = msgspec.defstruct("Record", fields, rename={"value": key, **rivals}, gc=False)
+    return msgspec.json.Decoder(kind), operator.attrgetter(".".join("value" for _ in steps))
 
 
 class _TextField:
@@ -83,7 +90,7 @@ class _TextField:
 
     def __init__(self, column: str, encoding: str, *, bare_strings: bool) -> None:
         self._column, self._encoding, self._bare_strings = column, encoding, bare_strings
-        self._decoder, self._get = _decoder((column,))
+        self._decoder, self._get = _decoder(((column, column),))
 
     def of_block(self, block: Block, lines: int) -> list[bytes] | None:
         """None unless every line is an ordinary record."""
@@ -121,20 +128,19 @@ class _TextField:
             return record or ""
         if not isinstance(record, dict):
             raise _UnreadableError(f"the record is {_JSON_TYPES[type(record)]}, not an object")
-        value, wanted, keys = record, self._column, []
+        value, wanted, steps = record, self._column, []
         while wanted and value is not None:
             step = match_path(wanted, value) if isinstance(value, dict) else None
             if step is None:
                 raise _UnreadableError(*no_such_field(self._column, _field_names(record), "field"))
-            key, wanted = step
-            keys.append(key)
-            value = value[key]
+            steps.append((step[0], wanted))
+            value, wanted = value[step[0]], step[1]
         if value is None:
             return ""
         if not isinstance(value, str):
             remedy = "Pass --text_column with a field that holds text"
             raise _UnreadableError(f'"{self._column}" is {_JSON_TYPES[type(value)]}, not text', remedy)
-        self._decoder, self._get = _decoder(tuple(keys))
+        self._decoder, self._get = _decoder(tuple(steps))
         return value
 
 

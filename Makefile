@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-all lint
+
+demo: .venv/.installed data/demo
+	$(BIN)/python run_train_tokenizer.py args/demo.json
+	$(BIN)/python run_encode.py args/demo.json
+	$(BIN)/python run_validate.py args/demo.json
+
+test: .venv/.installed-dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+# With these environments in place, `make test` skips nothing.
+test-all: .envs/full/.installed .envs/transformers4/.installed
+	$(MAKE) test
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+# torch goes first, so that nothing else picks a build of it.
+.envs/full/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q torch==2.13.0
+	$(@D)/bin/pip install -q -e '.[distributed]' megatron-core datatrove orjson
+	touch $@
+
+.envs/transformers4/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q 'transformers==4.57.*'
+	touch $@
+
+data/demo: | .venv/.installed
+	$(BIN)/python tools/copy_demo_corpus.py $@

@@ -1,0 +1,56 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, make_documents, train, write_jsonl
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(scope="session")
+def documents():
+    return make_documents(600)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory, documents):
+    return write_jsonl(tmp_path_factory.mktemp("corpus") / "corpus.jsonl", documents)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, corpus):
+    """A small tokenizer's folder. Tests that change it work on a copy."""
+    folder = tmp_path_factory.mktemp("trained")
+    train(folder, train_file=corpus, vocab_size=800, val_fraction=0.1)
+    return folder
+
+
+@pytest.fixture
+def small_units(monkeypatch):
+    """Cut even a small corpus into many units and batches."""
+    monkeypatch.setattr("tokenmill.corpus.plan.MIN_UNIT_BYTES", 500)
+    monkeypatch.setattr("tokenmill.corpus.records.BATCH_BYTES", 257)
+
+
+def environment(name):
+    python = ROOT / ".envs" / name / Path(sys.executable).parent.name / Path(sys.executable).name
+    if not python.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs .envs/{name}; run `make test-all`")
+    return python
+
+
+@pytest.fixture(scope="session")
+def full_python():
+    """Has torch and the trainers' own readers."""
+    return environment("full")
+
+
+@pytest.fixture(scope="session")
+def transformers4_python():
+    return environment("transformers4")

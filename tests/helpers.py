@@ -1,0 +1,157 @@
+import functools
+import hashlib
+import json
+import random
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import xxhash
+from hypothesis import strategies as st
+from tokenizers import Tokenizer
+
+import tokenmill
+from tokenmill.corpus.plan import plan_corpus
+from tokenmill.corpus.records import Tally
+from tokenmill.corpus.units import read_unit
+from tokenmill.kernels.ragged import Ragged
+from tokenmill.validation.samples import EDGE_CASES
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = {"train": "run_train_tokenizer.py", "encode": "run_encode.py", "validate": "run_validate.py"}
+PIPELINES = [
+    {"pre_tokenizer": name, "individual_digits": digits}
+    for name in ("gpt2", "cl100k", "o200k")
+    for digits in (False, True)
+] + [{"add_prefix_space": True}, {"normalizer": "nfc"}, {"normalizer": "nfkc", "pre_tokenizer": "o200k"}]
+
+# A few of every class that a pattern tells apart. U+11DE0 is a digit to Rust but not to the regex engine.
+ASCII_PIECES = [*"aaabstZST 019'\n\r\t/.-_\x00\x0b\x1c", "  ", "'s", "'LL", "'re", "'Ve", "'d", "'m", "word", "Camel"]
+OTHER_PIECES = [*"éÉſǅʰ語\u0301\u093e½४\xa0\u2028\u3000\x85😀ﬁ\U00011de0"]
+texts = st.lists(st.sampled_from(ASCII_PIECES + OTHER_PIECES) | st.characters(codec="utf-8"), max_size=40).map("".join)
+
+
+def pipeline_id(options):
+    return "-".join(str(key if value is True else value) for key, value in options.items() if value)
+
+
+def ragged(strings):
+    return Ragged.from_bytes([text.encode() for text in strings])
+
+
+@functools.cache
+def _source_lines():
+    library = Path(sysconfig.get_path("stdlib"))
+    files = ("argparse.py", "difflib.py", "statistics.py", "textwrap.py")
+    return [line for name in files for line in (library / name).read_text("utf-8").split("\n")]
+
+
+def make_documents(count, seed=0):
+    """Distinct documents of real code and prose, some with other scripts."""
+    rng, lines = random.Random(seed), _source_lines()
+    foreign = [text for text in EDGE_CASES if 10 < len(text) < 100 and "\r" not in text and "\0" not in text]
+    documents = []
+    for number in range(count):
+        start = rng.randrange(len(lines))
+        body = "\n".join(lines[start : start + rng.randrange(1, 16)])
+        documents.append(f"{body} {rng.choice(foreign) if rng.random() < 0.3 else ''} #{seed}-{number}")
+    return documents
+
+
+def write_jsonl(path, documents):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in documents), "utf-8")
+    return path
+
+
+def is_held_out(text, fraction, seed=0):
+    return xxhash.xxh3_64_intdigest(text.encode(), seed) < fraction * 2**64
+
+
+def reference_ids(tokenizer_file, documents, parse_special_tokens=False):
+    tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    tokenizer.encode_special_tokens = not parse_special_tokens
+    return [encoding.ids for encoding in tokenizer.encode_batch(documents, add_special_tokens=False)]
+
+
+def ids_of(split):
+    return [document.tolist() for document in split.documents()]
+
+
+def decoded(split, tokenizer_folder):
+    return Tokenizer.from_file(str(tokenizer_folder / "tokenizer.json")).decode_batch(ids_of(split))
+
+
+def read_json(path):
+    return json.loads(path.read_bytes())
+
+
+def edit_json(path, change):
+    value = read_json(path)
+    change(value)
+    path.write_text(json.dumps(value))
+
+
+def snapshot(folder):
+    """Each file's checksum, hidden files included."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+def train(folder, **options):
+    return tokenmill.train_tokenizer(tokenmill.TrainArguments(output_dir=folder, show_progress=False, **options))
+
+
+def encode(folder, **options):
+    return tokenmill.encode_corpus(tokenmill.EncodeArguments(output_dir=folder, show_progress=False, **options))
+
+
+def encoded(folder, **options):
+    return tokenmill.load_tokens(encode(folder, **options).tokens_dir)
+
+
+def validate(folder, **options):
+    return tokenmill.validate(tokenmill.ValidateArguments(output_dir=folder, show_progress=False, **options))
+
+
+def failed_checks(folder, **options):
+    return {check.name for check in validate(folder, overwrite_output_dir=True, **options).checks if not check.passed}
+
+
+def read_with_tally(train_file=None, **options):
+    tally = Tally()
+    (plan,) = plan_corpus(tokenmill.EncodeArguments(train_file=train_file, show_progress=False, **options))
+    return [text for unit in plan.train.units for batch in read_unit(unit, tally) for text in batch.to_strings()], tally
+
+
+def read(train_file=None, **options):
+    """The documents that a run would see."""
+    return read_with_tally(train_file, **options)[0]
+
+
+def command_line(name, *words, **options):
+    flags = [word for key, value in options.items() for word in (f"--{key}", str(value))]
+    return [sys.executable, str(ROOT / SCRIPTS[name]), *map(str, words), *flags]
+
+
+def run(command, **options):
+    return subprocess.run([str(word) for word in command], capture_output=True, text=True, timeout=600, **options)
+
+
+def run_ok(command, **options):
+    finished = run(command, **options)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished
+
+
+def watched(name, folder, kill_at=0, **options):
+    """See watched.py."""
+    return [
+        sys.executable,
+        ROOT / "tests" / "watched.py",
+        kill_at,
+        folder,
+        name,
+        *command_line(name, output_dir=folder, **options)[2:],
+    ]

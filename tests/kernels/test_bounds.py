@@ -1,0 +1,19 @@
+import os
+import sys
+from pathlib import Path
+
+from helpers import ROOT, run
+
+HERE = Path(__file__)
+PROBE = """
+import numpy as np
+from tokenmill.kernels.utf8 import _invalid_rows
+_invalid_rows(np.zeros(4, np.uint8), np.array([0, 8]), np.zeros(1, bool))
+"""
+
+
+def test_no_kernel_reads_past_its_buffer():
+    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1"}
+    assert "IndexError" in run([sys.executable, "-c", PROBE], env=checked, cwd=ROOT).stderr
+    finished = run([sys.executable, "-m", "pytest", "-q", HERE.parent, "--ignore", HERE], env=checked, cwd=ROOT)
+    assert finished.returncode == 0, finished.stdout[-4000:]

@@ -1,0 +1,111 @@
+import functools
+import itertools
+import json
+import random
+
+import numpy as np
+import pytest
+from helpers import ASCII_PIECES, OTHER_PIECES, PIPELINES, pipeline_id, ragged, texts
+from hypothesis import given, reject, settings
+from hypothesis import strategies as st
+from tokenizers import AddedToken, Tokenizer
+
+from tokenmill import TrainArguments
+from tokenmill.arguments.vocabulary import resolve_vocabulary
+from tokenmill.kernels.bpe import new_model
+from tokenmill.kernels.encode import WordEncoder
+from tokenmill.kernels.ragged import Ragged
+from tokenmill.tokenizer import native
+from tokenmill.tokenizer.building import untrained_tokenizer
+from tokenmill.tokenizer.recognise import NotNativeError, recognise
+
+
+def plain_encode(word, merges):
+    """The definition: apply the lowest-ranked merge that fits, at its leftmost place, until none does."""
+    ids = list(word)
+    while fitting := [(merges.index(pair), at) for at, pair in enumerate(itertools.pairwise(ids)) if pair in merges]:
+        rank, at = min(fitting)
+        ids[at : at + 2] = [256 + rank]
+    return ids
+
+
+@given(st.randoms(use_true_random=True))
+def test_words_equal_the_definition_with_a_cache_that_keeps_filling(rng):
+    known, merges = list(b"ab\0"), []
+    for _ in range(rng.randrange(25)):
+        if (pair := (rng.choice(known), rng.choice(known))) not in merges:
+            known.append(256 + len(merges))
+            merges.append(pair)
+    words = [bytes(rng.choices(b"aab\0", k=rng.choice([1, 2, 3, 7, 8, 9, 15, 16, 17, 60]))) for _ in range(30)]
+    words = [*rng.choices(words, k=60), b"ab" * rng.choice([1] * 20 + [520])]
+    model = new_model(np.arange(256), np.array([(*pair, 256 + i) for i, pair in enumerate(merges)], int).reshape(-1, 3))
+    ids = WordEncoder(model, slot_bits=3).encode(Ragged.from_bytes(words), np.arange(len(words) + 1))
+    assert [ids[i].tolist() for i in range(len(words))] == [plain_encode(word, merges) for word in words]
+
+
+@functools.cache
+def trained_json(**options):
+    rng = random.Random(0)
+    tokenizer = untrained_tokenizer(resolve_vocabulary(TrainArguments(train_file="unread", **options)))
+    sample = ["".join(rng.choices(ASCII_PIECES + OTHER_PIECES, k=40)) for _ in range(300)]
+    tokenizer.train_from_iterator(sample, vocab_size=700, special_tokens=["<s>"], show_progress=False)
+    return tokenizer.to_str()
+
+
+@pytest.fixture(autouse=True)
+def small_cache(monkeypatch):
+    monkeypatch.setattr(native, "WordEncoder", functools.partial(WordEncoder, slot_bits=6))
+
+
+def assert_same_ids(reference, documents, parse_special_tokens):
+    reference.encode_special_tokens = not parse_special_tokens
+    config = json.loads(reference.to_str())
+    encoder = native.NativeEncoder(config, recognise(config), parse_special_tokens=parse_special_tokens)
+    ids = encoder.encode(ragged(documents))
+    expected = [reference.encode(text, add_special_tokens=False).ids for text in documents]
+    assert [ids[i].tolist() for i in range(len(ids))] == expected
+
+
+@pytest.mark.parametrize("options", PIPELINES, ids=pipeline_id)
+@settings(max_examples=60)
+@given(documents=st.lists(texts | st.just("a<s> b" + "a" * 99), max_size=6), parse=st.booleans())
+def test_ids_equal_the_reference(options, documents, parse):
+    assert_same_ids(Tokenizer.from_str(trained_json(**options)), documents, parse)
+
+
+added_tokens = st.builds(
+    AddedToken,
+    st.sampled_from(["<a>", "<a", "a>", "  ", "   ", "é!", "e\u0301!", "<b> ", "\n"]),
+    lstrip=st.booleans(),
+    rstrip=st.just(False) | st.booleans(),
+    normalized=st.booleans(),
+    special=st.booleans(),
+)
+around_added = st.lists(st.sampled_from(["<a>", "<", "a", ">", " ", "\u3000", "é", "e\u0301", "!", "<b>", "\n"]))
+
+
+@settings(max_examples=300)
+@given(
+    options=st.sampled_from([{}, {"normalizer": "nfc"}, {"add_prefix_space": True}]),
+    tokens=st.lists(added_tokens, max_size=4, unique_by=lambda token: token.content),
+    documents=st.lists(around_added.map("".join), max_size=4),
+    parse=st.booleans(),
+)
+def test_added_tokens_equal_the_reference(options, tokens, documents, parse):
+    reference = Tokenizer.from_str(trained_json(**options))
+    reference.add_tokens(tokens)
+    try:
+        assert_same_ids(Tokenizer.from_str(reference.to_str()), documents, parse)
+    except NotNativeError:
+        reject()
+
+
+@settings(max_examples=40)
+@given(st.lists(texts, max_size=6))
+def test_ignore_merges_and_missing_bytes_equal_the_reference(documents):
+    config = json.loads(trained_json())
+    model = config["model"]
+    model["ignore_merges"] = True
+    model["merges"] = [pair for pair in model["merges"][::2] if "t" not in pair]
+    del model["vocab"]["t"]
+    assert_same_ids(Tokenizer.from_str(json.dumps(config)), documents, False)

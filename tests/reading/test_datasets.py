@@ -1,0 +1,192 @@
+"""The real `load_dataset`, on local repositories and against a stand-in for the Hub."""
+
+import io
+import json
+import os
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import decoded, encoded, read, run, watched, write_jsonl
+from hub_stand_in import Hub
+
+import tokenmill
+from tokenmill import TokenmillError
+from tokenmill.corpus.streams import zstd
+
+CARD = """---
+configs:
+- config_name: one
+  default: true
+  data_files:
+  - {split: train, path: data/train-*}
+  - {split: test, path: data/test-*}
+- config_name: two
+  data_files: other/*
+---
+"""
+
+
+def texts(name):
+    return [f"{name} {i}" for i in range(300)]
+
+
+def parquet(name):
+    stream = io.BytesIO()
+    pq.write_table(pa.table({"id": range(300), "Text": texts(name)}), stream)
+    return stream.getvalue()
+
+
+def repository(edition=""):
+    paths = ("data/train-0", "data/train-1", "data/train-2", "data/test-0", "other/part")
+    return {"README.md": CARD.encode()} | {f"{path}.parquet": parquet(path + edition) for path in paths}
+
+
+TRAIN = texts("data/train-0") + texts("data/train-1") + texts("data/train-2")
+
+
+@pytest.fixture
+def local(tmp_path, file):
+    for path, data in repository().items():
+        file(data, f"repo/{path}")
+    return {"dataset_name": tmp_path / "repo", "cache_dir": tmp_path / "cache"}
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_dataset_folder(local, streaming, small_units):
+    local["streaming"] = streaming
+    assert read(**local) == TRAIN
+    assert read(max_documents=400, **local) == TRAIN[:400]
+    assert read(dataset_split="test", **local) == texts("data/test-0")
+    assert read(dataset_config_name="two", **local) == texts("other/part")
+    assert read(data_files="data/train-1.parquet", **local) == texts("data/train-1")
+
+
+def test_split_expressions_and_only_the_text_column(local):
+    assert read(dataset_split="train[:5]+test[:1]", **local) == [*TRAIN[:5], "data/test-0 0"]
+    cached = [pa.ipc.open_stream(path).schema.names for path in local["cache_dir"].rglob("*.arrow")]
+    assert cached == [["Text"], ["Text"]]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_more_workers_than_files_and_a_validation_split(tmp_path, trained, local, streaming):
+    tokens = encoded(
+        tmp_path, tokenizer_name=trained, validation_split="test", num_workers=7, streaming=streaming, **local
+    )
+    assert (decoded(tokens.train, trained), decoded(tokens.val, trained)) == (TRAIN, texts("data/test-0"))
+
+
+def test_save_to_disk_folders(tmp_path):
+    dataset = datasets.Dataset.from_dict({"meta": [{"body": "a"}, {"body": None}, {"body": "b"}]})
+    dataset.save_to_disk(tmp_path / "one")
+    datasets.DatasetDict(train=dataset, test=dataset.select([2])).save_to_disk(tmp_path / "both")
+    assert read(dataset_name=tmp_path / "one", text_column="meta.body") == ["a", "b"]
+    assert read(dataset_name=tmp_path / "both", text_column="meta.body", dataset_split="test") == ["b"]
+
+
+def test_wrong_names_list_the_right_ones(local):
+    for options, message in (
+        ({"dataset_split": "dev"}, r"found: train, test\). Pass another --dataset_split"),
+        ({"dataset_config_name": "three"}, "'one', 'two'"),
+        ({"text_column": "body"}, "found: id, Text"),
+    ):
+        with pytest.raises(TokenmillError, match=message):
+            read(**local, **options)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_the_library_s_misreadings_are_mended_or_refused(tmp_path, file, streaming):
+    def through(loader, path):
+        return read(dataset_name=loader, data_files=path, cache_dir=tmp_path / "cache", streaming=streaming)
+
+    assert through("csv", file("text\nNA\n007\n", "a.csv")) == ["NA", "007"]
+    assert through("json", write_jsonl(tmp_path / "long.jsonl", ["a" * 2_000_000])) == ["a" * 2_000_000]
+    lines = "".join(json.dumps({"text": os.urandom(99).hex()}) + "\n" for _ in range(9000))
+    for name, data in (
+        ("cut.jsonl.zst", zstd.compress(lines.encode())[:-50_000]),
+        ("date.jsonl", '{"text":"2024-01-01"}\n'),
+        ("mixed.jsonl", '{"text":"007"}\n{"text":7}\n'),
+    ):
+        with pytest.raises(TokenmillError, match="--train_file"):
+            through("json", file(data, name))
+
+
+def test_the_library_s_cache_does_not_hide_a_change(tmp_path):
+    for text in ("old", "new"):
+        os.utime(path := write_jsonl(tmp_path / "a.jsonl", [text]), (1, 1))
+        assert read(dataset_name="json", data_files=path, cache_dir=tmp_path / "cache") == [text]
+
+
+def test_no_pickle_is_loaded(file):
+    with pytest.raises(TokenmillError, match="pickles"):
+        read(dataset_name="pandas", data_files=file("x", "a.pkl"))
+
+
+@pytest.mark.parametrize("flag", ["train_file", "dataset_name"])
+def test_local_data_uses_no_network(tmp_path, local, flag):
+    options = local if flag == "dataset_name" else {"train_file": tmp_path / "repo/data"}
+    for stage in ("train", "encode", "validate"):
+        finished = run(watched(stage, tmp_path / "out", **options))
+        assert (finished.returncode, "NETWORK" in finished.stdout) == (0, False), finished.stderr
+
+
+@pytest.fixture
+def hub():
+    with Hub({"org/data": {"main": repository(), "old": repository("old")}}, gated=["org/gated"]) as server:
+        yield server
+
+
+@pytest.fixture
+def encode_from(tmp_path, trained, hub):
+    def start(name="org/data", endpoint=hub.url, **options):
+        environment = os.environ | {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "home")}
+        options |= {"tokenizer_name": trained, "val_fraction": 0, "show_progress": False}
+        return run(watched("encode", tmp_path / "out", dataset_name=name, **options), env=environment)
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("options", "expected", "fetched"),
+    [
+        ({}, TRAIN, 3),
+        ({"streaming": True}, TRAIN, 3),
+        ({"data_files": "data/train-1.parquet"}, texts("data/train-1"), 1),
+        ({"dataset_revision": "old", "dataset_config_name": "two"}, texts("other/partold"), 1),
+    ],
+    ids=["whole", "streaming", "one file", "revision"],
+)
+def test_a_hub_dataset_fetches_only_what_is_asked_for(tmp_path, trained, hub, encode_from, options, expected, fetched):
+    finished = encode_from(**options)
+    assert finished.returncode == 0, finished.stderr
+    assert decoded(tokenmill.load_tokens(tmp_path / "out").train, trained) == expected
+    assert len(hub.downloads - {"README.md"}) == fetched
+
+
+def test_a_new_commit_on_the_hub_is_a_changed_input(hub, encode_from):
+    assert encode_from(streaming=True).returncode == 0
+    assert "Nothing to do" in encode_from(streaming=True).stdout
+    hub.repos["org/data"]["main"] = repository("new")
+    assert "--overwrite_output_dir" in encode_from(streaming=True).stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"name": "org/gated"}, "is gated"),
+        ({"name": "org/missing"}, "was not found"),
+        ({"dataset_revision": "nope"}, "no such revision"),
+    ],
+)
+def test_hub_errors_say_which(encode_from, options, message):
+    finished = encode_from(**options)
+    assert (finished.returncode, "Traceback" in finished.stderr) == (2, False)
+    assert message in finished.stderr.splitlines()[-1]
+
+
+def test_an_unreachable_hub_says_so(encode_from):
+    with Hub() as closed:
+        pass
+    finished = encode_from(endpoint=closed.url)
+    assert (finished.returncode, "unreachable" in finished.stderr.splitlines()[-1]) == (2, True)

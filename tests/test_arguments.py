@@ -1,0 +1,176 @@
+import dataclasses
+import json
+import re
+import tomllib
+
+import pytest
+from helpers import ROOT
+
+from tokenmill import EncodeArguments, TokenmillError, TrainArguments, ValidateArguments
+from tokenmill.arguments.data import resolve_sources
+from tokenmill.arguments.parsing import parse_arguments
+from tokenmill.arguments.vocabulary import resolve_vocabulary
+from tokenmill.cli.commands import run_command
+
+KINDS = {"train": TrainArguments, "encode": EncodeArguments, "validate": ValidateArguments}
+
+
+def parse(*words, kind=TrainArguments):
+    return parse_arguments(kind, [str(word) for word in words], prog="test", description="")
+
+
+@pytest.fixture
+def json_file(tmp_path):
+    def write(encoding="utf-8", **values):
+        path = tmp_path / "args.json"
+        path.write_text(json.dumps({"train_file": "a.txt"} | values), encoding)
+        return path
+
+    return write
+
+
+def test_flags_override_the_json_file_and_sibling_keys_are_ignored(json_file):
+    path = json_file(vocab_size=500, min_frequency=7, individual_digits=True, output_format="npy")
+    arguments = parse(path, "--vocab-size", "6e2", "--individual_digits", "false", "--train_file", "b.txt")
+    assert (arguments.vocab_size, arguments.min_frequency, arguments.individual_digits) == (600, 7, False)
+    assert arguments.train_file == ["b.txt"]
+    assert parse(path, kind=EncodeArguments).output_format == "npy"
+
+
+def test_a_flag_at_its_default_value_still_overrides(json_file):
+    assert parse(json_file(min_frequency=7), "--min_frequency", 2).min_frequency == 2
+
+
+def test_a_repeated_list_flag_adds_up():
+    assert parse("--train_file", "a", "b", "--train_file", "c").train_file == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_and_dashed_keys_are_read(json_file, encoding):
+    assert parse(json_file(encoding, **{"vocab-size": 999})).vocab_size == 999
+
+
+def test_a_string_in_a_list_field_is_one_item(json_file):
+    vocabulary = resolve_vocabulary(parse(json_file(special_tokens="<|end|>", num_reserved_tokens=0)))
+    assert (vocabulary.special_tokens, vocabulary.roles) == (["<|end|>"], {"eos_token": "<|end|>"})
+
+
+def test_no_args_file_is_loaded_unasked(tmp_path, monkeypatch):
+    (tmp_path / "script.args").write_text("--vocab_size 999")
+    monkeypatch.setattr("sys.argv", [str(tmp_path / "script.py")])
+    assert parse("--train_file", "a").vocab_size is None
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"vocab_sise": 1}, "Did you mean vocab_size"),
+        ({"individual_digits": "false"}, 'must be true or false, not "false"'),
+        ({"vocab_size": "500"}, "whole number"),
+        ({"vocab_size": True}, "whole number"),
+        ({"vocab_size": 500.5}, "whole number"),
+        ({"special_tokens": [1]}, "--special_tokens must be a list"),
+        ({"special_tokens": [""]}, "empty value"),
+        ({"engine": "fast"}, "one of auto, native, tokenizers"),
+        ({"vocab_size": 287}, "at least 288"),
+        ({"val_fraction": 1}, "under 1"),
+        ({"val_fraction": float("nan")}, "must be a number"),
+        ({"num_workers": 0}, "at least 1"),
+        ({"max_token_length": 1}, "at least 2"),
+        ({"dataset_name": "x"}, "not both"),
+        ({"train_file": None}, "No corpus"),
+        ({"data_files": "x"}, "needs --dataset_name"),
+        ({"val_fraction": 0.1, "validation_file": "v"}, "only one"),
+        ({"split_pattern": "a", "pre_tokenizer": "gpt2"}, "not both"),
+        ({"add_prefix_space": True, "pre_tokenizer": "cl100k"}, "only with"),
+        ({"sample_by": "line", "document_separator": "x"}, "not both"),
+        ({"text_encoding": "rot13"}, "no known encoding"),
+        ({"delimiter": ";;"}, "one character"),
+        ({"special_tokens": ["<s>", "<s>"]}, "twice"),
+        ({"special_tokens": ["[U1]"]}, "twice"),
+        ({"special_tokens": ["é"]}, "collides"),
+        ({"eos_token": "!"}, "collides"),
+        ({"special_tokens": ["<é>"]}, "would not decode"),
+        ({"sources": [{"name": "a", "train_file": "x"}]}, "cannot stand beside"),
+    ],
+)
+def test_bad_values_are_refused(json_file, values, message):
+    with pytest.raises(TokenmillError, match=message):
+        parse(json_file(**values))
+
+
+@pytest.mark.parametrize(
+    ("sources", "message"),
+    [
+        ("[{", "not JSON"),
+        ("[]", "list of objects"),
+        ('[{"train_file": "x"}]', "entry 1: it has no name"),
+        ('[{"name": "a"}]', "names no input"),
+        ('[{"name": "a", "train_fiel": "x"}]', "Did you mean train_file"),
+        ('[{"name": "a", "train_file": "x", "weight": 0}]', "above 0"),
+        ('[{"name": "a", "train_file": "x", "weight": 1}]', "--max_train_bytes"),
+        ('[{"name": "a", "train_file": "x"}, {"name": "a", "train_file": "y"}]', "Two sources"),
+        ('[{"name": "a", "train_file": "x", "weight": 1}, {"name": "b", "train_file": "y"}]', "or to none"),
+    ],
+)
+def test_bad_sources_are_refused(sources, message):
+    with pytest.raises(TokenmillError, match=message):
+        parse("--sources", sources)
+
+
+def test_a_source_inherits_what_applies_to_it():
+    entries = [{"name": "a", "train_file": "x"}, {"name": "b", "dataset_name": "y", "text_column": "own"}]
+    a, b = resolve_sources(EncodeArguments(sources=entries, text_column="body", sample_by="paragraph"))
+    assert (a.text_column, a.sample_by, b.text_column, b.sample_by) == ("body", "paragraph", "own", None)
+
+
+def test_roles_take_usual_names_and_named_ones_are_added_before_the_reserved():
+    vocabulary = resolve_vocabulary(
+        TrainArguments(train_file="a", special_tokens=["</s>", "<|bos|>"], pad_token="<p>", num_reserved_tokens=1)
+    )
+    assert vocabulary.special_tokens == ["</s>", "<|bos|>", "<p>", "[U1]"]
+    assert vocabulary.roles == {"eos_token": "</s>", "bos_token": "<|bos|>", "pad_token": "<p>"}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--vocab", "5"], "Did you mean --vocab_size"),
+        (["--shuffle"], "another script"),
+        (["--vocab_size", "many"], "--vocab_size"),
+        (["missing.json"], "must be a JSON file"),
+        ([__file__], "line 1: not valid JSON"),
+    ],
+)
+def test_a_bad_command_line_gets_one_line_and_exit_2(words, message, capsys):
+    assert run_command("train", words, "test") == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_every_field_is_in_the_help_and_the_docs(name, capsys):
+    assert run_command(name, ["--help"], "test") == 0
+    shown, manual = capsys.readouterr().out, (ROOT / "docs" / "arguments.md").read_text("utf-8")
+    for field in dataclasses.fields(KINDS[name]):
+        assert f"--{field.name} " in shown
+        assert f"`{field.name}`" in manual
+        assert field.metadata["help"]
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "args").glob("*.json")), ids=lambda path: path.name)
+@pytest.mark.parametrize("kind", KINDS.values())
+def test_every_recipe_drives_every_script(recipe, kind):
+    assert parse(recipe, kind=kind).val_fraction > 0
+
+
+def test_the_args_package_exports_the_dataclasses():
+    import args
+
+    assert args.TrainArguments is TrainArguments
+
+
+def test_requirements_txt_is_in_step_with_pyproject():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    listed = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if re.match(r"\w", line)]
+    assert sorted(listed) == sorted(project["dependencies"] + project["optional-dependencies"]["distributed"])

@@ -1,0 +1,96 @@
+import gzip
+
+import pytest
+from helpers import read_json, snapshot, train, validate, write_jsonl
+
+from tokenmill.training import documents as training_documents
+
+
+def numbered(name, count):
+    return [f"{name} {i:06d}\n" + "filler " * 12 for i in range(count)]
+
+
+@pytest.fixture
+def sources(tmp_path):
+    counts = {"web": 20000, "edu": 9000, "code": 6000}
+    files = {name: str(write_jsonl(tmp_path / f"{name}.jsonl", numbered(name, n))) for name, n in counts.items()}
+    return [
+        {"name": name, "weight": weight, "train_file": files[name]}
+        for name, weight in zip(files, (45, 35, 20), strict=True)
+    ]
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """The documents that reach the counter."""
+    texts, read = [], training_documents.Feed.read
+
+    def spy(*args):
+        for batch in read(*args):
+            texts.extend(batch.to_strings())
+            yield batch
+
+    monkeypatch.setattr(training_documents.Feed, "read", spy)
+    return texts
+
+
+def figures(folder, key):
+    return [source[key] for source in read_json(folder / "training.json")["sources"].values()]
+
+
+def test_the_sample_has_the_shares_and_comes_from_all_over(tmp_path, sources, seen):
+    result = train(tmp_path / "out", sources=sources, max_train_bytes=600_000, vocab_size=300)
+    assert 599_000 < result.num_bytes == len("".join(seen)) <= 600_000
+    assert figures(tmp_path / "out", "share") == pytest.approx([0.45, 0.35, 0.20], abs=0.001)
+    assert len(set(seen)) == len(seen)
+    assert {int(text.split()[1]) // 5000 for text in seen if text.startswith("web")} == {0, 1, 2, 3}
+
+
+def test_sampling_stops_reading_when_it_has_enough(tmp_path, sources, monkeypatch):
+    units, read_unit = [], training_documents.read_unit
+    monkeypatch.setattr(
+        training_documents, "read_unit", lambda unit, tally: units.append(unit) or read_unit(unit, tally)
+    )
+    train(tmp_path / "out", train_file=sources[0]["train_file"], max_train_bytes=200_000, vocab_size=300, num_workers=2)
+    assert sum({unit.number: unit.size for unit in units}.values()) < 350_000  # of 2.2 MB
+
+
+def test_a_single_archive_is_sampled_from_end_to_end(tmp_path, sources, seen):
+    archive = tmp_path / "web.jsonl.gz"
+    archive.write_bytes(gzip.compress((tmp_path / "web.jsonl").read_bytes()))
+    assert (
+        49_800 < train(tmp_path / "out", train_file=archive, max_train_bytes=50_000, vocab_size=300).num_bytes <= 50_000
+    )
+    assert {int(text.split()[1]) // 2000 for text in seen} == set(range(10))
+
+
+def test_the_sample_depends_on_the_seed_alone(tmp_path, sources):
+    def tokenizer(name, **options):
+        train(tmp_path / name, sources=sources, max_train_bytes=200_000, vocab_size=500, **options)
+        return snapshot(tmp_path / name)["tokenizer.json"]
+
+    assert tokenizer("a", num_workers=1) == tokenizer("b", num_workers=5) == tokenizer("c", engine="tokenizers")
+    assert tokenizer("d", seed=1) != tokenizer("a", num_workers=1)
+
+
+def test_with_no_weights_the_shares_are_natural(tmp_path, sources):
+    unweighted = [{key: value for key, value in source.items() if key != "weight"} for source in sources]
+    train(tmp_path / "out", sources=unweighted, max_train_bytes=500_000, vocab_size=300)
+    assert figures(tmp_path / "out", "share") == pytest.approx([20 / 35, 9 / 35, 6 / 35], abs=0.01)
+
+
+def test_a_short_source_is_reported_with_its_share(tmp_path, sources, caplog):
+    sources[2]["max_documents"] = 100
+    train(tmp_path / "out", sources=sources, max_train_bytes=1_000_000, vocab_size=300)
+    assert "code ran short: it gave 9,600 of its 200,000 bytes, so its share is 1.2%, not 20.0%" in caplog.text
+
+
+def test_validation_reports_each_source_on_its_own_held_out_documents(tmp_path, sources):
+    sources[1]["validation_file"] = str(write_jsonl(tmp_path / "held.jsonl", ["one", "two"]))
+    train(tmp_path / "out", sources=sources, max_train_bytes=100_000, vocab_size=300, val_fraction=0.01)
+    domains = validate(tmp_path / "out", sources=sources, val_fraction=0.01, max_eval_documents=30).domains
+    assert {name: (domain.documents, domain.held_out) for name, domain in domains.items()} == {
+        "web": (30, True),
+        "edu": (2, True),
+        "code": (30, True),
+    }

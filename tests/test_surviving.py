@@ -1,0 +1,212 @@
+"""Real processes that are killed, interrupted or starved, and runs that meet each other."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+from helpers import command_line, encode, make_documents, run, run_ok, snapshot, train, watched, write_jsonl
+
+import tokenmill
+from tokenmill import TokenmillError
+from tokenmill.encoding import parts
+from tokenmill.storage.output import claim
+from tokenmill.storage.stages import ENCODING
+from tokenmill.training import documents as training_documents
+
+STAGES = {
+    "train": (train, "training.json", {"vocab_size": 400}, {"vocab_size": 500}),
+    "encode": (encode, "tokens/meta.json", {"output_format": "npy"}, {"shuffle": True, "shard_tokens": 400_000}),
+}
+
+
+@pytest.fixture(scope="module")
+def big_corpus(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("big") / "a.jsonl", make_documents(6000))  # eight units or so
+
+
+def visible(folder):
+    return {name: digest for name, digest in snapshot(folder).items() if ".tokenmill" not in name}
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_run_killed_anywhere_resumes_to_the_same_bytes(tmp_path, trained, big_corpus, stage, caplog):
+    function, manifest, old_options, new_options = STAGES[stage]
+    folder, common = tmp_path / "out", {"train_file": big_corpus, "tokenizer_name": trained, "val_fraction": 0.1}
+    function(tmp_path / "old", **common, **old_options)
+    options = common | new_options | {"overwrite_output_dir": True, "num_workers": 2}
+
+    def start(kill_at):
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(tmp_path / "old", folder)
+        return run(watched(stage, folder, kill_at, show_progress=False, **options))
+
+    changes = [line for line in start(0).stdout.splitlines() if line.startswith("CHANGE")]
+    old, new = snapshot(tmp_path / "old"), snapshot(folder)
+    swap = next(number for number, line in enumerate(changes, 1) if ".swap.json.partial" in line)
+    rng, seen = random.Random(0), set()
+    caplog.set_level("INFO")
+    for kill_at in [*rng.sample(range(1, swap), 6), *rng.sample(range(swap, len(changes)), 6), len(changes)]:
+        assert start(kill_at).returncode == -signal.SIGKILL
+        if (folder / manifest).exists():
+            assert visible(folder) in (old, new)
+        seen.add("mid-swap" if not (folder / manifest).exists() else "old" if visible(folder) == old else "new")
+        function(folder, **options)
+        assert snapshot(folder) == new
+    assert seen == {"old", "mid-swap", "new"}
+    assert "Resuming" in caplog.text
+
+
+@pytest.mark.parametrize(("stage", "number"), [("train", signal.SIGINT), ("encode", signal.SIGTERM)])
+def test_a_signal_stops_the_run_and_says_how_to_resume(tmp_path, trained, big_corpus, stage, number):
+    command = command_line(
+        stage, train_file=big_corpus, tokenizer_name=trained, output_dir=tmp_path, engine="tokenizers"
+    )
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while "reading 1 file" not in process.stderr.readline():
+            assert process.poll() is None
+        process.send_signal(number)
+        said = process.stderr.read()
+    assert process.returncode == 128 + number
+    assert "Run the same command again to resume" in said
+    assert "Traceback" not in said
+
+
+@pytest.fixture
+def stop_after(monkeypatch):
+    """Make a run fail at a unit, and record the units that each run reads."""
+
+    def install(module, last):
+        started, read_unit = [], module.read_unit.__dict__.get("real", module.read_unit)
+
+        def spy(unit, tally):
+            if last is not None and unit.number > last:
+                raise TokenmillError("stopped")
+            started.append(unit.number)
+            return read_unit(unit, tally)
+
+        spy.real = read_unit
+        monkeypatch.setattr(module, "read_unit", spy)
+        return started
+
+    return install
+
+
+@pytest.mark.parametrize(("function", "module"), [(train, training_documents), (encode, parts)])
+def test_finished_units_are_reused_and_damaged_ones_redone(
+    tmp_path, trained, big_corpus, stop_after, function, module, caplog
+):
+    options, folder = {"train_file": big_corpus, "tokenizer_name": trained}, tmp_path / "out"
+    function(folder, **options)
+    expected = snapshot(folder)
+    shutil.rmtree(folder)
+    stop_after(module, 4)
+    with pytest.raises(TokenmillError, match="stopped"):
+        function(folder, **options)
+    (work,) = folder.rglob("work/*")
+    data = next(path for path in work.glob("1.*") if path.suffix != ".json")
+    data.write_bytes(data.read_bytes()[:-1] + b"\xfe")
+    (work / "2.json").write_text((work / "2.json").read_text().replace('"documents": ', '"documents": 1'))
+    (work / "3.json").write_text("")
+    started = stop_after(module, None)
+    function(folder, **options)
+    assert sorted(started)[:4] == [1, 2, 3, 5]
+    assert caplog.text.count("is damaged") == 3
+    assert snapshot(folder) == expected
+
+
+@pytest.mark.parametrize("change", ["input", "tokenizer", "argument"])
+def test_work_is_never_reused_after_a_change(tmp_path, trained, big_corpus, stop_after, change):
+    options = {"train_file": shutil.copy(big_corpus, tmp_path), "tokenizer_name": trained}
+    stop_after(parts, 2)
+    with pytest.raises(TokenmillError, match="stopped"):
+        encode(tmp_path / "out", **options)
+    if change == "input":  # with the same size and modification time
+        status = os.stat(options["train_file"])
+        with open(options["train_file"], "r+b") as file:
+            file.write(big_corpus.read_bytes()[:2000].replace(b"a", b"b"))
+        os.utime(options["train_file"], ns=(status.st_atime_ns, status.st_mtime_ns))
+    elif change == "tokenizer":
+        options["tokenizer_name"] = train(tmp_path / "other", train_file=big_corpus, vocab_size=300).output_dir
+    else:
+        options["parse_special_tokens"] = True
+    started = stop_after(parts, None)
+    encode(tmp_path / "out", **options)
+    assert 0 in started
+
+
+def test_an_input_that_changes_mid_run_is_an_error(tmp_path, trained, big_corpus, monkeypatch):
+    corpus, hash_documents = shutil.copy(big_corpus, tmp_path), parts.hash_documents
+    encode(tmp_path / "out", train_file=corpus, tokenizer_name=trained)
+    before = visible(tmp_path / "out")
+
+    def meddle(*args):
+        os.utime(corpus, ns=(0, time.time_ns()))
+        return hash_documents(*args)
+
+    monkeypatch.setattr(parts, "hash_documents", meddle)
+    with pytest.raises(TokenmillError, match="changed during the run"):
+        encode(tmp_path / "out", train_file=corpus, tokenizer_name=trained, shuffle=True, overwrite_output_dir=True)
+    assert visible(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize(
+    ("stage", "room"), [("train", 20_000), ("train", 200_000), ("encode", 100_000), ("encode", 900_000)]
+)
+def test_no_room_to_write_is_one_message_and_old_output_stays(tmp_path, trained, big_corpus, stage, room):
+    function, _, old_options, _ = STAGES[stage]
+    options = {"train_file": big_corpus, "tokenizer_name": trained}
+    function(tmp_path, **options, **old_options)
+    before = visible(tmp_path)
+    command = command_line(stage, output_dir=tmp_path, overwrite_output_dir=True, **options)
+    finished = run(command, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)))
+    assert (finished.returncode, visible(tmp_path)) == (2, before)
+    assert "Earlier output is untouched" in finished.stderr
+    assert "Traceback" not in finished.stderr
+
+
+def test_a_folder_that_cannot_be_written_is_an_error(tmp_path, corpus):
+    (tmp_path / "file").touch()
+    with pytest.raises(TokenmillError, match="Cannot write to"):
+        train(tmp_path / "file" / "out", train_file=corpus)
+
+
+def test_a_second_run_into_the_folder_is_refused(tmp_path, trained, corpus):
+    command = command_line("encode", output_dir=tmp_path, tokenizer_name=trained, train_file=corpus)
+    with claim(tmp_path / "tokens", ENCODING) as output:
+        finished = run(command)
+        assert output.staging.is_dir()
+    assert (finished.returncode, "Another run is writing" in finished.stderr) == (2, True)
+    run_ok(command)
+
+
+def test_overwriting_removes_our_files_and_no_others(tmp_path, trained, corpus):
+    options = {"train_file": corpus, "tokenizer_name": trained, "val_fraction": 0.1, "overwrite_output_dir": True}
+    folder = encode(tmp_path, output_format="datatrove", shard_tokens=30_000, **options).tokens_dir
+    for name in ("notes.txt", "train_00009.bin", "val/mine.ds", "../outside"):
+        (folder / name).write_text("mine")
+    meta = folder / "meta.json"
+    meta.write_text(meta.read_text().replace('"path": "tokenizer_config.json"', '"path": "../outside"'))
+    encode(tmp_path, **options)
+    ours = {"meta.json", "tokenizer.json", "tokenizer_config.json", "train.bin", "train.bin.index", "val.bin"}
+    theirs = {"notes.txt", "train_00009.bin", "val", "val/mine.ds"}
+    assert {path.relative_to(folder).as_posix() for path in folder.rglob("*")} == ours | {"val.bin.index"} | theirs
+    assert (tmp_path / "outside").exists()
+
+
+def test_every_file_is_synced_before_meta_json_appears(tmp_path, trained, corpus, monkeypatch):
+    synced, fsync = set(), os.fsync
+
+    def record(descriptor):
+        if not (tmp_path / "tokens/meta.json").exists():
+            synced.add(os.fstat(descriptor).st_ino)
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", record)
+    folder = encode(tmp_path, train_file=corpus, tokenizer_name=trained, output_format="datatrove").tokens_dir
+    assert {path.stat().st_ino for path in (folder, *folder.rglob("*"))} <= synced
+    assert len(tokenmill.load_tokens(folder).train) > 0
