@@ -158,6 +158,12 @@ def test_every_field_is_in_the_help_and_the_docs(name, capsys):
         assert field.metadata["help"]
 
 
+def test_the_docs_tables_are_up_to_date():
+    from tools.write_argument_docs import PAGE, page
+
+    assert PAGE.read_text("utf-8") == page(), "run tools/write_argument_docs.py"
+
+
 @pytest.mark.parametrize("recipe", sorted((ROOT / "args").glob("*.json")), ids=lambda path: path.name)
 @pytest.mark.parametrize("kind", KINDS.values())
 def test_every_recipe_drives_every_script(recipe, kind):

@@ -2,7 +2,7 @@
 
 Python's `unicodedata`, the reference's regex engine and Rust's standard library each follow their own
 Unicode version, so only the reference can say what it calls a letter. Run this after raising the
-`tokenizers` pin; tests/test_split.py fails while the table is out of date.
+`tokenizers` pin; tests/test_every_scalar.py fails while the table is out of date.
 """
 
 import json

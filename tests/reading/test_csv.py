@@ -66,3 +66,9 @@ def test_a_missing_column_names_those_found(file):
 def test_a_title_that_is_the_column_s_name_and_a_named_delimiter(file):
     assert read(file("Text\nid,text\n1,a\n", "a.csv")) == ["a"]
     assert read(file("id:text\n1:a,b\n", "a.csv"), delimiter=":") == ["a,b"]
+
+
+@pytest.mark.parametrize(("header", "expected"), [("id, text", ["one", " a, b"]), ("id,text", [" one"])])
+def test_a_space_after_the_delimiter_is_layout_only_where_the_header_has_it_too(tmp_path, header, expected):
+    (tmp_path / "a.csv").write_text(f"{header}\n1, one\n" + '2, " a, b"\n' * (len(expected) - 1))
+    assert read(tmp_path / "a.csv") == expected

@@ -5,7 +5,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...arguments.data import Source
 from ...errors import TokenmillError
@@ -25,6 +25,7 @@ class _Layout(NamedTuple):
     delimiter: str
     width: int
     column: int
+    is_spaced: bool  # the header has a space after each delimiter, so that space is no part of a cell
 
 
 def read_csv(file: InputFile, source: Source) -> Iterator[Record]:
@@ -39,7 +40,7 @@ def read_csv(file: InputFile, source: Source) -> Iterator[Record]:
     is_tabbed = layout.delimiter == "\t" or file.kind == "tsv"
     has_quotes = not is_tabbed or '"' in head[layout.header_line] or _quotes_are_syntax(file, layout)
     first_line = line = layout.header_line + 1
-    rows = _rows(itertools.islice(_lines(file), first_line, None), layout.delimiter, has_quotes)
+    rows = _rows(itertools.islice(_lines(file), first_line, None), layout, has_quotes)
     for cells, raw in rows:
         place = functools.partial(file.place, 0, line)
         line += len(raw)
@@ -77,7 +78,7 @@ def _lines(file: InputFile) -> Iterator[str]:
         raise too_large(file.place(0, count)) from None
 
 
-def _rows(lines: Iterable[str], delimiter: str, has_quotes: bool) -> Iterator[tuple[list[str] | csv.Error, list[str]]]:
+def _rows(lines: Iterable[str], layout: _Layout, has_quotes: bool) -> Iterator[tuple[list[str] | csv.Error, list[str]]]:
     """Each row's cells, or why it has none, with the lines that it came from."""
     raw: list[str] = []
 
@@ -86,8 +87,10 @@ def _rows(lines: Iterable[str], delimiter: str, has_quotes: bool) -> Iterator[tu
             raw.append(line)
             yield line
 
-    quoting = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
-    reader = csv.reader(recorded(), delimiter=delimiter, quoting=quoting, strict=True)  # type: ignore[arg-type]
+    quoting: Any = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
+    reader = csv.reader(
+        recorded(), delimiter=layout.delimiter, quoting=quoting, skipinitialspace=layout.is_spaced, strict=True
+    )
     while True:
         cells: list[str] | csv.Error
         try:
@@ -124,7 +127,10 @@ def _find_header(file: InputFile, head: list[str], source: Source) -> _Layout:
                 continue
             if cells.count(name) > 1:
                 raise TokenmillError(f'{file.place(0, number)}: two columns are named "{name}". Rename one of them.')
-            return _Layout(number, delimiter if len(cells) > 1 else NO_DELIMITER, len(cells), cells.index(name))
+            is_spaced = delimiter != " " and line.count(f"{delimiter} ") == line.count(delimiter) > 0
+            return _Layout(
+                number, delimiter if len(cells) > 1 else NO_DELIMITER, len(cells), cells.index(name), is_spaced
+            )
         above.append(line)
     candidates = [(number, _cells(line, delimiter)) for number, line in enumerate(above) for delimiter in delimiters]
     usual_width = max(_filled(cells) for number, cells in candidates if number < 5)
@@ -148,7 +154,7 @@ def _quotes_are_syntax(file: InputFile, layout: _Layout) -> bool:
     """
     only_quoted_text = True
     needless_quotes = False
-    for cells, raw in _rows(itertools.islice(_lines(file), layout.header_line + 1, None), layout.delimiter, True):
+    for cells, raw in _rows(itertools.islice(_lines(file), layout.header_line + 1, None), layout, True):
         text = "".join(raw)
         if isinstance(cells, csv.Error):
             return False

@@ -80,7 +80,7 @@ def _decoder(steps: tuple[tuple[str, str], ...]) -> tuple["msgspec.json.Decoder[
             return msgspec.json.Decoder(type(None)), operator.attrgetter("value")
         prefixes = itertools.accumulate(wanted.split("."), "{}.{}".format)
         rivals = {f"rival{i}": name for i, name in enumerate(prefixes) if name != key}
-        fields = [("value", kind), *((name, msgspec.UnsetType, msgspec.UNSET) for name in rivals)]
+        fields: list[Any] = [("value", kind), *((name, msgspec.UnsetType, msgspec.UNSET) for name in rivals)]
         kind = msgspec.defstruct("Record", fields, rename={"value": key, **rivals}, gc=False)
     return msgspec.json.Decoder(kind), operator.attrgetter(".".join("value" for _ in steps))
 
