@@ -12,9 +12,9 @@ from tokenizers import AddedToken, Tokenizer
 
 from tokenmill import TrainArguments
 from tokenmill.arguments.vocabulary import resolve_vocabulary
-from tokenmill.kernels.bpe import new_model
 from tokenmill.kernels.encode import WordEncoder
 from tokenmill.kernels.ragged import Ragged
+from tokenmill.kernels.ranks import new_model
 from tokenmill.tokenizer import native
 from tokenmill.tokenizer.building import untrained_tokenizer
 from tokenmill.tokenizer.recognise import NotNativeError, recognise
@@ -36,10 +36,13 @@ def test_words_equal_the_definition_with_a_cache_that_keeps_filling(rng):
         if (pair := (rng.choice(known), rng.choice(known))) not in merges:
             known.append(256 + len(merges))
             merges.append(pair)
-    words = [bytes(rng.choices(b"aab\0", k=rng.choice([1, 2, 3, 7, 8, 9, 15, 16, 17, 60]))) for _ in range(30)]
-    words = [*rng.choices(words, k=60), b"ab" * rng.choice([1] * 20 + [520])]
+    words = [
+        bytes(rng.choices(b"aab\0", k=rng.choice([1, 2, 3, 7, 8, 9, 15, 16, 17, 30, 31, 32, 62]))) for _ in range(30)
+    ]
+    words = [*rng.choices(words, k=60), b"ab" * rng.choice([1] * 20 + [511, 512])]
     model = new_model(np.arange(256), np.array([(*pair, 256 + i) for i, pair in enumerate(merges)], int).reshape(-1, 3))
-    ids = WordEncoder(model, slot_bits=3).encode(Ragged.from_bytes(words), np.arange(len(words) + 1))
+    dtype = np.dtype(rng.choice([np.uint16, np.uint32]))
+    ids = WordEncoder(model, dtype, slot_bits=3).encode(Ragged.from_bytes(words), np.arange(len(words) + 1))
     assert [ids[i].tolist() for i in range(len(words))] == [plain_encode(word, merges) for word in words]
 
 

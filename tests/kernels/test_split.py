@@ -1,6 +1,8 @@
 import functools
+import itertools
 import json
 
+import numpy as np
 import pytest
 from helpers import ASCII_PIECES, OTHER_PIECES, PIPELINES, pipeline_id, ragged, texts
 from hypothesis import given
@@ -10,6 +12,7 @@ from tokenmill import TrainArguments
 from tokenmill.arguments.vocabulary import resolve_vocabulary
 from tokenmill.kernels.chars import blank_rows
 from tokenmill.kernels.ragged import Ragged
+from tokenmill.kernels.split import split_words
 from tokenmill.kernels.utf8 import invalid_rows
 from tokenmill.tokenizer.alphabet import to_bytes
 from tokenmill.tokenizer.building import untrained_tokenizer
@@ -60,6 +63,18 @@ def test_long_texts_with_runs_equal_the_reference(options, rng):
         for _ in range(3)
     ]
     assert native_words(documents, options) == [reference_words(text, options) for text in documents]
+
+
+@pytest.mark.parametrize("options", PIPELINES[:6] + RESPELLED, ids=lambda options: pipeline_id(options)[:40])
+def test_the_vector_path_equals_the_scalar_definition(options):
+    """Every text of four pieces, each alone and then all in a row, so that they meet every window edge."""
+    pieces = [*"asS1' \n\t/.", "  ", "ll", *"éÉſ語\u0301४\xa0😀"]
+    documents = ["".join(four) for four in itertools.product(pieces, repeat=4)]
+    common = [text for text in documents if not {"४", "\xa0"} & set(text)]
+    batch, splitter = ragged([*documents, "".join(documents), "".join(common)]), build(**options)[1].splitter
+    (fast, fast_firsts), (slow, slow_firsts) = (split_words(batch, splitter, vectorized=on) for on in (True, False))
+    assert np.array_equal(fast.offsets, slow.offsets)
+    assert np.array_equal(fast_firsts, slow_firsts)
 
 
 @given(st.lists(st.text(" \t\n\x1c\x1f\x85\xa0\u2003\u3000\u200ba語", max_size=4)))

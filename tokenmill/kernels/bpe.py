@@ -1,118 +1,102 @@
-"""Apply merges to one word: the lowest rank first, and the leftmost of equals."""
+"""Apply merges to words: the lowest rank first, and the leftmost of equals.
+
+Words lie side by side in `Chains`, each a linked list of tokens between two EDGE cells:
+
+    " cats" as [" c", "at", "s"]:   EDGE  " c"  .  "at"  .  "s"  EDGE
+
+A short word finds its next merge by a vector minimum over its keys. One merge must wait for the one before,
+so many words take turns, and the processor overlaps their waits. A long word uses a heap.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from .jit import helper, inline
-from .pairs import KEY, find_pair, heap_pop, heap_push, new_pair_table, pair_key
+from .pairs import heap_pop, heap_push
 from .ragged import Array
+from .ranks import EDGE, NO_RANK, NO_TOKEN, RANK_BITS, Model, rank_of
+from .vectors import LANES, ONE, lowest
 
-NO_TOKEN = -1
-NO_MERGE = np.iinfo(np.int64).max
-ID_MASK = 0xFFFFFFFF
-SCAN_LIMIT = 48  # up to this many tokens, scanning for the best merge is quicker than a heap
-
-
-class Model(NamedTuple):
-    """A merge is `rank << 32 | new id`, so that the smaller one goes first."""
-
-    byte_ids: Array  # NO_TOKEN for a byte that the vocabulary lacks: the reference drops those
-    merges: Array  # a pair table with one value, the merge
+PLACE_BITS = 32 - RANK_BITS
+PLACE_MASK = np.uint64((1 << PLACE_BITS) - 1)
+SHORT_BYTES = (1 << PLACE_BITS) - 2
+NO_MERGE = NO_RANK << np.uint64(PLACE_BITS)  # a key is this or more if its cell starts no merge
 
 
-class Scratch(NamedTuple):
-    """Room for one word."""
-
+class Chains(NamedTuple):
     ids: Array
-    merges: Array  # of each token with the next one
+    keys: Array  # `rank << PLACE_BITS | place in the word`, for the merge of each token with the next
     previous: Array
     following: Array
-    heap: Array  # (merge, position)
 
 
-def new_model(byte_ids: Array, merges: Array) -> Model:
-    """`merges` has a row of (left id, right id, new id) for each rank."""
-    ranks = np.arange(len(merges), dtype=np.int64)
-    rows = np.stack([merges[:, 0] << 32 | merges[:, 1], ranks << 32 | merges[:, 2]], axis=1)
-    return Model(byte_ids.astype(np.int32), new_pair_table(rows, len(rows)))
-
-
-def new_scratch(word_bytes: int) -> Scratch:
-    ids, previous, following = np.empty((3, word_bytes), np.int32)
-    # Each step takes one entry off the heap and adds at most two, so it never holds twice the word's length.
-    return Scratch(ids, np.empty(word_bytes, np.int64), previous, following, np.empty((2 * word_bytes, 2), np.int64))
+def new_chains(cells: int) -> Chains:
+    return Chains(*np.empty((4, cells + 2 * LANES), np.uint32))
 
 
 @inline
-def _merge_of(model: Model, left: int, right: int) -> int:
-    key = pair_key(left, right)
-    row = find_pair(model.merges, key)
-    return model.merges[row, 1] if model.merges[row, KEY] == key else NO_MERGE
+def _set_key(model: Model, chains: Chains, first: np.uint64, cell: np.uint64, left: int, right: int) -> None:
+    chains.keys[cell] = rank_of(model, left, right) << PLACE_BITS | cell - first & PLACE_MASK
 
 
 @helper
-def _merge_by_scanning(model: Model, scratch: Scratch, size: int) -> int:
-    ids, merges = scratch.ids, scratch.merges
-    while size > 1:
-        best, at = NO_MERGE, 0
-        for i in range(size - 1):
-            if merges[i] < best:
-                best, at = merges[i], i
-        if best == NO_MERGE:
-            break
-        size -= 1
-        ids[at] = best & ID_MASK
-        for i in range(at + 1, size):
-            ids[i], merges[i] = ids[i + 1], merges[i + 1]
-        if at > 0:
-            merges[at - 1] = _merge_of(model, ids[at - 1], ids[at])
-        if at + 1 < size:
-            merges[at] = _merge_of(model, ids[at], ids[at + 1])
-    return size
-
-
-@helper
-def _merge_by_heap(model: Model, scratch: Scratch, size: int) -> int:
-    ids, merges, previous, following, heap = scratch
-    queued = 0
-    for at in range(size):
-        previous[at], following[at] = at - 1, at + 1
-        if merges[at] != NO_MERGE:
-            queued = heap_push(heap, queued, merges[at], at)
-    while queued:
-        merge, at = heap[0, 0], heap[0, 1]
-        queued = heap_pop(heap, queued)
-        if merges[at] != merge:
-            continue
-        absorbed = following[at]
-        ids[at], following[at] = merge & ID_MASK, following[absorbed]
-        merges[at] = merges[absorbed] = NO_MERGE
-        if following[at] < size:
-            previous[following[at]] = at
-        for left in (np.int64(previous[at]), at):
-            if left >= 0 and following[left] < size:
-                merges[left] = _merge_of(model, ids[left], ids[following[left]])
-                if merges[left] != NO_MERGE:
-                    queued = heap_push(heap, queued, merges[left], left)
-    at = count = 0
-    while at < size:
-        ids[count] = ids[at]
-        at, count = following[at], count + 1
-    return count
-
-
-@helper
-def encode_word(model: Model, scratch: Scratch, text: Array, start: int, end: int) -> int:
-    """Leave the word's ids at the front of `scratch.ids`, and return their number."""
-    size = 0
-    for at in range(start, end):
-        token = model.byte_ids[text[at]]
+def spell(model: Model, chains: Chains, first: np.uint64, word: Array) -> np.uint64:
+    """Lay out a word's bytes from cell `first` on. Returns the next free cell, a multiple of LANES further."""
+    cell, left = first, EDGE
+    chains.ids[first] = EDGE
+    for byte in word:
+        token = model.byte_ids[byte]
         if token != NO_TOKEN:
-            scratch.ids[size], scratch.merges[size] = token, NO_MERGE
-            if size:
-                scratch.merges[size - 1] = _merge_of(model, scratch.ids[size - 1], token)
-            size += 1
-    if size <= SCAN_LIMIT:
-        return _merge_by_scanning(model, scratch, size)
-    return _merge_by_heap(model, scratch, size)
+            _set_key(model, chains, first, cell, left, token)
+            chains.following[cell], chains.previous[cell + ONE], chains.ids[cell + ONE] = cell + ONE, cell, token
+            cell, left = cell + ONE, token
+    chains.following[cell], chains.ids[cell + ONE] = cell + ONE, EDGE
+    for i in range(np.uint64(LANES + 1)):
+        chains.keys[cell + i] = NO_MERGE
+    return first + np.uint64((np.int64(cell - first) + 1) // LANES * LANES + LANES)
+
+
+@inline
+def _merge_at(model: Model, chains: Chains, first: np.uint64, cell: np.uint64, rank: np.uint64) -> None:
+    absorbed, new = chains.following[cell], model.new_ids[rank]
+    before, after = np.uint64(chains.previous[cell]), chains.following[absorbed]
+    chains.ids[cell], chains.following[cell], chains.previous[after] = new, after, cell
+    chains.keys[absorbed] = NO_MERGE
+    _set_key(model, chains, first, before, chains.ids[before], new)
+    _set_key(model, chains, first, cell, new, chains.ids[after])
+
+
+@helper
+def merge_short_words(model: Model, chains: Chains, firsts: Array, ends: Array) -> None:
+    """Word i has the cells from `firsts[i]` to `ends[i]`. Both arrays are overwritten."""
+    unfinished = np.uint64(len(firsts))
+    while unfinished:
+        count, unfinished = unfinished, np.uint64(0)
+        for i in range(count):
+            first, end = firsts[i], ends[i]
+            key, at = lowest(chains.keys, np.int64(first)), np.int64(first) + LANES
+            while at < np.int64(end):
+                key, at = min(key, lowest(chains.keys, at)), at + LANES
+            if key < NO_MERGE:
+                _merge_at(model, chains, first, first + (key & PLACE_MASK), key >> PLACE_BITS)
+                firsts[unfinished], ends[unfinished] = first, end
+                unfinished += ONE
+
+
+@helper
+def merge_long_word(model: Model, chains: Chains, heap: Array) -> None:
+    """The word starts at cell 0. Each step takes one entry off the heap and adds at most two."""
+    first, cell, queued = np.uint64(0), 1, 0
+    while chains.ids[cell] != EDGE:
+        if chains.keys[cell] < NO_MERGE:
+            queued = heap_push(heap, queued, np.int64(chains.keys[cell] >> PLACE_BITS), cell)
+        cell += 1
+    while queued:
+        rank, cell = heap[0, 0], heap[0, 1]
+        queued = heap_pop(heap, queued)
+        if np.int64(chains.keys[cell] >> PLACE_BITS) == rank:
+            _merge_at(model, chains, first, np.uint64(cell), np.uint64(rank))
+            for changed in (np.int64(chains.previous[cell]), cell):
+                if chains.keys[changed] < NO_MERGE:
+                    queued = heap_push(heap, queued, np.int64(chains.keys[changed] >> PLACE_BITS), changed)

@@ -4,28 +4,32 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .intrinsics import copy
-from .jit import kernel
-from .ragged import Array, Ragged
+from .intrinsics import copy, store64
+from .jit import inline, kernel
+from .ragged import Array, Ragged, offsets_of
+from .vectors import ONE, ZERO
 from .words import (
     ARENA_BYTES,
     BLOCK_WORDS,
+    HALF,
     HIGH,
-    INLINE_BYTES,
     LONG,
     LOW,
     LOW_HALF,
-    ONE,
+    ODD,
+    SLOT_SIZE,
+    SLOTS,
     TOP_BYTE,
+    UNPLACED,
     VALUE,
     WORDS,
-    ZERO,
     WordTable,
     claim_slot,
+    digest_of,
     find_slot,
     has_room,
+    look_up_block,
     new_table,
-    prepare_block,
 )
 
 ONCE_EACH = np.empty(0, np.int64)
@@ -42,7 +46,7 @@ class WordCounter:
     """`collections.Counter` for byte strings."""
 
     def __init__(self, slot_bits: int = 16) -> None:
-        self._table = new_table(slot_bits, values=1, arena_bytes=1 << slot_bits)
+        self._table = new_table(slot_bits, arena_bytes=1 << slot_bits)
 
     def __len__(self) -> int:
         return int(self._table.used[WORDS])
@@ -56,10 +60,17 @@ class WordCounter:
         self._insert(other.words, other.counts)
 
     def export(self) -> WordCounts:
-        text = np.empty(len(self) * INLINE_BYTES + self._table.used[ARENA_BYTES], np.uint8)
+        return self.export_groups(1)[0]
+
+    def export_groups(self, groups: int) -> tuple[WordCounts, Array]:
+        """The words sorted into groups by their hash, and where each group starts. `groups` is a power of two."""
+        sizes = np.zeros((2, groups), np.int64)
+        _measure_groups(self._table, sizes)
+        firsts, places = map(offsets_of, sizes)
+        text = np.empty(places[-1] + 16, np.uint8)
         offsets, counts = np.zeros(len(self) + 1, np.int64), np.empty(len(self), np.int64)
-        _export(self._table, text, offsets, counts)
-        return WordCounts(Ragged(text[: offsets[-1]], offsets), counts)
+        _export(self._table, firsts[:-1].copy(), places, text, offsets, counts)
+        return WordCounts(Ragged(text[: offsets[-1]], offsets), counts), firsts
 
     def _insert(self, words: Ragged, counts: Array) -> None:
         done = 0
@@ -73,45 +84,68 @@ class WordCounter:
 
     def _reserve(self, more_words: int) -> None:
         slots = (len(self) + more_words) * 4 // 3 + 1
-        if slots > len(self._table.slots):
+        if slots > len(self._table.slots) // int(SLOT_SIZE):
             held = self.export()
-            self._table = new_table(slots.bit_length(), values=1, arena_bytes=len(self._table.arena))
+            self._table = new_table(slots.bit_length(), arena_bytes=len(self._table.arena))
             self._insert(*held)
 
 
 @kernel
-def _count(table: WordTable, text: Array, bounds: Array, counts: Array, first: int) -> int:
+def _count(table: WordTable, text: Array, all_bounds: Array, counts: Array, first: int) -> int:
     """Add words from number `first` on. Returns the first that found no room, or the number of words."""
-    total = len(bounds) - 1
-    for block in range(first, total, BLOCK_WORDS):
-        last = min(block + BLOCK_WORDS, total)
-        prepare_block(table, text, bounds, block, last)
-        for word in range(block, last):
-            key, start = np.uint64(word - block), bounds[np.uint64(word)]
-            slot = find_slot(table, key, text, start)
-            if table.slots[slot, HIGH] == ZERO:
-                length = bounds[word + 1] - start
+    while first < len(all_bounds) - 1:
+        bounds = all_bounds[first : first + BLOCK_WORDS + 1]
+        placed = len(bounds) - 1
+        for i in range(look_up_block(table, text, bounds)):
+            word = table.block[ODD + i]
+            start, length = bounds[word], bounds[word + ONE] - bounds[word]
+            slot = table.block[SLOTS + word] = find_slot(table, word, text, start)
+            if table.slots[slot + HIGH] == ZERO:
                 if not has_room(table, length):
-                    return word
-                claim_slot(table, slot, key, text, start, length)
-            table.slots[slot, VALUE] += np.uint64(counts[word]) if len(counts) else ONE
-    return total
+                    placed = np.int64(word)
+                    break
+                claim_slot(table, slot, word, text, start, length)
+        for word in range(np.uint64(placed)):
+            count = np.uint64(counts[np.uint64(first) + word]) if len(counts) else ONE
+            table.slots[table.block[SLOTS + word] + VALUE] += count
+        first += placed
+        if placed < len(bounds) - 1:
+            break
+    return first
+
+
+@inline
+def _group_and_length(low: np.uint64, high: np.uint64, groups: int) -> tuple[np.uint64, int]:
+    """The group comes from other bits of the hash than the home slot does, so a group fills a table evenly."""
+    is_long = high >= LONG
+    group = digest_of(low, UNPLACED if is_long else high) >> HALF - np.uint64(8) & np.uint64(groups - 1)
+    return group, np.int64(low & LOW_HALF if is_long else high >> TOP_BYTE)
 
 
 @kernel
-def _export(table: WordTable, text: Array, offsets: Array, counts: Array) -> None:
-    word = at = 0
-    for slot in range(len(table.slots)):
-        low, high = table.slots[slot, LOW], table.slots[slot, HIGH]
+def _measure_groups(table: WordTable, sizes: Array) -> None:
+    """Add up each group's words, and their bytes."""
+    for slot in range(ZERO, np.uint64(len(table.slots)), SLOT_SIZE):
+        group, length = _group_and_length(table.slots[slot + LOW], table.slots[slot + HIGH], sizes.shape[1])
+        sizes[0, group] += length > 0
+        sizes[1, group] += length
+
+
+@kernel
+def _export(table: WordTable, words: Array, places: Array, text: Array, offsets: Array, counts: Array) -> None:
+    """`words` and `places` say where each group's next word goes, in `counts` and in `text`."""
+    for slot in range(ZERO, np.uint64(len(table.slots)), SLOT_SIZE):
+        low, high = table.slots[slot + LOW], table.slots[slot + HIGH]
         if high == ZERO:
             continue
+        group, length = _group_and_length(low, high, len(words))
         if high >= LONG:
-            length = np.int64(low & LOW_HALF)
-            copy(text, at, table.arena, np.int64(high - LONG), length)
+            copy(text, places[group], table.arena, np.int64(high - LONG), length)
         else:
-            length = np.int64(high >> TOP_BYTE)
-            for i in range(length):
-                text[at + i] = (low if i < 8 else high) >> np.uint64(8 * (i & 7))
-        counts[word] = table.slots[slot, VALUE]
-        word, at = word + 1, at + length
-        offsets[word] = at
+            store64(text, len(text) - 16, low)  # spelled out past the end, since a neighbour may lie behind it
+            store64(text, len(text) - 8, high)
+            copy(text, places[group], text, len(text) - 16, length)
+        counts[words[group]] = table.slots[slot + VALUE]
+        words[group] += 1
+        places[group] += length
+        offsets[words[group]] = places[group]

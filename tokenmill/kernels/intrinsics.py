@@ -33,6 +33,17 @@ def load64(typing: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def store64(typing: Any, array: Any, index: Any, value: Any) -> Any:
+    """The reverse of `load64`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = address(context, builder, array, args[0], args[1], 8)
+        builder.store(args[2], builder.bitcast(pointer, I64.as_pointer()), align=1)
+
+    return types.void(array, types.int64, types.uint64), emit
+
+
+@intrinsic
 def copy(typing: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
     """`target[to : to + count] = source[start : start + count]` for count > 0; the two may overlap."""
 
@@ -54,7 +65,8 @@ def prefetch(typing: Any, array: Any, row: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         view = context.make_array(array)(context, builder, args[0])
-        offset = builder.mul(args[1], builder.extract_value(view.strides, 0))
+        stride = I64(array.dtype.bitwidth // 8) if array.ndim == 1 else builder.extract_value(view.strides, 0)
+        offset = builder.mul(args[1], stride)
         pointer = builder.gep(builder.bitcast(view.data, I8.as_pointer()), [offset])
         function_type = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
         function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")

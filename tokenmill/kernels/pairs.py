@@ -8,7 +8,8 @@ import numpy as np
 
 from .jit import helper, inline, kernel
 from .ragged import Array
-from .words import HALF, MIX_A, ONE
+from .vectors import ONE
+from .words import HALF, MIX_A
 
 KEY = 0
 EMPTY = -1

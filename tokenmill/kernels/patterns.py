@@ -3,6 +3,8 @@ r"""One scanner for each pattern family. Each takes the start of a word and retu
 They follow their regex's alternatives in order, and none looks behind `at` or beyond `end`.
 """
 
+from typing import NamedTuple
+
 from .chars import (
     BLANK,
     LETTER,
@@ -21,13 +23,21 @@ from .chars import (
 from .jit import helper, inline
 from .ragged import Array
 
+GPT2, CL100K, O200K, PHRASES = range(4)
 APOSTROPHE, SLASH, CR, LF = b"'/\r\n"
 D, E, L, M, R, S, T, V = b"delmrstv"
 LOWERCASE_BIT = 0x20
 LONG_S_LEAD, LONG_S_TAIL = "\u017f".encode()  # the one non-ASCII character that (?i:s) matches
 
 
-@helper
+class Splitter(NamedTuple):
+    family: int
+    max_digits: int = 3  # the longest group of digits, in cl100k and o200k
+    digits_before: bool = False  # a Digits step isolates digits before the pattern runs
+    digits_after: bool = False  # or after it
+
+
+@inline
 def contraction_end(text: Array, at: int, end: int, any_case: bool) -> int:
     """'s|'t|'re|'ve|'m|'ll|'d, given the apostrophe. Returns `at` where none matches."""
     fold = LOWERCASE_BIT if any_case else 0

@@ -1,11 +1,14 @@
 """A hash table keyed by words. Training counts in one, and encoding caches ids in one.
 
-Open addressing with linear probing. A slot is a row of uint64: two for the key, then the caller's values.
+Open addressing with linear probing. A slot is four uint64: LOW and HIGH for the key, then two for the caller.
 
     up to 15 bytes:  LOW = bytes 0-7              HIGH = bytes 8-14, and the length in the top byte
     longer:          LOW = hash << 32 | length    HIGH = LONG | the word's place in `arena`
 
 An empty slot has HIGH 0. Long words are compared byte for byte, since hashes alone collide on real text.
+
+Words go through a block at a time, in short passes with no branch. Those find the short words that are in
+their home slot, and list the few others for `find_slot`. Each pass prefetches what the next will read.
 """
 
 from typing import NamedTuple
@@ -15,47 +18,65 @@ import numpy as np
 from .intrinsics import copy, load64, prefetch
 from .jit import helper, inline
 from .ragged import Array
+from .vectors import ONE, ZERO
 
-LOW, HIGH, VALUE = range(3)  # columns of a slot
+LOW, HIGH, VALUE, VALUE_2, SLOT_SIZE = map(np.uint64, range(5))
 WORDS, ARENA_BYTES = range(2)  # entries of `used`
 INLINE_BYTES = 15
-BLOCK_WORDS = 256  # slots are prefetched for this many words before the first is probed
+BLOCK_WORDS = 256
+CACHE_LINE = 64
+# Where each list begins in `WordTable.block`: the words' keys, their slots, and the numbers of the odd ones.
+LOWS, HIGHS, SLOTS, ODD = (np.uint64(row * BLOCK_WORDS) for row in range(4))
 
-ZERO, ONE = np.uint64(0), np.uint64(1)
 LONG = np.uint64(1 << 63)
+UNPLACED = ~ZERO  # as HIGH: a long word whose place in the arena is not known
 HALF, TOP_BYTE = np.uint64(32), np.uint64(56)
 LOW_HALF = np.uint64(0xFFFFFFFF)
 MIX_A, MIX_B = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)  # odd, with well-spread bits
-LOW_MASKS = np.array([(1 << 8 * min(n, 8)) - 1 for n in range(INLINE_BYTES + 1)], np.uint64)
-HIGH_MASKS = np.array([(1 << 8 * max(n - 8, 0)) - 1 for n in range(INLINE_BYTES + 1)], np.uint64)
+# By length: what to keep of the first eight bytes, what of the next eight, and what to add to those.
+_KEY_PARTS = np.array(
+    [((1 << 8 * min(n, 8)) - 1, (1 << 8 * max(n - 8, 0)) - 1, n << 56, 0) for n in range(INLINE_BYTES + 1)]
+    + [(0, 0, int(UNPLACED), 0)],
+    np.uint64,
+)
 
 
 class WordTable(NamedTuple):
-    slots: Array
+    slots: Array  # flat; a slot goes by the index of its first element
     arena: Array
     used: Array
-    keys: Array  # scratch: LOW, HIGH and home slot of each word in the current block
+    block: Array
     shift: np.uint64  # turns a hash into a slot number
 
 
-def new_table(slot_bits: int, values: int, arena_bytes: int) -> WordTable:
+def new_table(slot_bits: int, arena_bytes: int) -> WordTable:
+    size = int(SLOT_SIZE) << slot_bits
+    memory = np.zeros(size + CACHE_LINE // 8, np.uint64)
     return WordTable(
-        slots=np.zeros((1 << slot_bits, VALUE + values), np.uint64),
+        slots=memory[-memory.ctypes.data % CACHE_LINE // 8 :][:size],  # or every second slot would span two lines
         arena=np.empty(arena_bytes, np.uint8),
         used=np.zeros(2, np.int64),
-        keys=np.empty((BLOCK_WORDS, 3), np.uint64),
+        block=np.empty(4 * BLOCK_WORDS, np.uint64),
         shift=np.uint64(64 - slot_bits),
     )
 
 
-@helper
+@inline
+def digest_of(low: np.uint64, high: np.uint64) -> np.uint64:
+    mixed = low * MIX_A ^ high
+    return (mixed ^ mixed >> HALF) * MIX_B
+
+
+@inline
 def _careful_key(text: Array, start: int, length: int) -> tuple[np.uint64, np.uint64]:
     """The key of a long word, or of one too near the end of the text for a 16-byte load."""
     if length > INLINE_BYTES:
-        digest = load64(text, start + length - 8) * MIX_A
-        for at in range(start, start + length - 8, 8):
-            digest = (digest ^ digest >> HALF ^ load64(text, at)) * MIX_B
-        return digest & ~LOW_HALF | np.uint64(length), LONG
+        last = start + length - 16
+        digest = digest_of(load64(text, last), load64(text, last + 8))
+        while start < last:
+            digest = digest_of(digest ^ digest >> HALF ^ load64(text, start), load64(text, start + 8))
+            start += 16
+        return digest & ~LOW_HALF | np.uint64(length), UNPLACED
     low, high = ZERO, np.uint64(length) << TOP_BYTE
     for i in range(length):
         shifted = np.uint64(text[start + i]) << np.uint64(8 * (i & 7))
@@ -67,25 +88,48 @@ def _careful_key(text: Array, start: int, length: int) -> tuple[np.uint64, np.ui
 
 
 @inline
-def prepare_block(table: WordTable, text: Array, bounds: Array, first: int, last: int) -> None:
-    """Fill `table.keys` for words `first` to `last`, and start fetching their slots."""
-    for i in range(np.uint64(last - first)):
-        word = np.uint64(first + np.int64(i))
-        start = bounds[word]
-        length = bounds[word + ONE] - start
-        if length <= INLINE_BYTES and start + 16 <= len(text):
-            size = np.uint64(length)
-            low = load64(text, start) & LOW_MASKS[size]
-            high = load64(text, start + 8) & HIGH_MASKS[size] | size << TOP_BYTE
-        else:
-            low, high = _careful_key(text, start, length)
-        digest = low * MIX_A ^ high
-        home = (digest ^ digest >> HALF) * MIX_B >> table.shift
-        prefetch(table.slots, np.int64(home))
-        table.keys[i, LOW], table.keys[i, HIGH], table.keys[i, VALUE] = low, high, home
+def _make_keys(block: Array, text: Array, bounds: Array) -> None:
+    loadable, odd = len(bounds) - 1, ODD
+    while loadable and bounds[loadable - 1] + 16 > len(text):
+        loadable -= 1
+        block[odd] = loadable
+        odd += ONE
+    end = bounds[0]
+    for word in range(np.uint64(loadable)):
+        start, end = end, bounds[word + ONE]
+        size = np.uint64(min(end - start, INLINE_BYTES + 1))
+        block[LOWS + word] = load64(text, start) & _KEY_PARTS[size, 0]
+        block[HIGHS + word] = load64(text, start + 8) & _KEY_PARTS[size, 1] | _KEY_PARTS[size, 2]
+        block[odd] = word
+        odd += size // np.uint64(INLINE_BYTES + 1)
+    for i in range(ODD, odd):
+        word = block[i]
+        block[LOWS + word], block[HIGHS + word] = _careful_key(text, bounds[word], bounds[word + ONE] - bounds[word])
 
 
 @helper
+def look_up_block(table: WordTable, text: Array, bounds: Array) -> np.uint64:
+    """Give each word between `bounds` its key and home slot. Lists those not found there, and returns their number."""
+    block, slots, count, odd = table.block, table.slots, np.uint64(len(bounds) - 1), ODD
+    _make_keys(block, text, bounds)
+    for word in range(count):
+        block[SLOTS + word] = (digest_of(block[LOWS + word], block[HIGHS + word]) >> table.shift) * SLOT_SIZE
+    for word in range(count):
+        prefetch(slots, np.int64(block[SLOTS + word]))
+    for word in range(count):
+        slot = block[SLOTS + word]
+        block[odd] = word
+        odd += np.uint64(slots[slot + LOW] ^ block[LOWS + word] | slots[slot + HIGH] ^ block[HIGHS + word] != ZERO)
+    for i in range(ODD, odd):
+        slot = block[SLOTS + block[i]]
+        place = np.int64(max(slots[slot + HIGH], LONG) - LONG)
+        prefetch(slots, np.int64(slot + SLOT_SIZE))
+        prefetch(table.arena, place)
+        prefetch(table.arena, place + 24)
+    return odd - ODD
+
+
+@inline
 def _same_long_word(arena: Array, place: int, text: Array, start: int, length: int) -> bool:
     difference = load64(arena, place + length - 8) ^ load64(text, start + length - 8)
     for i in range(0, length - 8, 8):
@@ -94,37 +138,36 @@ def _same_long_word(arena: Array, place: int, text: Array, start: int, length: i
 
 
 @inline
-def find_slot(table: WordTable, key: np.uint64, text: Array, start: int) -> np.uint64:
-    """The slot that holds the block's word number `key`, or the empty one where it belongs."""
-    low, high, slot = table.keys[key, LOW], table.keys[key, HIGH], table.keys[key, VALUE]
+def find_slot(table: WordTable, word: np.uint64, text: Array, start: int) -> np.uint64:
+    """The slot that holds a word of the block, or the empty one where it belongs."""
+    low, high, slot = table.block[LOWS + word], table.block[HIGHS + word], table.block[SLOTS + word]
     while True:
-        stored = table.slots[slot, HIGH]
-        if table.slots[slot, LOW] == low:
-            if high != LONG:
-                if stored == high:
-                    return slot
-            elif stored >= LONG and _same_long_word(
+        stored = table.slots[slot + HIGH]
+        if stored == ZERO:
+            return slot
+        if table.slots[slot + LOW] == low:
+            if stored == high:
+                return slot
+            if high & stored >= LONG and _same_long_word(
                 table.arena, np.int64(stored - LONG), text, start, np.int64(low & LOW_HALF)
             ):
                 return slot
-        if stored == ZERO:
-            return slot
-        slot = slot + ONE & np.uint64(len(table.slots) - 1)
+        slot = slot + SLOT_SIZE & np.uint64(len(table.slots) - 1)
 
 
 @inline
 def has_room(table: WordTable, length: int) -> bool:
     """Whether one more word fits. Probes get long past three quarters full."""
     arena_fits = length <= INLINE_BYTES or table.used[ARENA_BYTES] + length <= len(table.arena)
-    return bool(arena_fits and table.used[WORDS] < len(table.slots) // 4 * 3)
+    return bool(arena_fits and table.used[WORDS] < len(table.slots) // np.int64(SLOT_SIZE) * 3 // 4)
 
 
 @inline
-def claim_slot(table: WordTable, slot: np.uint64, key: np.uint64, text: Array, start: int, length: int) -> None:
-    table.slots[slot, LOW], table.slots[slot, HIGH] = table.keys[key, LOW], table.keys[key, HIGH]
+def claim_slot(table: WordTable, slot: np.uint64, word: np.uint64, text: Array, start: int, length: int) -> None:
+    table.slots[slot + LOW], table.slots[slot + HIGH] = table.block[LOWS + word], table.block[HIGHS + word]
     table.used[WORDS] += 1
     if length > INLINE_BYTES:
         place = table.used[ARENA_BYTES]
         copy(table.arena, place, text, start, length)
-        table.slots[slot, HIGH] = LONG | np.uint64(place)
+        table.slots[slot + HIGH] = LONG | np.uint64(place)
         table.used[ARENA_BYTES] += length

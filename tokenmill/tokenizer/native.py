@@ -8,13 +8,17 @@ import numpy as np
 from tokenizers import normalizers
 
 from ..kernels.added import NONE, PLAIN_TEXT, AddedToken, Trie, cut_out_tokens, new_trie
-from ..kernels.bpe import NO_TOKEN, new_model
 from ..kernels.chars import BLANK
 from ..kernels.encode import WordEncoder
 from ..kernels.ragged import Array, Ragged, offsets_of
+from ..kernels.ranks import NO_TOKEN, new_model
 from ..kernels.split import split_words
 from .alphabet import SYMBOLS, to_bytes
 from .recognise import Json, Pipeline
+
+
+def id_dtype(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
 
 
 def normalize(texts: Ragged, form: str | None) -> Ragged:
@@ -55,6 +59,7 @@ class NativeEncoder:
         vocab, merges = config["model"]["vocab"], config["model"]["merges"]
         rows = np.array([(vocab[left], vocab[right], vocab[left + right]) for left, right in merges], np.int64)
         self._model = new_model(np.array([vocab.get(symbol, NO_TOKEN) for symbol in SYMBOLS]), rows.reshape(-1, 3))
+        self._dtype = id_dtype(max([*vocab.values(), *(token["id"] for token in config["added_tokens"])]) + 1)
         self._whole_words = None
         if config["model"]["ignore_merges"]:
             spelled = {text: token_id for token, token_id in vocab.items() if (text := to_bytes(token))}
@@ -72,7 +77,7 @@ class NativeEncoder:
 
     def _encode_words(self, texts: Ragged) -> Ragged:
         if not hasattr(self._local, "encoder"):
-            self._local.encoder = WordEncoder(self._model, self._whole_words)
+            self._local.encoder = WordEncoder(self._model, self._dtype, self._whole_words)
         encoder: WordEncoder = self._local.encoder
         return encoder.encode(*pre_tokenize(texts, self._pipeline))
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from tokenizers import normalizers
 
 from ..errors import TokenmillError
-from ..kernels.split import CL100K, GPT2, O200K, Splitter
+from ..kernels.patterns import CL100K, GPT2, O200K, Splitter
+from ..kernels.ranks import MAX_IDS, MAX_MERGES
 from .alphabet import NEVER_IN_UTF8, SYMBOLS
 from .patterns import DIGIT_GROUPS, GPT2_PATTERN, cl100k_pattern, o200k_pattern
 
@@ -83,6 +84,8 @@ def recognise(config: Json) -> Pipeline:
     _allow("model", model, _MODEL)
     if (model["unk_token"] is not None or model["byte_fallback"]) and missing_bytes(model["vocab"]):
         raise NotNativeError("its vocabulary lacks some bytes, and it has a fallback for them")
+    if max(model["vocab"].values(), default=0) >= MAX_IDS or len(model["merges"]) > MAX_MERGES:
+        raise NotNativeError(f"it has over {MAX_IDS:,} ids or {MAX_MERGES:,} merges")
     for token in config["added_tokens"]:
         _allow(f"added token {token['content']!r}", token, _ADDED_TOKEN)
     form = _normal_form(config)

@@ -1,0 +1,102 @@
+"""Vector and bit operations as portable LLVM IR, which LLVM lowers to AVX-512, AVX2, SSE or NEON.
+
+A mask is a uint64 with one bit for each byte of a 64-byte window, the first byte in the lowest bit.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from .intrinsics import I8, I32, I64, address
+from .jit import inline
+from .ragged import Array
+
+WINDOW = 64
+LANES = 32  # of `lowest`
+ZERO, ONE = np.uint64(0), np.uint64(1)
+_BYTES, _KEYS = ir.VectorType(I8, WINDOW), ir.VectorType(I32, LANES)
+_DEFINED_FOR_ZERO = ir.IntType(1)(0)
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    function_type = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), args)
+
+
+def _load(context: Any, builder: Any, array_type: Any, array: Any, index: Any, vector: Any) -> Any:
+    pointer = address(context, builder, array_type, array, index, vector.count)
+    return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1)
+
+
+def _in_every_lane(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(_BYTES(None), builder.trunc(value, I8), I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(I32, WINDOW)(None))
+
+
+@intrinsic
+def between(typing: Any, text: Any, at: Any, low: Any, high: Any) -> Any:
+    """The mask of the bytes from `text[at]` on with `low <= byte <= high`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lowest, highest = (_in_every_lane(builder, value) for value in args[2:])
+        above = builder.sub(_load(context, builder, text, args[0], args[1], _BYTES), lowest)
+        return builder.bitcast(builder.icmp_unsigned("<=", above, builder.sub(highest, lowest)), I64)
+
+    return types.uint64(text, types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def lowest(typing: Any, keys: Any, at: Any) -> Any:
+    """`min(keys[at : at + LANES])`, for uint32."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = _load(context, builder, keys, args[0], args[1], _KEYS)
+        return builder.zext(_call(builder, f"llvm.vector.reduce.umin.v{LANES}i32", I32, vector), I64)
+
+    return types.uint64(keys, types.int64), emit
+
+
+@intrinsic
+def first_bit(typing: Any, mask: Any) -> Any:
+    """The place of the lowest set bit, or 64 if there is none."""
+    return types.int64(types.uint64), lambda _, builder, __, args: builder.cttz(args[0], _DEFINED_FOR_ZERO)
+
+
+@intrinsic
+def bit_length(typing: Any, mask: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.sub(I64(64), builder.ctlz(args[0], _DEFINED_FOR_ZERO))
+
+    return types.int64(types.uint64), emit
+
+
+@intrinsic
+def bit_count(typing: Any, mask: Any) -> Any:
+    return types.int64(types.uint64), lambda _, builder, __, args: builder.ctpop(args[0])
+
+
+@intrinsic
+def mirror(typing: Any, mask: Any) -> Any:
+    return types.uint64(types.uint64), lambda _, builder, __, args: builder.bitreverse(args[0])
+
+
+@inline
+def equal(text: Array, at: int, byte: int) -> np.uint64:
+    return between(text, at, byte, byte)
+
+
+@inline
+def below(place: int) -> np.uint64:
+    """The bits under `place`: 3 -> 0b111."""
+    return (ONE << place) - ONE if place < WINDOW else ~ZERO
+
+
+@inline
+def spread(seeds: np.uint64, runs: np.uint64) -> np.uint64:
+    """The bits of `runs` from each seed in it up to the end of its run, as a carry travels."""
+    seeds &= runs
+    return runs & ~(runs + seeds) | seeds
