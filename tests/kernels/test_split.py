@@ -88,6 +88,7 @@ def test_blank_is_what_strip_empties(documents):
     )
 )
 def test_utf8_check_agrees_with_python(rows):
-    rows = [padding + bytes(row) for row in rows for padding in (b"", b"nine byte", "é語😀".encode())]
+    rows = [padding + bytes(row) for row in rows for padding in (b"", "é語😀".encode())]
+    rows += [b"a" * before + row + b"a" * 64 for row in rows for before in range(50, 65)]  # across a window's edge
     expected = [row.decode(errors="ignore").encode() != row for row in rows]
     assert invalid_rows(Ragged.from_bytes(rows)).tolist() == expected

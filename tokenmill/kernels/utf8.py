@@ -3,11 +3,9 @@
 import numpy as np
 
 from .chars import byte_at
-from .intrinsics import load64
-from .jit import helper, kernel
+from .jit import helper, inline, kernel
 from .ragged import Array, Ragged
-
-HIGH_BITS = np.uint64(0x8080808080808080)
+from .vectors import WINDOW, between, bit_length, equal
 
 
 def invalid_rows(texts: Ragged) -> Array:
@@ -17,12 +15,27 @@ def invalid_rows(texts: Ragged) -> Array:
     return invalid
 
 
+@inline
+def _valid_bytes(text: Array, at: int) -> int:
+    """How far a window is valid, which is up to its last character; 0 if it holds a fault."""
+    tails = between(text, at, 0x80, 0xBF)
+    expected = between(text, at, 0xC0, 0xFF) << 1 | between(text, at, 0xE0, 0xFF) << 2
+    expected |= between(text, at, 0xF0, 0xFF) << 3
+    faults = expected ^ tails | between(text, at, 0xC0, 0xC1) | between(text, at, 0xF5, 0xFF)
+    under_90, under_a0 = between(text, at, 0x80, 0x8F), between(text, at, 0x80, 0x9F)
+    faults |= equal(text, at, 0xE0) << 1 & under_a0 | equal(text, at, 0xED) << 1 & ~under_a0
+    faults |= equal(text, at, 0xF0) << 1 & under_90 | equal(text, at, 0xF4) << 1 & ~under_90
+    return 0 if faults else bit_length(~tails) - 1
+
+
 @helper
 def is_utf8(text: Array, at: int, end: int) -> bool:
+    while at + WINDOW <= end:
+        valid = _valid_bytes(text, at) if between(text, at, 0x80, 0xFF) else WINDOW
+        if not valid:
+            return False
+        at += valid
     while at < end:
-        if at + 8 <= end and not load64(text, at) & HIGH_BITS:
-            at += 8
-            continue
         lead = byte_at(text, at)
         if lead < 0x80:
             at += 1

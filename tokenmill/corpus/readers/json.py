@@ -13,6 +13,7 @@ import numpy as np
 
 from ...arguments.data import Source
 from ...kernels.json_array import ArrayToLines
+from ...kernels.json_lines import extract_field
 from ..files import InputFile
 from ..records import NOT_UTF8_REMEDY, BadRecord, Record, match_path, no_such_field, too_large
 from ..streams import Block, RecordTooLargeError, blocks
@@ -37,9 +38,13 @@ def read_json(file: InputFile, source: Source, start: int, end: int | None) -> I
     chunks = map(array.rewrite, file.chunks()) if array else file.chunks(start, end)
     line_end = b"\r" if array else b"\n"
     field = _TextField(source.text_column, file.encoding, bare_strings=bool(array))
-    line = 0
+    line, name = 0, source.text_column.encode(errors="surrogateescape")
     try:
         for block in blocks(chunks):
+            if not array and (extracted := extract_field(block, name)):
+                yield extracted[0]
+                line += extracted[1]
+                continue
             lines = int(np.count_nonzero(np.frombuffer(block, np.uint8) == line_end[0]))
             if not array and (texts := field.of_block(block, lines)) is not None:
                 yield from texts
