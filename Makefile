@@ -34,7 +34,7 @@ lint: .venv/.installed-dev
 .envs/full/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q torch==2.13.0
-	$(@D)/bin/pip install -q -e '.[distributed]' megatron-core datatrove orjson
+	$(@D)/bin/pip install -q -e '.[distributed,ray]' megatron-core datatrove orjson
 	touch $@
 
 .envs/transformers4/.installed:

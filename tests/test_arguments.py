@@ -108,7 +108,6 @@ def test_bad_values_are_refused(json_file, values, message):
         ('[{"name": "a"}]', "names no input"),
         ('[{"name": "a", "train_fiel": "x"}]', "Did you mean train_file"),
         ('[{"name": "a", "train_file": "x", "weight": 0}]', "above 0"),
-        ('[{"name": "a", "train_file": "x", "weight": 1}]', "--max_train_bytes"),
         ('[{"name": "a", "train_file": "x"}, {"name": "a", "train_file": "y"}]', "Two sources"),
         ('[{"name": "a", "train_file": "x", "weight": 1}, {"name": "b", "train_file": "y"}]', "or to none"),
     ],

@@ -23,14 +23,14 @@ def sources(tmp_path):
 @pytest.fixture
 def seen(monkeypatch):
     """The documents that reach the counter."""
-    texts, read = [], training_documents.Feed.read
+    texts, read = [], training_documents.Selection.read
 
     def spy(*args):
         for batch in read(*args):
             texts.extend(batch.to_strings())
             yield batch
 
-    monkeypatch.setattr(training_documents.Feed, "read", spy)
+    monkeypatch.setattr(training_documents.Selection, "read", spy)
     return texts
 
 

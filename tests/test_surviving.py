@@ -19,7 +19,7 @@ from tokenmill.storage.stages import ENCODING
 from tokenmill.training import documents as training_documents
 
 STAGES = {
-    "train": (train, "training.json", {"vocab_size": 400}, {"vocab_size": 500}),
+    "train": (train, "training.json", {"vocab_size": 400, "split_seed": 1}, {"vocab_size": 500}),
     "encode": (encode, "tokens/meta.json", {"output_format": "npy"}, {"shuffle": True, "shard_tokens": 400_000}),
 }
 
@@ -30,7 +30,9 @@ def big_corpus(tmp_path_factory):
 
 
 def visible(folder):
-    return {name: digest for name, digest in snapshot(folder).items() if ".tokenmill" not in name}
+    return {
+        name: digest for name, digest in snapshot(folder).items() if ".tokenmill" not in name and "counts-" not in name
+    }
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -46,7 +48,7 @@ def test_a_run_killed_anywhere_resumes_to_the_same_bytes(tmp_path, trained, big_
         return run(watched(stage, folder, kill_at, show_progress=False, **options))
 
     changes = [line for line in start(0).stdout.splitlines() if line.startswith("CHANGE")]
-    old, new = snapshot(tmp_path / "old"), snapshot(folder)
+    old, new, whole = visible(tmp_path / "old"), visible(folder), snapshot(folder)
     swap = next(number for number, line in enumerate(changes, 1) if ".swap.json.partial" in line)
     rng, seen = random.Random(0), set()
     caplog.set_level("INFO")
@@ -56,7 +58,7 @@ def test_a_run_killed_anywhere_resumes_to_the_same_bytes(tmp_path, trained, big_
             assert visible(folder) in (old, new)
         seen.add("mid-swap" if not (folder / manifest).exists() else "old" if visible(folder) == old else "new")
         function(folder, **options)
-        assert snapshot(folder) == new
+        assert snapshot(folder) == whole
     assert seen == {"old", "mid-swap", "new"}
     assert "Resuming" in caplog.text
 

@@ -19,7 +19,7 @@ from tokenmill.kernels.ragged import Ragged
 from tokenmill.tokenizer.building import untrained_tokenizer
 from tokenmill.tokenizer.native import normalize, pre_tokenize
 from tokenmill.tokenizer.recognise import recognise
-from tokenmill.training.native import merge_words, spell_words
+from tokenmill.training.merging import merge_words, spell_words
 
 
 def plain_bpe(counts, how_many):
@@ -116,5 +116,5 @@ def test_merges_equal_the_reference(options, documents, vocab_size, min_frequenc
         show_progress=False,
     )
     reference.train_from_iterator(documents, trainer)
-    merges = merge_words(spell_words(counter.export(), vocabulary), vocabulary, show_progress=False)
+    merges = merge_words(spell_words(counter.export(), vocabulary), min_frequency, vocabulary, show_progress=False)
     assert list(map(list, merges)) == json.loads(reference.to_str())["model"]["merges"]

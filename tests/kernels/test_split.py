@@ -21,6 +21,7 @@ from tokenmill.tokenizer.patterns import GPT2_PATTERN, cl100k_pattern
 from tokenmill.tokenizer.recognise import recognise
 
 RESPELLED = [{"split_pattern": cl100k_pattern(digits)} for digits in (r"\p{N}", r"\p{N}{1,2}")]
+RESPELLED += [{"superword_fraction": 0.2, **options} for options in PIPELINES[:4]]
 RESPELLED += [{"split_pattern": GPT2_PATTERN, "individual_digits": digits} for digits in (False, True)]
 
 

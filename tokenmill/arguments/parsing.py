@@ -11,10 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from transformers import HfArgumentParser
-
 from ..errors import TokenmillError
 from .checks import require, suggest
+from .hf_parser import HfArgumentParser
 from .scripts import EncodeArguments, RunArguments, TrainArguments, ValidateArguments
 
 Arguments = TypeVar("Arguments", bound=RunArguments)
@@ -105,7 +104,7 @@ class _Parser(HfArgumentParser):
             options["help"] += f" (default: {str(default).lower()})"
         if options.get("nargs") == "+":
             options.update(action="extend", nargs="*", metavar="VALUE")
-        elif kind is int:
+        if kind is int:
             options.update(type=whole_number, metavar="N")
         elif getattr(kind, "__name__", "") == "string_to_bool":
             options.update(nargs="?", const=True, metavar="true|false")

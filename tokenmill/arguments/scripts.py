@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from ..errors import TokenmillError
 from .checks import check_types, option, require, require_range
 from .data import DataArguments, resolve_sources
-from .vocabulary import VocabularyArguments, resolve_vocabulary
+from .vocabulary import VocabularyArguments, check_vocabulary
 
 
 @dataclass(kw_only=True)
@@ -24,7 +25,13 @@ class RunArguments(DataArguments):
     engine: Literal["auto", "native", "tokenizers"] = option(
         "auto", "'auto' uses the native kernels wherever they apply, else the tokenizers library. Results are the same."
     )
-    num_workers: int | None = option(None, "Threads to work with. (default: the usable cores)")
+    num_workers: int | None = option(None, "The cores to use; under a launcher, for each rank. (default: all usable)")
+    executor: Literal["auto", "local", "accelerate", "ray"] = option(
+        "auto", "Where work runs. 'auto' is accelerate under a launcher, Ray with --ray_address, and else local."
+    )
+    ray_address: str | None = option(
+        None, "The Ray cluster to join, as HOST:PORT or 'auto'. (default: start a local Ray)"
+    )
     show_progress: bool = option(True, "Show progress bars.")
     overwrite_output_dir: bool = option(False, "Replace output that was made from other inputs or arguments.")
 
@@ -32,6 +39,10 @@ class RunArguments(DataArguments):
         check_types(self)
         self.check_data()
         require_range(self, 1, "num_workers", high=4096)
+        require(
+            not self.ray_address or self.executor in ("auto", "ray"),
+            f"--ray_address has no use with --executor {self.executor}. Leave one of them out.",
+        )
 
     def require_corpus(self) -> None:
         sources = resolve_sources(self)
@@ -51,21 +62,30 @@ def tokens_folder(arguments: RunArguments) -> Path:
 
 @dataclass(kw_only=True)
 class TrainArguments(VocabularyArguments, RunArguments):
-    """Sampling"""
+    """Sampling and publishing"""
 
     max_train_bytes: int | None = option(
         None, "Train on a seeded sample of at most this many bytes of text, shared by the sources' weights."
     )
+    export_tiktoken: bool = option(False, "Also write the tokenizer for tiktoken, and check it there.")
+    push_to_hub: bool = option(False, "Upload the tokenizer files and a card to the Hugging Face Hub.")
+    hub_model_id: str | None = option(None, "The repository to upload to. (default: output_dir's name)")
+    hub_private_repo: bool = option(False, "Create that repository as a private one.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        resolve_vocabulary(self)
+        check_vocabulary(self)
         require_range(self, 1, "max_train_bytes")
         self.require_corpus()
-        require(
-            self.max_train_bytes or resolve_sources(self)[0].weight is None,
-            "The sources have weights, but there is no budget to share. Pass --max_train_bytes, or remove the weights.",
-        )
+        if self.engine == "tokenizers" and (feature := self.native_only_feature()):
+            raise TokenmillError(f"--engine tokenizers {feature}")
+
+    def native_only_feature(self) -> str | None:
+        """What is asked for that the library's trainer cannot do, and the remedy."""
+        if not self.max_train_bytes and resolve_sources(self)[0].weight is not None:
+            return "cannot weigh sources with no budget to share. Pass --max_train_bytes, or remove the weights."
+        asked = [name for name in ("extend_tokenizer", "superword_fraction") if getattr(self, name)]
+        return f"has no --{asked[0]}. Pass --engine auto." if asked else None
 
 
 @dataclass(kw_only=True)

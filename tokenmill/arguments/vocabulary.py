@@ -14,6 +14,10 @@ DEFAULT_SPECIAL_TOKENS = (
     *("<sep>", "<cls>", "<nl>", "<tab>", "<zwnj>"),
 )
 MAX_VOCAB_SIZE = 1 << 24
+DECIDED_BY_BASE = (
+    *("special_tokens", "num_reserved_tokens", "pre_tokenizer", "individual_digits", "split_pattern", "normalizer"),
+    *("add_prefix_space", "superword_fraction"),
+)
 USUAL_NAMES = {
     "eos_token": ("<|endoftext|>", "<|eos|>", "</s>", "<eos>"),
     "bos_token": ("<|startoftext|>", "<|bos|>", "<s>", "<bos>"),
@@ -55,6 +59,15 @@ class VocabularyArguments:
     add_prefix_space: bool = option(False, "Put a space before each text that has none. With plain gpt2 only.")
     max_token_length: int | None = option(None, "The most bytes that a learned token may have.")
     model_max_length: int | None = option(None, "The context length to record in tokenizer_config.json.")
+    sweep_vocab_sizes: list[int] | None = option(
+        None, "Smaller vocabulary sizes to write as well, each to output_dir/sweep/SIZE, from the same run."
+    )
+    extend_tokenizer: str | None = option(
+        None, "A byte-level BPE tokenizer (folder, tokenizer.json or Hub id) to add tokens to, up to --vocab_size."
+    )
+    superword_fraction: float | None = option(
+        None, "The last share of the vocabulary, such as 0.2, whose tokens may span several words."
+    )
 
 
 @dataclass(frozen=True)
@@ -72,9 +85,26 @@ class Vocabulary:
     add_prefix_space: bool
     max_token_length: int | None
     model_max_length: int | None
+    superword_fraction: float | None
+
+    @property
+    def word_vocab_size(self) -> int:
+        """The ids before the first superword."""
+        return self.vocab_size - round((self.superword_fraction or 0) * self.vocab_size)
 
 
-def resolve_vocabulary(given: VocabularyArguments) -> Vocabulary:
+def check_vocabulary(given: VocabularyArguments) -> None:
+    largest = resolve_vocabulary(given).vocab_size
+    for size in given.sweep_vocab_sizes or ():
+        require(size <= largest, f"--sweep_vocab_sizes {size} is above --vocab_size {largest}. Make that the largest.")
+        try:
+            resolve_vocabulary(given, size)
+        except TokenmillError as error:
+            raise TokenmillError(str(error).replace("--vocab_size", "--sweep_vocab_sizes")) from None
+
+
+def resolve_vocabulary(given: VocabularyArguments, size: int | None = None) -> Vocabulary:
+    """`size` stands in for vocab_size. With extend_tokenizer, what the base decides is left empty."""
     require_range(given, 0, "min_frequency")
     require_range(given, 0, "vocab_size", "num_reserved_tokens", high=MAX_VOCAB_SIZE)
     require_range(given, 1, "model_max_length")
@@ -86,26 +116,55 @@ def resolve_vocabulary(given: VocabularyArguments) -> Vocabulary:
         "--add_prefix_space works only with --pre_tokenizer gpt2 and no --individual_digits: "
         "any other pipeline would put a space before every piece. Leave it out.",
     )
-    special_tokens, roles = _special_tokens(given)
-    vocab_size = DEFAULT_VOCAB_SIZE if given.vocab_size is None else given.vocab_size
+    special_tokens, roles = _extension_roles(given) if given.extend_tokenizer else _special_tokens(given)
+    vocab_size = next(each for each in (size, given.vocab_size, DEFAULT_VOCAB_SIZE) if each is not None)
     require(
         vocab_size >= len(special_tokens) + 256,
         f"--vocab_size {vocab_size} is too small for {len(special_tokens)} special and reserved tokens "
         f"and the 256 bytes. Pass at least {len(special_tokens) + 256}.",
     )
-    return Vocabulary(
+    vocabulary = Vocabulary(
         vocab_size=vocab_size,
         min_frequency=given.min_frequency,
         special_tokens=special_tokens,
         roles=roles,
-        pre_tokenizer=pre_tokenizer,
+        pre_tokenizer=None if given.extend_tokenizer else pre_tokenizer,
         split_pattern=given.split_pattern,
         individual_digits=given.individual_digits,
         normalizer=None if given.normalizer == "none" else given.normalizer,
         add_prefix_space=given.add_prefix_space,
         max_token_length=given.max_token_length,
         model_max_length=given.model_max_length,
+        superword_fraction=given.superword_fraction or None,
     )
+    if vocabulary.superword_fraction:
+        _check_superwords(vocabulary)
+    return vocabulary
+
+
+def _check_superwords(vocabulary: Vocabulary) -> None:
+    fraction = vocabulary.superword_fraction or 0
+    require(
+        0 < fraction < 1, f"--superword_fraction must be at least 0 and under 1, not {fraction}. For 20%, pass 0.2."
+    )
+    for name in ("split_pattern", "add_prefix_space"):
+        require(not getattr(vocabulary, name), f"--superword_fraction cannot be used with --{name}. Leave one out.")
+    require(
+        vocabulary.word_vocab_size >= len(vocabulary.special_tokens) + 256,
+        f"--vocab_size {vocabulary.vocab_size} with --superword_fraction {fraction} leaves no room for the special "
+        "tokens and the 256 bytes. Raise the size, or lower the fraction.",
+    )
+
+
+def _extension_roles(given: VocabularyArguments) -> tuple[list[str], dict[str, str]]:
+    require(given.vocab_size is not None, "--extend_tokenizer needs --vocab_size: the base's ids plus the new ones.")
+    for name in DECIDED_BY_BASE:
+        require(
+            not getattr(given, name),
+            f"--{name} cannot be used with --extend_tokenizer, which keeps the base's pipeline and special "
+            "tokens. Leave it out.",
+        )
+    return [], {role: token for role in sorted(USUAL_NAMES) if (token := getattr(given, role))}
 
 
 def _special_tokens(given: VocabularyArguments) -> tuple[list[str], dict[str, str]]:

@@ -11,6 +11,7 @@ import tokenmill
 
 from ..arguments import EncodeArguments, TrainArguments, ValidateArguments
 from ..errors import TokenmillError, printable
+from ..executors.launching import MainRankError, is_main
 
 DONE, CHECK_FAILED, BAD_INPUT = range(3)
 
@@ -32,6 +33,8 @@ def _train(arguments: TrainArguments, started: float) -> int:
         pace = _pace(result.num_bytes, started)
         _say(f"Trained {result.vocab_size:,} tokens on {result.num_documents:,} documents, {pace}.")
         _say(f"The tokenizer is in {result.output_dir}.")
+    if result.hub_url:
+        _say(f"Uploaded to {result.hub_url}.")
     return DONE
 
 
@@ -63,11 +66,12 @@ class Command(NamedTuple):
     arguments: Any
     run: Callable[[Any, float], int]
     description: str
+    function: str | None = None  # what the other ranks call, under a launcher
 
 
 COMMANDS = {
-    "train": Command(TrainArguments, _train, "Train a byte-level BPE tokenizer."),
-    "encode": Command(EncodeArguments, _encode, "Encode a corpus into token files."),
+    "train": Command(TrainArguments, _train, "Train a byte-level BPE tokenizer.", "train_tokenizer"),
+    "encode": Command(EncodeArguments, _encode, "Encode a corpus into token files.", "encode_corpus"),
     "validate": Command(ValidateArguments, _validate, "Check a tokenizer and its token files."),
 }
 
@@ -93,7 +97,13 @@ def run_command(name: str, argv: Sequence[str], prog: str) -> int:
         arguments = parse_arguments(command.arguments, argv, prog=prog, description=command.description)
         if arguments.num_workers:
             os.environ["RAYON_NUM_THREADS"] = str(arguments.num_workers)  # the reference's own threads
-        return command.run(arguments, started)
+        if is_main(arguments):
+            return command.run(arguments, started)
+        if command.function:  # validation is the main rank's alone
+            getattr(tokenmill, command.function)(arguments)
+        return DONE
+    except MainRankError:
+        return DONE  # a launcher that saw this rank fail first would end the main one before it has said why
     except SystemExit as exit_after_help:
         return int(exit_after_help.code or 0)
     except TokenmillError as error:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..errors import TokenmillError
 from ..storage.files import read_json
-from ..storage.stages import ENCODING, REPORT_FILES, TRAINING
+from ..storage.stages import COUNTS_FILE, ENCODING, REPORT_FILES, TRAINING
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class _Finder:
             self._inspect(folder)
         if os.path.isdir(path):
             yield from self._walk(path, ())
-        elif real not in self._left_out:
+        elif real not in self._left_out and not COUNTS_FILE.fullmatch(os.path.basename(path)):
             yield path, real
 
     def _inspect(self, real_folder: str) -> None:
@@ -99,5 +99,5 @@ class _Finder:
                 yield from self._walk(entry.path, (*ancestors, real_folder))
                 continue
             real = os.path.realpath(entry.path) if entry.is_symlink() else os.path.join(real_folder, entry.name)
-            if real not in self._left_out:
+            if real not in self._left_out and not COUNTS_FILE.fullmatch(entry.name):
                 yield entry.path, real

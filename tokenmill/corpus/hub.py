@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from ..arguments.data import Source
 from ..errors import TokenmillError
 from ..storage.files import fingerprint
 from .files import Stamp, stamp_file
-from .pieces import Piece
+from .pieces import DatasetPiece, Piece
 from .readers.arrow import column_records, find_column
 from .records import Record
 
@@ -24,65 +25,68 @@ _NOMINAL_SHARD_BYTES = 1 << 30  # a stream does not tell its size; this keeps ea
 
 
 @dataclass(frozen=True)
-class DatasetPiece:
-    """Some rows of a prepared dataset, or one shard of a stream."""
-
-    dataset: Any
-    where: str
-    size: int
-    rows: range | None = None
-    shard: int = 0
-
-    @property
-    def size_is_of_text(self) -> bool:
-        return self.rows is not None
-
-    def read(self, source: Source) -> Iterator[Record]:
-        row = self.rows.start if self.rows else 0
-        where = self.where if self.rows else f"{self.where}, shard {self.shard + 1}"
-        with _explained(source):
-            for table in self._tables():
-                yield from column_records([table], find_column(table.schema, source.text_column, where), where, row)
-                row += len(table)
-
-    def _tables(self) -> Iterator[Any]:
-        if self.rows is None:
-            yield from self.dataset.shard(self.dataset.num_shards, self.shard).with_format("arrow").iter(BATCH_ROWS)
-        else:
-            yield from (self.dataset[row : min(row + BATCH_ROWS, self.rows.stop)] for row in self.rows[::BATCH_ROWS])
-
-
-@dataclass(frozen=True)
 class OpenDataset:
     dataset: Any
-    where: str
+    split: str
     size: int
     stamps: list[Stamp]  # of its local files
     identity: Any  # of the rest: addresses, which hold the Hub's commit
 
     def cut(self, piece_bytes: int) -> list[Piece]:
+        version = fingerprint([self.stamps, self.identity])
         if isinstance(self.dataset, datasets.IterableDataset):
             shards = range(self.dataset.num_shards)
-            return [DatasetPiece(self.dataset, self.where, _NOMINAL_SHARD_BYTES, shard=shard) for shard in shards]
+            return [DatasetPiece(self.split, version, _NOMINAL_SHARD_BYTES, shard=shard) for shard in shards]
         total = len(self.dataset)
         step = max(total * piece_bytes // max(self.size, 1), 1)
-        ranges = [range(start, min(start + step, total)) for start in range(0, total, step)]
-        return [DatasetPiece(self.dataset, self.where, self.size * len(rows) // total, rows) for rows in ranges]
+        ranges = [(start, min(start + step, total)) for start in range(0, total, step)]
+        return [DatasetPiece(self.split, version, self.size * (j - i) // total, (i, j)) for i, j in ranges]
+
+
+_opened: dict[str, tuple[str, Any]] = {}  # the latest version of each dataset that this process has opened
+_opening = threading.Lock()
+
+
+def _name_of(source: Source, split: str) -> str:
+    return fingerprint([vars(source) | {"validation_file": None}, split])
+
+
+def read_piece(piece: DatasetPiece, source: Source) -> Iterator[Record]:
+    name, where = _name_of(source, piece.split), f"{source.dataset_name} ({piece.split})"
+    with _opening:
+        if name not in _opened or _opened[name][0] != piece.version:
+            open_dataset(source, piece.split, show_progress=False)
+        version, dataset = _opened[name]
+    if version != piece.version:
+        raise TokenmillError(f"{where} changed during the run, or differs between machines. Pass --dataset_revision.")
+    row, stop = piece.rows or (0, 0)
+    with _explained(source):
+        if piece.rows:
+            tables = (dataset[start : min(start + BATCH_ROWS, stop)] for start in range(row, stop, BATCH_ROWS))
+        else:
+            tables = dataset.shard(dataset.num_shards, piece.shard).with_format("arrow").iter(BATCH_ROWS)
+            where += f", shard {piece.shard + 1}"
+        for table in tables:
+            yield from column_records([table], find_column(table.schema, source.text_column, where), where, row)
+            row += len(table)
 
 
 def open_dataset(source: Source, split: str, *, show_progress: bool) -> OpenDataset:
     name = os.path.expanduser(source.dataset_name or "")
-    where = f"{source.dataset_name} ({split})"
     if os.path.isfile(name):
         raise TokenmillError(f"--dataset_name {name} is a file. Pass it as --train_file.")
     is_saved = any(os.path.isfile(os.path.join(name, marker)) for marker in ("state.json", "dataset_dict.json"))
     with _explained(source), _library_settings(show_progress):
         dataset, stamps, identity = (_load_saved if is_saved else _load)(name, source, split)
         if isinstance(dataset, datasets.IterableDataset):
-            return OpenDataset(dataset, where, dataset.num_shards * _NOMINAL_SHARD_BYTES, stamps, identity)
-        column = find_column(dataset.features.arrow_schema, source.text_column, where)[0]
-        dataset = dataset.select_columns(column).with_format("arrow")
-        return OpenDataset(dataset, where, dataset.data.nbytes, stamps, identity)
+            size = dataset.num_shards * _NOMINAL_SHARD_BYTES
+        else:
+            where = f"{source.dataset_name} ({split})"
+            column = find_column(dataset.features.arrow_schema, source.text_column, where)[0]
+            dataset = dataset.select_columns(column).with_format("arrow")
+            size = dataset.data.nbytes
+    _opened[_name_of(source, split)] = fingerprint([stamps, identity]), dataset
+    return OpenDataset(dataset, split, size, stamps, identity)
 
 
 def _load_saved(folder: str, source: Source, split: str) -> tuple[Any, list[Stamp], Any]:

@@ -1,8 +1,8 @@
 """Cut files into pieces that can be read alone, and read them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Protocol
+
+from msgspec import Struct
 
 from ..arguments.data import Source
 from . import records
@@ -16,20 +16,26 @@ from .streams import open_bytes
 _SEARCH_BYTES = 1 << 16
 
 
-class Piece(Protocol):
-    @property
-    def size(self) -> int:
-        """In bytes, as near as can be told without reading it."""
+class DatasetPiece(Struct, frozen=True, tag=True):
+    """Some rows of a prepared dataset, or one shard of a stream."""
+
+    split: str
+    version: str  # so that another machine can tell that it has opened the same data
+    size: int
+    rows: tuple[int, int] | None = None
+    shard: int = 0
 
     @property
     def size_is_of_text(self) -> bool:
-        """False where `size` says little about the amount of text, as for an archive."""
+        return self.rows is not None
 
-    def read(self, source: Source) -> Iterator[Record]: ...
+    def read(self, source: Source) -> Iterator[Record]:
+        from .hub import read_piece
+
+        return read_piece(self, source)
 
 
-@dataclass(frozen=True)
-class FilePiece:
+class FilePiece(Struct, frozen=True, tag=True):
     """A whole file, or its row groups or bytes from `start` to `end`.
 
     Each end of a byte range moves forward to the next boundary, so neighbours agree on who reads a record.
@@ -62,6 +68,11 @@ class FilePiece:
         if end is not None and (boundary := _boundary(file, source)):
             start, end = start and _next_boundary(file, boundary, start), _next_boundary(file, boundary, end)
         return (read_text if file.kind == "text" else read_json)(file, source, start, end)
+
+
+# Its `size` is in bytes, as near as can be told without reading it. `size_is_of_text` is false where that says
+# little about the amount of text, as for an archive.
+Piece = FilePiece | DatasetPiece
 
 
 def cut_file(file: InputFile, source: Source, piece_bytes: int) -> list[FilePiece]:

@@ -6,6 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from ..arguments.checks import as_list
@@ -31,10 +32,20 @@ _READING_FIELDS = {"text_column", "delimiter", "document_separator", "text_encod
 class Input:
     """A source's training data, or the held-out data that it names outright."""
 
-    units: list[Unit] = field(default_factory=list)
+    all_units: list[Unit] = field(default_factory=list)
     stamps: list[Stamp] = field(default_factory=list)
     remote: Any = None  # identifies what has no stamp
     file_kinds: Counter[str] = field(default_factory=Counter)
+
+    @cached_property
+    def units(self) -> list[Unit]:
+        """Under max_documents, finding these reads text."""
+        wanted = self.all_units and self.all_units[0].source.max_documents
+        return list(_first_documents(self.all_units, wanted)) if wanted else self.all_units
+
+    @property
+    def size(self) -> int:
+        return sum(unit.size for unit in self.all_units)
 
     @property
     def identity(self) -> list[Any]:
@@ -139,8 +150,9 @@ class _Planner:
             unit_bytes = self._unit_bytes(sum(file.stamp.size for file in files))
             pieces = [piece for file in files for piece in cut_file(file, source, unit_bytes)]
         groups = group_sizes([piece.size for piece in pieces], unit_bytes)
-        units = [Unit(next(self._numbers), source, tuple(pieces[i:j]), is_validation) for i, j in groups]
-        planned.units = list(_first_documents(units, source.max_documents)) if source.max_documents else units
+        # A unit may travel to another machine, which needs no list of all the files.
+        brief = replace(source, train_file=None, validation_file=as_list(source.validation_file)[:1] or None)
+        planned.all_units = [Unit(next(self._numbers), brief, tuple(pieces[i:j]), is_validation) for i, j in groups]
         return planned
 
     def _unit_bytes(self, total: int) -> int:

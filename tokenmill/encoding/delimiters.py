@@ -8,8 +8,9 @@ import numpy as np
 from ..arguments.scripts import EncodeArguments
 from ..errors import TokenmillError
 from ..formats.bare import BinFormat
-from ..kernels.ragged import Array, Ragged, copy_ranges, offsets_of
+from ..kernels.ragged import Ragged, copy_ranges, offsets_of
 from ..tokenizer.loading import LoadedTokenizer
+from .stretches import Spans
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,11 @@ class Delimiters:
     def count(self) -> int:
         return (self.before is not None) + (self.after is not None)
 
-    def wrap(self, documents: Ragged, chosen: Array, dtype: np.dtype[Any]) -> Ragged:
-        """The chosen documents as they stand in a token file."""
-        starts, lengths = documents.offsets[:-1][chosen], documents.lengths[chosen]
-        offsets = offsets_of(lengths + self.count)
-        ids = np.empty(offsets[-1], documents.values.dtype)
-        copy_ranges(documents.values, starts, lengths, ids, offsets[:-1] + (self.before is not None))
+    def wrap(self, documents: Spans, dtype: np.dtype[Any]) -> Ragged:
+        """The documents as they stand in a token file."""
+        offsets = offsets_of(documents.lengths + self.count)
+        ids = np.empty(offsets[-1], documents.ids.dtype)
+        copy_ranges(*documents, ids, offsets[:-1] + (self.before is not None))
         if self.before is not None:
             ids[offsets[:-1]] = self.before
         if self.after is not None:

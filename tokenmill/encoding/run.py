@@ -1,8 +1,9 @@
 """`encode_corpus`, from the arguments to the published token files."""
 
 import contextlib
+import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,24 +12,27 @@ from ..arguments.data import names_held_out
 from ..arguments.scripts import EncodeArguments, output_folder, tokens_folder
 from ..corpus.plan import SourcePlan, plan_corpus, require_inputs_unchanged
 from ..errors import TokenmillError
-from ..executors.cores import usable_cores
+from ..executors.base import Executor
+from ..executors.launching import run_job
 from ..formats import FORMATS
 from ..formats.reading import SPLITS
-from ..formats.writing import SplitWriter, listed
+from ..formats.writing import listed
 from ..progress import Progress
 from ..storage.files import fingerprint, write_json
 from ..storage.output import Manifest, Output, claim
 from ..storage.stages import ENCODING
-from ..storage.work import WorkFolder
+from ..storage.work import open_work
 from ..tokenizer.building import transformers_config
 from ..tokenizer.loading import CONFIG_FILE, TOKENIZER_FILE, load_tokenizer
+from ..tokenizer.native import id_dtype
 from ..tokenizer.recognise import choose_engine
-from .assembly import Ledger, assemble, count_shared_documents
 from .budgets import DEFAULT_VAL_FRACTION, Supply, meet_budgets
 from .delimiters import choose_delimiters
-from .encoder import Encoder
-from .parts import Part, PartStore, PartTally
-from .shuffle import Shuffler
+from .ledger import Ledger, count_shared_documents
+from .parts import EncodeUnit, Part, PartStore, PartTally
+from .shards import WriteShard, plan_shards
+from .shuffle import shuffle
+from .stretches import Stretch
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +51,11 @@ class EncodeResult:
 
 def encode_corpus(arguments: EncodeArguments) -> EncodeResult:
     """Encode a corpus into token files. Bad input raises `TokenmillError`."""
-    job = _Job(arguments)
+    return run_job(arguments, EncodeResult, lambda executor: _encode_corpus(arguments, executor))
+
+
+def _encode_corpus(arguments: EncodeArguments, executor: Executor) -> EncodeResult:
+    job = _Job(arguments, executor)
     with claim(job.folder, ENCODING) as output:
         plans = plan_corpus(arguments)
         key = job.fingerprint(plans)
@@ -74,8 +82,8 @@ def encode_corpus(arguments: EncodeArguments) -> EncodeResult:
 class _Job:
     """Creating one checks the arguments against the tokenizer and the format, before any text is read."""
 
-    def __init__(self, arguments: EncodeArguments) -> None:
-        self.arguments, self.folder = arguments, tokens_folder(arguments)
+    def __init__(self, arguments: EncodeArguments, executor: Executor) -> None:
+        self.arguments, self.executor, self.folder = arguments, executor, tokens_folder(arguments)
         self.tokenizer = load_tokenizer(arguments.tokenizer_name, output_folder(arguments), arguments.cache_dir)
         self.kind = FORMATS[arguments.output_format]
         self.dtype = self.kind.choose_dtype(arguments.dtype, self.tokenizer.vocab_size)
@@ -118,14 +126,17 @@ class _Job:
         given, tokenizer = self.arguments, self.tokenizer
         _warn_about_mixture(plans, given)
         units = [unit for plan in plans for unit in (*plan.train.units, *plan.validation.units)]
-        encoder = Encoder(tokenizer, self.pipeline, parse_special_tokens=given.parse_special_tokens)
-        work = WorkFolder(output.work, [self._parts_key(plans), [unit.size for unit in units]])
+        self.executor.begin(output.scratch, sum(unit.size for unit in units))
+        tokenizer_files = self._copy_tokenizer(output.staging)
+        (work,) = open_work(output.work, [[self._parts_key(plans), [unit.size for unit in units]]])
+        settings = (self.pipeline, given.parse_special_tokens, given.split_seed, id_dtype(tokenizer.vocab_size).str)
+        task = EncodeUnit(output.staging / TOKENIZER_FILE, *settings, work)
+        writer = WriteShard(
+            output.staging, output.scratch, self.kind.name, self.dtype.str, self.delimiters, self.loadable_name
+        )
         has_budget = given.max_train_tokens or given.val_tokens
         with Progress("Encoding", () if has_budget else units, shown=given.show_progress) as progress:
-            workers = given.num_workers or usable_cores()
-            store = PartStore(
-                encoder, work, progress, vocab_size=tokenizer.vocab_size, split_seed=given.split_seed, workers=workers
-            )
+            store = PartStore(task, self.executor, progress)
             supplies = [Supply(plan, store, self.delimiters.count) for plan in plans]
             fraction = DEFAULT_VAL_FRACTION if given.val_fraction is None else given.val_fraction
             if has_budget:
@@ -133,22 +144,15 @@ class _Job:
             ledgers = {supply.plan.source.name: Ledger(supply.quota) for supply in supplies}
             used: list[Part] = []
 
-            def parts() -> Iterator[Part]:
-                # With no budget to share out, files are written while later units are still being encoded.
-                with contextlib.closing(store.parts(() if has_budget else units)) as fresh:
-                    for part in [part for supply in supplies for part in supply.parts] or fresh:
-                        used.append(part)
-                        yield part
+            def dealt(parts: Iterable[Part]) -> Iterator[dict[str, Stretch]]:
+                for part in parts:
+                    used.append(part)
+                    yield ledgers[part.unit.source.name].deal(part, fraction, self.delimiters.count)
 
-            writers = {
-                split: SplitWriter(output.staging, split, self.kind, self.dtype, given.shard_tokens, self.loadable_name)
-                for split in SPLITS
-            }
-            shufflers = {split: Shuffler(output.scratch, given.seed, split) for split in SPLITS if given.shuffle}
-            with contextlib.closing(parts()) as stream:  # type: ignore[type-var]
-                splits = assemble(
-                    stream, ledgers, writers, shufflers, fraction=fraction, delimiters=self.delimiters, dtype=self.dtype
-                )
+            with contextlib.closing(store.parts(() if has_budget else units)) as fresh:
+                parts = [part for supply in supplies for part in supply.parts] or fresh
+                files, stretches = self._write_early(dealt(parts), writer)
+        splits = self._write_rest(files, stretches, writer)
         sources = {plan.source.name: _describe_source(plan, ledgers[plan.source.name]) for plan in plans}
         uses_hash = not all(names_held_out(plan.source) for plan in plans)
         _check_splits(splits, fraction if uses_hash else None, count_shared_documents(used))
@@ -164,9 +168,50 @@ class _Job:
             "split_seed": given.split_seed,
             "shuffle_seed": given.seed if given.shuffle else None,
             "tokenizer_sha256": tokenizer.sha256,
-            "tokenizer_files": self._copy_tokenizer(output.staging),
+            "tokenizer_files": tokenizer_files,
             "sources": sources,
             "splits": splits,
+        }
+
+    def _write_early(
+        self, dealt: Iterator[dict[str, Stretch]], writer: WriteShard
+    ) -> tuple[list[dict[str, Any]], dict[str, list[Stretch]]]:
+        """The train files that are written by the time that all is dealt, and the stretches still to write.
+
+        One file is one worker's job, so where it can be, it is written while later units are being encoded.
+        """
+        given, left = self.arguments, {split: list[Stretch]() for split in SPLITS}
+
+        def train_stretches() -> Iterator[Stretch]:
+            for stretches in dealt:
+                left["val"] += [stretches["val"]] if "val" in stretches else []
+                yield from [stretches["train"]] if "train" in stretches else []
+
+        train = train_stretches()
+        needs_plan = given.shuffle or given.shard_tokens or self.kind.header(self.dtype, 0)
+        if needs_plan or not self.executor.is_local:
+            left["train"] += train
+        elif first := next(train, None):
+            return [writer.write("train", None, itertools.chain([first], train), 0, lambda size: None)], left
+        return [], left
+
+    def _write_rest(
+        self, train_files: list[dict[str, Any]], stretches: dict[str, list[Stretch]], writer: WriteShard
+    ) -> dict[str, Any]:
+        """Returns `splits` for meta.json."""
+        given, count, plans = self.arguments, self.delimiters.count, []
+        for split, own in stretches.items():
+            if given.shuffle:
+                own = shuffle(own, split, given.seed, writer.scratch, self.executor, show_progress=given.show_progress)
+            plans += plan_shards(split, own, self.kind, given.shard_tokens, count)
+        size = sum(stretch.tokens(count) for plan in plans for stretch in plan.stretches) * self.dtype.itemsize
+        files = {"train": train_files, "val": []}
+        with Progress("Writing", shown=given.show_progress and not train_files, total=size) as progress:
+            for plan, entry in self.executor.map(writer, plans, progress):
+                files[plan.split].append(entry)
+        return {
+            split: {key: sum(file[key] for file in own) for key in ("num_tokens", "num_documents")} | {"files": own}
+            for split, own in files.items()
         }
 
     def _copy_tokenizer(self, folder: Path) -> list[dict[str, str]]:

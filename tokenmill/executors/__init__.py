@@ -1,1 +1,1 @@
-"""Map a function over work units."""
+"""Map a task over work items: on threads or processes here, or on a cluster through accelerate or Ray."""

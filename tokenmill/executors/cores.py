@@ -1,25 +1,41 @@
-"""How many cores this process may really use."""
+"""How many cores and how much memory this process may really use."""
 
 import math
 import os
 from pathlib import Path
 
+CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
-def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+
+def usable_cores(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
     """The CPU affinity, or a container's CPU quota if that is less."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    folders = {cgroups, cgroups / "cpu"}
-    for line in _read(membership).splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            own = Path(controllers and "cpu", path.lstrip("/"))
-            folders |= {cgroups / folder for folder in (own, *own.parents)}
-    for folder in folders:
+    for folder in _own_groups("cpu", cgroups, membership):
         version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
         limit = (_read(folder / "cpu.max") or version_1).split()
         if len(limit) == 2 and limit[0].isdigit():  # no quota reads "max" or -1
             cores = min(cores, math.ceil(int(limit[0]) / int(limit[1])))
     return max(cores, 1)
+
+
+def usable_memory(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> float:
+    """The machine's memory in bytes, or a container's limit if that is less; infinite if neither can be told."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf]
+    for folder in _own_groups("memory", cgroups, membership):
+        limit = (_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).strip()
+        limits += [int(limit)] if limit.isdigit() else []
+    return min(limits)
+
+
+def _own_groups(controller: str, cgroups: Path, membership: Path) -> set[Path]:
+    """The folders of this process's control group and those above it, in cgroup v1 or v2."""
+    folders = {cgroups, cgroups / controller}
+    for line in _read(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(controllers and controller, path.lstrip("/"))
+            folders |= {cgroups / folder for folder in (own, *own.parents)}
+    return folders
 
 
 def _read(path: Path) -> str:

@@ -51,6 +51,10 @@ class WordCounter:
     def __len__(self) -> int:
         return int(self._table.used[WORDS])
 
+    @property
+    def long_word_bytes(self) -> int:
+        return int(self._table.used[ARENA_BYTES])
+
     def add(self, words: Ragged) -> None:
         self._insert(words, ONCE_EACH)
 

@@ -29,7 +29,7 @@ from .pair_index import (
     index_pairs,
     prune,
 )
-from .pairs import KEY, RIGHT_MASK, find_pair, heap_pop, heap_push, home_row, pair_key
+from .pairs import EMPTY, KEY, RIGHT_MASK, find_pair, heap_pop, heap_push, home_row, pair_key
 from .ragged import Array
 
 BYTE_TOKENS = 256
@@ -53,11 +53,18 @@ class Neighbours(NamedTuple):
 
 
 def learn_merges(
-    words: Words, min_count: int, max_token_bytes: int, report: Callable[[int], object] = lambda learned: None
+    words: Words,
+    min_count: int,
+    max_token_bytes: int,
+    report: Callable[[int], object] = lambda learned: None,
+    *,
+    first_id: int = BYTE_TOKENS,
+    approve: Callable[[int, int, int], bool] | None = None,
 ) -> Array:
     """Merge until every id of `words.token_bytes` is used, or no pair reaches `min_count`.
 
-    Returns rows of (left id, right id); row i makes id 256 + i. `report` is told of each batch of merges.
+    Returns rows of (left id, right id); row i makes `first_id + i`. `report` is told of each batch of merges.
+    `approve(left, right, new id)` may pass over a pair.
     """
     max_tokens = len(words.token_bytes)
     merges = np.empty((max_tokens, 2), np.int64)
@@ -65,10 +72,15 @@ def learn_merges(
         np.zeros((2, max_tokens, 3), np.int64), np.empty((2, max_tokens), np.int64), np.zeros(2, np.int64)
     )
     min_count, spare_pairs = max(min_count, 1), 4 * max_tokens
-    tokens = BYTE_TOKENS
+    tokens = first_id
     index = index_pairs(words, min_count, max_token_bytes, spare_pairs)
     while tokens < max_tokens:
-        before, pause_at = tokens, min(tokens + MERGES_PER_CALL, max_tokens)
+        before, pause_at = tokens, min(tokens + (1 if approve else MERGES_PER_CALL), max_tokens)
+        if approve and (best := _best_row(index)) != EMPTY:
+            key = int(index.table[best, KEY])
+            if not approve(key >> 32, key & RIGHT_MASK, tokens):
+                index.table[best, COUNT] = 0
+                continue
         tokens, status = _merge(words, index, neighbours, merges, tokens, pause_at, max_token_bytes)
         report(tokens - before)
         if status == FULL:
@@ -78,7 +90,7 @@ def learn_merges(
                 break
             del index  # before its successor is built
             index = index_pairs(words, min_count, max_token_bytes, spare_pairs)
-    return merges[BYTE_TOKENS:tokens]
+    return merges[first_id:tokens]
 
 
 @inline
@@ -162,24 +174,34 @@ def _list_new_pairs(words: Words, index: PairIndex, neighbours: Neighbours, repl
 
 
 @kernel
+def _best_row(index: PairIndex) -> int:
+    """Bring the top of the heap up to date. Returns its pair's row, or EMPTY if no pair is left."""
+    table, heap, used = index.table, index.heap, index.used
+    while used[HEAP_SIZE]:
+        key = heap[0, 1]
+        row = find_pair(table, key)
+        if table[row, COUNT] == -heap[0, 0]:
+            return np.int64(row)
+        used[HEAP_SIZE] = heap_pop(heap, used[HEAP_SIZE])
+        if table[row, COUNT] >= index.floor:
+            used[HEAP_SIZE] = heap_push(heap, used[HEAP_SIZE], -table[row, COUNT], key)
+    return EMPTY
+
+
+@kernel
 def _merge(
     words: Words, index: PairIndex, neighbours: Neighbours, merges: Array, new: int, pause_at: int, max_token_bytes: int
 ) -> tuple[int, int]:
     """Make tokens from id `new` on. Returns the next free id, and why it stopped."""
     table, heap, used = index.table, index.heap, index.used
     while new < pause_at:
-        if used[HEAP_SIZE] == 0:
+        row = _best_row(index)
+        if row == EMPTY:
             return new, EXHAUSTED
         if used[PAIRS] + 2 * (new + 1) > len(heap) or used[POSITIONS] > index.position_limit:
             return new, FULL
-        queued_count, key = -heap[0, 0], heap[0, 1]
         used[HEAP_SIZE] = heap_pop(heap, used[HEAP_SIZE])
-        row = find_pair(table, key)
-        if table[row, COUNT] != queued_count:
-            if table[row, COUNT] >= index.floor:
-                used[HEAP_SIZE] = heap_push(heap, used[HEAP_SIZE], -table[row, COUNT], key)
-            continue
-        left, right = key >> 32, key & RIGHT_MASK
+        left, right = table[row, KEY] >> 32, table[row, KEY] & RIGHT_MASK
         merges[new, 0], merges[new, 1] = left, right
         words.token_bytes[new] = words.token_bytes[left] + words.token_bytes[right]
         positions = index.positions[table[row, START] : table[row, START] + table[row, SIZE]]

@@ -45,7 +45,7 @@ class PairIndex(NamedTuple):
 
 
 def lay_out(counted: WordCounts, byte_ids: Array, max_tokens: int) -> Words:
-    """Spell each word in the ids of its bytes."""
+    """Spell each word in the ids of its bytes. Words of tokens, with each id standing for itself, do as well."""
     order = np.argsort(counted.counts, kind="stable")
     counts, starts = counted.counts[order], offsets_of(counted.words.lengths[order] + 1) + 1
     cells = np.empty(starts[-1], np.int32)

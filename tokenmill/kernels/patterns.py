@@ -23,7 +23,7 @@ from .chars import (
 from .jit import helper, inline
 from .ragged import Array
 
-GPT2, CL100K, O200K, PHRASES = range(4)
+GPT2, CL100K, O200K, GPT2_PHRASES, CL100K_PHRASES = range(5)
 APOSTROPHE, SLASH, CR, LF = b"'/\r\n"
 D, E, L, M, R, S, T, V = b"delmrstv"
 LOWERCASE_BIT = 0x20
@@ -142,3 +142,28 @@ def o200k_word_end(text: Array, at: int, end: int, classes: Array, max_digits: i
                 return contraction_end(text, stop, end, True)
             return stop
     return non_word_end(text, at, end, classes, max_digits, True)
+
+
+@inline
+def phrase_end(text: Array, at: int, end: int, classes: Array, splitter: Splitter) -> int:
+    r"""A group of digits, or the text up to the next digit or line end.
+
+    Digits and newlines go as in the word pattern of the same family, so that its tokens stay of use:
+    gpt2 joins a blank to the digits after it, and newlines to the indentation after them.
+    """
+    is_gpt2 = splitter.family == GPT2_PHRASES
+    first = at + (is_gpt2 and byte_at(text, at) == BLANK and at + 1 < end)
+    if read_char(text, first, classes)[0] & NUMBER:
+        if is_gpt2:
+            return skip(text, first, end, classes, NUMBER)
+        return non_word_end(text, at, end, classes, splitter.max_digits, False)
+    start = stop = skip(text, at, end, classes, NEWLINE) if is_gpt2 else at
+    flags = 0
+    while stop < end:
+        flags, after = read_char(text, stop, classes)
+        if flags & (NUMBER | NEWLINE):
+            break
+        stop = after
+    if is_gpt2:
+        return stop - (flags & NUMBER != 0 and stop > start and byte_at(text, stop - 1) == BLANK)
+    return skip(text, stop, end, classes, NEWLINE)

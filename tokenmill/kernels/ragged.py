@@ -55,16 +55,9 @@ class Ragged:
         return cls(gathered, offsets)
 
     @classmethod
-    def interleave(cls, parts: Sequence["Ragged"], order: Array) -> "Ragged":
-        """The rows of all parts, numbered through, in the order of a permutation."""
-        offsets = offsets_of(np.concatenate([part.lengths for part in parts])[order])
-        places = np.empty(len(order), np.int64)
-        places[order] = offsets[:-1]
-        values, first = np.empty(offsets[-1], parts[0].values.dtype), 0
-        for part in parts:
-            copy_ranges(part.values, part.offsets[:-1], part.lengths, values, places[first : first + len(part)])
-            first += len(part)
-        return cls(values, offsets)
+    def join(cls, parts: Sequence["Ragged"]) -> "Ragged":
+        lengths = np.concatenate([part.lengths for part in parts])
+        return cls(np.concatenate([part.values for part in parts]), offsets_of(lengths))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

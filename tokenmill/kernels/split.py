@@ -4,7 +4,7 @@ import numpy as np
 
 from .chars import DIGIT, char_classes, read_char
 from .jit import helper, inline, kernel
-from .patterns import CL100K, GPT2, Splitter, cl100k_word_end, gpt2_word_end, o200k_word_end
+from .patterns import CL100K, GPT2, O200K, Splitter, cl100k_word_end, gpt2_word_end, o200k_word_end, phrase_end
 from .ragged import Array, Ragged
 from .vectors import ONE, WINDOW, ZERO, bit_count, bit_length, first_bit
 from .windows import window_ends
@@ -19,7 +19,7 @@ def split_words(texts: Ragged, splitter: Splitter, *, vectorized: bool = True) -
     """
     bounds = np.empty(len(texts.values) + 1 + UNROLLED, np.int64)
     first_words = np.empty(len(texts) + 1, np.int64)
-    last_window = len(texts.values) - WINDOW if vectorized else -1
+    last_window = len(texts.values) - WINDOW if vectorized and splitter.family <= O200K else -1
     _split(texts.values, texts.offsets, splitter, char_classes(), last_window, bounds, first_words)
     return Ragged(texts.values, bounds[: first_words[-1] + 1]), first_words
 
@@ -41,7 +41,9 @@ def _word_end(text: Array, at: int, end: int, classes: Array, splitter: Splitter
         return gpt2_word_end(text, at, end, classes)
     if splitter.family == CL100K:
         return cl100k_word_end(text, at, end, classes, splitter.max_digits)
-    return o200k_word_end(text, at, end, classes, splitter.max_digits)
+    if splitter.family == O200K:
+        return o200k_word_end(text, at, end, classes, splitter.max_digits)
+    return phrase_end(text, at, end, classes, splitter)
 
 
 @inline

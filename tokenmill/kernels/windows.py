@@ -16,7 +16,7 @@ import numpy as np
 
 from .chars import BLANK, DIGIT, LETTER, LOWER, NUMBER, SPACE, UPPER, read_char
 from .jit import inline
-from .patterns import APOSTROPHE, CL100K, CR, GPT2, LF, O200K, SLASH, Splitter, contraction_end
+from .patterns import APOSTROPHE, CR, GPT2, LF, O200K, SLASH, Splitter, contraction_end
 from .ragged import Array
 from .vectors import ONE, WINDOW, ZERO, below, between, bit_length, equal, first_bit, mirror, spread
 
@@ -129,7 +129,7 @@ def window_ends(text: Array, at: int, end: int, classes: Array, splitter: Splitt
         stop = contraction_end(text, at + place, end, splitter.family != GPT2) - at
         if stop > place:
             after = below(stop + 1) & ~below(stop)
-            starts = starts & (below(place + (splitter.family <= CL100K)) | ~below(stop)) | after
+            starts = starts & (below(place + (splitter.family != O200K)) | ~below(stop)) | after
             if splitter.family == O200K:
                 apostrophes &= ~after
     rare = masks.rare & inside

@@ -1,8 +1,12 @@
 """What each stage leaves in its folder."""
 
+import re
+
 from .output import Manifest, Stage
 
-REPORT_FILES = ("report.json",)
+REPORT_FILES = ("report.json", "report.html")
+COUNTS_FOLDER, SWEEP_FOLDER = "word_counts", "sweep"
+COUNTS_FILE = re.compile(r"counts-[0-9a-f]{12}-[0-9a-f]{20}\.parquet")
 
 
 def _token_checksums(meta: Manifest) -> dict[str, str]:

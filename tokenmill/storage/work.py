@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+import secrets
 import shutil
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,6 +30,7 @@ class UnitFiles:
         self.digests[kind].update(data)
 
 
+@dataclass(frozen=True)
 class WorkFolder:
     """Unit 7 writes files such as `7.ids`, then `7.json`, which holds their digests and the unit's figures.
 
@@ -35,15 +38,7 @@ class WorkFolder:
     everything that affects those files, so work for anything else is never found.
     """
 
-    def __init__(self, parent: Path, job: object) -> None:
-        self._key = fingerprint([WORK_VERSION, job])
-        self.folder = parent / self._key[:24]
-        self.folder.mkdir(parents=True, exist_ok=True)
-        for stale in set(parent.iterdir()) - {self.folder}:
-            logger.info("Discarding unfinished work from other inputs or arguments.")
-            shutil.rmtree(stale)
-        if finished := sum(1 for _ in self.folder.glob("*.json")):
-            logger.info("Resuming: %s work unit(s) are already done.", f"{finished:,}")
+    folder: Path
 
     def path(self, unit: int, kind: str) -> Path:
         return self.folder / f"{unit}.{kind}"
@@ -52,11 +47,19 @@ class WorkFolder:
     def writing(self, unit: int, kinds: Sequence[str]) -> Iterator[UnitFiles]:
         """The unit counts as done once the block ends without an error."""
         self.path(unit, "json").unlink(missing_ok=True)
-        with contextlib.ExitStack() as stack:
-            files = UnitFiles({kind: stack.enter_context(self.path(unit, kind).open("wb")) for kind in kinds})
-            yield files
+        # Under names of its own, since a worker that was given up for lost may still be writing this unit.
+        partial = {kind: self.path(unit, f"{kind}.{secrets.token_hex(4)}") for kind in kinds}
+        try:
+            with contextlib.ExitStack() as stack:
+                files = UnitFiles({kind: stack.enter_context(path.open("wb")) for kind, path in partial.items()})
+                yield files
+            for kind, path in partial.items():
+                path.replace(self.path(unit, kind))
+        finally:
+            for path in partial.values():
+                path.unlink(missing_ok=True)
         record = {"digests": {kind: files.digests[kind].hexdigest() for kind in kinds}, "figures": files.figures}
-        write_json(self.path(unit, "json"), record | {"seal": fingerprint([self._key, unit, record])})
+        write_json(self.path(unit, "json"), record | {"seal": fingerprint([self.folder.name, unit, record])})
 
     def figures(self, unit: int, kinds: Sequence[str]) -> dict[str, Any] | None:
         """The unit's figures, if it is done and its files are whole."""
@@ -64,10 +67,26 @@ class WorkFolder:
         if not marker.exists():
             return None
         record = read_json(marker) or {}
-        if record.pop("seal", None) == fingerprint([self._key, unit, record]) and all(
+        if record.pop("seal", None) == fingerprint([self.folder.name, unit, record]) and all(
             (path := self.path(unit, kind)).is_file() and quick_digest_of(path) == record["digests"][kind]
             for kind in kinds
         ):
             return dict(record["figures"])
         logger.warning("Work unit %d is damaged, so it is done again.", unit)
         return None
+
+
+def open_work(parent: Path, jobs: Sequence[object]) -> list[WorkFolder]:
+    """A folder for each job, with whatever an earlier run finished of it. Work for any other job is removed."""
+    folders = [parent / fingerprint([WORK_VERSION, job])[:24] for job in jobs]
+    parent.mkdir(parents=True, exist_ok=True)
+    for stale in set(parent.iterdir()) - set(folders):
+        logger.info("Discarding unfinished work from other inputs or arguments.")
+        shutil.rmtree(stale)
+    for folder in folders:
+        folder.mkdir(exist_ok=True)
+        for partial in list(folder.glob("*.*.*")):
+            partial.unlink()
+    if finished := sum(1 for folder in folders for _ in folder.glob("*.json")):
+        logger.info("Resuming: %s work unit(s) are already done.", f"{finished:,}")
+    return list(map(WorkFolder, folders))

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tokenizers import ByteLevelBPETokenizer, Regex, models, pre_tokenizers
+from tokenizers.implementations.base_tokenizer import BaseTokenizer
 
 from ..arguments.vocabulary import Vocabulary
 from ..errors import TokenmillError
 from ..storage.files import write_json
 from .alphabet import BYTE_OF
 from .loading import CONFIG_FILE, TOKENIZER_FILE
-from .patterns import cl100k_pattern, o200k_pattern
+from .patterns import GPT2_PHRASE_PATTERN, cl100k_pattern, cl100k_phrase_pattern, o200k_pattern
 from .recognise import Json, steps_of
 
 Merges = list[tuple[str, str]]
@@ -24,6 +25,8 @@ def untrained_tokenizer(vocabulary: Vocabulary) -> ByteLevelBPETokenizer:
     )
     named = {"cl100k": cl100k_pattern(), "o200k": o200k_pattern()}
     pattern = vocabulary.split_pattern or named.get(vocabulary.pre_tokenizer or "")
+    if vocabulary.superword_fraction:
+        pattern = GPT2_PHRASE_PATTERN if vocabulary.pre_tokenizer == "gpt2" else cl100k_phrase_pattern()
     steps: list[pre_tokenizers.PreTokenizer] = []
     if pattern:
         try:
@@ -36,6 +39,13 @@ def untrained_tokenizer(vocabulary: Vocabulary) -> ByteLevelBPETokenizer:
         byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, byte_level])
     return tokenizer
+
+
+def untrained_config(vocabulary: Vocabulary) -> Json:
+    """The tokenizer.json to be, with no bytes and no merges yet."""
+    tokenizer = untrained_tokenizer(vocabulary)
+    tokenizer.add_special_tokens(list(vocabulary.special_tokens))
+    return dict(json.loads(tokenizer.to_str()))
 
 
 def trained_tokenizer(vocabulary: Vocabulary, merges: Merges) -> ByteLevelBPETokenizer:
@@ -53,19 +63,17 @@ def trained_tokenizer(vocabulary: Vocabulary, merges: Merges) -> ByteLevelBPETok
     return tokenizer
 
 
-def save_tokenizer(tokenizer: ByteLevelBPETokenizer, vocabulary: Vocabulary, folder: Path) -> None:
+def save_tokenizer(tokenizer: BaseTokenizer, settings: Json, folder: Path) -> None:
+    """`settings` become tokenizer_config.json."""
     try:
         tokenizer.save_model(str(folder))
         tokenizer.save(str(folder / TOKENIZER_FILE))
     except Exception as error:  # the library raises a bare Exception for a failed write
         raise OSError(None, str(error), str(folder)) from None
-    settings = transformers_config(json.loads(tokenizer.to_str()), vocabulary.roles)
-    if vocabulary.model_max_length:
-        settings["model_max_length"] = vocabulary.model_max_length
     write_json(folder / CONFIG_FILE, settings)
 
 
-def transformers_config(config: Json, roles: Mapping[str, str]) -> Json:
+def transformers_config(config: Json, roles: Mapping[str, str], max_length: int | None = None) -> Json:
     """A tokenizer_config.json under which transformers 4 and 5 both use tokenizer.json as it stands.
 
     The GPT-2 classes rebuild the pre-tokenizer, and transformers 4 lacks the class name that 5 would save.
@@ -78,4 +86,5 @@ def transformers_config(config: Json, roles: Mapping[str, str]) -> Json:
         "model_input_names": ["input_ids", "attention_mask"],
         **roles,
         "additional_special_tokens": [token for token in special if token not in roles.values()],
+        **({"model_max_length": max_length} if max_length else {}),
     }

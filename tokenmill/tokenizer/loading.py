@@ -20,7 +20,15 @@ from .recognise import Json, steps_of
 logger = logging.getLogger(__name__)
 TOKENIZER_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_HUB_FILES = (TOKENIZER_FILE, CONFIG_FILE, "special_tokens_map.json", "config.json", "vocab.json", "merges.txt")
+_HUB_FILES = (
+    TOKENIZER_FILE,
+    CONFIG_FILE,
+    "special_tokens_map.json",
+    "config.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
 
 
 class BrokenTokenizerError(TokenmillError):
@@ -118,14 +126,16 @@ def encode_by_reference(reference: Tokenizer, documents: Ragged) -> Ragged:
     return Ragged(np.fromiter(chain.from_iterable(rows), np.uint32, offsets[-1]), offsets)
 
 
-def load_tokenizer(name: str | None, output_dir: Path, cache_dir: str | None = None) -> LoadedTokenizer:
-    """Open `name`, or with none the tokenizer in `output_dir`."""
+def load_tokenizer(
+    name: str | None, output_dir: Path, cache_dir: str | None = None, flag: str = "--tokenizer_name"
+) -> LoadedTokenizer:
+    """Open `name`, or with none the tokenizer in `output_dir`. Messages speak of it as `flag`."""
     path = Path(name).expanduser() if name else output_dir
     if path.is_file():
         beside = path.parent if path.name == TOKENIZER_FILE else None
         return LoadedTokenizer(str((beside or path).absolute()), beside, path.read_bytes())
     if name and not path.exists() and _HUB_ID.fullmatch(name) and not name.endswith(".json"):
-        path = _download(name, cache_dir)
+        path = _download(name, cache_dir, flag)
     else:
         name = str(path.absolute())
     if (path / TOKENIZER_FILE).is_file():
@@ -133,12 +143,12 @@ def load_tokenizer(name: str | None, output_dir: Path, cache_dir: str | None = N
     if (path / "training.json").exists() or not any((path / file).is_file() for file in (CONFIG_FILE, "config.json")):
         raise TokenmillError(
             f"There is no {TOKENIZER_FILE} in {path}. Train a tokenizer into that folder first, "
-            "or pass --tokenizer_name with a folder, a tokenizer.json or a Hub id."
+            f"or pass {flag} with a folder, a tokenizer.json or a Hub id."
         )
     return LoadedTokenizer(name, path, _convert(name, cache_dir))
 
 
-def _download(repository: str, cache_dir: str | None) -> Path:
+def _download(repository: str, cache_dir: str | None, flag: str) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     folder = None
@@ -150,11 +160,11 @@ def _download(repository: str, cache_dir: str | None) -> Path:
             if folder is None and not is_absent:
                 cause = "is gated" if isinstance(error, errors.GatedRepoError) else "could not be fetched from the Hub"
                 raise TokenmillError(
-                    f"--tokenizer_name {repository} is no local path, and {cause} ({type(error).__name__}). "
+                    f"{flag} {repository} is no local path, and {cause} ({type(error).__name__}). "
                     "Check the name and the network; for a private or gated model, run `hf auth login`."
                 ) from None
     if folder is None:
-        raise TokenmillError(f"The Hub repository {repository} holds no tokenizer. Check --tokenizer_name.")
+        raise TokenmillError(f"The Hub repository {repository} holds no tokenizer. Check {flag}.")
     return folder
 
 
@@ -172,5 +182,5 @@ def _convert(name: str, cache_dir: str | None) -> bytes:
             "Pass a tokenizer that has that file."
         ) from None
     if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
-        raise BrokenTokenizerError(f"{name} has no {TOKENIZER_FILE} and no vocabulary. Check --tokenizer_name.")
+        raise BrokenTokenizerError(f"{name} has no {TOKENIZER_FILE} and no vocabulary. Check the name.")
     return str(backend.to_str()).encode()

@@ -11,7 +11,7 @@ from ..kernels.added import NONE, PLAIN_TEXT, AddedToken, Trie, cut_out_tokens, 
 from ..kernels.chars import BLANK
 from ..kernels.encode import WordEncoder
 from ..kernels.ragged import Array, Ragged, offsets_of
-from ..kernels.ranks import NO_TOKEN, new_model
+from ..kernels.ranks import NO_TOKEN, Model, new_model
 from ..kernels.split import split_words
 from .alphabet import SYMBOLS, to_bytes
 from .recognise import Json, Pipeline
@@ -51,35 +51,57 @@ def pre_tokenize(texts: Ragged, pipeline: Pipeline) -> tuple[Ragged, Array]:
     return split_words(texts, pipeline.splitter)
 
 
+def word_model(model: Json) -> tuple[Model, tuple[Ragged, Array] | None]:
+    """What a `WordEncoder` needs of a BPE model: its merges, and the words that skip them."""
+    vocab = model["vocab"]
+    ids = [vocab[token] for left, right in model["merges"] for token in (left, right, left + right)]
+    byte_ids = np.array([vocab.get(symbol, NO_TOKEN) for symbol in SYMBOLS])
+    merges = new_model(byte_ids, np.array(ids, np.int64).reshape(-1, 3))
+    if not model["ignore_merges"]:
+        return merges, None
+    spelled = {text: token_id for token, token_id in vocab.items() if (text := to_bytes(token))}
+    return merges, (Ragged.from_bytes(list(spelled)), np.array(list(spelled.values())))
+
+
 class NativeEncoder:
     """Encodes batches of documents. Threads may share it: each gets a cache of its own."""
 
     def __init__(self, config: Json, pipeline: Pipeline, *, parse_special_tokens: bool) -> None:
-        self._pipeline = pipeline
-        vocab, merges = config["model"]["vocab"], config["model"]["merges"]
-        rows = np.array([(vocab[left], vocab[right], vocab[left + right]) for left, right in merges], np.int64)
-        self._model = new_model(np.array([vocab.get(symbol, NO_TOKEN) for symbol in SYMBOLS]), rows.reshape(-1, 3))
-        self._dtype = id_dtype(max([*vocab.values(), *(token["id"] for token in config["added_tokens"])]) + 1)
-        self._whole_words = None
-        if config["model"]["ignore_merges"]:
-            spelled = {text: token_id for token, token_id in vocab.items() if (text := to_bytes(token))}
-            self._whole_words = Ragged.from_bytes(list(spelled)), np.array(list(spelled.values()))
-        self._raw_tokens, self._normalized_tokens = (
-            self._trie(config["added_tokens"], normalized, parse_special_tokens) for normalized in (False, True)
-        )
+        self._cutter = Cutter(pipeline, config["added_tokens"], parse_special_tokens=parse_special_tokens)
+        self._model, self._whole_words = word_model(config["model"])
+        ids = [*config["model"]["vocab"].values(), *(token["id"] for token in config["added_tokens"])]
+        self._dtype = id_dtype(max(ids) + 1)
         self._local = threading.local()
 
     def encode(self, documents: Ragged) -> Ragged:
-        return _encode_around(self._raw_tokens, documents, self._normalize_and_encode)
+        return _encode_around(self._cutter.raw_tokens, documents, self._normalize_and_encode)
 
     def _normalize_and_encode(self, texts: Ragged) -> Ragged:
-        return _encode_around(self._normalized_tokens, normalize(texts, self._pipeline.normal_form), self._encode_words)
+        normalized = normalize(texts, self._cutter.pipeline.normal_form)
+        return _encode_around(self._cutter.normalized_tokens, normalized, self._encode_words)
 
     def _encode_words(self, texts: Ragged) -> Ragged:
         if not hasattr(self._local, "encoder"):
             self._local.encoder = WordEncoder(self._model, self._dtype, self._whole_words)
         encoder: WordEncoder = self._local.encoder
-        return encoder.encode(*pre_tokenize(texts, self._pipeline))
+        return encoder.encode(*pre_tokenize(texts, self._cutter.pipeline))
+
+
+class Cutter:
+    """All that comes before the BPE model."""
+
+    def __init__(self, pipeline: Pipeline, added_tokens: list[Json], *, parse_special_tokens: bool = False) -> None:
+        self.pipeline = pipeline
+        self.raw_tokens, self.normalized_tokens = (
+            self._trie(added_tokens, normalized, parse_special_tokens) for normalized in (False, True)
+        )
+
+    def words(self, documents: Ragged) -> Ragged:
+        """The words that reach the model, which added tokens do not."""
+        texts = cut_out_tokens(documents, self.raw_tokens)[0] if self.raw_tokens else documents
+        texts = normalize(texts, self.pipeline.normal_form)
+        texts = cut_out_tokens(texts, self.normalized_tokens)[0] if self.normalized_tokens else texts
+        return pre_tokenize(texts, self.pipeline)[0]
 
     def _trie(self, added_tokens: list[Json], normalized: bool, parse_special_tokens: bool) -> Trie | None:
         """The added tokens that are looked for before normalization, or those looked for after it."""
@@ -88,7 +110,7 @@ class NativeEncoder:
         if all(token_id == PLAIN_TEXT for token_id in ids):
             return None
         texts = Ragged.from_bytes([token["content"].encode() for token in chosen])
-        texts = normalize(texts, self._pipeline.normal_form if normalized else None)
+        texts = normalize(texts, self.pipeline.normal_form if normalized else None)
         return new_trie(
             [
                 AddedToken(text, token_id, token["lstrip"], token["rstrip"])

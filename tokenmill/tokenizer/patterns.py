@@ -22,3 +22,11 @@ def cl100k_pattern(digits: str = r"\p{N}{1,3}") -> str:
 def o200k_pattern(digits: str = r"\p{N}{1,3}") -> str:
     words = f"{_PREFIX}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_PREFIX}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
     return rf"{words}|{digits}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+
+
+# For superwords: pieces that run to the end of the line, and break at digits.
+GPT2_PHRASE_PATTERN = r" ?\p{N}+|[\r\n]*[^\p{N}\r\n]+(?:(?<! )|(?!\p{N}))|[\r\n]+"
+
+
+def cl100k_phrase_pattern(digits: str = r"\p{N}{1,3}") -> str:
+    return rf"{digits}|[^\p{{N}}\r\n]+[\r\n]*|[\r\n]+"

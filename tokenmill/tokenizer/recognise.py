@@ -10,10 +10,17 @@ from typing import Any, NamedTuple
 from tokenizers import normalizers
 
 from ..errors import TokenmillError
-from ..kernels.patterns import CL100K, GPT2, O200K, Splitter
+from ..kernels.patterns import CL100K, CL100K_PHRASES, GPT2, GPT2_PHRASES, O200K, Splitter
 from ..kernels.ranks import MAX_IDS, MAX_MERGES
 from .alphabet import NEVER_IN_UTF8, SYMBOLS
-from .patterns import DIGIT_GROUPS, GPT2_PATTERN, cl100k_pattern, o200k_pattern
+from .patterns import (
+    DIGIT_GROUPS,
+    GPT2_PATTERN,
+    GPT2_PHRASE_PATTERN,
+    cl100k_pattern,
+    cl100k_phrase_pattern,
+    o200k_pattern,
+)
 
 logger = logging.getLogger(__name__)
 Json = dict[str, Any]
@@ -42,9 +49,9 @@ _ADDED_TOKEN = {
     "single_word": (False,),
     **dict.fromkeys(("lstrip", "rstrip", "normalized", "special"), BOOL),
 }
-_SCANNERS = {GPT2_PATTERN: Splitter(GPT2)} | {
+_SCANNERS = {GPT2_PATTERN: Splitter(GPT2), GPT2_PHRASE_PATTERN: Splitter(GPT2_PHRASES)} | {
     pattern(digits): Splitter(family, longest)
-    for family, pattern in ((CL100K, cl100k_pattern), (O200K, o200k_pattern))
+    for family, pattern in ((CL100K, cl100k_pattern), (O200K, o200k_pattern), (CL100K_PHRASES, cl100k_phrase_pattern))
     for digits, longest in DIGIT_GROUPS.items()
 }
 

@@ -27,7 +27,9 @@ def train_by_reference(
             for feed, tally in zip(feeds, tallies, strict=True):
                 for unit in feed.units:
                     before = tally.bytes
-                    yield from (documents.to_strings() for documents in feed.read(unit, tally, progress.advance))
+                    yield from (
+                        documents.to_strings() for documents in feed.selection.read(unit, tally, progress.advance)
+                    )
                     progress.settle(unit, tally.bytes - before)
         if sum(tally.trained_bytes for tally in tallies) > MAX_SAFE_BYTES:
             logger.warning(

@@ -1,38 +1,37 @@
 """`train_tokenizer`, from the arguments to the published folder."""
 
-import json
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from ..arguments.data import names_held_out, resolve_sources
+from ..arguments.data import resolve_sources
 from ..arguments.scripts import TrainArguments, output_folder
 from ..arguments.vocabulary import Vocabulary, resolve_vocabulary
 from ..corpus.plan import MAX_UNIT_BYTES, SourcePlan, plan_corpus, require_inputs_unchanged
-from ..errors import TokenmillError
-from ..executors.cores import usable_cores
-from ..storage.files import fingerprint, sha256_of
-from ..storage.output import Manifest, Output, claim
-from ..storage.stages import TRAINING
-from ..storage.work import WorkFolder
-from ..tokenizer.building import TOKENIZER_FILES, Merges, save_tokenizer, trained_tokenizer, untrained_tokenizer
-from ..tokenizer.recognise import Pipeline, choose_engine
-from .documents import Feed, TrainingTally
-from .native import count_words, merge_words, spell_words
-from .reference import train_by_reference
-from .sampling import sample, sample_unit_bytes
+from ..executors.base import Executor
+from ..executors.launching import run_job
+from ..publishing.hub import Destination
+from ..publishing.tiktoken import TIKTOKEN_FILES, export_tiktoken, tiktoken_pattern
+from ..storage.files import fingerprint, sha256_of, write_json
+from ..storage.output import Manifest, claim
+from ..storage.stages import SWEEP_FOLDER, TRAINING
+from ..tokenizer.building import (
+    TOKENIZER_FILES,
+    save_tokenizer,
+    trained_tokenizer,
+    transformers_config,
+    untrained_config,
+)
+from .census import text_identity
+from .extending import Base
+from .learning import Learned, Learner
+from .sampling import sample_unit_bytes
 
 logger = logging.getLogger(__name__)
 # Left out of training.json, so that it is the same however and wherever the run was made.
 _NO_EFFECT = {
-    "output_dir",
-    "tokenizer_name",
-    "tokens_dir",
-    "engine",
-    "num_workers",
-    "show_progress",
-    "overwrite_output_dir",
+    *("output_dir", "tokenizer_name", "tokens_dir", "overwrite_output_dir", "show_progress"),
+    *("engine", "num_workers", "executor", "ray_address", "push_to_hub", "hub_model_id", "hub_private_repo"),
 }
 
 
@@ -43,134 +42,107 @@ class TrainResult:
     num_documents: int
     num_bytes: int
     engine: str
-    up_to_date: bool  # the folder already held this tokenizer, so nothing was done
+    up_to_date: bool  # the folder already held this tokenizer, so no training was done
+    hub_url: str | None = None  # with push_to_hub
 
 
 def train_tokenizer(arguments: TrainArguments) -> TrainResult:
     """Train a byte-level BPE tokenizer into `arguments.output_dir`. Bad input raises `TokenmillError`."""
-    vocabulary, folder = resolve_vocabulary(arguments), output_folder(arguments)
-    pipeline = choose_engine(json.loads(untrained_tokenizer(vocabulary).to_str()), arguments.engine)
-    with claim(folder, TRAINING) as output:
-        budget, overwrite = arguments.max_train_bytes, arguments.overwrite_output_dir
-        unit_bytes = sample_unit_bytes(budget, len(resolve_sources(arguments))) if budget else MAX_UNIT_BYTES
-        plans = plan_corpus(arguments, with_validation=False, max_unit_bytes=unit_bytes)
-        text_key = _text_key(plans, arguments)
-        key = fingerprint([TRAINING.format_version, text_key, asdict(vocabulary)])
-        manifest = earlier = output.current(key, overwrite=overwrite, may_be_edited=True)
-        if manifest is None:
-            output.refuse_to_replace(TOKENIZER_FILES, overwrite=overwrite)
-            manifest = {"format_version": TRAINING.format_version, "fingerprint": key}
-            manifest |= _train(plans, arguments, vocabulary, pipeline, output, text_key)
-            require_inputs_unchanged(plans)
-            output.publish(manifest)
-    return TrainResult(
-        output_dir=folder,
-        vocab_size=manifest["vocab_size"],
-        num_documents=sum(source["documents"] for source in manifest["sources"].values()),
-        num_bytes=sum(source["bytes"] for source in manifest["sources"].values()),
-        engine=manifest["engine"],
-        up_to_date=earlier is not None,
-    )
+    return run_job(arguments, TrainResult, lambda executor: _Job(arguments).run(executor))
 
 
-def _text_key(plans: list[SourcePlan], arguments: TrainArguments) -> str:
-    """Covers all that decides which text is trained on."""
-    sources = [
-        [
-            plan.train.identity,
-            plan.reading,
-            plan.source.weight,
-            plan.source.max_document_chars,
-            names_held_out(plan.source),
-        ]
-        for plan in plans
-    ]
-    split = [arguments.val_fraction, arguments.split_seed] if arguments.val_fraction else None
-    return fingerprint([sources, split, arguments.max_train_bytes and [arguments.max_train_bytes, arguments.seed]])
+class _Job:
+    """Creating one finds every fault that can be found before any text is read."""
 
+    def __init__(self, arguments: TrainArguments) -> None:
+        self.arguments, self.folder = arguments, output_folder(arguments)
+        self.vocabulary = resolve_vocabulary(arguments)
+        self.sweep = sorted(set(arguments.sweep_vocab_sizes or ()))
+        smaller = [size for size in self.sweep if size < self.vocabulary.vocab_size]
+        vocabularies = [self.vocabulary, *(resolve_vocabulary(arguments, size) for size in smaller)]
+        self.base = Base(arguments, vocabularies) if arguments.extend_tokenizer else None
+        self.learner = Learner(arguments, vocabularies, self.base)
+        if arguments.export_tiktoken:
+            tiktoken_pattern(self.base.tokenizer.config if self.base else untrained_config(self.vocabulary))
+        self.destination = Destination(arguments) if arguments.push_to_hub else None
 
-def _train(
-    plans: list[SourcePlan],
-    arguments: TrainArguments,
-    vocabulary: Vocabulary,
-    pipeline: Pipeline | None,
-    output: Output,
-    text_key: str,
-) -> Manifest:
-    workers, shown = arguments.num_workers or usable_cores(), arguments.show_progress
-    feeds = [Feed(plan, arguments, plan.train.units) for plan in plans]
-    if arguments.max_train_bytes:
-        feeds = sample(feeds, arguments, workers)
-    if pipeline is None:
-        merges, tallies = train_by_reference(feeds, vocabulary, show_progress=shown)
-        sources = _describe_sources(feeds, tallies)
-    else:
-        work = WorkFolder(output.work, [text_key, pipeline, [[unit.size for unit in feed.units] for feed in feeds]])
-        counted, tallies = count_words(feeds, pipeline, work, workers, show_progress=shown)
-        sources = _describe_sources(feeds, tallies)
-        words = spell_words(counted, vocabulary)
-        del counted  # merging is when memory peaks
-        merges = merge_words(words, vocabulary, show_progress=shown)
-    tokenizer = trained_tokenizer(vocabulary, merges)
-    _warn_about(merges, tokenizer.get_vocab_size(), vocabulary)
-    save_tokenizer(tokenizer, vocabulary, output.staging)
-    return {
-        "vocab_size": tokenizer.get_vocab_size(),
-        "engine": "tokenizers" if pipeline is None else "native",
-        "sources": sources,
-        "arguments": {name: value for name, value in asdict(arguments).items() if name not in _NO_EFFECT},
-        "vocabulary": asdict(vocabulary),
-        "files": {name: sha256_of(output.staging / name) for name in TOKENIZER_FILES},
-    }
+    def run(self, executor: Executor) -> TrainResult:
+        given, overwrite = self.arguments, self.arguments.overwrite_output_dir
+        with claim(self.folder, TRAINING) as output:
+            budget = given.max_train_bytes
+            unit_bytes = sample_unit_bytes(budget, len(resolve_sources(given))) if budget else MAX_UNIT_BYTES
+            plans = plan_corpus(given, with_validation=False, max_unit_bytes=unit_bytes)
+            key = self._fingerprint(plans, self.vocabulary, self.sweep)
+            manifest = earlier = output.current(key, overwrite=overwrite, may_be_edited=True)
+            if manifest is None:
+                output.refuse_to_replace(self._first_names(), overwrite=overwrite)
+                manifest = self._write_all(plans, self.learner.learn(plans, executor, output), output.staging)
+                output.refuse_to_replace(manifest["files"], overwrite=overwrite)
+                require_inputs_unchanged(plans)
+                output.publish(manifest)
+            hub_url = self.destination.upload(self.folder, manifest) if self.destination else None
+        return TrainResult(
+            output_dir=self.folder,
+            vocab_size=manifest["vocab_size"],
+            num_documents=sum(source["documents"] for source in manifest["sources"].values()),
+            num_bytes=sum(source["bytes"] for source in manifest["sources"].values()),
+            engine=manifest["engine"],
+            up_to_date=earlier is not None,
+            hub_url=hub_url,
+        )
 
+    def _first_names(self) -> list[str]:
+        """The files that are known before the run."""
+        names = [*TOKENIZER_FILES, *(TIKTOKEN_FILES if self.arguments.export_tiktoken else ())]
+        return names + [f"{SWEEP_FOLDER}/{size}/{name}" for size in self.sweep for name in names]
 
-def _describe_sources(feeds: list[Feed], tallies: list[TrainingTally]) -> dict[str, Any]:
-    """Each source's figures for training.json, with a warning for whatever its owner would not expect."""
-    total = sum(tally.trained_bytes for tally in tallies)
-    sources = {}
-    for feed, tally in zip(feeds, tallies, strict=True):
-        plan, share = feed.plan, tally.trained_bytes / max(total, 1)
-        plan.require_documents(tally)
-        sources[plan.source.name] = {
-            "documents": tally.trained_documents,
-            "bytes": tally.trained_bytes,
-            "share": share,
-            "budget_bytes": feed.budget,
-            "held_out_documents": tally.held_out,
-            "shortened_documents": tally.shortened,
-            **plan.describe(tally),
-            "inputs": plan.train.marks,
-            "val_fraction": 0 if names_held_out(plan.source) else feed.arguments.val_fraction or 0,
-        }
-        if (
-            feed.budget
-            and (plan.source.weight or not tally.trained_bytes)
-            and (feed.is_short or not tally.trained_bytes)
-        ):
+    def _fingerprint(self, plans: list[SourcePlan], vocabulary: Vocabulary, sweep: list[int]) -> str:
+        given = self.arguments
+        sources = [[p.source.name, p.source.weight, p.train.identity, text_identity(p, given)] for p in plans]
+        sampling = [given.max_train_bytes, given.seed] if given.max_train_bytes or given.superword_fraction else None
+        extras = [sweep, given.export_tiktoken, self.base and self.base.identity]
+        return fingerprint([TRAINING.format_version, sources, sampling, asdict(vocabulary), extras])
+
+    def _write_all(self, plans: list[SourcePlan], learned: Learned, staging: Path) -> Manifest:
+        for size in self.sweep:
+            folder = staging / SWEEP_FOLDER / str(size)
+            folder.mkdir(parents=True)
+            alone = replace(self.arguments, vocab_size=size, sweep_vocab_sizes=None)
+            write_json(folder / TRAINING.manifest, self._write(plans, alone, learned, folder))
+        manifest = self._write(plans, self.arguments, learned, staging)
+        if manifest["vocab_size"] < self.vocabulary.vocab_size:
             logger.warning(
-                "%s ran short: it gave %s of its %s bytes, so its share is %.1f%%, not %.1f%%.",
-                *(plan.source.name, f"{tally.trained_bytes:,}", f"{feed.budget:,}", 100 * share),
-                100 * feed.budget / (feed.arguments.max_train_bytes or 1),
+                "The corpus cannot fill the vocabulary: it has %d tokens, not the %d of --vocab_size. "
+                "Add text, or lower --min_frequency.",
+                *(manifest["vocab_size"], self.vocabulary.vocab_size),
             )
-    if not total:
-        raise TokenmillError(
-            "No text is left to train on: every document is held out or larger than the budget. "
-            "Lower --val_fraction, raise --max_train_bytes or pass --max_document_chars."
-        )
-    if not any(tally.batches_with_newline for tally in tallies):
-        logger.warning(
-            "No training document holds a newline, so the tokenizer learns no merges with one. "
-            "For plain text, --sample_by paragraph or --sample_by document keeps them."
-        )
-    return sources
+        if any(left.startswith("#version") for left, _ in learned.merges[self.vocabulary.vocab_size]):
+            logger.warning("A merge starts with '#version', which readers of merges.txt skip. Load tokenizer.json.")
+        return manifest
 
-
-def _warn_about(merges: Merges, size: int, vocabulary: Vocabulary) -> None:
-    if size < vocabulary.vocab_size:
-        logger.warning(
-            "The corpus cannot fill the vocabulary: it has %d tokens, not the %d of --vocab_size. "
-            "Add text, or lower --min_frequency.",
-            *(size, vocabulary.vocab_size),
-        )
-    if any(left.startswith("#version") for left, _ in merges):
-        logger.warning("A merge starts with '#version', which readers of merges.txt skip. Load tokenizer.json instead.")
+    def _write(self, plans: list[SourcePlan], given: TrainArguments, learned: Learned, folder: Path) -> Manifest:
+        """Write one tokenizer's files. Returns its training.json."""
+        vocabulary = resolve_vocabulary(given)
+        merges = learned.merges[vocabulary.vocab_size]
+        if self.base:
+            self.base.save_extended(merges, vocabulary, folder)
+            size = self.base.tokenizer.vocab_size + len(merges)
+        else:
+            settings = transformers_config(untrained_config(vocabulary), vocabulary.roles, vocabulary.model_max_length)
+            save_tokenizer(trained_tokenizer(vocabulary, merges), settings, folder)
+            size = len(vocabulary.special_tokens) + 256 + len(merges)
+        if given.export_tiktoken:
+            export_tiktoken(folder)
+        files = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+        base = self.base and {"vocab_size": self.base.tokenizer.vocab_size, "sha256": self.base.tokenizer.sha256}
+        return {
+            "format_version": TRAINING.format_version,
+            "fingerprint": self._fingerprint(plans, vocabulary, sorted(set(given.sweep_vocab_sizes or ()))),
+            "vocab_size": size,
+            "engine": learned.engine,
+            "base": base,
+            "sources": learned.sources,
+            "arguments": {name: value for name, value in asdict(given).items() if name not in _NO_EFFECT},
+            "vocabulary": asdict(vocabulary),
+            "files": {name: sha256_of(folder / name) for name in files},
+        }

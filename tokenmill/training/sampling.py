@@ -5,17 +5,15 @@ lot, so that even a single archive is sampled from end to end. Counting then rea
 """
 
 import contextlib
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..arguments.scripts import TrainArguments
 from ..corpus.split import seeded_order
 from ..corpus.units import Unit
-from ..executors.threads import Advance, map_units
-from ..kernels.ragged import Array
+from ..executors.base import Advance, Executor, Task
 from ..progress import Progress
-from .documents import LOTS, Feed, TrainingTally
+from .documents import LOTS, Feed, Selection, TrainingTally
 
 UNITS_PER_SAMPLE = 256  # where a file can be read from the middle, the sample comes from this many places
 MIN_SAMPLE_UNIT_BYTES = 1 << 14
@@ -26,20 +24,33 @@ def sample_unit_bytes(budget: int, sources: int) -> int:
     return max(budget // (UNITS_PER_SAMPLE * sources), MIN_SAMPLE_UNIT_BYTES)
 
 
-def sample(feeds: list[Feed], arguments: TrainArguments, workers: int) -> list[Feed]:
-    assert arguments.max_train_bytes
-    with Progress("Sampling", shown=arguments.show_progress) as progress:
-        surveys = [_Survey(feed, workers, progress) for feed in feeds]
+def sample(feeds: list[Feed], budget: int, executor: Executor, *, show_progress: bool) -> list[Feed]:
+    with Progress("Sampling", shown=show_progress) as progress:
+        surveys = [_Survey(feed, executor, progress) for feed in feeds]
         weights = [survey.feed.plan.source.weight or survey.estimate_bytes() for survey in surveys]
         total = sum(weights) or 1
-        budgets = [int(arguments.max_train_bytes * (weight / total)) for weight in weights]
-        return [survey.choose(budget) for survey, budget in zip(surveys, budgets, strict=True)]
+        shares = [int(budget * (weight / total)) for weight in weights]
+        return [survey.choose(share) for survey, share in zip(surveys, shares, strict=True)]
+
+
+@dataclass(frozen=True)
+class MeasureUnit(Task):
+    selection: Selection
+
+    def __call__(self, unit: Unit, advance: Advance) -> tuple[list[int], list[int]]:
+        """The lots that the unit's documents drew, and the bytes under each."""
+        bytes_by_lot, seen = np.zeros(LOTS, np.int64), 0
+        for documents, lengths in self.selection.candidates(unit, TrainingTally(), advance):
+            np.add.at(bytes_by_lot, self.selection.draw_lots(unit, seen, len(documents)), lengths)
+            seen += len(documents)
+        drawn = np.flatnonzero(bytes_by_lot)
+        return drawn.tolist(), bytes_by_lot[drawn].tolist()
 
 
 class _Survey:
-    def __init__(self, feed: Feed, workers: int, progress: Progress) -> None:
-        self.feed, self._workers, self._progress = feed, workers, progress
-        self._order = [feed.units[i] for i in seeded_order(feed.arguments.seed, len(feed.units))]
+    def __init__(self, feed: Feed, executor: Executor, progress: Progress) -> None:
+        self.feed, self._executor, self._progress = feed, executor, progress
+        self._order = [feed.units[i] for i in seeded_order(feed.selection.seed, len(feed.units))]
         self._surveyed: list[Unit] = []
         self._bytes_by_lot = np.zeros(LOTS, np.int64)
         self._bytes = 0
@@ -58,21 +69,17 @@ class _Survey:
                 lots[lot] = True
                 room -= self._bytes_by_lot[lot]
         units = sorted(self._surveyed, key=lambda unit: unit.number)
-        return replace(self.feed, units=units, lots=lots, budget=budget, is_short=self._bytes < budget)
+        selection = replace(self.feed.selection, lots=np.packbits(lots).tobytes())
+        return replace(self.feed, units=units, selection=selection, budget=budget, is_short=self._bytes < budget)
 
     def _survey(self, wanted: int) -> None:
-        results = map_units(self._measure, self._order[len(self._surveyed) :], self._workers, self._progress, lead=1)
+        task, rest = MeasureUnit(self.feed.selection), self._order[len(self._surveyed) :]
+        results = self._executor.map(task, rest, self._progress, lead=1)
         with contextlib.closing(results):
             while self._bytes < wanted or len(self._surveyed) < MIN_SURVEYED_UNITS:
                 if (result := next(results, None)) is None:
                     return
-                self._surveyed.append(result[0])
-                self._bytes_by_lot += result[1]
-                self._bytes += int(result[1].sum())
-
-    def _measure(self, unit: Unit, advance: Advance) -> Array:
-        bytes_by_lot, seen = np.zeros(LOTS, np.int64), 0
-        for documents, lengths in self.feed.candidates(unit, TrainingTally(), advance):
-            np.add.at(bytes_by_lot, self.feed.draw_lots(unit, seen, len(documents)), lengths)
-            seen += len(documents)
-        return bytes_by_lot
+                unit, (lots, sizes) = result
+                self._surveyed.append(unit)
+                self._bytes_by_lot[lots] += np.array(sizes, np.int64)
+                self._bytes += sum(sizes)

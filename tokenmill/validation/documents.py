@@ -10,7 +10,8 @@ from ..corpus.plan import SourcePlan
 from ..corpus.records import Tally
 from ..corpus.split import hash_documents, held_out, seeded_order
 from ..corpus.units import Unit, read_unit
-from ..executors.threads import Advance, map_units
+from ..executors.base import Advance
+from ..executors.threads import map_units
 from ..progress import Progress
 
 MAX_EVAL_BYTES = 1 << 20  # of one document: the reference needs over a hundred bytes of memory for each

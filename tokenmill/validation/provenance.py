@@ -9,7 +9,8 @@ from ..corpus.plan import SourcePlan
 from ..corpus.records import Tally
 from ..corpus.split import hash_documents
 from ..corpus.units import Unit, read_unit
-from ..executors.threads import Advance, map_units
+from ..executors.base import Advance
+from ..executors.threads import map_units
 from ..formats.reading import SPLITS, TokenFolder
 from ..kernels.ragged import Array, Ragged
 from ..progress import Progress

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+from ..storage.stages import SWEEP_FOLDER
 from ..tokenizer.alphabet import BYTE_OF, SYMBOLS
 from ..tokenizer.loading import CONFIG_FILE, LoadedTokenizer
 from ..tokenizer.recognise import missing_bytes, steps_of
@@ -30,7 +31,8 @@ def _byte_coverage(tokenizer: LoadedTokenizer) -> str:
     listing = " ".join(f"0x{byte:02X}" for byte in missing[:16])
     verify(not missing, f"{covered} of 256 bytes have a token; text loses the bytes {listing}")
     # Some published vocabularies leave out bytes that no text can hold. One of ours that does is damaged.
-    verify(covered == 256 or not tokenizer.read_settings("training.json"), f"{covered} of 256 bytes have a token")
+    training = tokenizer.read_settings("training.json")
+    verify(covered == 256 or not training or training.get("base"), f"{covered} of 256 bytes have a token")
     return "all 256 bytes have a token" if covered == 256 else f"{covered} of 256; the others never occur in UTF-8"
 
 
@@ -67,7 +69,8 @@ def _files_agree(tokenizer: LoadedTokenizer) -> str:
     present = [name for name in ("vocab.json", "merges.txt", CONFIG_FILE) if folder and (folder / name).is_file()]
     if training := tokenizer.read_settings("training.json"):
         for name in training.get("files", ()):
-            verify(name in (*present, "tokenizer.json"), f"{name} is missing")
+            if not name.startswith(f"{SWEEP_FOLDER}/"):  # a tokenizer is whole without its sweep
+                verify(folder and (folder / name).is_file(), f"{name} is missing")
         recorded = training.get("vocab_size")
         verify(
             recorded == tokenizer.vocab_size,
@@ -76,7 +79,7 @@ def _files_agree(tokenizer: LoadedTokenizer) -> str:
         trained_with = training.get("vocabulary", {}).get("normalizer")
         normalizers = [step["type"].lower() for step in steps_of(tokenizer.config["normalizer"])]
         verify(
-            normalizers == [trained_with] * bool(trained_with),
+            training.get("base") or normalizers == [trained_with] * bool(trained_with),
             "training.json and tokenizer.json differ in the normalizer",
         )
         present.append("training.json")

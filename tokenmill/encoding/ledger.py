@@ -1,19 +1,15 @@
-"""Deal the parts' documents into the two splits, within each source's quota, and write them."""
+"""Deal the parts' documents into the two splits, within each source's quota. Only their rows are read."""
 
-import contextlib
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from ..arguments.data import names_held_out
-from ..formats.writing import SplitWriter
 from ..kernels.ragged import Array
 from .budgets import Quota, is_validation
-from .delimiters import Delimiters
 from .parts import Part, PartTally
-from .shuffle import Shuffler
+from .stretches import Stretch
 
 
 @dataclass
@@ -38,7 +34,23 @@ class Ledger:
     val_surplus: Amount = field(default_factory=Amount)  # held out, but past val_tokens
     tallies: list[PartTally] = field(default_factory=list)
 
-    def deal(self, part: Part, rows: Array, tokens: Array, fraction: float) -> dict[str, Array]:
+    def deal(self, part: Part, fraction: float, delimiters: int) -> dict[str, Stretch]:
+        """The part's documents for each split that gets any."""
+        self.tallies.append(part.tally)
+        by_hash, first = not names_held_out(part.unit.source), 0
+        empty = Stretch(part.ids_path, part.rows_path, part.dtype, 0, 0, 0, fraction=fraction * by_hash)
+        stretches = {"train": empty, "val": replace(empty, is_held_out=by_hash)}
+        for rows in part.rows():
+            ids = rows["tokens"].astype(np.int64)
+            for split, chosen in self._choose(part, rows, ids + delimiters, fraction).items():
+                if len(taken := np.flatnonzero(chosen)):  # a split that is full stays full, so these have no gap
+                    so_far = stretches[split]
+                    totals = {"documents": so_far.documents + len(taken), "ids": so_far.ids + int(ids[taken].sum())}
+                    stretches[split] = replace(so_far, stop=first + int(taken[-1]) + 1, **totals)  # type: ignore[arg-type]
+            first += len(rows)
+        return {split: stretch for split, stretch in stretches.items() if stretch.documents}
+
+    def _choose(self, part: Part, rows: Array, tokens: Array, fraction: float) -> dict[str, Array]:
         """Which of the next documents go to each split."""
         in_val = is_validation(part, rows, fraction)
         train_open = self.train.tokens + _before_each(tokens * ~in_val) < self.quota.train
@@ -59,33 +71,6 @@ class Ledger:
 
 def _before_each(tokens: Array) -> Array:
     return np.cumsum(tokens) - tokens
-
-
-def assemble(
-    parts: Iterable[Part],
-    ledgers: dict[str, Ledger],
-    writers: dict[str, SplitWriter],
-    shufflers: dict[str, Shuffler],
-    *,
-    fraction: float,
-    delimiters: Delimiters,
-    dtype: np.dtype[Any],
-) -> dict[str, Any]:
-    """Returns `splits` for meta.json. A split goes through its shuffler if it has one."""
-    with contextlib.ExitStack() as stack:
-        for writer in writers.values():
-            stack.enter_context(writer)
-        for part in parts:
-            ledger = ledgers[part.unit.source.name]
-            ledger.tallies.append(part.tally)
-            for rows, documents in part.documents():
-                for split, chosen in ledger.deal(part, rows, documents.lengths + delimiters.count, fraction).items():
-                    if chosen.any():
-                        shufflers.get(split, writers[split]).write(delimiters.wrap(documents, chosen, dtype))
-        for split, shuffler in shufflers.items():
-            for documents in shuffler.shuffled():
-                writers[split].write(documents)
-        return {split: writer.finish() for split, writer in writers.items()}
 
 
 def count_shared_documents(parts: list[Part]) -> int:

@@ -1,0 +1,92 @@
+"""Run items as Ray tasks. Ray places them, keeps its worker processes, and retries the item of one that is lost."""
+
+import logging
+import os
+from collections.abc import Callable, Generator, Iterable
+from pathlib import Path
+from typing import Any
+
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+
+import ray
+
+from ..errors import TokenmillError
+from ..progress import Progress
+from .base import Advance, Executor, Item, Result, in_order
+from .cores import usable_cores
+from .wire import Dispatcher, Reply, forwarding_log, run_item, write_item
+
+RETRIES = 3
+OBJECT_STORE_BYTES = 1 << 27  # of a Ray that we start: only short messages pass through it
+
+
+def tokenmill_item(description: str, item: str) -> Reply:
+    os.environ.setdefault("RAYON_NUM_THREADS", "1")
+    with forwarding_log():
+        return run_item(description, item, f"node {ray.get_runtime_context().get_node_id()[:8]}")
+
+
+class RayCluster(Executor):
+    def __init__(self, address: str | None, workers: int | None) -> None:
+        self._address, self._wanted_workers = address, workers
+        self._dispatcher: Dispatcher | None = None
+        self._is_ours = False
+
+    def begin(self, shared_folder: Path, input_bytes: int) -> None:
+        self._dispatcher = Dispatcher(shared_folder)
+        if not ray.is_initialized():
+            self._is_ours = True
+            self._connect()
+        self.workers = self._wanted_workers or max(int(ray.cluster_resources().get("CPU", 1)), 1)
+        self._remote = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy="SPREAD")(tokenmill_item)
+
+    def _connect(self) -> None:
+        options: dict[str, Any] = {"address": self._address}
+        if self._address is None:
+            cores = self._wanted_workers or usable_cores()
+            options = {"address": "local", "num_cpus": cores, "object_store_memory": OBJECT_STORE_BYTES}
+            options["include_dashboard"] = False
+        try:
+            ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
+        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            what = f"join the Ray cluster at --ray_address {self._address}" if self._address else "start Ray"
+            raise TokenmillError(f"Could not {what} ({_last_line(error)}). Check `ray status`.") from None
+
+    def map(
+        self, task: Callable[[Item, Advance], Result], items: Iterable[Item], progress: Progress, *, lead: int = 4
+    ) -> Generator[tuple[Item, Result], None, None]:
+        assert self._dispatcher
+        dispatcher, description = self._dispatcher, ray.put(self._dispatcher.describe(task))
+
+        def start(item: Item) -> Any:
+            return self._remote.remote(description, write_item(item))
+
+        def finish(item: Item, handle: Any) -> Result:
+            try:
+                reply = ray.get(handle)
+            except ray.exceptions.RayError as error:
+                raise TokenmillError(
+                    f"Ray could not run a work unit ({_last_line(error)}). Check that every node is up, has memory to "
+                    "spare and has tokenmill installed; then run the same command to resume."
+                ) from None
+            progress.advance(reply["bytes"])
+            progress.settle(item, reply["bytes"])
+            return dispatcher.result(task, reply)
+
+        def abandon(handles: list[Any]) -> None:
+            for handle in handles:
+                ray.cancel(handle)
+            if handles:
+                ray.wait(handles, num_returns=len(handles))
+
+        return in_order(items, lead * self.workers, start, finish, abandon)
+
+    def close(self) -> None:
+        if self._dispatcher:
+            self._dispatcher.log_shares()
+        if self._is_ours:
+            ray.shutdown()
+
+
+def _last_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[-1][:300].rstrip(".")

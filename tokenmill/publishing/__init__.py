@@ -1,0 +1,1 @@
+"""A trained tokenizer for others to use: on the Hub, and in tiktoken."""

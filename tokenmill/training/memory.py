@@ -1,0 +1,37 @@
+"""What merging will need, said before it starts. Memory follows the distinct words, not the corpus."""
+
+import logging
+
+from ..errors import TokenmillError
+from ..executors.cores import usable_memory
+
+logger = logging.getLogger(__name__)
+# Merging holds a cell and a position for each byte, and spare positions. docs/performance.md has measurements.
+BYTES_PER_WORD, BYTES_PER_WORD_BYTE = 30, 14
+LEAST_SHARE = 0.6  # of the estimate: cells and first positions, which no run can do without
+REMEDY = "Train on a sample with --max_train_bytes, or cap each document with --max_document_chars."
+
+
+def needed_bytes(words: int, word_bytes: int) -> int:
+    return BYTES_PER_WORD * words + BYTES_PER_WORD_BYTE * word_bytes
+
+
+def require_memory(words: int, word_bytes: int) -> None:
+    """Stop where merging cannot fit, which is kinder than being killed for it."""
+    needed, usable = needed_bytes(words, word_bytes), usable_memory()
+    if LEAST_SHARE * needed > usable:
+        raise TokenmillError(
+            f"The corpus has {words:,} distinct words or more. Merging them needs about {needed / 1e9:,.2f} GB "
+            f"of memory, and there is {usable / 1e9:,.2f} GB. {REMEDY}"
+        )
+
+
+def announce_memory(words: int, word_bytes: int) -> None:
+    require_memory(words, word_bytes)
+    needed = needed_bytes(words, word_bytes)
+    each = needed // max(words, 1)
+    logger.info("%s distinct words. Merging needs about %.2f GB, %d bytes for each.", f"{words:,}", needed / 1e9, each)
+    if needed > 0.8 * usable_memory():
+        logger.warning(
+            "That is near the %.2f GB that there is. If the run is killed: %s", usable_memory() / 1e9, REMEDY
+        )

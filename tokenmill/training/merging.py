@@ -1,0 +1,80 @@
+"""Word counts into merges: from the bytes up, or on top of merges that exist."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from tqdm import tqdm
+
+from ..arguments.vocabulary import Vocabulary
+from ..kernels.count import WordCounts
+from ..kernels.encode import WordEncoder
+from ..kernels.merge import BYTE_TOKENS, learn_merges
+from ..kernels.pair_index import Words, lay_out
+from ..kernels.ragged import Ragged
+from ..tokenizer.alphabet import BYTE_OF, SYMBOLS
+from ..tokenizer.building import Merges
+from ..tokenizer.native import word_model
+from ..tokenizer.recognise import Json
+
+NO_LIMIT = 1 << 62
+BATCH_BYTES = 1 << 22
+
+
+def _bar(total: int, shown: bool) -> tqdm:
+    return tqdm(desc="Merging", total=total, unit=" merges", disable=not shown, mininterval=0.5)
+
+
+def spell_words(counted: WordCounts, vocabulary: Vocabulary) -> Words:
+    # Special tokens only shift every id by the same amount, so the kernels leave them out.
+    wanted = vocabulary.word_vocab_size - len(vocabulary.special_tokens)
+    return lay_out(counted, np.argsort(list(BYTE_OF.values())), min(wanted, BYTE_TOKENS + len(counted.words.values)))
+
+
+def merge_words(words: Words, min_count: int, vocabulary: Vocabulary, *, show_progress: bool) -> Merges:
+    with _bar(len(words.token_bytes) - BYTE_TOKENS, show_progress) as bar:
+        pairs = learn_merges(words, min_count, vocabulary.max_token_length or NO_LIMIT, bar.update)
+    tokens, merges = list(BYTE_OF), []
+    for left, right in pairs.tolist():
+        merges.append((tokens[left], tokens[right]))
+        tokens.append(tokens[left] + tokens[right])
+    return merges
+
+
+def continue_merges(
+    counted: WordCounts,
+    min_count: int,
+    model: Json,
+    added_tokens: Iterable[str],
+    vocabulary: Vocabulary,
+    *,
+    show_progress: bool,
+) -> Merges:
+    """The merges that bring a BPE model, whose vocab holds every id in use, up to the vocabulary's size.
+
+    Words are first cut as that model cuts them, so each new token is what its own bytes encode to. A pair is
+    passed over if its text has an id already, as a special token or as one that no merge makes.
+    """
+    tokens = {token_id: token for token, token_id in model["vocab"].items()}
+    taken = {*model["vocab"], *("".join(SYMBOLS[byte] for byte in token.encode()) for token in added_tokens)}
+    first_id, longest = max(tokens) + 1, vocabulary.max_token_length or NO_LIMIT
+
+    def approve(left: int, right: int, new: int) -> bool:
+        tokens[new] = tokens[left] + tokens[right]
+        return tokens[new] not in taken and len(tokens[new]) <= longest
+
+    spelled = _encode(counted, model)
+    size = min(vocabulary.vocab_size, first_id + len(spelled.words.values))
+    words = lay_out(spelled, np.arange(first_id), size)
+    del spelled
+    with _bar(size - first_id, show_progress) as bar:
+        pairs = learn_merges(words, min_count, NO_LIMIT, bar.update, first_id=first_id, approve=approve)
+    return [(tokens[left], tokens[right]) for left, right in pairs.tolist()]
+
+
+def _encode(counted: WordCounts, model: Json) -> WordCounts:
+    """The same words as ids, without those that are one token already."""
+    merges, whole_words = word_model(model)
+    encoder = WordEncoder(merges, np.dtype(np.uint32), whole_words, slot_bits=16)
+    batches = [encoder.encode(batch, np.arange(len(batch) + 1)) for batch in counted.words.batches(BATCH_BYTES)]
+    ids = Ragged.join(batches)
+    return WordCounts(ids.take(ids.lengths > 1), counted.counts[ids.lengths > 1])
