@@ -1,5 +1,6 @@
 """Just enough of the Hub's HTTP interface, on loopback, for the real clients."""
 
+import base64
 import hashlib
 import json
 import re
@@ -9,13 +10,14 @@ from urllib.parse import unquote, urlsplit
 
 
 class Hub(ThreadingHTTPServer):
-    """`repos` is {name: {revision: {path: bytes}}}."""
+    """`repos` is {name: {revision: {path: bytes}}}, of datasets. `models` is {name: {path: bytes}}, and takes uploads."""
 
     daemon_threads = True
 
     def __init__(self, repos=(), gated=()):
         super().__init__(("127.0.0.1", 0), Handler)
         self.repos, self.gated, self.downloads = dict(repos), gated, set()
+        self.models, self.private, self.refuses_commits = {}, set(), False
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -42,10 +44,10 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def do_GET(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         route = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", urlsplit(self.path).path)
         if not route:
-            return self.reply(404)
+            return self.serve_models(urlsplit(self.path).path, body)
         name, verb, revision, path = (unquote(part or "") for part in route.groups())
         if name in self.server.gated:
             return self.reply(401, X_Error_Code="GatedRepo")
@@ -64,6 +66,42 @@ class Handler(BaseHTTPRequestHandler):
         )
 
     do_HEAD = do_POST = do_GET  # noqa: N815
+
+    def serve_models(self, path, body):
+        role, models = self.headers.get("Authorization", "").removeprefix("Bearer "), self.server.models
+        if role not in ("read", "write"):
+            return self.reply(401)
+        if path == "/api/whoami-v2":
+            return self.reply(200, {"name": "me", "orgs": [{"name": "team"}], "auth": {"accessToken": {"role": role}}})
+        if path == "/api/validate-yaml":
+            return self.reply(200, {})
+        if path == "/api/repos/create":
+            request = json.loads(body)
+            name = f"{request['organization']}/{request['name']}"
+            if name not in models and (request.get("private") or request.get("visibility") == "private"):
+                self.server.private.add(name)
+            models.setdefault(name, {})
+            return self.reply(200, {"url": f"{self.server.url}/{name}"})
+        route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/main/?(.*))?", path)
+        if not route or route[1] not in models:
+            return self.reply(404, X_Error_Code="RepoNotFound")
+        name, verb, file = route.groups()
+        if verb == "resolve":
+            return self.send_file(models[name], file)
+        if verb == "preupload":
+            modes = [
+                {"path": each["path"], "uploadMode": "regular", "shouldIgnore": False}
+                for each in json.loads(body)["files"]
+            ]
+            return self.reply(200, {"files": modes})
+        if verb == "commit":
+            if self.server.refuses_commits:
+                return self.reply(403)
+            added = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            models[name] |= {each["path"]: base64.b64decode(each["content"]) for each in added}
+            commit = commit_of(models[name])
+            return self.reply(200, {"commitUrl": f"{self.server.url}/{name}/commit/{commit}", "commitOid": commit})
+        return self.reply(200, {"id": name, "private": name in self.server.private, "sha": commit_of(models[name])})
 
     def send_file(self, files, path):
         if path not in files:

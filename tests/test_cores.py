@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tokenmill.executors.cores import usable_cores
+from tokenmill.executors.cores import usable_cores, usable_memory
 
 
 @pytest.mark.parametrize(
@@ -21,3 +21,14 @@ def test_affinity_and_container_quotas(tmp_path, monkeypatch, membership, files,
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert usable_cores(tmp_path, tmp_path / "membership") == expected
+
+
+@pytest.mark.parametrize(
+    ("membership", "name"), [("0::/job", "job/memory.max"), ("4:memory:/", "memory/memory.limit_in_bytes")]
+)
+def test_a_container_s_memory_limit(tmp_path, membership, name):
+    (tmp_path / "membership").write_text(membership)
+    assert usable_memory(tmp_path, tmp_path / "membership") > 10**8
+    (tmp_path / name).parent.mkdir()
+    (tmp_path / name).write_text("5000000\n")
+    assert usable_memory(tmp_path, tmp_path / "membership") == 5_000_000

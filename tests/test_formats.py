@@ -8,9 +8,12 @@ from helpers import ROOT, decoded, edit_json, encode, encoded, failed_checks, id
 
 import tokenmill
 from tokenmill import TokenmillError
+from tokenmill.encoding.stretches import ROW, Stretch, cut_into
 from tokenmill.formats import FORMATS
 from tokenmill.formats.bare import Shard
 from tokenmill.formats.datatrove import in_metric
+from tokenmill.formats.writing import write_shard
+from tokenmill.kernels.ragged import Ragged
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -97,13 +100,28 @@ def test_offsets_past_2_to_the_31(tmp_path, name):
     assert train.document(5).tolist() == train[-3:].tolist() == [7, 8, 9]
 
 
-def test_the_writer_counts_past_2_to_the_32(tmp_path):
-    from tokenmill.formats.writing import _ShardWriter
+def test_shards_are_planned_past_2_to_the_32(tmp_path):
+    rows = np.zeros(5, ROW)
+    rows["tokens"] = 2**31 + 1
+    rows.tofile(tmp_path / "rows")
+    whole = Stretch(tmp_path / "ids", tmp_path / "rows", "<u2", stop=5, documents=5, ids=5 * (2**31 + 1))
+    (first,), (second,) = cut_into([whole], 2**32 + 5, delimiters=1)
+    assert (first.tokens(1), second.first_id, second.documents) == (3 * (2**31 + 2), 3 * (2**31 + 1), 2)
 
-    writer = _ShardWriter(tmp_path / "train.bin", FORMATS["bin"], np.dtype("<u2"))
-    writer.num_tokens = 2**32
-    writer.write(np.zeros(3, np.uint16), np.array([3]))
-    assert writer.finish(tmp_path, "")["num_tokens"] == np.fromfile(tmp_path / "train.bin.index", "<u8")[0] == 2**32 + 3
+
+def test_the_writer_counts_past_2_to_the_32(tmp_path):
+    class Huge:
+        """Says that it has 2^32 ids, and writes none."""
+
+        data = b""
+
+        def __len__(self):
+            return 2**32
+
+    batches = [Ragged(np.zeros(3, np.uint16), np.array([0, size])) for size in (2**32, 3)]
+    object.__setattr__(batches[0], "values", Huge())
+    entry = write_shard(FORMATS["bin"], Shard(tmp_path / "a.bin", np.dtype("<u2"), 0, 0), batches, tmp_path, "")
+    assert entry["num_tokens"] == np.fromfile(tmp_path / "a.bin.index", "<u8")[1] == 2**32 + 3
 
 
 def test_megatron_core_reads_our_files(tmp_path, trained, documents, full_python):

@@ -52,6 +52,8 @@ def test_shuffle_mixes_the_whole_corpus_the_same_way_in_any_amount_of_memory(tmp
     assert sum(abs(a - b) == 1 for a, b in itertools.pairwise(places)) < 10
     assert ids_of(encoded(tmp_path / "seed", shuffle=True, seed=1, **options).train) != shuffled
     monkeypatch.setattr("tokenmill.encoding.shuffle.MEMORY_BYTES", 600)
+    monkeypatch.setattr("tokenmill.encoding.shuffle.MAX_BUCKET_BITS", 2)
+    monkeypatch.setattr("tokenmill.encoding.stretches.CHUNK_ROWS", 3)
     encode(tmp_path / "spilled", shuffle=True, **options)
     assert snapshot(tmp_path / "spilled") == snapshot(tmp_path / "True")
 

@@ -1,9 +1,12 @@
 """`train_tokenizer`, from the arguments to the published folder."""
 
+import json
 import logging
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from ..arguments.checks import as_list
 from ..arguments.data import resolve_sources
 from ..arguments.scripts import TrainArguments, output_folder
 from ..arguments.vocabulary import Vocabulary, resolve_vocabulary
@@ -142,7 +145,15 @@ class _Job:
             "engine": learned.engine,
             "base": base,
             "sources": learned.sources,
-            "arguments": {name: value for name, value in asdict(given).items() if name not in _NO_EFFECT},
+            "arguments": _recorded(given),
             "vocabulary": asdict(vocabulary),
             "files": {name: sha256_of(folder / name) for name in files},
         }
+
+
+def _recorded(arguments: TrainArguments) -> dict[str, Any]:
+    """The same whether they came as flags, as JSON or from Python."""
+    values = {name: value for name, value in asdict(arguments).items() if name not in _NO_EFFECT}
+    for name in ("train_file", "validation_file", "data_files", "special_tokens"):
+        values[name] = values[name] and as_list(values[name])
+    return values | ({"sources": json.loads(arguments.sources)} if isinstance(arguments.sources, str) else {})

@@ -1,0 +1,130 @@
+"""Jobs that time a part of tokenmill, or the reference, in a process of their own: `own_jobs JOB ARGUMENT ...`."""
+
+import hashlib
+import json
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .harness import EOS, texts_of
+
+
+def train_reference(size: str, *files: str) -> Any:
+    from tokenizers import ByteLevelBPETokenizer
+
+    tokenizer, texts = ByteLevelBPETokenizer(), texts_of([*map(Path, files)])
+    tokenizer.train_from_iterator(texts, vocab_size=int(size), special_tokens=[EOS], show_progress=False)
+    return json.loads(tokenizer.to_str())["model"]["merges"]
+
+
+def encode_reference(tokenizer: str, *files: str) -> dict[str, Any]:
+    """The digest is that of a token file with EOS, id 0, after each document."""
+    from tokenizers import Tokenizer
+
+    reference, texts = Tokenizer.from_file(tokenizer), list(texts_of([*map(Path, files)]))
+    reference.encode_special_tokens = True
+    seconds, digest = 0.0, hashlib.sha256()
+    for first in range(0, len(texts), 1000):
+        started = time.perf_counter()
+        encodings = reference.encode_batch_fast(texts[first : first + 1000])
+        seconds += time.perf_counter() - started
+        for encoding in encodings:
+            digest.update(np.array([*encoding.ids, 0], "<u2").data)
+    return {"mb_per_second": sum(len(text.encode()) for text in texts) / 1e6 / seconds, "ids": digest.hexdigest()}
+
+
+def kernel(tokenizer: str, threads: str, *files: str) -> dict[str, Any]:
+    """From a list of byte strings to arrays of ids, with an empty cache."""
+    from tokenmill.kernels.ragged import Ragged
+    from tokenmill.tokenizer.loading import load_tokenizer
+    from tokenmill.tokenizer.native import NativeEncoder
+    from tokenmill.tokenizer.recognise import recognise
+
+    config, documents = load_tokenizer(tokenizer, Path()).config, [t.encode() for t in texts_of([*map(Path, files)])]
+    encoder = NativeEncoder(config, recognise(config), parse_special_tokens=False)
+    encoder.encode(Ragged.from_bytes([b"a"]))
+    started = time.perf_counter()
+    ends = np.cumsum(list(map(len, documents)))
+    cuts = [0, *(np.flatnonzero(np.diff(ends >> 20)) + 1), len(documents)]
+    with ThreadPoolExecutor(int(threads)) as pool:
+        batches = list(pool.map(lambda i, j: encoder.encode(Ragged.from_bytes(documents[i:j])), cuts, cuts[1:]))
+    seconds = time.perf_counter() - started
+    digest = hashlib.sha256(np.concatenate([batch.values for batch in batches]).astype(np.uint32).data)
+    return {"mb_per_second": ends[-1] / 1e6 / seconds, "ids": digest.hexdigest()}
+
+
+def read(*files: str) -> float:
+    """MB of text a second, on one core. The second pass is timed, once the kernels are loaded."""
+    import pyarrow
+
+    from tokenmill import EncodeArguments
+    from tokenmill.corpus.plan import plan_corpus
+    from tokenmill.corpus.records import Tally
+    from tokenmill.corpus.units import read_unit
+
+    pyarrow.set_cpu_count(1)
+    (plan,) = plan_corpus(EncodeArguments(train_file=list(files)))
+    for _ in range(2):
+        started = time.perf_counter()
+        size = sum(len(batch.values) for unit in plan.train.units for batch in read_unit(unit, Tally()))
+    return size / 1e6 / (time.perf_counter() - started)
+
+
+def _timed_part(script: str, output: str, options: dict[str, Any], clock: Callable[[], float]) -> float:
+    """Encoding, or training with no merge to learn, once imports are done and kernels loaded."""
+    import tokenmill
+
+    options |= {"output_dir": output, "show_progress": False}
+    for limit in (10, None):
+        shutil.rmtree(output, ignore_errors=True)
+        started = clock()
+        if script == "encode":
+            tokenmill.encode_corpus(tokenmill.EncodeArguments(**options, max_documents=limit))
+        else:
+            tokenmill.train_tokenizer(tokenmill.TrainArguments(**options, max_documents=limit, vocab_size=288))
+    return clock() - started
+
+
+def work(script: str, output: str, options: str, *files: str) -> float:
+    return _timed_part(script, output, json.loads(options) | {"train_file": list(files)}, time.perf_counter)
+
+
+def driver_share(script: str, output: str, options: str, *files: str) -> list[float]:
+    """With worker processes, as on a machine with many cores: the CPU seconds of their parent, and theirs."""
+    import resource
+
+    from tokenmill.executors import local
+
+    local.MAX_THREADS, local.MIN_BYTES_FOR_PROCESSES = 0, 1 << 24
+    settings = json.loads(options) | {"train_file": list(files)}
+    own = _timed_part(script, output, settings, time.process_time)
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return [own, children.ru_utime + children.ru_stime]
+
+
+def documents_read(options: str) -> int:
+    """How many documents a training run takes from its readers."""
+    import tokenmill
+    from tokenmill.training import documents
+
+    read_unit, count = vars(documents)["read_unit"], 0
+
+    def counting(*args: Any) -> Any:
+        nonlocal count
+        for batch in read_unit(*args):
+            count += len(batch)
+            yield batch
+
+    vars(documents)["read_unit"] = counting
+    tokenmill.train_tokenizer(tokenmill.TrainArguments(**json.loads(options), show_progress=False))
+    return count
+
+
+if __name__ == "__main__":
+    print(f"\n{json.dumps(globals()[sys.argv[1]](*sys.argv[2:]))}")

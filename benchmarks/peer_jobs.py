@@ -1,0 +1,96 @@
+"""What a user of each peer would write. It runs in the peers' environment: `peer_jobs.py JOB ARGUMENT ...`.
+
+Each job returns what it made, or a digest of it, for comparing with ours.
+"""
+
+import hashlib
+import json
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+EOS = "<|endoftext|>"
+GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _texts(files: Sequence[str]) -> Iterator[str]:
+    for path in files:
+        with open(path, "rb") as file:
+            yield from (text for line in file if (text := json.loads(line)["text"]).strip())
+
+
+def _learned(tokens: Sequence[bytes]) -> list[str]:
+    return [token.hex() for token in tokens if len(token) > 1 and token != EOS.encode()]
+
+
+def train_gigabpe(size: str, output: str, *plain_text_files: str) -> None:
+    import gigabpe
+
+    gigabpe.train_tokenizer(list(plain_text_files), int(size), output, pretokenizer="bytelevel", special_tokens=[EOS])
+
+
+def train_gigatoken(size: str, *files: str) -> list[str]:
+    import gigatoken
+
+    vocab = gigatoken.train_bpe(gigatoken.JsonlFileSource(list(files)), int(size), [EOS])[0]
+    return _learned([vocab[token_id] for token_id in sorted(vocab)])
+
+
+def train_ffbpe(size: str, *files: str) -> list[str]:
+    import ffbpe
+
+    vocab = ffbpe.train_bpe(_texts(files), vocab_size=int(size), special_tokens=[EOS]).vocab
+    return _learned(sorted(vocab, key=vocab.get))
+
+
+def train_rustbpe(size: str, *files: str) -> list[str]:
+    import rustbpe
+
+    tokenizer = rustbpe.Tokenizer()
+    tokenizer.train_from_iterator(_texts(files), int(size) - 1, pattern=GPT2_PATTERN)
+    return _learned([bytes(token) for token, _ in tokenizer.get_mergeable_ranks()])
+
+
+def encode_gigatoken(tokenizer: str, output: str, *files: str) -> None:
+    """The whole job but for an index, a checksum and a sync. EOS is id 0."""
+    import awkward
+    import gigatoken
+    import numpy as np
+
+    rows = gigatoken.Tokenizer(tokenizer).encode_files(gigatoken.JsonlFileSource(list(files)))
+    ids = awkward.to_numpy(awkward.flatten(rows)).astype(np.uint16)
+    np.insert(ids, np.cumsum(awkward.to_numpy(awkward.num(rows))), 0).tofile(output)
+
+
+def _in_memory(seconds: float, size: int, ids: Any) -> dict[str, Any]:
+    import numpy as np
+
+    return {"mb_per_second": size / 1e6 / seconds, "ids": hashlib.sha256(np.asarray(ids, np.uint32).data).hexdigest()}
+
+
+def kernel_gigatoken(tokenizer: str, threads: str, *files: str) -> dict[str, Any]:
+    import awkward
+    import gigatoken
+
+    documents, encoder = [text.encode() for text in _texts(files)], gigatoken.Tokenizer(tokenizer)
+    encoder.encode_batch([b"a"])
+    started = time.perf_counter()
+    rows = encoder.encode_batch(documents, parallel=threads != "1")
+    return _in_memory(time.perf_counter() - started, sum(map(len, documents)), awkward.to_numpy(awkward.flatten(rows)))
+
+
+def kernel_fastokens(tokenizer: str, threads: str, *files: str) -> dict[str, Any]:
+    import fastokens
+    import numpy as np
+
+    documents, encoder = list(_texts(files)), fastokens.Tokenizer.from_file(tokenizer)
+    encoder.encode_batch_flat(["a"])
+    started = time.perf_counter()
+    ids = encoder.encode_batch_flat(documents)[0]
+    seconds = time.perf_counter() - started
+    return _in_memory(seconds, sum(len(text.encode()) for text in documents), np.frombuffer(ids, np.uint32))
+
+
+if __name__ == "__main__":
+    print(f"\n{json.dumps(globals()[sys.argv[1]](*sys.argv[2:]))}")

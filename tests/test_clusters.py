@@ -1,0 +1,266 @@
+"""Real ranks, Ray nodes and worker processes, on loopback, against a run on threads."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from helpers import (
+    ROOT,
+    SCRIPTS,
+    command_line,
+    encode,
+    make_documents,
+    run,
+    run_ok,
+    snapshot,
+    train,
+    watched,
+    write_jsonl,
+)
+
+from tokenmill import TokenmillError
+from tokenmill.executors import local, wire
+
+LOOPBACK = os.environ | {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """A JSON file that takes every kind of task, and what a local run makes of it."""
+    folder = tmp_path_factory.mktemp("job")
+    write_jsonl(folder / "dataset/train.jsonl", make_documents(1500, seed=1))
+    sources = [
+        {"name": "files", "weight": 3, "train_file": str(write_jsonl(folder / "a.jsonl", make_documents(6000)))},
+        {"name": "dataset", "weight": 1, "dataset_name": str(folder / "dataset"), "cache_dir": str(folder / "cache")},
+    ]
+    shared = {"sources": sources, "val_fraction": 0.1}
+    training, encoding = {"vocab_size": 600, "max_train_bytes": 1_200_000}, {"shuffle": True, "shard_tokens": 200_000}
+    (folder / "args.json").write_text(json.dumps(shared | training | encoding | {"show_progress": False}))
+    train(folder / "local", **shared, **training)
+    encode(folder / "local", **shared, **encoding)
+    return folder / "args.json", snapshot(folder / "local")
+
+
+def script(name, job, output, *flags):
+    return [ROOT / SCRIPTS[name], job[0], "--output_dir", output, *flags]
+
+
+def shares(log):
+    """{"rank 0": 12, ...}"""
+    (line,) = re.findall(r"Work items: (.*)\.", log)
+    return {worker: int(count) for count, worker in re.findall(r"(\d+) on (\w+ \w+)", line)}
+
+
+def torchrun(python):
+    return [
+        python.with_name("torchrun"),
+        "--nproc_per_node",
+        2,
+        "--master_addr",
+        "127.0.0.1",
+        "--master_port",
+        free_port(),
+    ]
+
+
+def accelerate_launch(python):
+    """The command in the docs."""
+    (words,) = re.findall(r"^accelerate (launch .*?) run_", (ROOT / "docs/clusters.md").read_text(), re.MULTILINE)[:1]
+    return [python.with_name("accelerate"), *words.split(), "--main_process_port", free_port()]
+
+
+@pytest.mark.parametrize("launcher", [torchrun, accelerate_launch])
+def test_two_ranks_give_the_local_result(tmp_path, job, full_python, launcher):
+    for name, summary in (("train", "Trained 600"), ("encode", "Encoded")):
+        finished = run_ok([*launcher(full_python), *script(name, job, tmp_path)], env=LOOPBACK)
+        assert shares(finished.stderr).keys() == {"rank 0", "rank 1"}
+        assert finished.stdout.count(summary) == finished.stderr.count("Engine: native") == 1
+    assert snapshot(tmp_path) == job[1]
+
+
+def test_a_killed_local_run_resumes_on_two_ranks(tmp_path, job, full_python):
+    run_ok(command_line("train", job[0], output_dir=tmp_path))
+    killed = watched("encode", tmp_path, 25)
+    assert run([*killed[:5], job[0], *killed[5:]]).returncode == -signal.SIGKILL
+    assert "Resuming" in run_ok([*torchrun(full_python), *script("encode", job, tmp_path)], env=LOOPBACK).stderr
+    assert snapshot(tmp_path) == job[1]
+
+
+def test_a_rank_that_fails_ends_the_job_with_its_message(tmp_path, full_python):
+    good, bad = write_jsonl(tmp_path / "a.jsonl", ["fine"]), tmp_path / "b.jsonl"
+    bad.write_text('{"text": "fine"}\n{"text": 7}\n')
+    sources = json.dumps([{"name": path.stem, "train_file": str(path)} for path in (good, bad)])  # a unit for each rank
+    words = [ROOT / SCRIPTS["train"], "--sources", sources, "--output_dir", tmp_path / "out"]
+    finished = run([*torchrun(full_python), *words], env=LOOPBACK)
+    assert finished.returncode != 0
+    assert finished.stderr.count(f'error: {bad}, line 2: "text" is a number') == 1
+
+
+def start_ranks(python, words, folders):
+    group = LOOPBACK | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return [
+        subprocess.Popen(
+            [python, *map(str, words)],
+            env=group | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            cwd=folder,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank, folder in enumerate(folders)
+    ]
+
+
+def test_ranks_that_do_not_share_the_folder_get_a_clear_error(tmp_path, job, full_python):
+    (tmp_path / "elsewhere").mkdir()
+    words = script("train", job, "/proc/self/cwd/out")  # one path, and another folder for each process
+    main, other = start_ranks(full_python, words, [tmp_path, tmp_path / "elsewhere"])
+    assert "does not see the folder /proc/self/cwd/out" in main.communicate(timeout=300)[1]
+    assert (main.returncode, "error" in other.communicate(timeout=60)[1]) == (2, False)
+
+
+def test_a_rank_outwaits_the_default_time_out_but_not_a_dead_main_rank(tmp_path, full_python):
+    program = """
+import datetime, os, time, torch.distributed as dist
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))
+from tokenmill.executors.ranks import Ranks
+ranks = Ranks(1)
+if ranks.is_main:
+    time.sleep(3)
+    ranks.dismiss({"result": 7})
+    os._exit(0)
+assert ranks.serve() == {"result": 7}
+ranks.serve()
+"""
+    main, other = start_ranks(full_python, ["-c", program], [ROOT, ROOT])
+    assert "TokenmillError: Another rank has stopped" in other.communicate(timeout=300)[1]
+    main.communicate(timeout=60)
+    assert main.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("variables", "options", "message"),
+    [
+        ({"WORLD_SIZE": "2", "RANK": "1"}, {}, r"ranks needs accelerate.*\[distributed\]"),
+        ({"WORLD_SIZE": "2", "RANK": "0"}, {"executor": "ray"}, "Run the script once"),
+        ({}, {"ray_address": "auto"}, r"needs ray.*\[ray\]"),
+        ({}, {"ray_address": "auto", "executor": "local"}, "has no use"),
+    ],
+)
+def test_no_process_does_the_job_alone_by_mistake(tmp_path, corpus, monkeypatch, variables, options, message):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(TokenmillError, match=message):
+        train(tmp_path / "out", train_file=corpus, **options)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.fixture
+def ray_address(full_python):
+    address, folder, nodes = (
+        f"127.0.0.1:{free_port()}",
+        tempfile.mkdtemp(prefix="ray"),
+        [],
+    )  # its sockets need a short path
+    head = ["--head", f"--port={address.partition(':')[2]}", "--include-dashboard=false", f"--temp-dir={folder}"]
+    try:
+        for role in (head, [f"--address={address}"]):
+            size = ["--num-cpus=1", "--object-store-memory=100000000", "--node-ip-address=127.0.0.1"]
+            command = [full_python.with_name("ray"), "start", *role, *size, "--disable-usage-stats", "--block"]
+            environment = LOOPBACK | {"PYTHONUNBUFFERED": "1"}
+            nodes.append(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, start_new_session=True))
+            assert any(b"Ray runtime started" in line for line in nodes[-1].stdout)
+        yield address
+    finally:
+        for node in nodes:
+            os.killpg(node.pid, signal.SIGKILL)
+            node.wait()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def test_two_ray_nodes_give_the_local_result(tmp_path, job, full_python, ray_address):
+    for name in ("train", "encode"):
+        finished = run_ok([full_python, *script(name, job, tmp_path, "--ray_address", ray_address)], env=LOOPBACK)
+        assert len(shares(finished.stderr)) == 2
+    assert snapshot(tmp_path) == job[1]
+
+
+def descendants(pid):
+    with contextlib.suppress(OSError):
+        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+            for child in map(int, listing.read_text().split()):
+                yield child
+                yield from descendants(child)
+
+
+def kill_a_busy_worker(process):
+    while process.poll() is None:
+        for pid in descendants(process.pid):
+            with contextlib.suppress(OSError):
+                if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"ray::tokenmill_item"):
+                    os.kill(pid, signal.SIGKILL)
+                    return True
+        time.sleep(0.01)
+    return False
+
+
+def test_a_local_ray_makes_up_for_a_killed_worker(tmp_path, job, full_python):
+    for name in ("train", "encode"):
+        command = [full_python, *script(name, job, tmp_path, "--executor", "ray", "--num_workers", "2")]
+        with subprocess.Popen(command, env=LOOPBACK) as process:
+            assert kill_a_busy_worker(process)
+        assert process.returncode == 0
+    assert snapshot(tmp_path) == job[1]
+
+
+@pytest.fixture
+def processes(monkeypatch):
+    """As on a machine with many cores and much text. Gives the workers that answered."""
+    monkeypatch.setattr(local, "MAX_THREADS", 1)
+    monkeypatch.setattr(local, "MIN_BYTES_FOR_PROCESSES", 0)
+    workers, result = set(), wire.Dispatcher.result
+    monkeypatch.setattr(wire.Dispatcher, "result", lambda *args: workers.add(args[2]["worker"]) or result(*args))
+    return workers
+
+
+def test_processes_give_the_result_of_threads(tmp_path, job, processes):
+    options = json.loads(job[0].read_text())
+    shared = {"sources": options["sources"], "val_fraction": 0.1, "num_workers": 2}
+    train(tmp_path, **shared, vocab_size=600, max_train_bytes=1_200_000)
+    encode(tmp_path, **shared, shuffle=True, shard_tokens=200_000)
+    assert (snapshot(tmp_path), len(processes)) == (job[1], 4)
+    assert not any(Path("/proc", worker.split()[1]).exists() for worker in processes)
+
+
+def test_a_process_s_errors_and_log_reach_the_driver(tmp_path, trained, processes, caplog):
+    (tmp_path / "a.csv").write_text("A title\n\nid,text\n1,fine\n2,not,fine\n")
+    caplog.set_level("INFO")
+    with pytest.raises(TokenmillError, match=r"a\.csv, line 5: 3 cell"):
+        encode(tmp_path / "out", train_file=tmp_path / "a.csv", tokenizer_name=trained, num_workers=2)
+    assert ("skipped 1 line(s) above the header" in caplog.text, len(processes)) == (True, 1)
+
+
+@pytest.mark.parametrize("name", ["subprocess:Popen", "tokenmill.executors.local:Local"])
+def test_a_worker_builds_nothing_but_tasks(tmp_path, name):
+    description = json.loads(wire.Dispatcher(tmp_path).describe({}))
+    reply = wire.run_item(json.dumps([*description[:3], name, {}]), "null", "worker")
+    assert "is not a task" in reply["error"][1]
