@@ -11,8 +11,8 @@ demo: .venv/.installed data/demo
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-# With these environments in place, `make test` skips nothing.
-test-all: .envs/full/.installed .envs/transformers4/.installed
+# With these environments in place, and Chromium on PATH, `make test` skips nothing.
+test-all: .envs/full/.installed .envs/transformers4/.installed .envs/space/.installed
 	$(MAKE) test
 
 lint: .venv/.installed-dev
@@ -40,6 +40,12 @@ lint: .venv/.installed-dev
 .envs/transformers4/.installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q 'transformers==4.57.*'
+	touch $@
+
+.envs/space/.installed: pyproject.toml tools/make_space.py
+	$(PYTHON) -m venv --clear $(@D)
+	$(PYTHON) tools/make_space.py $(@D)/space
+	$(@D)/bin/pip install -q -r $(@D)/space/requirements.txt
 	touch $@
 
 data/demo: | .venv/.installed

@@ -45,7 +45,7 @@ class Bench:
     def run(self, words: Sequence[object], reads: Sequence[Path] = (), **environment: str) -> Run:
         """Its inputs are in the page cache when it starts, and no earlier run's output is still being written."""
         os.sync()
-        for path in reads:
+        for path in (file for top in reads for file in (top, *top.rglob("*")) if file.is_file()):
             with path.open("rb") as file:
                 while file.read(1 << 24):
                     pass
@@ -67,13 +67,13 @@ class Bench:
         options |= {"output_dir": self.folder / name, "show_progress": False}
         options |= {} if "sources" in options else {"train_file": list(files)}
         flags = [word for key, value in options.items() for word in (f"--{key}", *_as_list(value))]
-        return self.run([sys.executable, "-m", "tokenmill", script, *flags], [p for p in files if p.is_file()])
+        return self.run([sys.executable, "-m", "tokenmill", script, *flags], files)
 
     def train(self, files: Sequence[Path], name: str = "trained", **options: Any) -> Run:
         return self.ours("train", files, name, **dict[str, Any](VOCABULARY | options))
 
     def encode(self, files: Sequence[Path], name: str = "encoded", **options: Any) -> Run:
-        options = {"tokenizer_name": self.tokenizer, "val_fraction": 0} | options
+        options = dict[str, Any](tokenizer_name=self.tokenizer, val_fraction=0) | options
         return self.ours("encode", files, name, **options)
 
     def job(self, name: str, *words: object, files: Sequence[Path], peer: bool = False, **environment: str) -> Run:

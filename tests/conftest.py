@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -38,10 +39,14 @@ def small_units(monkeypatch):
     monkeypatch.setattr("tokenmill.corpus.records.BATCH_BYTES", 257)
 
 
+def missing(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
 def environment(name):
     python = ROOT / ".envs" / name / Path(sys.executable).parent.name / Path(sys.executable).name
     if not python.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs .envs/{name}; run `make test-all`")
+        missing(f".envs/{name}; run `make test-all`")
     return python
 
 
@@ -54,3 +59,20 @@ def full_python():
 @pytest.fixture(scope="session")
 def transformers4_python():
     return environment("transformers4")
+
+
+@pytest.fixture(scope="session")
+def space_python():
+    """Has what a Space's requirements.txt lists, and no tokenmill."""
+    return environment("space")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
+        missing("Chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 
 class Hub(ThreadingHTTPServer):
-    """`repos` is {name: {revision: {path: bytes}}}, of datasets. `models` is {name: {path: bytes}}, and takes uploads."""
+    """`repos` is {name: {revision: {path: bytes}}}, of datasets. Uploads go to `models`, {name: {path: bytes}}."""
 
     daemon_threads = True
 

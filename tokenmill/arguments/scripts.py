@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from ..errors import TokenmillError
-from .checks import check_types, option, require, require_range
+from .checks import Texts, check_types, option, require, require_range
 from .data import DataArguments, resolve_sources
 from .vocabulary import VocabularyArguments, check_vocabulary
 
@@ -128,6 +128,7 @@ class EncodeArguments(RunArguments):
 class ValidateArguments(RunArguments):
     """Validation"""
 
+    compare_with: Texts = option(None, "Other tokenizers to measure on the same documents: folders or Hub ids.")
     max_eval_documents: int = option(1000, "Check and measure at most this many held-out documents of each source.")
 
     def __post_init__(self) -> None:

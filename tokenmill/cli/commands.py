@@ -58,7 +58,7 @@ def _validate(arguments: ValidateArguments, started: float) -> int:
         _say("Nothing to do: every file is as it was, so the report is already up to date.")
     failed = [check.name for check in result.checks if not check.passed]
     verdict = f"FAILED: {', '.join(failed)}" if failed else f"All {len(result.checks)} checks passed"
-    _say(f"{verdict}. The report is in {result.report_path}.")
+    _say(f"{verdict}. The report is in {result.report_path.with_suffix('.html')} and .json.")
     return CHECK_FAILED if failed else DONE
 
 

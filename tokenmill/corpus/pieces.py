@@ -51,7 +51,8 @@ class FilePiece(Struct, frozen=True, tag=True):
         return self.file.is_seekable and (self.file.kind != "parquet" or self.end is not None)
 
     def read(self, source: Source) -> Iterator[Record]:
-        require_unchanged(self.file.stamp)
+        if self.size > _SEARCH_BYTES:  # for a small file, one look after the reading is prompt enough
+            require_unchanged(self.file.stamp)
         yield from self._read(source)
         require_unchanged(self.file.stamp)
 

@@ -35,9 +35,9 @@ class RecordTooLargeError(Exception):
 
 
 @contextlib.contextmanager
-def open_bytes(path: str, compression: str | None) -> Iterator[IO[bytes]]:
+def open_bytes(path: str, compression: str | None, buffering: int = -1) -> Iterator[IO[bytes]]:
     try:
-        with _OPENERS[compression](path) if compression else open(path, "rb") as file:
+        with _OPENERS[compression](path) if compression else open(path, "rb", buffering) as file:
             yield file
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         if isinstance(error, OSError) and (error.errno or not compression):
@@ -46,7 +46,7 @@ def open_bytes(path: str, compression: str | None) -> Iterator[IO[bytes]]:
 
 
 def read_chunks(path: str, compression: str | None, start: int = 0, end: int | None = None) -> Iterator[bytes]:
-    with open_bytes(path, compression) as file:
+    with open_bytes(path, compression, buffering=0) as file:
         if start:
             file.seek(start)
         left = sys.maxsize if end is None else end - start

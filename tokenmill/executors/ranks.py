@@ -20,6 +20,7 @@ from ..errors import TokenmillError
 from ..progress import Progress
 from .base import Advance, Executor, Item, Result
 from .cores import usable_cores
+from .launching import launched_rank
 from .threads import Threads
 from .wire import Dispatcher, Reply, run_item, write_item
 
@@ -30,9 +31,11 @@ PATIENCE = timedelta(days=365)
 
 class Ranks(Executor):
     def __init__(self, threads: int | None) -> None:
-        self._state = PartialState(cpu=True) if not dist.is_initialized() else PartialState()
+        self._state = PartialState(cpu=True)  # or the state that the caller's program has already set up
         self.is_main: bool = self._state.is_main_process
         self._ranks: int = self._state.num_processes
+        if self._ranks == 1 and launched_rank() is not None:
+            raise TokenmillError("accelerate sees one process where the launcher started several. Start with torchrun.")
         self._group = dist.new_group(backend="gloo", timeout=PATIENCE) if self._ranks > 1 else None
         self._threads = Threads(threads or max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1))
         self.workers = self._ranks * self._threads.workers

@@ -5,7 +5,7 @@ Words lie side by side in `Chains`, each a linked list of tokens between two EDG
     " cats" as [" c", "at", "s"]:   EDGE  " c"  .  "at"  .  "s"  EDGE
 
 A short word finds its next merge by a vector minimum over its keys. One merge must wait for the one before,
-so many words take turns, and the processor overlaps their waits. A long word uses a heap.
+so many words take turns, and the processor overlaps their waits. A long word keeps those minima in a tree.
 """
 
 from typing import NamedTuple
@@ -13,15 +13,16 @@ from typing import NamedTuple
 import numpy as np
 
 from .jit import helper, inline
-from .pairs import heap_pop, heap_push
 from .ragged import Array
 from .ranks import EDGE, NO_RANK, NO_TOKEN, RANK_BITS, Model, rank_of
-from .vectors import LANES, ONE, lowest
+from .vectors import LANES, ONE, ZERO, lowest
 
 PLACE_BITS = 32 - RANK_BITS
 PLACE_MASK = np.uint64((1 << PLACE_BITS) - 1)
 SHORT_BYTES = (1 << PLACE_BITS) - 2
 NO_MERGE = NO_RANK << np.uint64(PLACE_BITS)  # a key is this or more if its cell starts no merge
+FAN_OUT = np.uint64(LANES)
+CELL_MASK = np.uint64(0xFFFFFFFF)
 
 
 class Chains(NamedTuple):
@@ -75,28 +76,54 @@ def merge_short_words(model: Model, chains: Chains, firsts: Array, ends: Array) 
         count, unfinished = unfinished, np.uint64(0)
         for i in range(count):
             first, end = firsts[i], ends[i]
-            key, at = lowest(chains.keys, np.int64(first)), np.int64(first) + LANES
-            while at < np.int64(end):
-                key, at = min(key, lowest(chains.keys, at)), at + LANES
+            key = lowest(chains.keys, first, end - first)
             if key < NO_MERGE:
                 _merge_at(model, chains, first, first + (key & PLACE_MASK), key >> PLACE_BITS)
                 firsts[unfinished], ends[unfinished] = first, end
                 unfinished += ONE
 
 
+def new_tree(cells: int) -> Array:
+    """Node n has the least `rank << 32 | cell` of nodes LANES * n and up; a leaf, that of LANES cells."""
+    blocks, first_leaf = cells // LANES + 2, 1
+    while first_leaf < blocks:
+        first_leaf *= LANES
+    return np.empty(first_leaf + blocks + LANES, np.uint64)
+
+
+@inline
+def _set_leaf(chains: Chains, tree: Array, first_leaf: np.uint64, block: np.uint64) -> None:
+    key = lowest(chains.keys, block * FAN_OUT, FAN_OUT)
+    tree[first_leaf + block] = key >> PLACE_BITS << 32 | block * FAN_OUT + (key & PLACE_MASK) % FAN_OUT
+
+
 @helper
-def merge_long_word(model: Model, chains: Chains, heap: Array) -> None:
-    """The word starts at cell 0. Each step takes one entry off the heap and adds at most two."""
-    first, cell, queued = np.uint64(0), 1, 0
-    while chains.ids[cell] != EDGE:
-        if chains.keys[cell] < NO_MERGE:
-            queued = heap_push(heap, queued, np.int64(chains.keys[cell] >> PLACE_BITS), cell)
-        cell += 1
-    while queued:
-        rank, cell = heap[0, 0], heap[0, 1]
-        queued = heap_pop(heap, queued)
-        if np.int64(chains.keys[cell] >> PLACE_BITS) == rank:
-            _merge_at(model, chains, first, np.uint64(cell), np.uint64(rank))
-            for changed in (np.int64(chains.previous[cell]), cell):
-                if chains.keys[changed] < NO_MERGE:
-                    queued = heap_push(heap, queued, np.int64(chains.keys[changed] >> PLACE_BITS), changed)
+def merge_long_word(model: Model, chains: Chains, tree: Array, end: np.uint64) -> None:
+    """The word has the cells from 0 to `end`."""
+    level, size = ONE, end // FAN_OUT
+    while level < size:
+        level *= FAN_OUT
+    first_leaf = level
+    for block in range(size):
+        _set_leaf(chains, tree, first_leaf, block)
+    while level > ONE:
+        for node in range(level + size, level + size + FAN_OUT):
+            tree[node] = ~ZERO
+        level, size = level // FAN_OUT, (size + FAN_OUT - ONE) // FAN_OUT
+        for node in range(level, level + size):
+            tree[node] = lowest(tree, node * FAN_OUT, FAN_OUT)
+    while tree[1] >> 32 < NO_RANK:
+        cell = tree[1] & CELL_MASK
+        before, absorbed = np.uint64(chains.previous[cell]), np.uint64(chains.following[cell])
+        _merge_at(model, chains, ZERO, cell, tree[1] >> 32)
+        left, right = before // FAN_OUT, absorbed // FAN_OUT
+        middle = cell // FAN_OUT
+        for block in (left, middle, right):
+            _set_leaf(chains, tree, first_leaf, block)
+        left, middle, right = left + first_leaf, middle + first_leaf, right + first_leaf
+        while left > ONE:
+            left, middle, right = left // FAN_OUT, middle // FAN_OUT, right // FAN_OUT
+            tree[left] = lowest(tree, left * FAN_OUT, FAN_OUT)
+            if right != left:
+                tree[middle] = lowest(tree, middle * FAN_OUT, FAN_OUT)
+                tree[right] = lowest(tree, right * FAN_OUT, FAN_OUT)

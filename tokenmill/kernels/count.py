@@ -6,7 +6,7 @@ import numpy as np
 
 from .intrinsics import copy, store64
 from .jit import inline, kernel
-from .ragged import Array, Ragged, offsets_of
+from .ragged import Array, Ragged, offsets_of, read_only
 from .vectors import ONE, ZERO
 from .words import (
     ARENA_BYTES,
@@ -78,7 +78,7 @@ class WordCounter:
 
     def _insert(self, words: Ragged, counts: Array) -> None:
         done = 0
-        while (done := _count(self._table, words.values, words.offsets, counts, done)) < len(words):
+        while (done := _count(self._table, words.values, words.offsets, read_only(counts), done)) < len(words):
             self._reserve(1)
             used = self._table.used[ARENA_BYTES]
             if (needed := used + len(words[done])) > len(self._table.arena):

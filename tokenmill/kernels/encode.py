@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .bpe import SHORT_BYTES, Chains, merge_long_word, merge_short_words, new_chains, spell
+from .bpe import SHORT_BYTES, Chains, merge_long_word, merge_short_words, new_chains, new_tree, spell
 from .intrinsics import copy, load64, store64
 from .jit import helper, inline, kernel
 from .ragged import Array, Ragged
@@ -50,11 +50,12 @@ class Cache(NamedTuple):
 
 class LongScratch(NamedTuple):
     chains: Chains
-    heap: Array
+    tree: Array
+    word_bytes: int
 
 
 def _long_scratch(word_bytes: int) -> LongScratch:
-    return LongScratch(new_chains(word_bytes), np.empty((2 * word_bytes, 2), np.int64))
+    return LongScratch(new_chains(word_bytes), new_tree(word_bytes), word_bytes)
 
 
 class WordEncoder:
@@ -86,7 +87,7 @@ class WordEncoder:
             if state[0] == len(words):
                 return Ragged(output[: ends[-1]].view(self._dtype), ends // width)
             if len(words[state[0]]) > SHORT_BYTES:
-                scratch = _long_scratch(2 * len(words[state[0]]))
+                scratch = _long_scratch(int(words.lengths.max()))
             else:
                 cache.table.slots[:] = cache.table.used[:] = cache.pool_used[:] = 0
                 self._add_fixed_words()
@@ -200,13 +201,13 @@ def _encode(
     (word, row, out), id_ends = state, cache.block[ID_ENDS]
     while word < len(bounds) - 1:
         block = bounds[word : word + BLOCK_WORDS + 1]
-        count, new = _find_slots(model, cache, text, block, len(scratch.heap) // 2)
+        count, new = _find_slots(model, cache, text, block, scratch.word_bytes)
         _fill_slots(model, cache, new)
         id_ends[0] = out
         key = _write_cached(cache, np.int64(0), count, output)
         while key < count:
-            spell(model, scratch.chains, ZERO, text[block[key] : block[key + 1]])
-            merge_long_word(model, scratch.chains, scratch.heap)
+            end = spell(model, scratch.chains, ZERO, text[block[key] : block[key + 1]])
+            merge_long_word(model, scratch.chains, scratch.tree, end)
             id_ends[key + 1] = _write_chain(scratch.chains, ZERO, output, np.int64(id_ends[key]), cache.id_bytes)
             key = _write_cached(cache, key + 1, count, output)
         while row < len(ends) and first_words[row] <= word + count:

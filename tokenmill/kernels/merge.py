@@ -73,6 +73,8 @@ def learn_merges(
     )
     min_count, spare_pairs = max(min_count, 1), 4 * max_tokens
     tokens = first_id
+    if tokens >= max_tokens:
+        return merges[:0]
     index = index_pairs(words, min_count, max_token_bytes, spare_pairs)
     while tokens < max_tokens:
         before, pause_at = tokens, min(tokens + (1 if approve else MERGES_PER_CALL), max_tokens)

@@ -1,4 +1,4 @@
-"""The two structures that both learning and applying merges need: a table of id pairs, and a heap.
+"""The two structures that learning merges needs: a table of id pairs, and a heap.
 
 The table is int64 rows with open addressing: column KEY holds `left << 32 | right` or EMPTY, and the
 other columns are the caller's. The heap is int64 rows of (priority, tie-breaker), smallest first.

@@ -18,7 +18,7 @@ from .ragged import Array
 WINDOW = 64
 LANES = 32  # of `lowest`
 ZERO, ONE = np.uint64(0), np.uint64(1)
-_BYTES, _KEYS = ir.VectorType(I8, WINDOW), ir.VectorType(I32, LANES)
+_BYTES = ir.VectorType(I8, WINDOW)
 _DEFINED_FOR_ZERO = ir.IntType(1)(0)
 
 
@@ -50,14 +50,20 @@ def between(typing: Any, text: Any, at: Any, low: Any, high: Any) -> Any:
 
 
 @intrinsic
-def lowest(typing: Any, keys: Any, at: Any) -> Any:
-    """`min(keys[at : at + LANES])`, for uint32."""
+def lowest(typing: Any, keys: Any, start: Any, count: Any) -> Any:
+    """`min(keys[start : start + count])`, for unsigned keys and a positive multiple of LANES."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = _load(context, builder, keys, args[0], args[1], _KEYS)
-        return builder.zext(_call(builder, f"llvm.vector.reduce.umin.v{LANES}i32", I32, vector), I64)
+        key = ir.IntType(keys.dtype.bitwidth)
+        vector, suffix = ir.VectorType(key, LANES), f"umin.v{LANES}i{key.width}"
+        so_far = cgutils.alloca_once_value(builder, _load(context, builder, keys, args[0], args[1], vector))
+        with cgutils.for_range_slice(builder, I64(LANES), args[2], I64(LANES)) as (offset, _):
+            more = _load(context, builder, keys, args[0], builder.add(args[1], offset), vector)
+            builder.store(_call(builder, f"llvm.{suffix}", vector, builder.load(so_far), more), so_far)
+        least = _call(builder, f"llvm.vector.reduce.{suffix}", key, builder.load(so_far))
+        return least if key == I64 else builder.zext(least, I64)
 
-    return types.uint64(keys, types.int64), emit
+    return types.uint64(keys, types.uint64, types.uint64), emit
 
 
 @intrinsic

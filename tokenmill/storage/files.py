@@ -31,8 +31,11 @@ def quick_digest_of(path: Path) -> str:
 
 
 def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
     """Write, then rename, so that the file is never seen in part."""
-    text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
     partial = path.with_name(f".{path.name}.partial")
     try:
         # A file name that is not UTF-8 holds lone surrogates, which this writes as JSON escapes.

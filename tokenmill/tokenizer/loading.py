@@ -29,6 +29,7 @@ _HUB_FILES = (
     "merges.txt",
     "chat_template.jinja",
 )
+_last_config: dict[str, Json] = {}  # a local task opens the tokenizer that its run has just parsed
 
 
 class BrokenTokenizerError(TokenmillError):
@@ -66,7 +67,11 @@ class LoadedTokenizer:
     @cached_property
     def config(self) -> Json:
         """The reference's own serialization of `reference()`, in which old spellings are brought up to date."""
-        return dict(json.loads(self.reference().to_str()))
+        if (config := _last_config.get(self.sha256)) is None:
+            config = dict(json.loads(self.reference().to_str()))
+            _last_config.clear()
+            _last_config[self.sha256] = config
+        return config
 
     @cached_property
     def vocab(self) -> dict[str, int]:

@@ -4,6 +4,7 @@ A word's group follows from its hash, so groups add up side by side, and their s
 """
 
 import contextlib
+import os
 import tempfile
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -23,7 +24,7 @@ from ..tokenizer.recognise import Json, Pipeline
 from .documents import Feed, Selection, TrainingTally
 from .memory import require_memory
 
-TEXT_BYTES_PER_GROUP, MAX_GROUPS = 1 << 24, 256
+TEXT_BYTES_PER_GROUP, MAX_GROUPS = 1 << 26, 256
 CHECK_MEMORY_EVERY = 1 << 26  # bytes of one unit, which only an archive has so many of
 
 
@@ -49,11 +50,15 @@ def _file_parts(counted: WordCounts, firsts: Array) -> tuple[Array, ...]:
 
 
 def _read_group(file: IO[bytes], group: int, groups: int) -> WordCounts:
-    firsts, places = np.fromfile(file, np.int64, 2 * (groups + 1)).reshape(2, -1).tolist()
+    def read(dtype: type, count: int, skipped_bytes: int) -> Array:
+        file.seek(skipped_bytes, os.SEEK_CUR)
+        return np.frombuffer(file.read(count * np.dtype(dtype).itemsize), dtype)
+
+    firsts, places = read(np.int64, 2 * (groups + 1), 0).reshape(2, -1).tolist()
     start, stop, total = firsts[group], firsts[group + 1], firsts[-1]
-    counts = np.fromfile(file, np.int64, stop - start, offset=8 * start)
-    lengths = np.fromfile(file, np.uint32, stop - start, offset=8 * (total - stop) + 4 * start)
-    text = np.fromfile(file, np.uint8, places[group + 1] - places[group], offset=4 * (total - stop) + places[group])
+    counts = read(np.int64, stop - start, 8 * start)
+    lengths = read(np.uint32, stop - start, 8 * (total - stop) + 4 * start)
+    text = read(np.uint8, places[group + 1] - places[group], 4 * (total - stop) + places[group])
     return WordCounts(Ragged(text, offsets_of(lengths)), counts)
 
 

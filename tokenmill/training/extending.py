@@ -82,7 +82,7 @@ class Base:
         named = base.read_settings("special_tokens_map.json") | stored
         roles = {role: named[role] for role in _ROLES if named.get(role)}
         roles = {role: token["content"] if isinstance(token, dict) else token for role, token in roles.items()}
-        if "tokenizer_class" not in stored and base.read_settings("config.json"):
+        if stored.get("tokenizer_class", base.read_settings("config.json")) not in ("PreTrainedTokenizerFast", {}):
             roles = self._class_roles() | roles
         kept.pop("extra_special_tokens", None)  # transformers 5's name for the additional ones
         return kept | transformers_config(
@@ -90,7 +90,7 @@ class Base:
         )
 
     def _class_roles(self) -> dict[str, str]:
-        """GPT-2 and RoBERTa leave some roles to their transformers class, which the new files do not name."""
+        """Many tokenizers leave some roles to their transformers class, which the new files do not name."""
         from transformers import AutoTokenizer
 
         try:

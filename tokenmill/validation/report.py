@@ -1,13 +1,14 @@
 """The result of a validation, as report.json holds it."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import TokenmillError
 
 FORMAT_VERSION = 1
+_OWN_KEYS = ("format_version", "passed", "checks", "domains", "info", "subject", "fingerprint")
 
 
 class CheckFailedError(Exception):
@@ -55,6 +56,7 @@ class ValidateResult:
     checks: list[Check]
     domains: dict[str, Domain]
     info: dict[str, Any]
+    figures: dict[str, Any] = field(default_factory=dict)  # the rest of report.json: comparisons, audit, advice
     up_to_date: bool = False  # the report already covered these very files, so nothing was checked again
 
     @property
@@ -64,13 +66,14 @@ class ValidateResult:
 
 def to_json(result: ValidateResult, keys: dict[str, str]) -> dict[str, Any]:
     body = {name: value for name, value in asdict(result).items() if name in ("checks", "domains", "info")}
-    return {"format_version": FORMAT_VERSION, "passed": result.passed, **body, **keys}
+    return {"format_version": FORMAT_VERSION, "passed": result.passed, **body, **result.figures, **keys}
 
 
 def from_json(report: dict[str, Any], path: Path) -> ValidateResult | None:
     try:
         checks = [Check(**check) for check in report["checks"]]
         domains = {name: Domain(**domain) for name, domain in report["domains"].items()}
-        return ValidateResult(path, checks, domains, dict(report["info"]), up_to_date=True)
+        figures = {name: value for name, value in report.items() if name not in _OWN_KEYS}
+        return ValidateResult(path, checks, domains, dict(report["info"]), figures, up_to_date=True)
     except (KeyError, TypeError, AttributeError, ValueError):
         return None

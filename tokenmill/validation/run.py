@@ -1,9 +1,10 @@
-"""`validate`, from the arguments to report.json."""
+"""`validate`, from the arguments to report.json and report.html."""
 
 import logging
 from pathlib import Path
 from typing import Any
 
+from ..arguments.checks import as_list
 from ..arguments.scripts import ValidateArguments, output_folder, tokens_folder
 from ..corpus.plan import SourcePlan, plan_corpus
 from ..errors import TokenmillError
@@ -12,9 +13,11 @@ from ..formats import FORMATS
 from ..formats.bare import DamagedFileError
 from ..formats.reading import SPLITS, read_token_folder
 from ..progress import Progress
-from ..storage.files import fingerprint, read_json, sha256_of, write_json
+from ..report.figures import Others, describe_token_files, gather, load_others
+from ..report.page import GENERATOR, render_report
+from ..report.pieces import Speller
+from ..storage.files import fingerprint, read_json, sha256_of, write_json, write_text
 from ..storage.stages import ENCODING, TRAINING
-from ..tokenizer.alphabet import to_bytes
 from ..tokenizer.building import TOKENIZER_FILES
 from ..tokenizer.loading import BrokenTokenizerError, LoadedTokenizer, load_tokenizer
 from .documents import EvalDocuments, choose_documents
@@ -43,6 +46,10 @@ def validate(arguments: ValidateArguments) -> ValidateResult:
 def _validate(arguments: ValidateArguments, path: Path) -> ValidateResult:
     tokenizer = load_tokenizer(arguments.tokenizer_name, output_folder(arguments), arguments.cache_dir)
     folder = _find_token_files(arguments)
+    page = path.with_suffix(".html")
+    if page.exists() and GENERATOR.encode() not in page.read_bytes() and not arguments.overwrite_output_dir:
+        raise TokenmillError(f"tokenmill did not write {page}. Pass --overwrite_output_dir to replace it, or move it.")
+    others = load_others(tokenizer, as_list(arguments.compare_with), arguments.cache_dir)
     plans = plan_corpus(arguments)
     # Every byte of what is validated is read, even to learn that it has not changed.
     tokenizer_sums = _checksums(tokenizer.folder, [*TOKENIZER_FILES, TRAINING.manifest], shown=False)
@@ -50,16 +57,22 @@ def _validate(arguments: ValidateArguments, path: Path) -> ValidateResult:
     token_sums = _checksums(folder, [ENCODING.manifest, *listed], shown=arguments.show_progress)
     inputs = [[plan.train.identity, plan.validation.identity, plan.reading] for plan in plans]
     settings = [arguments.val_fraction, arguments.split_seed, arguments.seed, arguments.max_eval_documents]
-    keys = {"subject": fingerprint([tokenizer.sha256, tokenizer_sums, token_sums])}
-    keys["fingerprint"] = fingerprint([FORMAT_VERSION, keys["subject"], inputs, settings])
-    if earlier := _earlier_report(path, keys, overwrite=arguments.overwrite_output_dir):
-        return earlier
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        result = _check(arguments, tokenizer, plans, folder, token_sums, path)
-    except BrokenTokenizerError as error:
-        result = ValidateResult(path, [Check("tokenizer_loads", False, str(error))], {}, {})
-    write_json(path, to_json(result, keys))
+    compared = [[name, each.sha256] for name, each in others.compared.items()]
+    keys = {
+        "subject": fingerprint([tokenizer.sha256, tokenizer_sums, token_sums, [each.sha256 for each in others.swept]])
+    }
+    keys["fingerprint"] = fingerprint([FORMAT_VERSION, keys["subject"], inputs, settings, compared])
+    result = _earlier_report(path, keys, overwrite=arguments.overwrite_output_dir)
+    if result is None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            result = _check(arguments, tokenizer, others, plans, folder, token_sums, path)
+        except BrokenTokenizerError as error:
+            result = ValidateResult(path, [Check("tokenizer_loads", False, str(error))], {}, {})
+        write_json(path, to_json(result, keys))
+    html = render_report(to_json(result, keys))
+    if not page.exists() or page.read_bytes() != html.encode():
+        write_text(page, html)
     return result
 
 
@@ -100,6 +113,7 @@ def _earlier_report(path: Path, keys: dict[str, str], *, overwrite: bool) -> Val
 def _check(
     arguments: ValidateArguments,
     tokenizer: LoadedTokenizer,
+    others: Others,
     plans: list[SourcePlan],
     folder: Path | None,
     token_sums: Checksums,
@@ -112,12 +126,17 @@ def _check(
     groups: Texts = {"documents": [text for each in chosen.values() for text in each.texts]} if chosen else {}
     groups |= {"edge cases": edge_cases(tokenizer.special_tokens), "random texts": random_texts(arguments.seed)}
     checks = [*round_trip.checks(groups), *check_vocabulary(tokenizer)]
+    speller, corpus = Speller(tokenizer, round_trip.reference), {name: each.texts for name, each in chosen.items()}
+    figures = gather(tokenizer, speller, round_trip.encode, corpus, others, natively=arguments.engine != "tokenizers")
+    figures["token_files"] = None
     if folder:
-        checks += _check_token_files(arguments, folder, token_sums, plans, tokenizer, round_trip, workers)
-    domains = {name: _measure(documents, round_trip) for name, documents in chosen.items()}
-    return ValidateResult(
-        path, checks, domains, _describe(tokenizer, round_trip) | {"token_files_checked": bool(folder)}
-    )
+        found = _check_token_files(arguments, folder, token_sums, plans, tokenizer, round_trip, workers)
+        checks += found
+        if all(check.passed for check in found if check.name != "documents_in_corpus"):
+            figures["token_files"] = describe_token_files(read_token_folder(folder))
+    domains = {name: _measure(each, figures["tokenizers"][0]["sources"][name]) for name, each in chosen.items()}
+    info = _describe(tokenizer, speller) | {"token_files_checked": bool(folder)}
+    return ValidateResult(path, checks, domains, info, figures)
 
 
 def _check_token_files(
@@ -152,21 +171,14 @@ def _check_token_files(
     return checks
 
 
-def _measure(documents: EvalDocuments, round_trip: RoundTrip) -> Domain:
+def _measure(documents: EvalDocuments, figures: dict[str, Any]) -> Domain:
     size = sum(len(text.encode()) for text in documents.texts)
-    words = sum(len(text.split()) for text in documents.texts)
-    tokens = sum(map(len, round_trip.encode(documents.texts)))
-    per_word, per_token = tokens / max(words, 1), size / max(tokens, 1)
-    return Domain(len(documents.texts), size, tokens, per_word, per_token, documents.held_out, documents.detail)
+    return Domain(len(documents.texts), size, **figures, held_out=documents.held_out, held_out_detail=documents.detail)
 
 
-def _describe(tokenizer: LoadedTokenizer, round_trip: RoundTrip) -> dict[str, Any]:
-    def readable(token: str) -> str:
-        spelled = to_bytes(token) if tokenizer.is_byte_level else None
-        return token if spelled is None else spelled.decode(errors="backslashreplace")
-
-    (ids,) = round_trip.encode([EXAMPLE])
-    tokens = [readable(round_trip.reference.id_to_token(token_id) or "") for token_id in ids]
+def _describe(tokenizer: LoadedTokenizer, speller: Speller) -> dict[str, Any]:
+    ids = speller.reference.encode(EXAMPLE, add_special_tokens=False).ids
+    tokens = list(map(speller.text_of, ids))
     return {
         "vocab_size": tokenizer.vocab_size,
         "fits_uint16": tokenizer.vocab_size <= 2**16,

@@ -13,6 +13,15 @@ def _plain(text: str) -> Text:
     return Text(printable(text).replace("\n", "\\n"))
 
 
+def _by_source(title: str, result: ValidateResult, rows: dict[str, list[float]]) -> Table:
+    table = Table(title, box=box.SIMPLE_HEAD)
+    for source in result.domains:
+        table.add_column(_plain(source), justify="right")
+    for label, values in rows.items():
+        table.add_row(_plain(label), *(f"{value:.3f}" for value in values))
+    return table
+
+
 def print_result(result: ValidateResult) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
@@ -36,6 +45,15 @@ def print_result(result: ValidateResult) -> None:
             held_out = f"{'yes' if domain.held_out else 'no'} ({domain.held_out_detail})"
             domains.add_row(_plain(name), *counts, *ratios, _plain(held_out))
         console.print(domains)
+    compared, sweep = result.figures.get("tokenizers", []), result.figures.get("sweep", [])
+    if result.domains and len(compared) > 1:
+        rows = {each["name"]: [source["bytes_per_token"] for source in each["sources"].values()] for each in compared}
+        console.print(_by_source("Bytes/token by tokenizer", result, rows))
+    if result.domains and sweep:
+        rows = {f"{each['vocab_size']:,}": list(each["bytes_per_token"].values()) for each in sweep}
+        console.print(_by_source("Bytes/token by size", result, rows))
+    for advice in result.figures.get("advice", []):
+        console.print(_plain(f"Advice: {advice['text']}"))
     if result.info:
         fit = "fit" if result.info["fits_uint16"] else "do not fit"
         console.print(f"The {result.info['vocab_size']:,} ids {fit} in uint16.")

@@ -1,0 +1,186 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tokenization_scorer
+from helpers import (
+    edit_json,
+    encode,
+    ids_of,
+    make_documents,
+    read_json,
+    reference_ids,
+    train,
+    validate,
+    write_jsonl,
+)
+from tokenizers import Tokenizer
+
+import tokenmill
+from tokenmill import TokenmillError
+from tokenmill.cli.commands import run_command
+from tokenmill.report.compression import gini
+
+ATTACK = "<script>document.title='run'</script><img src=x onerror=document.title='run'>\x1b[31m"
+GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
+HINDI, JAPANESE = "नमस्ते दुनिया, यह एक वाक्य है ", "吾輩は猫である。名前はまだ無い。"
+
+
+@pytest.fixture(scope="module")
+def full(tmp_path_factory):
+    """Every section has something to show, and whatever a user can name is markup."""
+    folder = tmp_path_factory.mktemp("full")
+    texts = {
+        ATTACK: [f"{ATTACK} {text}" for text in make_documents(400)],
+        "hindi": [f"{HINDI * 3}{i}" for i in range(60)],
+        "japanese": [f"{JAPANESE * 3}{i}" for i in range(60)],
+    }
+    held = {name: documents[::4] for name, documents in texts.items()}
+    sources = [
+        {
+            "name": name,
+            "train_file": str(
+                write_jsonl(folder / f"{i}.jsonl", [text for text in texts[name] if text not in held[name]])
+            ),
+            "validation_file": str(write_jsonl(folder / f"held{i}.jsonl", held[name])),
+        }
+        for i, name in enumerate(texts)
+    ]
+    out = folder / "out"
+    train(out, sources=sources, vocab_size=1500, sweep_vocab_sizes=[400, 800], special_tokens=[ATTACK[:37]])
+    encode(out, sources=sources, shuffle=True, output_format="megatron", shard_tokens=20_000)
+    assert validate(out, sources=sources, compare_with=[GPT2, BERT]).passed
+    return out, sources, held
+
+
+def test_compression_figures_are_the_reference_s(full):
+    out, _, held = full
+    report = read_json(out / "report.json")
+    tokenizers = [Tokenizer.from_file(str(out / "tokenizer.json")), *map(Tokenizer.from_pretrained, (GPT2, BERT))]
+    assert [(each["name"], each["lossy"]) for each in report["tokenizers"][1:]] == [(GPT2, False), (BERT, True)]
+    for figures, tokenizer in zip(report["tokenizers"], tokenizers, strict=True):
+        tokenizer.encode_special_tokens, lines, costs = True, [], []
+        for name, texts in held.items():
+            rows = [encoding.ids for encoding in tokenizer.encode_batch(texts, add_special_tokens=False)]
+            count, size, words = sum(map(len, rows)), len("".join(texts).encode()), len(" ".join(texts).split())
+            assert figures["sources"][name] == {
+                "tokens": count,
+                "bytes_per_token": size / count,
+                "tokens_per_word": count / words,
+            }
+            lines += [" ".join(map(str, row)) for row in rows]
+            costs.append(count / size)
+        size = tokenizer.get_vocab_size()
+        assert figures["renyi_efficiency"] == pytest.approx(
+            tokenization_scorer.score("\n".join(lines), power=2.5, vocab=size)
+        )
+        assert figures["vocabulary_use"] == len(set(" ".join(lines).split())) / size
+        assert figures["cost_ratio"] == pytest.approx(max(costs) / min(costs))
+    assert report["sources_without_words"] == ["japanese"]
+    assert [row["vocab_size"] for row in report["sweep"]] == [400, 800, 1500]
+    tokens = sum(map(len, reference_ids(out / "sweep/400/tokenizer.json", held["hindi"])))
+    assert report["sweep"][0]["bytes_per_token"]["hindi"] == len("".join(held["hindi"]).encode()) / tokens
+
+
+def test_gini_to_check_by_eye():
+    assert [gini(np.array(values)) for values in ([2, 2], [1, 3], [0, 0, 0, 1])] == [0, 0.25, 0.75]
+
+
+def test_samples_and_token_file_figures(full):
+    out, _, held = full
+    report, tokens = read_json(out / "report.json"), tokenmill.load_tokens(out)
+    for sample in report["samples"]:
+        text = "".join(piece["text"] for piece in sample["pieces"])
+        assert any(document.startswith(text) for document in held[sample["source"]])
+        assert [[i for piece in sample["pieces"] for i in piece["ids"]]] == reference_ids(
+            out / "tokenizer.json", [text]
+        )
+    lengths, files = list(map(len, ids_of(tokens.train) + ids_of(tokens.val))), report["token_files"]
+    bins = [sum(row["from"] <= length <= row["to"] for length in lengths) for row in files["document_lengths"]]
+    assert (bins, sum(bins)) == ([row["documents"] for row in files["document_lengths"]], len(lengths))
+    assert (files["longest_document"], sum(files["source_shares"].values())) == (max(lengths), pytest.approx(1))
+
+
+def test_the_audit_finds_what_was_planted(tmp_path):
+    corpus = write_jsonl(tmp_path / "a.jsonl", ["語 12345678 " + "=" * 128] * 3)
+    train(tmp_path / "a", train_file=corpus, vocab_size=70_000)
+    planted = shutil.copy(tmp_path / "a/tokenizer.json", tmp_path / "planted.json")
+    size = len(read_json(planted)["model"]["vocab"])
+    edit_json(planted, lambda config: config["model"]["vocab"].update(qz=size))
+    figures = validate(tmp_path, tokenizer_name=planted).figures
+    audit = figures["audit"]
+    assert audit["unreachable"] == {"count": 1, "examples": [{"id": size, "text": "qz", "bytes": 2}]}
+    assert (audit["longest"][0]["bytes"], audit["most_digits"], audit["partial_characters"]["count"]) == (129, 8, 1)
+    assert [piece["text"] for piece in audit["indentation"][0]] == list("x:\n  y")
+    assert {advice["topic"] for advice in figures["advice"]} == {"digits", "length", "unreachable"}
+    assert {advice["topic"] for advice in validate(tmp_path / "a").figures["advice"]} == {
+        "digits",
+        "length",
+        "newlines",
+        "size",
+    }
+
+
+@pytest.mark.parametrize(("pattern", "expected"), [("gpt2", {"marks", "cost"}), ("o200k", {"cost"})])
+def test_advice_about_scripts(tmp_path, pattern, expected):
+    code = write_jsonl(tmp_path / "code.jsonl", [text for text in make_documents(600) if text.isascii()])
+    train(tmp_path, train_file=code, vocab_size=1500, pre_tokenizer=pattern, individual_digits=True)
+    sources = [
+        {"name": "code", "train_file": str(code)},
+        {"name": "hindi", "train_file": str(write_jsonl(tmp_path / "a.jsonl", ["किताबें पढ़ो"]))},
+    ]
+    assert {advice["topic"] for advice in validate(tmp_path, sources=sources).figures["advice"]} == expected
+
+
+def test_a_rerun_keeps_the_report_and_mends_its_page(tmp_path, trained, corpus):
+    options = {"tokenizer_name": trained, "train_file": corpus}
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(TokenmillError, match="did not write"):
+        validate(tmp_path, **options)
+    first, page = validate(tmp_path, overwrite_output_dir=True, **options), (tmp_path / "report.html").read_bytes()
+    (tmp_path / "report.html").unlink()
+    again = validate(tmp_path, **options)
+    assert (again.up_to_date, again.figures, (tmp_path / "report.html").read_bytes()) == (True, first.figures, page)
+    with pytest.raises(TokenmillError, match="--overwrite_output_dir"):
+        validate(tmp_path, compare_with=trained, **options)
+    with pytest.raises(TokenmillError, match="pass --compare_with with"):
+        validate(tmp_path, compare_with=tmp_path / "nowhere", **options)
+
+
+def test_the_terminal_has_the_sweep_and_the_comparison_as_text(full, capsys):
+    flags = ["--output_dir", str(full[0]), "--sources", json.dumps(full[1]), "--compare_with", GPT2, BERT]
+    assert run_command("validate", flags, "test") == 0
+    shown = capsys.readouterr().out
+    assert ("Bytes/token by size" in shown, GPT2 in shown, "\x1b" in shown) == (True, True, False)
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(1200, "light"), (360, "dark")])
+def test_the_page_in_a_browser(full, browser, width, scheme):
+    page, requests = (
+        browser.new_page(viewport={"width": width, "height": 800}, color_scheme=scheme, bypass_csp=True),
+        [],
+    )
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((full[0] / "report.html").as_uri())
+    assert (len(requests), page.title(), page.locator("script, img").count()) == (1, "Tokenizer report: passed", 0)
+    assert page.inner_text("main").startswith("✓ All 14 checks passed")
+    for section in ("#compression", "#sweep", "#samples .sample", "#samples .chips", "#token-files"):
+        assert ATTACK[:37] in page.locator(section).first.inner_text()
+    assert "means little" in page.inner_text("#compression")
+    assert page.locator("#sweep circle").count() == 9
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    brightness = page.evaluate("parseInt(getComputedStyle(document.body).backgroundColor.slice(4))")
+    assert (brightness > 128) == (scheme == "light")
+
+
+@pytest.mark.parametrize("damaged", ["tokens/train.bin", "tokenizer.json"])
+def test_a_failure_comes_first(tmp_path, trained, corpus, browser, damaged):
+    out = shutil.copytree(trained, tmp_path / "out")
+    encode(out, train_file=corpus)
+    (out / damaged).write_bytes(b"damaged")
+    failed = [check.name for check in validate(out).checks if not check.passed]
+    page = browser.new_page()
+    page.goto((out / "report.html").as_uri())
+    assert page.inner_text("h1").startswith(f"✗ {len(failed)} of")
+    assert all(page.locator("header .fail", has_text=name).is_visible() for name in failed)

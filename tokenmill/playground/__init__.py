@@ -1,0 +1,1 @@
+"""The playground that app.py starts. It needs the `demo` extra."""

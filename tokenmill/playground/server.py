@@ -1,0 +1,76 @@
+"""Start the playground. It listens on loopback, unless GRADIO_SERVER_NAME says otherwise, as it does on a Space."""
+
+import argparse
+import os
+import re
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from ..errors import TokenmillError
+from ..report.page import TEMPLATES
+
+PUBLISHED = (
+    *("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"),
+    *("FacebookAI/xlm-roberta-base", "google-bert/bert-base-uncased", "google-t5/t5-small"),
+)
+CARRIED_FOLDER = "tokenizers-offered"  # in a Space; a folder named `tokenizers` would hide the library
+_FILE_ROUTES = re.compile(r"/(gradio_api/)?(file[=/]|proxy=)")
+
+
+class _ServeNoFiles:
+    """Gradio serves any visitor's upload to whoever has its path. Results go inside the page instead."""
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        from starlette.responses import PlainTextResponse
+
+        is_for_a_file = scope["type"] == "http" and _FILE_ROUTES.search(scope["path"])
+        await (PlainTextResponse("No files are served.", 403) if is_for_a_file else self._app)(scope, receive, send)
+
+
+def main(home: Path) -> None:
+    """`home` is the folder of app.py."""
+    parser = argparse.ArgumentParser(description="Compare tokenizers, and train one, in a browser.")
+    parser.add_argument("tokenizers", nargs="*", help="folders or Hub ids to offer, before some published ones")
+    parser.add_argument("--port", type=int, help="(default: the first free one from 7860)")
+    given = parser.parse_args()
+    cache = tempfile.mkdtemp(prefix="tokenmill-uploads-")
+    os.environ.update(GRADIO_ANALYTICS_ENABLED="False", GRADIO_TEMP_DIR=cache, HF_HUB_DISABLE_TELEMETRY="1")
+    try:
+        _serve([*given.tokenizers, *map(str, sorted(home.glob(f"{CARRIED_FOLDER}/*")))], given.port)
+    except (TokenmillError, OSError) as error:
+        parser.exit(2, f"error: {error}\n")
+    finally:
+        shutil.rmtree(cache, ignore_errors=True)
+
+
+def _serve(own: list[str], port: int | None) -> None:
+    try:
+        import gradio as gr
+    except ImportError:
+        raise TokenmillError("The playground needs Gradio. In tokenmill's folder, run: pip install '.[demo]'") from None
+    from starlette.middleware import Middleware
+
+    from .interface import build
+    from .visit import MAX_UPLOAD_MB, shared_speller, warm_up
+
+    for name in own:
+        shared_speller(name)
+    threading.Thread(target=warm_up, daemon=True).start()
+    build(list(dict.fromkeys([*own, *PUBLISHED]))).launch(
+        server_port=port,
+        share=False,
+        max_file_size=MAX_UPLOAD_MB * 10**6,
+        app_kwargs={"middleware": [Middleware(_ServeNoFiles)]},
+        theme=gr.themes.Default(primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["monospace"]),
+        css_paths=[TEMPLATES / "tokens.css", TEMPLATES / "playground.css"],
+        footer_links=[],
+        run_history=False,
+        enable_monitoring=False,
+        ssr_mode=False,
+    )

@@ -1,0 +1,101 @@
+"""Gather the figures that report.json and report.html give beside the checks."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..formats.bare import chunks_of
+from ..formats.reading import TokenFolder
+from ..storage.stages import SWEEP_FOLDER, TRAINING
+from ..tokenizer.loading import TOKENIZER_FILE, LoadedTokenizer, load_tokenizer
+from .advice import advise
+from .audit import audit
+from .compression import Corpus, count_ids, has_words, measure
+from .pieces import Speller
+
+OWN_NAME = "this tokenizer"
+SAMPLES_PER_SOURCE, SAMPLE_CHARS = 2, 500
+LENGTH_BITS = 33
+
+
+class Others(NamedTuple):
+    compared: dict[str, LoadedTokenizer]
+    swept: list[LoadedTokenizer]
+
+
+def load_others(tokenizer: LoadedTokenizer, names: Sequence[str], cache_dir: str | None) -> Others:
+    """The tokenizers in `compare_with`, and those of a sweep. One that cannot be loaded is bad input."""
+    folder = tokenizer.folder
+    swept = sorted(folder.glob(f"{SWEEP_FOLDER}/*/{TOKENIZER_FILE}")) if folder else []
+    others = Others(
+        {name: load_tokenizer(name, Path(), cache_dir, "--compare_with") for name in names},
+        [load_tokenizer(None, path.parent) for path in swept],
+    )
+    for other in (*others.compared.values(), *others.swept):
+        other.reference()
+    return others
+
+
+def gather(
+    tokenizer: LoadedTokenizer,
+    speller: Speller,
+    encode: Callable[[Sequence[str]], list[list[int]]],
+    corpus: Corpus,
+    others: Others,
+    *,
+    natively: bool,
+) -> dict[str, Any]:
+    """`encode` gives the reference's ids under `tokenizer`, which the checks already have."""
+
+    def measured(name: str, other: LoadedTokenizer) -> dict[str, Any]:
+        return measure(name, other, corpus, count_ids(other, corpus, natively=natively))
+
+    ids = {name: np.fromiter((i for row in encode(texts) for i in row), np.int64) for name, texts in corpus.items()}
+    counts = {name: np.bincount(each, minlength=tokenizer.vocab_size) for name, each in ids.items()}
+    own = measure(OWN_NAME, tokenizer, corpus, counts)
+    by_size = {each["vocab_size"]: each for each in [*(measured("", other) for other in others.swept), own]}
+    figures = {
+        "tokenizers": [own, *(measured(name, other) for name, other in others.compared.items())],
+        "sources_without_words": [name for name, texts in corpus.items() if not has_words(texts)],
+        "sweep": [
+            {"vocab_size": size, "bytes_per_token": {k: v["bytes_per_token"] for k, v in each["sources"].items()}}
+            for size, each in sorted(by_size.items())
+            if others.swept
+        ],
+        "special_tokens": [{"text": token, "ids": [tokenizer.vocab[token]]} for token in tokenizer.special_tokens],
+        "audit": audit(tokenizer, speller),
+        "samples": [
+            {"source": name, "is_cut": len(text) > SAMPLE_CHARS, "pieces": speller.cut(text[:SAMPLE_CHARS])}
+            for name, texts in corpus.items()
+            for text in texts[:: max(-(-len(texts) // SAMPLES_PER_SOURCE), 1)]
+        ],
+    }
+    return figures | {"advice": advise(figures, corpus, tokenizer.read_settings(TRAINING.manifest), speller)}
+
+
+def describe_token_files(folder: TokenFolder) -> dict[str, Any]:
+    """Document lengths over both splits, in bins that double, and each source's share of the train split."""
+    bins, longest = np.zeros(LENGTH_BITS, np.int64), 0
+    for shard in (shard for shards in folder.shards.values() for shard in shards):
+        ends, start = folder.kind.open_ends(shard), 0
+        for chunk in chunks_of(shard.num_documents):
+            lengths = np.diff(ends[chunk], prepend=start)
+            bins += np.bincount(np.frexp(np.maximum(lengths, 1))[1] - 1, minlength=LENGTH_BITS)
+            start, longest = start + int(lengths.sum()), max(longest, int(lengths.max()))
+    splits = {name: folder.split(name) for name in folder.shards}
+    used, total = np.flatnonzero(bins), max(splits["train"].num_tokens, 1)
+    return {
+        "format": folder.kind.name,
+        "dtype": folder.dtype.name,
+        "splits": {name: {"tokens": each.num_tokens, "documents": each.num_documents} for name, each in splits.items()},
+        "longest_document": longest,
+        "document_lengths": [
+            {"from": 1 << bit, "to": (2 << bit) - 1, "documents": int(bins[bit])}
+            for bit in (range(int(used[0]), int(used[-1]) + 1) if len(used) else ())
+        ],
+        "source_shares": {
+            name: source["train"]["tokens"] / total for name, source in folder.meta.get("sources", {}).items()
+        },
+    }
