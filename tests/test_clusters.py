@@ -38,6 +38,7 @@ LOOPBACK = os.environ | {
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
 }
+CLUSTER = LOOPBACK | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
 
 
 def free_port():
@@ -180,16 +181,16 @@ def test_no_process_does_the_job_alone_by_mistake(tmp_path, corpus, monkeypatch,
 @pytest.fixture
 def ray_address(full_python):
     address, folder, nodes = (
-        f"127.0.0.1:{free_port()}",
+        f"127.0.0.2:{free_port()}",
         tempfile.mkdtemp(prefix="ray"),
         [],
     )  # its sockets need a short path
     head = ["--head", f"--port={address.partition(':')[2]}", "--include-dashboard=false", f"--temp-dir={folder}"]
     try:
-        for role in (head, [f"--address={address}"]):
-            size = ["--num-cpus=1", "--object-store-memory=100000000", "--node-ip-address=127.0.0.1"]
+        for host, role in enumerate((head, [f"--address={address}"]), 2):  # Ray takes 127.0.0.1 for "my own address"
+            size = ["--num-cpus=1", "--object-store-memory=100000000", f"--node-ip-address=127.0.0.{host}"]
             command = [full_python.with_name("ray"), "start", *role, *size, "--disable-usage-stats", "--block"]
-            environment = LOOPBACK | {"PYTHONUNBUFFERED": "1"}
+            environment = CLUSTER | {"PYTHONUNBUFFERED": "1"}
             nodes.append(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, start_new_session=True))
             assert any(b"Ray runtime started" in line for line in nodes[-1].stdout)
         yield address
@@ -202,7 +203,7 @@ def ray_address(full_python):
 
 def test_two_ray_nodes_give_the_local_result(tmp_path, job, full_python, ray_address):
     for name in ("train", "encode"):
-        finished = run_ok([full_python, *script(name, job, tmp_path, "--ray_address", ray_address)], env=LOOPBACK)
+        finished = run_ok([full_python, *script(name, job, tmp_path, "--ray_address", ray_address)], env=CLUSTER)
         assert len(shares(finished.stderr)) == 2
     assert snapshot(tmp_path) == job[1]
 

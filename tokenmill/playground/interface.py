@@ -36,6 +36,13 @@ def _labels(names: Sequence[str]) -> dict[str, str]:
     return labels
 
 
+def _loads(name: str) -> bool:
+    try:
+        return bool(shared_speller(name))
+    except TokenmillError:
+        return False
+
+
 def build(tokenizers: Sequence[str]) -> gr.Blocks:
     offered = _labels(tokenizers)
     choices = [*offered, YOURS]
@@ -67,8 +74,8 @@ def build(tokenizers: Sequence[str]) -> gr.Blocks:
 
     def train(visit: Visit | None, beside: str, special: str, *values: Any) -> tuple[str, Any]:
         names = ("vocab_size", "pre_tokenizer", "individual_digits", "sample_by", "text_column")
-        # A folder's name in the report would be a path of this server.
-        other = next((name for label, name in offered.items() if label == name == beside), None)
+        # The report compares with the tokenizer on the left, unless its name is a path of this server.
+        other = beside if offered.get(beside) == beside and _loads(beside) else None
         try:
             options = dict(zip(names, values, strict=True))
             report, address = (visit or Visit()).train(
@@ -105,7 +112,7 @@ def build(tokenizers: Sequence[str]) -> gr.Blocks:
                     digits = gr.Checkbox(label="Every digit on its own")
                     special = gr.Textbox("<|endoftext|>", label="Special tokens, with spaces between", max_lines=1)
             start = gr.Button("Train the tokenizer", variant="primary")
-            result = gr.HTML(elem_id="result", min_height=80)
+            result = gr.HTML(elem_id="result", min_height=80, padding=False)
         gr.on(
             [page.load, text.change, *(picker.change for picker in pickers), result.change],
             compare,

@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import shutil
+import signal
 import tempfile
 import threading
 from pathlib import Path
@@ -41,6 +42,8 @@ def main(home: Path) -> None:
     given = parser.parse_args()
     cache = tempfile.mkdtemp(prefix="tokenmill-uploads-")
     os.environ.update(GRADIO_ANALYTICS_ENABLED="False", GRADIO_TEMP_DIR=cache, HF_HUB_DISABLE_TELEMETRY="1")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that visitors' files are deleted then too
     try:
         _serve([*given.tokenizers, *map(str, sorted(home.glob(f"{CARRIED_FOLDER}/*")))], given.port)
     except (TokenmillError, OSError) as error:

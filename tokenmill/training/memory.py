@@ -30,7 +30,9 @@ def announce_memory(words: int, word_bytes: int) -> None:
     require_memory(words, word_bytes)
     needed = needed_bytes(words, word_bytes)
     each = needed // max(words, 1)
-    logger.info("%s distinct words. Merging needs about %d MB, %d bytes for each.", f"{words:,}", needed // 10**6, each)
+    logger.info(
+        "%s distinct words. Merging needs about %d MB, %d bytes for each.", f"{words:,}", -(-needed // 10**6), each
+    )
     if needed > 0.8 * usable_memory():
         logger.warning(
             "That is near the %.2f GB that there is. If the run is killed: %s", usable_memory() / 1e9, REMEDY
