@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import sys
 import time
@@ -92,6 +93,9 @@ def _timed_part(script: str, output: str, options: dict[str, Any], clock: Callab
 
 
 def work(script: str, output: str, options: str, *files: str) -> float:
+    """The process is held to as many cores as it has workers, so that no helper thread has one for free."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: json.loads(options)["num_workers"]])
     return _timed_part(script, output, json.loads(options) | {"train_file": list(files)}, time.perf_counter)
 
 

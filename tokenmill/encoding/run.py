@@ -35,6 +35,7 @@ from .shuffle import shuffle
 from .stretches import Stretch
 
 logger = logging.getLogger(__name__)
+MANY_WORKERS = 8  # more than one file's writer keeps up with
 
 
 @dataclass(frozen=True)
@@ -126,13 +127,22 @@ class _Job:
         given, tokenizer = self.arguments, self.tokenizer
         _warn_about_mixture(plans, given)
         units = [unit for plan in plans for unit in (*plan.train.units, *plan.validation.units)]
-        self.executor.begin(output.scratch, sum(unit.size for unit in units))
+        self.executor.begin(output.scratch, size := sum(unit.size for unit in units))
+        is_one_file = not (given.shard_tokens or self.kind.max_shard_tokens)
+        if is_one_file and self.executor.workers >= MANY_WORKERS and size >= MANY_WORKERS << 30:
+            logger.info("One file has one writer, which may hold back this many workers. Pass --shard_tokens.")
         tokenizer_files = self._copy_tokenizer(output.staging)
         (work,) = open_work(output.work, [[self._parts_key(plans), [unit.size for unit in units]]])
         settings = (self.pipeline, given.parse_special_tokens, given.split_seed, id_dtype(tokenizer.vocab_size).str)
         task = EncodeUnit(output.staging / TOKENIZER_FILE, *settings, work)
         writer = WriteShard(
-            output.staging, output.scratch, self.kind.name, self.dtype.str, self.delimiters, self.loadable_name
+            output.staging,
+            output.scratch,
+            self.kind.name,
+            self.dtype.str,
+            self.delimiters,
+            self.loadable_name,
+            self.executor.workers > 2,
         )
         has_budget = given.max_train_tokens or given.val_tokens
         with Progress("Encoding", () if has_budget else units, shown=given.show_progress) as progress:
@@ -189,7 +199,7 @@ class _Job:
 
         train = train_stretches()
         needs_plan = given.shuffle or given.shard_tokens or self.kind.header(self.dtype, 0)
-        if needs_plan or not self.executor.is_local:
+        if needs_plan or not self.executor.is_local or self.executor.workers == 1:
             left["train"] += train
         elif first := next(train, None):
             return [writer.write("train", None, itertools.chain([first], train), 0, lambda size: None)], left

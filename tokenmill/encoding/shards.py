@@ -44,6 +44,7 @@ class WriteShard(Task):
     dtype: str
     delimiters: Delimiters
     tokenizer_name: str
+    has_spare_cores: bool
 
     def __call__(self, plan: ShardPlan, advance: Advance) -> dict[str, Any]:
         tokens = sum(stretch.tokens(self.delimiters.count) for stretch in plan.stretches)
@@ -63,7 +64,14 @@ class WriteShard(Task):
                     advance(documents.values.nbytes)
 
         folder, name = Path(tempfile.mkdtemp(dir=self.scratch)), kind.shard_name(split, number)
-        entry = write_shard(kind, Shard(folder / name, dtype, tokens, 0), batches(), folder, self.tokenizer_name)
+        entry = write_shard(
+            kind,
+            Shard(folder / name, dtype, tokens, 0),
+            batches(),
+            folder,
+            self.tokenizer_name,
+            hash_aside=self.has_spare_cores and number is None,
+        )
         (self.staging / name).parent.mkdir(exist_ok=True)
         for file in (entry, *entry["companions"]):
             sync(folder / file["path"])

@@ -113,12 +113,17 @@ def merge_long_word(model: Model, chains: Chains, tree: Array, end: np.uint64) -
         for node in range(level, level + size):
             tree[node] = lowest(tree, node * FAN_OUT, FAN_OUT)
     while tree[1] >> 32 < NO_RANK:
-        cell = tree[1] & CELL_MASK
-        before, absorbed = np.uint64(chains.previous[cell]), np.uint64(chains.following[cell])
-        _merge_at(model, chains, ZERO, cell, tree[1] >> 32)
-        left, right = before // FAN_OUT, absorbed // FAN_OUT
-        middle = cell // FAN_OUT
-        for block in (left, middle, right):
+        key = tree[1]
+        rank, middle = key >> 32, (key & CELL_MASK) // FAN_OUT
+        left = right = middle
+        # A run such as "aaaa" has its next merge in the same block, so the rest of the tree can wait.
+        while left == right and key >> 32 <= rank:
+            cell = key & CELL_MASK
+            left, right = np.uint64(chains.previous[cell]) // FAN_OUT, np.uint64(chains.following[cell]) // FAN_OUT
+            _merge_at(model, chains, ZERO, cell, key >> 32)
+            _set_leaf(chains, tree, first_leaf, middle)
+            key = tree[first_leaf + middle]
+        for block in (left, right):
             _set_leaf(chains, tree, first_leaf, block)
         left, middle, right = left + first_leaf, middle + first_leaf, right + first_leaf
         while left > ONE:
