@@ -100,8 +100,10 @@ def require_unchanged(stamp: Stamp) -> None:
     try:
         status = os.stat(stamp.path)
     except FileNotFoundError:
-        status = None
-    if status is None or (status.st_size, status.st_mtime_ns) != (stamp.size, stamp.modified_ns):
+        raise TokenmillError(
+            f"{stamp.path} is gone, or this worker does not see it. Put it where every machine does, and run again."
+        ) from None
+    if (status.st_size, status.st_mtime_ns) != (stamp.size, stamp.modified_ns):
         raise TokenmillError(f"{stamp.path} changed during the run. Run again once nothing is writing to it.")
 
 
