@@ -41,7 +41,7 @@ def encode_reference(tokenizer: str, *files: str) -> dict[str, Any]:
 
 
 def kernel(tokenizer: str, threads: str, *files: str) -> dict[str, Any]:
-    """From a list of byte strings to arrays of ids, with an empty cache."""
+    """From a list of byte strings to arrays of ids, with an empty cache, whose allocation is timed too."""
     from tokenmill.kernels.ragged import Ragged
     from tokenmill.tokenizer.loading import load_tokenizer
     from tokenmill.tokenizer.native import NativeEncoder

@@ -37,4 +37,6 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
-            assert anchor in [title.lower().replace(" ", "-") for title in re.findall("#+ (.*)", target.read_text("utf-8"))]
+            assert anchor in [
+                title.lower().replace(" ", "-") for title in re.findall("#+ (.*)", target.read_text("utf-8"))
+            ]

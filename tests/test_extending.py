@@ -141,6 +141,16 @@ def test_refusals(tmp_path, trained, corpus, options, message):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("text", ["|||IP_ADDRESS|||", "the"], ids=["an added token", "an old token"])
+def test_text_with_nothing_to_merge_leaves_the_base_as_it_is(tmp_path, text, caplog):
+    corpus = write_jsonl(tmp_path / "a.jsonl", [text] * 3)
+    base = Tokenizer.from_pretrained(BASES[0])
+    base.add_tokens(["|||IP_ADDRESS|||"])
+    base.save(str(tmp_path / "base.json"))
+    result = train(tmp_path / "out", train_file=corpus, extend_tokenizer=tmp_path / "base.json", vocab_size=60_000)
+    assert (result.vocab_size, "cannot fill" in caplog.text) == (50_258, True)
+
+
 def test_the_base_is_never_overwritten(tmp_path, trained, corpus):
     base = shutil.copytree(trained, tmp_path / "base")
     with pytest.raises(TokenmillError, match="would be overwritten"):

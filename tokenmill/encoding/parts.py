@@ -4,6 +4,7 @@ Parts know nothing of splits, budgets or formats, so they survive a change to an
 """
 
 import contextlib
+import threading
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -25,6 +26,7 @@ from .encoder import CHECK_EVERY_BYTES, Encoder
 from .stretches import ROW, read_rows
 
 KINDS = ("ids", "rows")
+_building = threading.Lock()  # so that threads that start together share one encoder
 
 
 @dataclass
@@ -89,19 +91,21 @@ class EncodeUnit(Task):
 
     def _encode(self, unit: Unit, limit: int | None, advance: Advance) -> Outcome:
         tally, stopped_at, next_check = PartTally(), None, 0
+        with _building:
+            encoder = self.encoder
         with self.work.writing(unit.number, KINDS) as files:
             for documents in read_unit(unit, tally):
-                ids = self.encoder.encode(documents)
+                ids = encoder.encode(documents)
                 rows = np.empty(len(documents), ROW)
                 rows["tokens"], rows["bytes"] = ids.lengths, documents.lengths
                 rows["hash"] = hash_documents(documents, self.split_seed)
                 if tally.bytes >= next_check:
-                    self.encoder.cross_check(documents, ids, rows["hash"], f"Source {unit.source.name}")
+                    encoder.cross_check(documents, ids, rows["hash"], f"Source {unit.source.name}")
                     next_check = tally.bytes + CHECK_EVERY_BYTES
                 files.append("ids", ids.values.astype(self.dtype, copy=False))
                 files.append("rows", rows)
                 tally.tokens += len(ids.values)
-                tally.unspellable_bytes += self.encoder.count_unspellable(documents)
+                tally.unspellable_bytes += encoder.count_unspellable(documents)
                 advance(len(documents.values))
                 if limit is not None and tally.tokens >= limit:
                     stopped_at = limit

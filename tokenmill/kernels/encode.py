@@ -85,7 +85,8 @@ class WordEncoder:
         while True:
             state = _encode(self._model, cache, scratch, words.values, words.offsets, first_words, output, ends, state)
             if state[0] == len(words):
-                return Ragged(output[: ends[-1]].view(self._dtype), ends // width)
+                # A copy, so that the room for the worst case goes back to the allocator while it is still warm.
+                return Ragged(output[: ends[-1]].view(self._dtype).copy(), ends // width)
             if len(words[state[0]]) > SHORT_BYTES:
                 scratch = _long_scratch(int(words.lengths.max()))
             else:

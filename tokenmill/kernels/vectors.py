@@ -13,7 +13,6 @@ from numba.extending import intrinsic
 
 from .intrinsics import I8, I32, I64, address
 from .jit import inline
-from .ragged import Array
 
 WINDOW = 64
 LANES = 32  # of `lowest`
@@ -90,9 +89,13 @@ def mirror(typing: Any, mask: Any) -> Any:
     return types.uint64(types.uint64), lambda _, builder, __, args: builder.bitreverse(args[0])
 
 
-@inline
-def equal(text: Array, at: int, byte: int) -> np.uint64:
-    return between(text, at, byte, byte)
+@intrinsic
+def equal(typing: Any, text: Any, at: Any, byte: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        window = _load(context, builder, text, args[0], args[1], _BYTES)
+        return builder.bitcast(builder.icmp_unsigned("==", window, _in_every_lane(builder, args[2])), I64)
+
+    return types.uint64(text, types.int64, types.int64), emit
 
 
 @inline

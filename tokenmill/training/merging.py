@@ -75,6 +75,6 @@ def _encode(counted: WordCounts, model: Json) -> WordCounts:
     """The same words as ids, without those that are one token already."""
     merges, whole_words = word_model(model)
     encoder = WordEncoder(merges, np.dtype(np.uint32), whole_words, slot_bits=16)
-    batches = [encoder.encode(batch, np.arange(len(batch) + 1)) for batch in counted.words.batches(BATCH_BYTES)]
-    ids = Ragged.join(batches)
+    batches = list(counted.words.batches(BATCH_BYTES)) or [counted.words]
+    ids = Ragged.join([encoder.encode(batch, np.arange(len(batch) + 1)) for batch in batches])
     return WordCounts(ids.take(ids.lengths > 1), counted.counts[ids.lengths > 1])
