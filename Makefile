@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL ?= install -q
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all environments lint
 
 demo: .venv/.installed data/demo
 	$(BIN)/python run_train_tokenizer.py args/demo.json
@@ -12,8 +13,10 @@ test: .venv/.installed-dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 # With these environments in place, and Chromium on PATH, `make test` skips nothing.
-test-all: .envs/full/.installed .envs/transformers4/.installed .envs/space/.installed
+test-all: environments
 	$(MAKE) test
+
+environments: .venv/.installed-dev .envs/full/.installed .envs/space/.installed .envs/transformers4/.installed
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -23,29 +26,29 @@ lint: .venv/.installed-dev
 .venv/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip $(INSTALL) -e .
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip $(INSTALL) -e '.[dev]'
 	touch $@
 
 # torch goes first, so that nothing else picks a build of it.
 .envs/full/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q torch==2.13.0
-	$(@D)/bin/pip install -q -e '.[distributed,ray]' megatron-core datatrove orjson
+	$(@D)/bin/pip $(INSTALL) torch==2.13.0
+	$(@D)/bin/pip $(INSTALL) -e '.[distributed,ray]' megatron-core datatrove orjson
 	touch $@
 
 .envs/transformers4/.installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q 'transformers==4.57.*'
+	$(@D)/bin/pip $(INSTALL) 'transformers==4.57.*'
 	touch $@
 
 .envs/space/.installed: pyproject.toml tools/make_space.py
 	$(PYTHON) -m venv --clear $(@D)
 	$(PYTHON) tools/make_space.py $(@D)/space
-	$(@D)/bin/pip install -q -r $(@D)/space/requirements.txt
+	$(@D)/bin/pip $(INSTALL) -r $(@D)/space/requirements.txt
 	touch $@
 
 data/demo: | .venv/.installed

@@ -1,5 +1,6 @@
 """Jobs that time a part of tokenmill, or the reference, in a process of their own: `own_jobs JOB ARGUMENT ...`."""
 
+import functools
 import hashlib
 import json
 import os
@@ -78,18 +79,27 @@ def read(*files: str) -> float:
 
 
 def _timed_part(script: str, output: str, options: dict[str, Any], clock: Callable[[], float]) -> float:
-    """Encoding, or training with no merge to learn, once imports are done and kernels loaded."""
+    """A whole encoding, or the counting in a training run, once imports are done and kernels loaded."""
     import tokenmill
+    from tokenmill.training import census
 
+    seconds = []
+
+    def timed(function: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        started = clock()
+        result = function(*args, **named)
+        seconds.append(clock() - started)
+        return result
+
+    vars(census)["count_words"] = functools.partial(timed, vars(census)["count_words"])
     options |= {"output_dir": output, "show_progress": False}
     for limit in (10, None):
         shutil.rmtree(output, ignore_errors=True)
-        started = clock()
         if script == "encode":
-            tokenmill.encode_corpus(tokenmill.EncodeArguments(**options, max_documents=limit))
+            timed(tokenmill.encode_corpus, tokenmill.EncodeArguments(**options, max_documents=limit))
         else:
             tokenmill.train_tokenizer(tokenmill.TrainArguments(**options, max_documents=limit, vocab_size=288))
-    return clock() - started
+    return seconds[-1]
 
 
 def work(script: str, output: str, options: str, *files: str) -> float:

@@ -167,6 +167,7 @@ def test_the_page_in_a_browser(full, browser, width, scheme):
     assert page.inner_text("main").startswith("✓ All 14 checks passed")
     for section in ("#compression", "#sweep", "#samples .sample", "#samples .chips", "#token-files"):
         assert ATTACK[:37] in page.locator(section).first.inner_text()
+    assert page.locator("#advice code").first.inner_text().startswith("--")
     assert "means little" in page.inner_text("#compression")
     assert page.locator("#sweep circle").count() == 9
     assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -31,7 +31,7 @@ def _visible(text: str) -> Markup:
 
 
 def _with_flags(text: str) -> Markup:
-    return Markup(re.sub(r"(?<= )--[a-z_]+", r"<code>\g<0></code>", escape(printable(text))))
+    return Markup(re.sub(r"(?<= )--[a-z_]+", r"<code>\g<0></code>", str(escape(printable(text)))))
 
 
 def _sweep_chart(sweep: list[dict[str, Any]]) -> dict[str, Any]:
