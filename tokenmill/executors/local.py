@@ -17,7 +17,7 @@ from .base import AbandonedError, Advance, Item, Result
 from .threads import Threads
 from .wire import Dispatcher, Reply, write_item
 
-# Threads hold the GIL for a few percent of their time (docs/performance.md), so past this many they queue for it.
+# Threads hold the GIL for about an eighth of their time (docs/performance.md), so past this many they queue for it.
 MAX_THREADS = 8
 # A process takes about a second to start, which less text than this would not win back.
 MIN_BYTES_FOR_PROCESSES = 1 << 30
