@@ -37,7 +37,6 @@ def test_the_wheel_runs_all_three_and_writes_nothing_into_its_install(tmp_path, 
     assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"tokenmill"}
     site = tmp_path / "site"
     environment = install(wheel, site) | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_CACHE_DIR": ""}
-    environment["NUMBA_OPT"] = "0"  # they are compiled afresh here, for very little text
     before, said = snapshot(site), []
     for command in ("train", "encode", "validate", "train"):
         words = [site / "bin/tokenmill", command, "--train_file", corpus, "--output_dir", f"out{len(said) // 3}"]
