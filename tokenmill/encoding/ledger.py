@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..arguments.data import names_held_out
+from ..corpus.split import count_known
 from ..kernels.ragged import Array
 from .budgets import Quota, is_validation
 from .parts import Part, PartTally
@@ -80,5 +81,4 @@ def count_shared_documents(parts: list[Part]) -> int:
         return 0
     known = np.unique(np.concatenate(held_out))
     named = (part for part in parts if not part.unit.is_validation)
-    hashes = (rows["hash"] for part in named for rows in part.rows())
-    return sum(int((known[known.searchsorted(some) % len(known)] == some).sum()) for some in hashes)
+    return sum(count_known(rows["hash"], known) for part in named for rows in part.rows())

@@ -86,8 +86,7 @@ class CensusTaker:
             for i, fresh in zip(missing, self._count(number, missing), strict=True):
                 found[i] = fresh
                 self._saving.append(self._writer.submit(save_counts, self._folder(self._plans[i]), keys[i], *fresh))
-        counts, intakes = ([stored[side] for stored in found if stored] for side in (0, 1))
-        return self._mix(counts, intakes, is_scaled=not self._arguments.max_train_bytes)  # type: ignore[arg-type]
+        return self._mix([stored for stored in found if stored])
 
     def _folder(self, plan: SourcePlan) -> Path:
         cache = plan.source.cache_dir
@@ -117,11 +116,8 @@ class CensusTaker:
             self._work = open_work(self._output.work, jobs)
         if budget:
             feeds = [whole_feed(plan, self._arguments) for plan in self._plans]
-            feeds = [
-                feed
-                for i, feed in enumerate(sample(feeds, budget, self._executor, show_progress=shown))
-                if i in missing
-            ]
+            sampled = sample(feeds, budget, self._executor, show_progress=shown)
+            feeds = [sampled[i] for i in missing]
         else:
             feeds = [whole_feed(self._plans[i], self._arguments) for i in missing]
         work = [self._work[number * len(self._plans) + i] for i in missing]
@@ -130,7 +126,9 @@ class CensusTaker:
         )
         return [(counted, feed.summarize(tally)) for feed, (counted, tally) in zip(feeds, results, strict=True)]
 
-    def _mix(self, counts: list[WordCounts], intakes: list[Intake], *, is_scaled: bool) -> Census:
+    def _mix(self, sources: list[tuple[WordCounts, Intake]]) -> Census:
+        counts, intakes = [counted for counted, _ in sources], [intake for _, intake in sources]
+        is_scaled = not self._arguments.max_train_bytes  # a sample has its shares already
         sizes = [intake.tally.trained_bytes for intake in intakes]
         weights = [plan.source.weight for plan in self._plans if plan.source.weight and is_scaled]
         multipliers = _multipliers(weights, sizes) if weights and any(sizes) else [1] * len(sizes)

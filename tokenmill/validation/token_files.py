@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..corpus.split import hash_documents
+from ..corpus.split import count_known, hash_documents
 from ..formats.bare import Shard, chunks_of
 from ..formats.reading import TokenFolder
 from ..kernels.ragged import Array, Ragged
@@ -118,8 +118,7 @@ class TokenFileChecks:
             if split == "val":
                 found.val_hashes.append(hash_documents(documents, 0))
             elif known is not None:
-                hashes = hash_documents(documents, 0)
-                found.shared_documents += int((known[known.searchsorted(hashes) % len(known)] == hashes).sum())
+                found.shared_documents += count_known(hash_documents(documents, 0), known)
         verify(not fault, fault)
         return ""
 
