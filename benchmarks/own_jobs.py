@@ -43,19 +43,17 @@ def encode_reference(tokenizer: str, *files: str) -> dict[str, Any]:
 
 def kernel(tokenizer: str, threads: str, *files: str) -> dict[str, Any]:
     """From a list of byte strings to arrays of ids, with an empty cache, whose allocation is timed too."""
+    from tokenmill import Tokenizer
     from tokenmill.kernels.ragged import Ragged
-    from tokenmill.tokenizer.loading import load_tokenizer
-    from tokenmill.tokenizer.native import NativeEncoder
-    from tokenmill.tokenizer.recognise import recognise
 
-    config, documents = load_tokenizer(tokenizer, Path()).config, [t.encode() for t in texts_of([*map(Path, files)])]
-    encoder = NativeEncoder(config, recognise(config), parse_special_tokens=False)
-    encoder.encode(Ragged.from_bytes([b"a"]))
+    documents = [text.encode() for text in texts_of([*map(Path, files)])]
+    encode = Tokenizer.from_pretrained(tokenizer, engine="native").encode_documents
+    encode(Ragged.from_bytes([b"a"]))
     started = time.perf_counter()
     ends = np.cumsum(list(map(len, documents)))
     cuts = [0, *(np.flatnonzero(np.diff(ends >> 20)) + 1), len(documents)]
     with ThreadPoolExecutor(int(threads)) as pool:
-        batches = list(pool.map(lambda i, j: encoder.encode(Ragged.from_bytes(documents[i:j])), cuts, cuts[1:]))
+        batches = list(pool.map(lambda i, j: encode(Ragged.from_bytes(documents[i:j])), cuts, cuts[1:]))
     seconds = time.perf_counter() - started
     digest = hashlib.sha256(np.concatenate([batch.values for batch in batches]).astype(np.uint32).data)
     return {"mb_per_second": ends[-1] / 1e6 / seconds, "ids": digest.hexdigest()}

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .encoding.run import EncodeResult, encode_corpus
     from .errors import TokenmillError
     from .formats.reading import Tokens, TokenSplit, load_tokens
+    from .tokenizer.tokenizer import Tokenizer
     from .training.run import TrainResult, train_tokenizer
     from .validation.report import ValidateResult
     from .validation.run import validate
@@ -21,6 +22,7 @@ __all__ = [
     "EncodeArguments",
     "EncodeResult",
     "TokenSplit",
+    "Tokenizer",
     "TokenmillError",
     "Tokens",
     "TrainArguments",
@@ -37,6 +39,7 @@ _MODULES = {
     "encoding.run": ("EncodeResult", "encode_corpus"),
     "errors": ("TokenmillError",),
     "formats.reading": ("Tokens", "TokenSplit", "load_tokens"),
+    "tokenizer.tokenizer": ("Tokenizer",),
     "training.run": ("TrainResult", "train_tokenizer"),
     "validation.report": ("ValidateResult",),
     "validation.run": ("validate",),

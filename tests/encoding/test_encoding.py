@@ -24,7 +24,6 @@ from tokenizers import Tokenizer
 import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.kernels.ragged import Ragged
-from tokenmill.tokenizer.native import NativeEncoder
 from tokenmill.validation.samples import edge_cases, random_texts
 
 EOS, BOS = 5, 6
@@ -109,6 +108,8 @@ def test_published_tokenizers(tmp_path, documents, caplog, name, engine, eos, pa
     caplog.set_level("INFO")
     special = ["<|endoftext|>", "<mask>", "</s>", "[SEP]", "<|im_start|>"]
     texts = [text for text in documents[:200] + edge_cases(special) + random_texts(0) if text.strip()]
+    if "t5" in name and not parse:  # the library makes its EOS out of plain text, which we do not
+        texts = [text for text in texts if "</s>" not in text]
     options = {"eos_token": "[SEP]"} if "bert-base" in name else {}
     corpus = write_jsonl(tmp_path / "a.jsonl", texts)
     tokens = encoded(
@@ -118,7 +119,7 @@ def test_published_tokenizers(tmp_path, documents, caplog, name, engine, eos, pa
     assert ids_of(tokens.train) == [
         [*ids, eos] for ids in reference_ids(hf_hub_download(name, "tokenizer.json"), texts, parse)
     ]
-    assert ("have no token" in caplog.text) == ("SmolLM2" in name)
+    assert ("have no token" in caplog.text) == ("SmolLM2" in name or "bert-base" in name)
 
 
 def test_a_missing_delimiter_or_tokenizer_is_an_error(tmp_path, trained, corpus):
@@ -192,8 +193,10 @@ def test_a_key_that_a_later_library_adds_is_not_native(trained):
 
 @pytest.mark.parametrize("repeats", [1, 10_000])
 def test_a_difference_from_the_reference_stops_the_run(tmp_path, trained, monkeypatch, repeats):
-    right = NativeEncoder.encode
-    monkeypatch.setattr(NativeEncoder, "encode", lambda *args: Ragged((ids := right(*args)).values ^ 1, ids.offsets))
+    right = tokenmill.Tokenizer.encode_documents
+    monkeypatch.setattr(
+        tokenmill.Tokenizer, "encode_documents", lambda *args: Ragged((ids := right(*args)).values ^ 1, ids.offsets)
+    )
     with pytest.raises(TokenmillError, match="different ids"):
         encode(tmp_path, tokenizer_name=trained, train_file=write_jsonl(tmp_path / "a.jsonl", ["some text " * repeats]))
     assert not (tmp_path / "tokens").exists()

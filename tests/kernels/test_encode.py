@@ -15,7 +15,7 @@ from tokenmill.arguments.vocabulary import resolve_vocabulary
 from tokenmill.kernels.encode import WordEncoder
 from tokenmill.kernels.ragged import Ragged
 from tokenmill.kernels.ranks import new_model
-from tokenmill.tokenizer import native
+from tokenmill.tokenizer import bpe
 from tokenmill.tokenizer.building import untrained_tokenizer
 from tokenmill.tokenizer.recognise import NotNativeError, recognise
 
@@ -57,14 +57,14 @@ def trained_json(**options):
 
 @pytest.fixture(autouse=True)
 def small_cache(monkeypatch):
-    monkeypatch.setattr(native, "WordEncoder", functools.partial(WordEncoder, slot_bits=6))
+    monkeypatch.setattr(bpe, "WordEncoder", functools.partial(WordEncoder, slot_bits=6))
 
 
 def assert_same_ids(reference, documents, parse_special_tokens):
     reference.encode_special_tokens = not parse_special_tokens
     config = json.loads(reference.to_str())
-    encoder = native.NativeEncoder(config, recognise(config), parse_special_tokens=parse_special_tokens)
-    ids = encoder.encode(ragged(documents))
+    pieces = recognise(config, parse_special_tokens=parse_special_tokens).apply(ragged(documents))
+    ids = pieces.join(bpe.BPE(config["model"], np.dtype("u2")).encode(pieces.texts, pieces.first_pieces))
     expected = [reference.encode(text, add_special_tokens=False).ids for text in documents]
     assert [ids[i].tolist() for i in range(len(ids))] == expected
 

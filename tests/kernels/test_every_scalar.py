@@ -12,8 +12,8 @@ from tokenmill import TrainArguments
 from tokenmill.arguments.vocabulary import resolve_vocabulary
 from tokenmill.kernels.split import split_words
 from tokenmill.tokenizer.building import untrained_tokenizer
-from tokenmill.tokenizer.native import normalize
 from tokenmill.tokenizer.recognise import recognise
+from tokenmill.tokenizer.steps import Normalize, PreTokenizer
 
 SCALARS = [chr(code) for code in range(0x110000) if not 0xD800 <= code <= 0xDFFF]
 
@@ -25,7 +25,7 @@ def in_context(template):
 @pytest.mark.parametrize("options", PIPELINES[:6], ids=pipeline_id)
 def test_splitting(options):
     tokenizer = untrained_tokenizer(resolve_vocabulary(TrainArguments(train_file="unread", **options)))
-    splitter = recognise(json.loads(tokenizer.to_str())).splitter
+    splitter = recognise(json.loads(tokenizer.to_str())).steps[0].splitter
     # One token for each word gives the reference's word boundaries, on all cores.
     reference = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
     reference.pre_tokenizer = tokenizer.pre_tokenizer
@@ -42,7 +42,9 @@ def test_splitting(options):
 def test_normalizing(form):
     reference = getattr(normalizers, form)()
     documents = in_context("_\ne_\u0323\n")
-    assert normalize(ragged(documents), form).to_strings() == [reference.normalize_str(text) for text in documents]
+    assert PreTokenizer((Normalize(form),)).words(ragged(documents)).to_strings() == [
+        reference.normalize_str(text) for text in documents
+    ]
 
 
 def test_the_byte_alphabet_is_the_reference_s():

@@ -17,7 +17,6 @@ from tokenmill.kernels.count import WordCounter, WordCounts
 from tokenmill.kernels.pair_index import lay_out
 from tokenmill.kernels.ragged import Ragged
 from tokenmill.tokenizer.building import untrained_tokenizer
-from tokenmill.tokenizer.native import normalize, pre_tokenize
 from tokenmill.tokenizer.recognise import recognise
 from tokenmill.training.merging import merge_words, spell_words
 
@@ -107,7 +106,7 @@ def test_merges_equal_the_reference(options, documents, vocab_size, min_frequenc
     vocabulary = resolve_vocabulary(TrainArguments(train_file="unread", **limits, **given_arguments, **options))
     reference = untrained_tokenizer(vocabulary)._tokenizer
     pipeline, counter = recognise(json.loads(reference.to_str())), WordCounter(slot_bits=4)
-    counter.add(pre_tokenize(normalize(ragged(documents), pipeline.normal_form), pipeline)[0])
+    counter.add(pipeline.words(ragged(documents)))
     trainer = trainers.BpeTrainer(
         **limits,
         special_tokens=["<|eos|>"],

@@ -16,7 +16,6 @@ from tokenmill.kernels.split import split_words
 from tokenmill.kernels.utf8 import invalid_rows
 from tokenmill.tokenizer.alphabet import to_bytes
 from tokenmill.tokenizer.building import untrained_tokenizer
-from tokenmill.tokenizer.native import normalize, pre_tokenize
 from tokenmill.tokenizer.patterns import GPT2_PATTERN, cl100k_pattern
 from tokenmill.tokenizer.recognise import recognise
 
@@ -32,8 +31,7 @@ def build(**options):
 
 
 def native_words(documents, options):
-    pipeline = build(**options)[1]
-    words, firsts = pre_tokenize(normalize(ragged(documents), pipeline.normal_form), pipeline)
+    words, firsts, *_ = build(**options)[1].apply(ragged(documents))
     words = words.to_bytes()
     return [words[firsts[i] : firsts[i + 1]] for i in range(len(documents))]
 
@@ -72,7 +70,7 @@ def test_the_vector_path_equals_the_scalar_definition(options):
     pieces = [*"asS1' \n\t/.", "  ", "ll", *"éÉſ語\u0301४\xa0😀"]
     documents = ["".join(four) for four in itertools.product(pieces, repeat=4)]
     common = [text for text in documents if not {"४", "\xa0"} & set(text)]
-    batch, splitter = ragged([*documents, "".join(documents), "".join(common)]), build(**options)[1].splitter
+    batch, splitter = ragged([*documents, "".join(documents), "".join(common)]), build(**options)[1].steps[0].splitter
     (fast, fast_firsts), (slow, slow_firsts) = (split_words(batch, splitter, vectorized=on) for on in (True, False))
     assert np.array_equal(fast.offsets, slow.offsets)
     assert np.array_equal(fast_firsts, slow_firsts)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from ..errors import TokenmillError
 from ..tokenizer.alphabet import to_bytes
+from ..tokenizer.vocabulary import USUAL_NAMES, Vocabulary
 from .checks import Texts, as_list, option, require, require_range
 
 DEFAULT_VOCAB_SIZE = 50257
@@ -18,13 +19,6 @@ DECIDED_BY_BASE = (
     *("special_tokens", "num_reserved_tokens", "pre_tokenizer", "individual_digits", "split_pattern", "normalizer"),
     *("add_prefix_space", "superword_fraction"),
 )
-USUAL_NAMES = {
-    "eos_token": ("<|endoftext|>", "<|eos|>", "</s>", "<eos>"),
-    "bos_token": ("<|startoftext|>", "<|bos|>", "<s>", "<bos>"),
-    "pad_token": ("<pad>", "<|pad|>"),
-    "unk_token": ("<unk>", "<|unk|>"),
-    "mask_token": ("<mask>", "<|mask|>"),
-}
 
 
 @dataclass(kw_only=True)
@@ -68,29 +62,6 @@ class VocabularyArguments:
     superword_fraction: float | None = option(
         None, "The last share of the vocabulary, such as 0.2, whose tokens may span several words."
     )
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    """Everything about a tokenizer that does not come from the corpus."""
-
-    vocab_size: int
-    min_frequency: int
-    special_tokens: list[str]  # reserved ones included
-    roles: dict[str, str]
-    pre_tokenizer: str | None  # None beside a split_pattern
-    split_pattern: str | None
-    individual_digits: bool
-    normalizer: str | None
-    add_prefix_space: bool
-    max_token_length: int | None
-    model_max_length: int | None
-    superword_fraction: float | None
-
-    @property
-    def word_vocab_size(self) -> int:
-        """The ids before the first superword."""
-        return self.vocab_size - round((self.superword_fraction or 0) * self.vocab_size)
 
 
 def check_vocabulary(given: VocabularyArguments) -> None:

@@ -9,7 +9,7 @@ from ..arguments.scripts import EncodeArguments
 from ..errors import TokenmillError
 from ..formats.bare import BinFormat
 from ..kernels.ragged import Ragged, copy_ranges, offsets_of
-from ..tokenizer.loading import LoadedTokenizer
+from ..tokenizer.tokenizer import Tokenizer
 from .stretches import Spans
 
 
@@ -36,7 +36,7 @@ class Delimiters:
         return Ragged(ids.astype(dtype, copy=False), offsets)
 
 
-def choose_delimiters(arguments: EncodeArguments, tokenizer: LoadedTokenizer, kind: BinFormat) -> Delimiters:
+def choose_delimiters(arguments: EncodeArguments, tokenizer: Tokenizer, kind: BinFormat) -> Delimiters:
     eos_first = kind.delimiter_goes_first and arguments.prepend_bos is None and not arguments.append_eos
     eos_last = not kind.delimiter_goes_first if arguments.append_eos is None else arguments.append_eos
     eos_id = _id_of("eos_token", arguments, tokenizer, needed=eos_first or eos_last)
@@ -45,7 +45,7 @@ def choose_delimiters(arguments: EncodeArguments, tokenizer: LoadedTokenizer, ki
     return Delimiters(eos_id, bos_id, before, eos_id if eos_last else None)
 
 
-def _id_of(role: str, arguments: EncodeArguments, tokenizer: LoadedTokenizer, *, needed: bool) -> int | None:
+def _id_of(role: str, arguments: EncodeArguments, tokenizer: Tokenizer, *, needed: bool) -> int | None:
     given = getattr(arguments, role)
     token = given or tokenizer.roles.get(role)
     if token in tokenizer.vocab or not (given or needed):

@@ -4,10 +4,8 @@ Parts know nothing of splits, budgets or formats, so they survive a change to an
 """
 
 import contextlib
-import threading
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,13 +18,13 @@ from ..executors.base import Advance, Executor, Task
 from ..kernels.ragged import Array
 from ..progress import Progress
 from ..storage.work import WorkFolder
-from ..tokenizer.loading import LoadedTokenizer
-from ..tokenizer.recognise import Pipeline
-from .encoder import CHECK_EVERY_BYTES, Encoder
+from ..tokenizer.tokenizer import Tokenizer
 from .stretches import ROW, read_rows
 
 KINDS = ("ids", "rows")
-_building = threading.Lock()  # so that threads that start together share one encoder
+# The reference is some fifty times slower, so checking this much of each unit adds a few percent.
+CHECKED_BYTES = 1 << 13
+CHECK_EVERY_BYTES = 1 << 24
 
 
 @dataclass
@@ -71,17 +69,10 @@ class Part:
 class EncodeUnit(Task):
     """Makes a unit's part, unless it is on disk already."""
 
-    tokenizer_file: Path
-    pipeline: Pipeline | None
-    parse_special_tokens: bool
+    tokenizer: Tokenizer
     split_seed: int
     dtype: str
     work: WorkFolder
-
-    @cached_property
-    def encoder(self) -> Encoder:
-        tokenizer = LoadedTokenizer(str(self.tokenizer_file), None, self.tokenizer_file.read_bytes())
-        return Encoder(tokenizer, self.pipeline, parse_special_tokens=self.parse_special_tokens)
 
     def __call__(self, order: Order, advance: Advance) -> Outcome:
         unit, limit, known = order
@@ -91,21 +82,20 @@ class EncodeUnit(Task):
 
     def _encode(self, unit: Unit, limit: int | None, advance: Advance) -> Outcome:
         tally, stopped_at, next_check = PartTally(), None, 0
-        with _building:
-            encoder = self.encoder
         with self.work.writing(unit.number, KINDS) as files:
             for documents in read_unit(unit, tally):
-                ids = encoder.encode(documents)
+                ids = self.tokenizer.encode_documents(documents)
                 rows = np.empty(len(documents), ROW)
                 rows["tokens"], rows["bytes"] = ids.lengths, documents.lengths
                 rows["hash"] = hash_documents(documents, self.split_seed)
                 if tally.bytes >= next_check:
-                    encoder.cross_check(documents, ids, rows["hash"], f"Source {unit.source.name}")
+                    where = f"Source {unit.source.name}"
+                    self.tokenizer.cross_check(documents, ids, rows["hash"], max_bytes=CHECKED_BYTES, where=where)
                     next_check = tally.bytes + CHECK_EVERY_BYTES
                 files.append("ids", ids.values.astype(self.dtype, copy=False))
                 files.append("rows", rows)
                 tally.tokens += len(ids.values)
-                tally.unspellable_bytes += encoder.count_unspellable(documents)
+                tally.unspellable_bytes += self.tokenizer.count_surprises(documents, ids).bytes_without_token
                 advance(len(documents.values))
                 if limit is not None and tally.tokens >= limit:
                     stopped_at = limit

@@ -18,14 +18,12 @@ from ..formats import FORMATS
 from ..formats.reading import SPLITS
 from ..formats.writing import listed
 from ..progress import Progress
-from ..storage.files import fingerprint, write_json
+from ..storage.files import fingerprint
 from ..storage.output import Manifest, Output, claim
 from ..storage.stages import ENCODING
 from ..storage.work import open_work
-from ..tokenizer.building import transformers_config
-from ..tokenizer.loading import CONFIG_FILE, TOKENIZER_FILE, load_tokenizer
-from ..tokenizer.native import id_dtype
-from ..tokenizer.recognise import choose_engine
+from ..tokenizer.names import CONFIG_FILE, TOKENIZER_FILE
+from ..tokenizer.tokenizer import Tokenizer
 from .budgets import DEFAULT_VAL_FRACTION, Supply, meet_budgets
 from .delimiters import choose_delimiters
 from .ledger import Ledger, count_shared_documents
@@ -85,7 +83,13 @@ class _Job:
 
     def __init__(self, arguments: EncodeArguments, executor: Executor) -> None:
         self.arguments, self.executor, self.folder = arguments, executor, tokens_folder(arguments)
-        self.tokenizer = load_tokenizer(arguments.tokenizer_name, output_folder(arguments), arguments.cache_dir)
+        self.tokenizer = Tokenizer.from_pretrained(
+            arguments.tokenizer_name or output_folder(arguments),
+            parse_special_tokens=arguments.parse_special_tokens,
+            cache_dir=arguments.cache_dir,
+            engine=arguments.engine,
+            flag="--tokenizer_name",
+        )
         self.kind = FORMATS[arguments.output_format]
         self.dtype = self.kind.choose_dtype(arguments.dtype, self.tokenizer.vocab_size)
         self.delimiters = choose_delimiters(arguments, self.tokenizer, self.kind)
@@ -98,7 +102,7 @@ class _Job:
             )
         # What a trainer can pass to AutoTokenizer. A lone JSON file will not do, but our copy's folder will.
         self.loadable_name = self.tokenizer.name if beside else str(self.folder.absolute())
-        self.pipeline = choose_engine(self.tokenizer.config, arguments.engine)
+        self.tokenizer.log_engine()
 
     def first_names(self) -> list[str]:
         """The files that are known before the run."""
@@ -133,8 +137,7 @@ class _Job:
             logger.info("One file has one writer, which may hold back this many workers. Pass --shard_tokens.")
         tokenizer_files = self._copy_tokenizer(output.staging)
         (work,) = open_work(output.work, [[self._parts_key(plans), [unit.size for unit in units]]])
-        settings = (self.pipeline, given.parse_special_tokens, given.split_seed, id_dtype(tokenizer.vocab_size).str)
-        task = EncodeUnit(output.staging / TOKENIZER_FILE, *settings, work)
+        task = EncodeUnit(tokenizer, given.split_seed, tokenizer.dtype.str, work)
         writer = WriteShard(
             output.staging,
             output.scratch,
@@ -225,11 +228,12 @@ class _Job:
         }
 
     def _copy_tokenizer(self, folder: Path) -> list[dict[str, str]]:
-        roles = {role: token for role, token in self.tokenizer.roles.items() if token in self.tokenizer.vocab}
-        roles |= {role: token for role in ("eos_token", "bos_token") if (token := getattr(self.arguments, role))}
-        (folder / TOKENIZER_FILE).write_bytes(self.tokenizer.serialized)
-        write_json(folder / CONFIG_FILE, transformers_config(self.tokenizer.config, roles))
-        return [listed(folder / name, folder) for name in (TOKENIZER_FILE, CONFIG_FILE)]
+        roles = {role: token for role in ("eos_token", "bos_token") if (token := getattr(self.arguments, role))}
+        files = self.tokenizer.copy_files(roles)
+        for name, content in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+        return [listed(folder / name, folder) for name in files]
 
 
 def _warn_about_mixture(plans: list[SourcePlan], arguments: EncodeArguments) -> None:

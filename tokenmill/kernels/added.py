@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .chars import SPACE, byte_at, char_classes, previous_char, read_char, skip
-from .jit import kernel
+from .jit import inline, kernel
 from .ragged import Array, Ragged
+from .vectors import WINDOW, ZERO, between, first_bit
 
 NONE = -1
 PLAIN_TEXT = -2  # as an id: the match hides others that overlap it, but stays ordinary text
@@ -24,6 +25,7 @@ class AddedToken(NamedTuple):
 class Trie(NamedTuple):
     children: Array  # [node, byte] -> node, or 0 for none; node 0 is the root
     tokens: Array  # [node] -> the token that ends there, with ID NONE if there is none
+    first_bytes: Array  # rows of (lowest, highest): the ranges of bytes that a token can start with
 
 
 def new_trie(tokens: Sequence[AddedToken]) -> Trie:
@@ -34,7 +36,14 @@ def new_trie(tokens: Sequence[AddedToken]) -> Trie:
         for byte in token.text:
             node = edges.setdefault((node, byte), len(edges) + 1)
         ends.append(node)
-    trie = Trie(np.zeros((len(edges) + 1, 256), np.int32), np.full((len(edges) + 1, 3), NONE, np.int64))
+    starts_token = np.zeros(256, np.int64)
+    starts_token[[token.text[0] for token in tokens if token.text]] = 1
+    first_bytes = np.flatnonzero(np.diff(starts_token, prepend=0, append=0)).reshape(-1, 2) - [0, 1]
+    trie = Trie(
+        children=np.zeros((len(edges) + 1, 256), np.int32),
+        tokens=np.full((len(edges) + 1, 3), NONE, np.int64),
+        first_bytes=first_bytes,
+    )
     for edge, child in edges.items():
         trie.children[edge] = child
     trie.tokens[ends] = [token[1:] for token in tokens]
@@ -46,12 +55,57 @@ def cut_out_tokens(texts: Ragged, trie: Trie) -> tuple[Ragged, Array, Array]:
 
     ["a<s>b", "c"] -> ["a", "b", "c"], [id of <s>, NONE, NONE], [0, 2, 3]
     """
-    starts, lengths, ids = np.empty((3, len(texts.values) + len(texts)), np.int64)
+    most_pieces = len(texts) + count_tokens(texts, trie)
+    starts = np.empty(most_pieces, np.int64)
+    lengths = np.empty(most_pieces, np.int64)
+    ids = np.full(most_pieces, NONE, np.int64)
+    if most_pieces == len(texts):
+        return texts, ids, np.arange(len(texts) + 1)
     first_pieces = np.zeros(len(texts) + 1, np.int64)
     _cut(texts.values, texts.offsets, trie, char_classes(), starts, lengths, ids, first_pieces)
     count = first_pieces[-1]
-    pieces = texts if count == len(texts) else Ragged.from_ranges(texts.values, starts[:count], lengths[:count])
-    return pieces, ids[:count], first_pieces
+    return Ragged.from_ranges(texts.values, starts[:count], lengths[:count]), ids[:count], first_pieces
+
+
+def count_tokens(texts: Ragged, trie: Trie) -> int:
+    """How many matches there are."""
+    return _count(texts.values, texts.offsets, trie)
+
+
+@inline
+def _next_match(text: Array, at: int, end: int, trie: Trie) -> tuple[int, int, int]:
+    """The start, end and node of the first match from `at` on. The node is 0 if there is none."""
+    while at < end:
+        if at + WINDOW <= len(text):
+            candidates = ZERO
+            for i in range(len(trie.first_bytes)):
+                candidates |= between(text, at, trie.first_bytes[i, 0], trie.first_bytes[i, 1])
+            at += first_bit(candidates)
+            if not candidates:
+                continue
+        node = match = stop = 0
+        for reach in range(at, end):
+            node = trie.children[np.uint64(node), byte_at(text, reach)]
+            if node == 0:
+                break
+            if trie.tokens[node, ID] != NONE:
+                match = node
+                stop = reach + 1
+        if match:
+            return at, stop, match
+        at += 1
+    return end, end, 0
+
+
+@kernel
+def _count(text: Array, offsets: Array, trie: Trie) -> int:
+    count = 0
+    for row in range(len(offsets) - 1):
+        at = offsets[row]
+        while at < offsets[row + 1]:
+            _, at, match = _next_match(text, at, offsets[row + 1], trie)
+            count += match != 0
+    return count
 
 
 @kernel
@@ -63,22 +117,18 @@ def _cut(
         piece = at = offsets[row]
         end = offsets[row + 1]
         while at < end:
-            node = match = 0
-            stop = at + 1
-            for reach in range(at, end):
-                node = trie.children[np.uint64(node), byte_at(text, reach)]
-                if node == 0:
-                    break
-                if trie.tokens[node, ID] != NONE:
-                    match, stop = node, reach + 1
-            if trie.tokens[match, ID] >= 0:
-                if trie.tokens[match, STRIP_LEFT]:
-                    while at > piece and read_char(text, previous_char(text, at), classes)[0] & SPACE:
-                        at = previous_char(text, at)
-                starts[count], lengths[count], ids[count] = piece, at - piece, trie.tokens[match, ID]
-                count += 1
-                piece = skip(text, stop, end, classes, SPACE) if trie.tokens[match, STRIP_RIGHT] else stop
-            at = stop
-        starts[count], lengths[count], ids[count] = piece, end - piece, NONE
+            start, at, match = _next_match(text, at, end, trie)
+            if trie.tokens[match, ID] < 0:
+                continue
+            if trie.tokens[match, STRIP_LEFT]:
+                while start > piece and read_char(text, previous_char(text, start), classes)[0] & SPACE:
+                    start = previous_char(text, start)
+            starts[count] = piece
+            lengths[count] = start - piece
+            ids[count] = trie.tokens[match, ID]
+            count += 1
+            piece = skip(text, at, end, classes, SPACE) if trie.tokens[match, STRIP_RIGHT] else at
+        starts[count] = piece
+        lengths[count] = end - piece
         count += 1
         firsts[row + 1] = count

@@ -9,7 +9,7 @@ import gradio as gr
 from ..errors import TokenmillError
 from ..report.page import templates
 from . import visit as limits
-from .visit import YOURS, Visit, cut, shared_speller
+from .visit import YOURS, Visit, cut, shared_tokenizer
 
 EXAMPLE = 'Tokenizers aren\'t magic: 1234567 naïve cafés, 東京, नमस्ते\n\ndef greet(name):\n    return f"Hello, {name}!"'
 PATTERNS = [("GPT-2", "gpt2"), ("cl100k (GPT-4)", "cl100k"), ("o200k (GPT-4o)", "o200k")]
@@ -38,7 +38,7 @@ def _labels(names: Sequence[str]) -> dict[str, str]:
 
 def _loads(name: str) -> bool:
     try:
-        return bool(shared_speller(name))
+        return bool(shared_tokenizer(name))
     except TokenmillError:
         return False
 
@@ -49,16 +49,16 @@ def build(tokenizers: Sequence[str]) -> gr.Blocks:
 
     def show(text: str, label: str, visit: Visit | None) -> str:
         try:
-            speller = (visit and visit.speller) if label == YOURS else shared_speller(offered[label])
+            tokenizer = (visit and visit.tokenizer) if label == YOURS else shared_tokenizer(offered[label])
         except TokenmillError:
             return _html("problem", f"{label} could not be loaded here. Choose another, or train your own.")
-        if not speller:
+        if not tokenizer:
             return _html("note", "Train one in the other tab, and it appears here.")
         try:
-            pieces = cut(text or "", speller)
+            pieces = cut(text or "", tokenizer)
         except TokenmillError as error:
             return _html("problem", str(error))
-        return _html("tokens", pieces, len((text or "").encode(errors="replace")), speller.reference.get_vocab_size())
+        return _html("tokens", pieces, len((text or "").encode(errors="replace")), tokenizer.vocab_size)
 
     def compare(text: str, left: str, right: str, visit: Visit | None) -> tuple[str, str]:
         return show(text, left, visit), show(text, right, visit)

@@ -60,10 +60,10 @@ def _serve(own: list[str], port: int | None) -> None:
     from starlette.middleware import Middleware
 
     from .interface import build
-    from .visit import MAX_UPLOAD_MB, shared_speller, warm_up
+    from .visit import MAX_UPLOAD_MB, shared_tokenizer, warm_up
 
     for name in own:
-        shared_speller(name)
+        shared_tokenizer(name)
     threading.Thread(target=warm_up, daemon=True).start()
     build(list(dict.fromkeys([*own, *PUBLISHED]))).launch(
         server_port=port,

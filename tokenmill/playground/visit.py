@@ -9,15 +9,15 @@ import weakref
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from ..arguments import TrainArguments, ValidateArguments
 from ..arguments.data import Source
 from ..corpus.files import inspect_file
 from ..errors import TokenmillError
-from ..report.pieces import Piece, Speller
-from ..tokenizer.building import TOKENIZER_FILES
-from ..tokenizer.loading import load_tokenizer
+from ..report.pieces import Piece, pieces_of
+from ..tokenizer.names import TOKENIZER_FILES
+from ..tokenizer.tokenizer import Tokenizer
 from ..training.run import train_tokenizer
 from ..validation.run import validate
 
@@ -25,13 +25,14 @@ MAX_UPLOAD_MB, MAX_VOCAB_SIZE, MAX_JOBS, MAX_WAITING = 20, 65_536, 1, 16
 MAX_TEXT_CHARS, MAX_SPECIAL_TOKENS, MAX_TOKEN_CHARS = 10_000, 32, 64
 KEPT_SECONDS = 3600
 FILE_TYPES = (".txt", ".md", ".jsonl", ".json", ".csv", ".tsv")
+ENGINE: Final = "tokenizers"  # typed texts are short, and the kernels would keep a cache for each visitor
 YOURS = "Your tokenizer"
 HELD_OUT, EVAL_DOCUMENTS = 0.05, 200
 
 
 @functools.cache
-def shared_speller(name: str) -> Speller:
-    return Speller(load_tokenizer(name, Path()))
+def shared_tokenizer(name: str) -> Tokenizer:
+    return Tokenizer.from_pretrained(name, engine=ENGINE)
 
 
 class Visit:
@@ -39,7 +40,7 @@ class Visit:
         self._folder = Path(tempfile.mkdtemp(prefix="tokenmill-visit-"))
         self.leave = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self.corpus: Path | None = None
-        self.speller: Speller | None = None
+        self.tokenizer: Tokenizer | None = None
 
     def receive(self, upload: Path) -> None:
         """Take an upload out of the server's shared cache."""
@@ -73,7 +74,8 @@ class Visit:
         self._explained(lambda: train_tokenizer(TrainArguments(**shared, **options)))
         checking = ValidateArguments(**shared, compare_with=compare_with, max_eval_documents=EVAL_DOCUMENTS)
         self._explained(validate, checking)
-        self.speller, packed = Speller(load_tokenizer(None, output)), io.BytesIO()
+        self.tokenizer = Tokenizer.from_pretrained(output, engine=ENGINE)
+        packed = io.BytesIO()
         with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
             for name in (*TOKENIZER_FILES, "report.html", "report.json"):  # training.json has this server's paths
                 archive.write(output / name, name)
@@ -96,7 +98,7 @@ def warm_up() -> None:
         train_tokenizer(TrainArguments(train_file=f"{folder}/text.jsonl", output_dir=f"{folder}/out", **options))
 
 
-def cut(text: str, speller: Speller) -> list[Piece]:
+def cut(text: str, tokenizer: Tokenizer) -> list[Piece]:
     if len(text) > MAX_TEXT_CHARS:
         raise TokenmillError(f"Type at most {MAX_TEXT_CHARS:,} characters.")
-    return speller.cut(text.encode(errors="replace").decode())
+    return pieces_of(tokenizer, text.encode(errors="replace").decode())

@@ -9,8 +9,10 @@ from ..kernels.patterns import CL100K, GPT2, GPT2_PHRASES, O200K
 from ..storage.files import write_json
 from ..tokenizer import patterns
 from ..tokenizer.alphabet import SYMBOLS, to_bytes
-from ..tokenizer.loading import load_tokenizer
-from ..tokenizer.recognise import Json, NotNativeError, missing_bytes, recognise
+from ..tokenizer.files import Json
+from ..tokenizer.recognise import NotNativeError, missing_bytes, recognise
+from ..tokenizer.steps import Normalize, Scan
+from ..tokenizer.tokenizer import Tokenizer
 from ..validation.samples import EDGE_CASES
 
 TIKTOKEN_FILES = RANKS_FILE, SETTINGS_FILE = "tokenizer.tiktoken", "tokenizer.tiktoken.json"
@@ -26,12 +28,13 @@ def _refusal(reason: str) -> TokenmillError:
 def tiktoken_pattern(config: Json) -> str:
     """The one regex that cuts text as the whole pipeline does. `config` may be trained or not."""
     try:
-        form, add_prefix_space, splitter = recognise(config)
+        *others, scan = recognise(config).steps
     except NotNativeError as reason:
         raise _refusal(str(reason)) from None
-    if form or add_prefix_space:
-        raise _refusal("it has a normalizer" if form else "it adds a prefix space")
     _require_plain_model(config)
+    if others or not isinstance(scan, Scan):
+        raise _refusal("it has a normalizer" if isinstance(others[0], Normalize) else "it adds a prefix space")
+    splitter = scan.splitter
     has_digits = splitter.digits_before or splitter.digits_after
     if splitter.family in (GPT2, GPT2_PHRASES):
         pattern = patterns.GPT2_PATTERN if splitter.family == GPT2 else patterns.GPT2_PHRASE_PATTERN
@@ -46,7 +49,7 @@ def _require_plain_model(config: Json) -> None:
     vocab = config["model"]["vocab"]
     if any(not token["special"] for token in config["added_tokens"]):
         raise _refusal("it has added tokens that are not special")
-    if vocab and missing_bytes(vocab):
+    if vocab and missing_bytes(config):
         raise _refusal("some bytes have no token")
     made = [vocab[left + right] for left, right in config["model"]["merges"]]
     if not config["model"]["ignore_merges"] and any(a >= b for a, b in itertools.pairwise(made)):
@@ -57,7 +60,7 @@ def export_tiktoken(folder: Path) -> None:
     """Write the two files beside tokenizer.json, once tiktoken gives the same ids from what they hold."""
     import tiktoken
 
-    tokenizer = load_tokenizer(None, folder)
+    tokenizer = Tokenizer.from_pretrained(folder)
     pattern, vocab = tiktoken_pattern(tokenizer.config), tokenizer.vocab
     special = {token: vocab[token] for token in tokenizer.special_tokens}
     ordinary = sorted(vocab.keys() - special.keys(), key=vocab.__getitem__)
@@ -66,7 +69,7 @@ def export_tiktoken(folder: Path) -> None:
     spellings = list(ranks)[len(SYMBOLS) :]
     runs = (spellings[start : start + TOKENS_PER_TEXT] for start in range(0, len(spellings), TOKENS_PER_TEXT))
     texts = [*EDGE_CASES, *(b"".join(run).decode(errors="ignore") for run in runs)]
-    for text, expected in zip(texts, tokenizer.reference().encode_batch_fast(texts), strict=True):
+    for text, expected in zip(texts, tokenizer.reference.encode_batch_fast(texts), strict=True):
         if encoding.encode_ordinary(text) != expected.ids:
             raise _refusal(f"it gives other ids for {text[:40]!r}")
     (folder / RANKS_FILE).write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(text), i) for text, i in ranks.items()))

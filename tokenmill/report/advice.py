@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from ..tokenizer.tokenizer import Tokenizer
 from .compression import Corpus
-from .pieces import Speller
 
 MIN_MARK_SHARE = 0.01  # of a source's characters; Indic scripts and Thai have about a quarter
 MAX_COST_RATIO = 2
@@ -15,22 +15,24 @@ MAX_DIGITS, MAX_TOKEN_BYTES = 3, 100
 UINT16_IDS = 1 << 16
 
 
-def advise(figures: dict[str, Any], corpus: Corpus, training: dict[str, Any], speller: Speller) -> list[dict[str, str]]:
+def advise(
+    figures: dict[str, Any], corpus: Corpus, training: dict[str, Any], tokenizer: Tokenizer
+) -> list[dict[str, str]]:
     """`training` is training.json, or empty."""
     found = [
-        *_on_text(corpus, training, speller),
+        *_on_text(corpus, training, tokenizer),
         *_on_vocabulary(figures["tokenizers"][0], figures["audit"], training),
     ]
     return [{"topic": topic, "text": text} for topic, text in found]
 
 
-def _on_text(corpus: Corpus, training: dict[str, Any], speller: Speller) -> Iterator[tuple[str, str]]:
+def _on_text(corpus: Corpus, training: dict[str, Any], tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
     trained = training.get("sources", {}).values()
     if trained and not training.get("base") and not any(source.get("has_newlines", True) for source in trained):
         remedy = "Train plain text with --sample_by paragraph or --sample_by document."
         yield "newlines", f"Training never saw a newline, so each line break and indent costs extra tokens. {remedy}"
-    cutter = speller.reference.pre_tokenizer
-    if cutter and len(cutter.pre_tokenize_str("\u0915\u093e\u092e")) > 1:  # a letter, its vowel sign, and a letter
+    splits = tokenizer.reference.pre_tokenizer
+    if splits and len(splits.pre_tokenize_str("\u0915\u093e\u092e")) > 1:  # a letter, its vowel sign, and a letter
         for name, texts in corpus.items():
             chars = Counter("".join(text[:2000] for text in texts))
             marks = sum(count for char, count in chars.items() if unicodedata.category(char).startswith("M"))

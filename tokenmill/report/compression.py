@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..kernels.ragged import Array, Ragged
-from ..tokenizer.loading import LoadedTokenizer, encode_by_reference
-from ..tokenizer.native import NativeEncoder
-from ..tokenizer.recognise import NotNativeError, recognise
+from ..tokenizer.tokenizer import Tokenizer
 
 RENYI_ORDER = 2.5
 BATCH_BYTES = 1 << 20
@@ -40,23 +38,17 @@ def _words(texts: Sequence[str]) -> int:
     return sum(len(text.split()) for text in texts)
 
 
-def count_ids(tokenizer: LoadedTokenizer, corpus: Corpus, *, natively: bool) -> dict[str, Array]:
+def count_ids(tokenizer: Tokenizer, corpus: Corpus) -> dict[str, Array]:
     """How often each id occurs in each source."""
-    native, reference = None, tokenizer.reference()
-    try:
-        if natively and corpus:
-            native = NativeEncoder(tokenizer.config, recognise(tokenizer.config), parse_special_tokens=False)
-    except NotNativeError:
-        pass
     counts = {name: np.zeros(tokenizer.vocab_size, np.int64) for name in corpus}
     for name, texts in corpus.items():
         for batch in Ragged.from_bytes([text.encode() for text in texts]).batches(BATCH_BYTES):
-            ids = native.encode(batch) if native else encode_by_reference(reference, batch)
+            ids = tokenizer.encode_documents(batch)
             counts[name] += np.bincount(ids.values, minlength=tokenizer.vocab_size)
     return counts
 
 
-def measure(name: str, tokenizer: LoadedTokenizer, corpus: Corpus, counts: dict[str, Array]) -> dict[str, Any]:
+def measure(name: str, tokenizer: Tokenizer, corpus: Corpus, counts: dict[str, Array]) -> dict[str, Any]:
     figures: dict[str, Any] = {"name": name, "vocab_size": tokenizer.vocab_size, "lossy": not tokenizer.is_byte_level}
     figures["sources"] = {}
     for source, texts in corpus.items():

@@ -1,7 +1,6 @@
 """Gather the figures that report.json and report.html give beside the checks."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +8,13 @@ import numpy as np
 from ..formats.bare import chunks_of
 from ..formats.reading import TokenFolder
 from ..storage.stages import SWEEP_FOLDER, TRAINING
-from ..tokenizer.loading import TOKENIZER_FILE, LoadedTokenizer, load_tokenizer
+from ..tokenizer.names import TOKENIZER_FILE
+from ..tokenizer.recognise import Engine
+from ..tokenizer.tokenizer import Tokenizer
 from .advice import advise
 from .audit import audit
 from .compression import Corpus, count_ids, has_words, measure
-from .pieces import Speller
+from .pieces import pieces_of
 
 OWN_NAME = "this tokenizer"
 SAMPLES_PER_SOURCE, SAMPLE_CHARS = 2, 500
@@ -21,36 +22,35 @@ LENGTH_BITS = 33
 
 
 class Others(NamedTuple):
-    compared: dict[str, LoadedTokenizer]
-    swept: list[LoadedTokenizer]
+    compared: dict[str, Tokenizer]
+    swept: list[Tokenizer]
 
 
-def load_others(tokenizer: LoadedTokenizer, names: Sequence[str], cache_dir: str | None) -> Others:
+def load_others(tokenizer: Tokenizer, names: Sequence[str], cache_dir: str | None, engine: Engine) -> Others:
     """The tokenizers in `compare_with`, and those of a sweep. One that cannot be loaded is bad input."""
     folder = tokenizer.folder
     swept = sorted(folder.glob(f"{SWEEP_FOLDER}/*/{TOKENIZER_FILE}")) if folder else []
-    others = Others(
-        {name: load_tokenizer(name, Path(), cache_dir, "--compare_with") for name in names},
-        [load_tokenizer(None, path.parent) for path in swept],
+    return Others(
+        {
+            name: Tokenizer.from_pretrained(name, cache_dir=cache_dir, engine=engine, flag="--compare_with")
+            for name in names
+        },
+        [Tokenizer.from_pretrained(path.parent, engine=engine) for path in swept],
     )
-    for other in (*others.compared.values(), *others.swept):
-        other.reference()
-    return others
 
 
 def gather(
-    tokenizer: LoadedTokenizer,
-    speller: Speller,
+    tokenizer: Tokenizer,
     encode: Callable[[Sequence[str]], list[list[int]]],
     corpus: Corpus,
     others: Others,
-    *,
-    natively: bool,
 ) -> dict[str, Any]:
     """`encode` gives the reference's ids under `tokenizer`, which the checks already have."""
 
-    def measured(name: str, other: LoadedTokenizer) -> dict[str, Any]:
-        return measure(name, other, corpus, count_ids(other, corpus, natively=natively))
+    def measured(name: str, other: Tokenizer) -> dict[str, Any]:
+        counts = count_ids(other, corpus)
+        other.drop_caches()
+        return measure(name, other, corpus, counts)
 
     ids = {name: np.fromiter((i for row in encode(texts) for i in row), np.int64) for name, texts in corpus.items()}
     counts = {name: np.bincount(each, minlength=tokenizer.vocab_size) for name, each in ids.items()}
@@ -65,14 +65,14 @@ def gather(
             if others.swept
         ],
         "special_tokens": [{"text": token, "ids": [tokenizer.vocab[token]]} for token in tokenizer.special_tokens],
-        "audit": audit(tokenizer, speller),
+        "audit": audit(tokenizer),
         "samples": [
-            {"source": name, "is_cut": len(text) > SAMPLE_CHARS, "pieces": speller.cut(text[:SAMPLE_CHARS])}
+            {"source": name, "is_cut": len(text) > SAMPLE_CHARS, "pieces": pieces_of(tokenizer, text[:SAMPLE_CHARS])}
             for name, texts in corpus.items()
             for text in texts[:: max(-(-len(texts) // SAMPLES_PER_SOURCE), 1)]
         ],
     }
-    return figures | {"advice": advise(figures, corpus, tokenizer.read_settings(TRAINING.manifest), speller)}
+    return figures | {"advice": advise(figures, corpus, tokenizer.files.read_settings(TRAINING.manifest), tokenizer)}
 
 
 def describe_token_files(folder: TokenFolder) -> dict[str, Any]:

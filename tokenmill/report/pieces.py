@@ -1,13 +1,9 @@
 """Tokens as a reader would see them."""
 
 import codecs
-from collections.abc import Sequence
 from typing import TypedDict
 
-from tokenizers import Tokenizer
-
-from ..tokenizer.alphabet import to_bytes
-from ..tokenizer.loading import LoadedTokenizer
+from ..tokenizer.tokenizer import Tokenizer
 
 
 class Piece(TypedDict):
@@ -17,28 +13,19 @@ class Piece(TypedDict):
     ids: list[int]
 
 
-class Speller:
-    def __init__(self, tokenizer: LoadedTokenizer, reference: Tokenizer | None = None) -> None:
-        self.reference = reference or tokenizer.reference()
-        self._is_byte_level = tokenizer.is_byte_level
-        self.added_ids = {token["id"] for token in tokenizer.config["added_tokens"]}
+def token_text(tokenizer: Tokenizer, token_id: int) -> str:
+    return tokenizer.token_bytes(token_id).decode(errors="backslashreplace")
 
-    def bytes_of(self, token_id: int) -> bytes:
-        token = self.reference.id_to_token(token_id) or ""
-        spelled = to_bytes(token) if self._is_byte_level and token_id not in self.added_ids else None
-        return token.encode() if spelled is None else spelled
 
-    def text_of(self, token_id: int) -> str:
-        return self.bytes_of(token_id).decode(errors="backslashreplace")
-
-    def cut(self, text: str) -> list[Piece]:
-        return self.pieces(self.reference.encode(text, add_special_tokens=False).ids)
-
-    def pieces(self, ids: Sequence[int]) -> list[Piece]:
-        decoder, pieces = codecs.getincrementaldecoder("utf-8")("backslashreplace"), list[Piece]()
-        for number, token_id in enumerate(ids, 1):
-            if not decoder.getstate()[0]:
-                pieces.append({"text": "", "ids": []})
-            pieces[-1]["text"] += decoder.decode(self.bytes_of(token_id), final=number == len(ids))
-            pieces[-1]["ids"].append(token_id)
-        return pieces
+def pieces_of(tokenizer: Tokenizer, text: str) -> list[Piece]:
+    """Encode a text: "a 語" -> [{"text": "a", "ids": [64]}, {"text": " 語", "ids": [5525, 103, 252]}]"""
+    ids = tokenizer.encode(text)
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+    pieces: list[Piece] = []
+    for number, token_id in enumerate(ids, 1):
+        pending_bytes, _ = decoder.getstate()
+        if not pending_bytes:
+            pieces.append({"text": "", "ids": []})
+        pieces[-1]["text"] += decoder.decode(tokenizer.token_bytes(token_id), final=number == len(ids))
+        pieces[-1]["ids"].append(token_id)
+    return pieces

@@ -1,1 +1,1 @@
-"""Tokenizers as the reference defines them: building, loading, and recognising those that run natively."""
+"""The `Tokenizer`, the steps that it is made of, and its files."""

@@ -1,22 +1,51 @@
 """Build the tokenizer that training fills in, and write its files. Both engines end here."""
 
 import json
-from collections.abc import Mapping
+import logging
+import re
 from pathlib import Path
 
 from tokenizers import ByteLevelBPETokenizer, Regex, models, pre_tokenizers
 from tokenizers.implementations.base_tokenizer import BaseTokenizer
 
-from ..arguments.vocabulary import Vocabulary
 from ..errors import TokenmillError
 from ..storage.files import write_json
 from .alphabet import BYTE_OF
-from .loading import CONFIG_FILE, TOKENIZER_FILE
+from .files import Json
+from .names import CONFIG_FILE, TOKENIZER_FILE
 from .patterns import GPT2_PHRASE_PATTERN, cl100k_pattern, cl100k_phrase_pattern, o200k_pattern
-from .recognise import Json, steps_of
+from .vocabulary import Vocabulary
 
 Merges = list[tuple[str, str]]
-TOKENIZER_FILES = (TOKENIZER_FILE, "vocab.json", "merges.txt", CONFIG_FILE)
+logger = logging.getLogger(__name__)
+# A pattern's escapes and classes, which hold no quantifiers; and its counted repeats, with the mark that follows.
+_PATTERN_PARTS = re.compile(r"\\[pPx]\{.*?\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|(\{(?:\d+,?\d*|,\d+)\})([+?])", re.DOTALL)
+
+
+def warn_about_dialect(pattern: str) -> None:
+    """Patterns are often pasted from tiktoken, whose regex engine reads a few things differently."""
+    for part in _PATTERN_PARTS.finditer(pattern):
+        count, mark = part.groups()
+        if mark == "+":
+            logger.warning(
+                "--split_pattern has %s+, which tokenizers reads as any number of such repeats, and tiktoken as one "
+                "that gives nothing back. For tiktoken's pieces write %s without the +.",
+                *(count, count),
+            )
+        elif mark == "?" and "," not in count:
+            logger.warning(
+                "--split_pattern has %s?, which tokenizers reads as optional, and tiktoken does not. "
+                "For tiktoken's pieces write %s.",
+                *(count, count),
+            )
+    outside_classes = _PATTERN_PARTS.sub("", pattern)
+    for anchor, edge, spelling in (("^", "start", r"\A"), ("$", "end", r"\z")):
+        if anchor in outside_classes:
+            logger.warning(
+                "--split_pattern has %s, which tokenizers reads as the %s of any line, and tiktoken as that of the "
+                "text. For tiktoken's pieces write %s.",
+                *(anchor, edge, spelling),
+            )
 
 
 def untrained_tokenizer(vocabulary: Vocabulary) -> ByteLevelBPETokenizer:
@@ -71,20 +100,3 @@ def save_tokenizer(tokenizer: BaseTokenizer, settings: Json, folder: Path) -> No
     except Exception as error:  # the library raises a bare Exception for a failed write
         raise OSError(None, str(error), str(folder)) from None
     write_json(folder / CONFIG_FILE, settings)
-
-
-def transformers_config(config: Json, roles: Mapping[str, str], max_length: int | None = None) -> Json:
-    """A tokenizer_config.json under which transformers 4 and 5 both use tokenizer.json as it stands.
-
-    The GPT-2 classes rebuild the pre-tokenizer, and transformers 4 lacks the class name that 5 would save.
-    """
-    special = [token["content"] for token in config["added_tokens"] if token["special"]]
-    return {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "add_prefix_space": any(step.get("add_prefix_space") for step in steps_of(config["pre_tokenizer"])),
-        "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"],
-        **roles,
-        "additional_special_tokens": [token for token in special if token not in roles.values()],
-        **({"model_max_length": max_length} if max_length else {}),
-    }

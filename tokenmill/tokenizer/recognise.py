@@ -5,14 +5,16 @@ This is an allow-list: a key or a value that is not named here sends the tokeniz
 
 import logging
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 from tokenizers import normalizers
 
 from ..errors import TokenmillError
+from ..kernels.added import PLAIN_TEXT, AddedToken
 from ..kernels.patterns import CL100K, CL100K_PHRASES, GPT2, GPT2_PHRASES, O200K, Splitter
 from ..kernels.ranks import MAX_IDS, MAX_MERGES
 from .alphabet import NEVER_IN_UTF8, SYMBOLS
+from .files import Json
 from .patterns import (
     DIGIT_GROUPS,
     GPT2_PATTERN,
@@ -21,9 +23,10 @@ from .patterns import (
     cl100k_phrase_pattern,
     o200k_pattern,
 )
+from .steps import AddedTokens, Normalize, PrefixSpace, PreTokenizer, Scan, Step
 
 logger = logging.getLogger(__name__)
-Json = dict[str, Any]
+Engine = Literal["auto", "native", "tokenizers"]
 ANY = None
 BOOL = (True, False)
 
@@ -56,40 +59,44 @@ _SCANNERS = {GPT2_PATTERN: Splitter(GPT2), GPT2_PHRASE_PATTERN: Splitter(GPT2_PH
 }
 
 
-class Pipeline(NamedTuple):
-    """What happens to a text before its words reach the BPE model."""
-
-    normal_form: str | None
-    add_prefix_space: bool
-    splitter: Splitter
-
-
 class NotNativeError(Exception):
     """Says which part of a tokenizer the kernels do not cover."""
 
 
-def choose_engine(config: Json, engine: str) -> Pipeline | None:
-    """The native pipeline, or None to run on the reference. Logs which, and why."""
+def choose_engine(config: Json, engine: Engine, *, parse_special_tokens: bool = False) -> PreTokenizer | None:
+    """The steps before the model, or None to run on the reference."""
+    if engine not in ("auto", "native", "tokenizers"):
+        raise TokenmillError(f"engine must be auto, native or tokenizers, not {engine!r}.")
     if engine == "tokenizers":
-        logger.info("Engine: tokenizers, as asked.")
         return None
     try:
-        pipeline = recognise(config)
+        return recognise(config, parse_special_tokens=parse_special_tokens)
     except NotNativeError as reason:
         if engine == "native":
             raise TokenmillError(f"--engine native cannot run this tokenizer: {reason}. Pass --engine auto.") from None
-        logger.info("Engine: tokenizers (the slower reference), because %s.", reason)
         return None
-    logger.info("Engine: native.")
-    return pipeline
 
 
-def recognise(config: Json) -> Pipeline:
+def log_engine(config: Json, engine: Engine) -> None:
+    """Say what `choose_engine` chose, and why."""
+    if engine == "tokenizers":
+        logger.info("Engine: tokenizers, as asked.")
+        return
+    try:
+        recognise(config)
+    except NotNativeError as reason:
+        logger.info("Engine: tokenizers (the slower reference), because %s.", reason)
+    else:
+        logger.info("Engine: native.")
+
+
+def recognise(config: Json, *, parse_special_tokens: bool = False) -> PreTokenizer:
     """`config` is a tokenizer as the reference serializes it, with every default spelled out."""
     _allow("tokenizer", config, _TOP_LEVEL)
     model = config["model"]
     _allow("model", model, _MODEL)
-    if (model["unk_token"] is not None or model["byte_fallback"]) and missing_bytes(model["vocab"]):
+    splits = _pre_tokenizer(flatten(config["pre_tokenizer"]))
+    if (model["unk_token"] is not None or model["byte_fallback"]) and missing_bytes(config):
         raise NotNativeError("its vocabulary lacks some bytes, and it has a fallback for them")
     if max(model["vocab"].values(), default=0) >= MAX_IDS or len(model["merges"]) > MAX_MERGES:
         raise NotNativeError(f"it has over {MAX_IDS:,} ids or {MAX_MERGES:,} merges")
@@ -97,21 +104,61 @@ def recognise(config: Json) -> Pipeline:
         _allow(f"added token {token['content']!r}", token, _ADDED_TOKEN)
     form = _normal_form(config)
     _require_unambiguous(config["added_tokens"], form)
-    return Pipeline(form, *_pre_tokenizer(steps_of(config["pre_tokenizer"])))
+    raw = [token for token in config["added_tokens"] if not token["normalized"]]
+    normalized = [token for token in config["added_tokens"] if token["normalized"]]
+    if form:
+        normalize = getattr(normalizers, form)().normalize_str
+        normalized = [token | {"content": normalize(token["content"])} for token in normalized]
+    steps = (
+        *_added_tokens(raw, parse_special_tokens),
+        *([Normalize(form)] if form else []),
+        *_added_tokens(normalized, parse_special_tokens),
+        *splits,
+    )
+    return PreTokenizer(steps)
 
 
-def missing_bytes(vocab: Mapping[str, int]) -> list[int]:
-    """The bytes that text can hold but a byte-level vocabulary has no token for."""
-    return [byte for byte, symbol in enumerate(SYMBOLS) if symbol not in vocab and byte not in NEVER_IN_UTF8]
+def _added_tokens(tokens: list[Json], parse_special_tokens: bool) -> list[Step]:
+    ids = [PLAIN_TEXT if token["special"] and not parse_special_tokens else token["id"] for token in tokens]
+    if all(token_id == PLAIN_TEXT for token_id in ids):
+        return []
+    matched = (
+        AddedToken(token["content"].encode(), token_id, strip_left=token["lstrip"], strip_right=token["rstrip"])
+        for token, token_id in zip(tokens, ids, strict=True)
+    )
+    return [AddedTokens(tuple(matched))]
 
 
-def steps_of(stage: Json | None) -> list[Json]:
+def is_byte_level(config: Json) -> bool:
+    return any(step["type"] == "ByteLevel" for step in flatten(config["pre_tokenizer"]))
+
+
+def is_lossless(config: Json, *, parse_special_tokens: bool) -> bool:
+    """Only steps that run natively are known well enough to say yes."""
+    pre_tokenizer = choose_engine(config, "auto", parse_special_tokens=parse_special_tokens)
+    if pre_tokenizer is None:
+        return False
+    return all(step.lossless for step in pre_tokenizer.steps) and not missing_bytes(config)
+
+
+def missing_bytes(config: Json) -> list[int]:
+    """The bytes that text can hold, but that the vocabulary has no token for."""
+    model = config["model"]
+    vocab = dict(model["vocab"]) if model["type"] == "Unigram" else model["vocab"]
+    possible = [byte for byte in range(256) if byte not in NEVER_IN_UTF8]
+    if is_byte_level(config):
+        return [byte for byte in possible if SYMBOLS[byte] not in vocab]
+    spelled = [byte for byte in possible if model.get("byte_fallback") and f"<0x{byte:02X}>" in vocab]
+    return [byte for byte in possible if byte not in spelled and not (byte < 0x80 and chr(byte) in vocab)]
+
+
+def flatten(stage: Json | None) -> list[Json]:
     """A normalizer or a pre-tokenizer as a flat list of steps."""
     if stage is None:
         return []
     for key in ("normalizers", "pretokenizers"):
         if stage.keys() == {"type", key}:
-            return [step for member in stage[key] for step in steps_of(member)]
+            return [step for member in stage[key] for step in flatten(member)]
     return [stage]
 
 
@@ -122,7 +169,7 @@ def _allow(part: str, found: Json, allowed: Mapping[str, tuple[Any, ...] | None]
 
 
 def _normal_form(config: Json) -> str | None:
-    steps = steps_of(config["normalizer"])
+    steps = flatten(config["normalizer"])
     if len(steps) > 1:
         raise NotNativeError("it has several normalizers")
     for step in steps:
@@ -139,7 +186,7 @@ def _require_unambiguous(added_tokens: list[Json], form: str | None) -> None:
         raise NotNativeError("one added token swallows the whitespace that another starts with")
 
 
-def _pre_tokenizer(steps: list[Json]) -> tuple[bool, Splitter]:
+def _pre_tokenizer(steps: list[Json]) -> list[Step]:
     kinds = [step["type"] for step in steps]
     if kinds not in (["ByteLevel"], ["Digits", "ByteLevel"], ["Split", "ByteLevel"], ["Split", "Digits", "ByteLevel"]):
         raise NotNativeError(f"its pre-tokenizer is {' + '.join(kinds) or 'missing'}")
@@ -150,11 +197,12 @@ def _pre_tokenizer(steps: list[Json]) -> tuple[bool, Splitter]:
     if has_digits:
         _allow("Digits step", steps[-2], {"type": ANY, "individual_digits": (True,)})
     if not has_split:
-        return steps[-1]["add_prefix_space"], Splitter(GPT2, digits_before=has_digits)
+        scan = Scan(Splitter(GPT2, digits_before=has_digits))
+        return [PrefixSpace(), scan] if steps[-1]["add_prefix_space"] else [scan]
     # These patterns match every character, so keeping only the matches drops nothing.
     behaviours = ("Isolated", "Removed") if steps[0]["invert"] else ("Isolated",)
     _allow("Split step", steps[0], {"type": ANY, "pattern": ANY, "invert": BOOL, "behavior": behaviours})
     scanner = _SCANNERS.get(steps[0]["pattern"].get("Regex"))
     if scanner is None:
         raise NotNativeError("its split pattern is not gpt2, cl100k or o200k")
-    return False, scanner._replace(digits_after=has_digits)
+    return [Scan(scanner._replace(digits_after=has_digits))]

@@ -8,6 +8,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from ..arguments.scripts import TrainArguments, output_folder
 from ..corpus.plan import SourcePlan
 from ..errors import TokenmillError
@@ -17,8 +19,9 @@ from ..storage.files import fingerprint
 from ..storage.output import Output
 from ..storage.stages import COUNTS_FOLDER
 from ..storage.work import WorkFolder, open_work
+from ..tokenizer.steps import PreTokenizer
 from .count_store import FORMAT_VERSION, CountsKey, load_counts, save_counts
-from .counting import Cutting, count_words
+from .counting import count_words
 from .documents import Intake, val_fraction_of, whole_feed
 from .sampling import sample
 
@@ -30,7 +33,7 @@ MAX_COUNT = 1 << 62
 class Question(NamedTuple):
     """One counting of the corpus."""
 
-    cutting: Cutting
+    pre_tokenizer: PreTokenizer
     budget: int | None
 
 
@@ -95,7 +98,7 @@ class CensusTaker:
     def _key(self, plan: SourcePlan, question: Question) -> CountsKey:
         """A sample's share of the budget depends on every source; a whole source's counts on itself alone."""
         given, involved = self._arguments, self._plans if question.budget else [plan]
-        place: list[Any] = [FORMAT_VERSION, question.cutting]
+        place: list[Any] = [FORMAT_VERSION, msgspec.to_builtins(question.pre_tokenizer)]
         for each in involved:
             paths = [stamp.path for stamp in each.train.stamps]
             place += [paths, each.source.dataset_name, each.train.remote, text_identity(each, given)]
@@ -105,7 +108,7 @@ class CensusTaker:
         return CountsKey(fingerprint(place), fingerprint([place, [each.train.identity for each in involved]]))
 
     def _count(self, number: int, missing: list[int]) -> list[tuple[WordCounts, Intake]]:
-        (cutting, budget), shown = self._questions[number], self._arguments.show_progress
+        (pre_tokenizer, budget), shown = self._questions[number], self._arguments.show_progress
         if not self._work:
             self._executor.begin(self._output.scratch, sum(plan.train.size for plan in self._plans))
             jobs = [
@@ -122,7 +125,11 @@ class CensusTaker:
             feeds = [whole_feed(self._plans[i], self._arguments) for i in missing]
         work = [self._work[number * len(self._plans) + i] for i in missing]
         results = count_words(
-            list(zip(feeds, work, strict=True)), cutting, self._executor, self._output.scratch, show_progress=shown
+            list(zip(feeds, work, strict=True)),
+            pre_tokenizer,
+            self._executor,
+            self._output.scratch,
+            show_progress=shown,
         )
         return [(counted, feed.summarize(tally)) for feed, (counted, tally) in zip(feeds, results, strict=True)]
 

@@ -7,7 +7,6 @@ import contextlib
 import os
 import tempfile
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -19,20 +18,12 @@ from ..kernels.count import WordCounter, WordCounts
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..progress import Progress
 from ..storage.work import WorkFolder
-from ..tokenizer.native import Cutter
-from ..tokenizer.recognise import Json, Pipeline
+from ..tokenizer.steps import PreTokenizer
 from .documents import Feed, Selection, TrainingTally
 from .memory import require_memory
 
 TEXT_BYTES_PER_GROUP, MAX_GROUPS = 1 << 26, 256
 CHECK_MEMORY_EVERY = 1 << 26  # bytes of one unit, which only an archive has so many of
-
-
-class Cutting(NamedTuple):
-    """How documents become words."""
-
-    pipeline: Pipeline
-    added_tokens: list[Json]
 
 
 class Shelf(NamedTuple):
@@ -64,12 +55,8 @@ def _read_group(file: IO[bytes], group: int, groups: int) -> WordCounts:
 
 @dataclass(frozen=True)
 class CountUnit(Task):
-    cutting: Cutting
+    pre_tokenizer: PreTokenizer
     shelves: dict[str, Shelf]
-
-    @cached_property
-    def cutter(self) -> Cutter:
-        return Cutter(*self.cutting)
 
     def __call__(self, unit: Unit, advance: Advance) -> TrainingTally:
         selection, work, groups = self.shelves[unit.source.name]
@@ -79,7 +66,7 @@ class CountUnit(Task):
         counter, tally = WordCounter(min(max(unit.size // 32, 1).bit_length(), 19)), TrainingTally()
         next_check = CHECK_MEMORY_EVERY
         for documents in selection.read(unit, tally, advance):
-            counter.add(self.cutter.words(documents))
+            counter.add(self.pre_tokenizer.words(documents))
             if tally.trained_bytes > next_check:
                 require_memory(len(counter), counter.long_word_bytes)
                 next_check += CHECK_MEMORY_EVERY
@@ -116,7 +103,12 @@ class AddUpGroup(Task):
 
 
 def count_words(
-    feeds: list[tuple[Feed, WorkFolder]], cutting: Cutting, executor: Executor, scratch: Path, *, show_progress: bool
+    feeds: list[tuple[Feed, WorkFolder]],
+    pre_tokenizer: PreTokenizer,
+    executor: Executor,
+    scratch: Path,
+    *,
+    show_progress: bool,
 ) -> list[tuple[WordCounts, TrainingTally]]:
     shelves, numbers = {}, {}
     for feed, work in feeds:
@@ -127,7 +119,7 @@ def count_words(
     tallies: dict[str, list[TrainingTally]] = {name: [] for name in shelves}
     sums: dict[str, list[Sum]] = {name: [] for name in shelves}
     with Progress("Counting words", units, shown=show_progress) as progress:
-        for unit, tally in executor.map(CountUnit(cutting, shelves), units, progress):
+        for unit, tally in executor.map(CountUnit(pre_tokenizer, shelves), units, progress):
             tallies[unit.source.name].append(tally)
     groups_to_add = [(name, group) for name, shelf in shelves.items() for group in range(shelf.groups)]
     results = executor.map(AddUpGroup(shelves, numbers, scratch), groups_to_add, Progress("", shown=False))

@@ -6,16 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..arguments.scripts import TrainArguments
-from ..arguments.vocabulary import Vocabulary
 from ..corpus.plan import SourcePlan
 from ..errors import TokenmillError
 from ..executors.base import Executor
 from ..kernels.merge import BYTE_TOKENS
 from ..storage.output import Output
-from ..tokenizer.building import Merges, trained_tokenizer, untrained_config
-from ..tokenizer.recognise import choose_engine, recognise
+from ..tokenizer.building import Merges, trained_tokenizer, untrained_config, warn_about_dialect
+from ..tokenizer.recognise import choose_engine, log_engine, recognise
+from ..tokenizer.vocabulary import Vocabulary
 from .census import CensusTaker, Question
-from .counting import Cutting
 from .documents import whole_feed
 from .extending import Base
 from .memory import announce_memory
@@ -44,18 +43,20 @@ class Learner:
         words_only = (
             base.tokenizer.config if base else untrained_config(replace(vocabularies[0], superword_fraction=None))
         )
-        self._pipeline = choose_engine(words_only, arguments.engine)
-        if self._pipeline is None and (feature := arguments.native_only_feature()):
+        self._pre_tokenizer = choose_engine(words_only, arguments.engine)
+        log_engine(words_only, arguments.engine)
+        warn_about_dialect(vocabularies[0].split_pattern or "")
+        if self._pre_tokenizer is None and (feature := arguments.native_only_feature()):
             raise TokenmillError(f"--split_pattern runs on the tokenizers engine, which {feature}")
 
     def learn(self, plans: list[SourcePlan], executor: Executor, output: Output) -> Learned:
         given, largest = self._arguments, self._vocabularies[0]
-        if self._pipeline is None:
+        if self._pre_tokenizer is None:
             return self._learn_by_reference(plans, executor, output)
-        questions = [Question(self._base.cutting if self._base else Cutting(self._pipeline, []), given.max_train_bytes)]
+        questions = [Question(self._pre_tokenizer, given.max_train_bytes)]
         if largest.superword_fraction:
             budget = min(given.max_train_bytes or SUPERWORD_SAMPLE_BYTES, SUPERWORD_SAMPLE_BYTES)
-            questions.append(Question(Cutting(recognise(untrained_config(largest)), []), budget))
+            questions.append(Question(recognise(untrained_config(largest)), budget))
         with CensusTaker(plans, questions, given, executor, output) as taker:
             census = taker.take(0)
             sources = describe_sources(plans, census.intakes, census.multipliers, given)

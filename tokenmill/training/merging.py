@@ -5,16 +5,16 @@ from collections.abc import Iterable
 import numpy as np
 from tqdm import tqdm
 
-from ..arguments.vocabulary import Vocabulary
 from ..kernels.count import WordCounts
 from ..kernels.encode import WordEncoder
 from ..kernels.merge import BYTE_TOKENS, learn_merges
 from ..kernels.pair_index import Words, lay_out
 from ..kernels.ragged import Ragged
 from ..tokenizer.alphabet import BYTE_OF, SYMBOLS
+from ..tokenizer.bpe import word_model
 from ..tokenizer.building import Merges
-from ..tokenizer.native import word_model
-from ..tokenizer.recognise import Json
+from ..tokenizer.files import Json
+from ..tokenizer.vocabulary import Vocabulary
 
 NO_LIMIT = 1 << 62
 BATCH_BYTES = 1 << 22

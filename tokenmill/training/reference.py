@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from tokenizers import pre_tokenizers, trainers
 
-from ..arguments.vocabulary import Vocabulary
 from ..progress import Progress
 from ..tokenizer.building import Merges, untrained_tokenizer
+from ..tokenizer.vocabulary import Vocabulary
 from .documents import Feed, TrainingTally
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import Any
 from ..arguments.checks import as_list
 from ..arguments.data import resolve_sources
 from ..arguments.scripts import TrainArguments, output_folder
-from ..arguments.vocabulary import Vocabulary, resolve_vocabulary
+from ..arguments.vocabulary import resolve_vocabulary
 from ..corpus.plan import MAX_UNIT_BYTES, SourcePlan, plan_corpus, require_inputs_unchanged
 from ..executors.base import Executor
 from ..executors.launching import run_job
@@ -19,12 +19,13 @@ from ..storage.files import fingerprint, sha256_of, write_json
 from ..storage.output import Manifest, claim
 from ..storage.stages import SWEEP_FOLDER, TRAINING
 from ..tokenizer.building import (
-    TOKENIZER_FILES,
     save_tokenizer,
     trained_tokenizer,
-    transformers_config,
     untrained_config,
 )
+from ..tokenizer.names import TOKENIZER_FILES
+from ..tokenizer.settings import transformers_config
+from ..tokenizer.vocabulary import Vocabulary
 from .census import text_identity
 from .extending import Base
 from .learning import Learned, Learner

@@ -14,9 +14,9 @@ from ..executors.threads import map_units
 from ..formats.reading import SPLITS, TokenFolder
 from ..kernels.ragged import Array, Ragged
 from ..progress import Progress
-from ..tokenizer.loading import LoadedTokenizer
-from ..tokenizer.native import normalize
-from ..tokenizer.recognise import steps_of
+from ..tokenizer.recognise import flatten
+from ..tokenizer.steps import Normalize, PreTokenizer
+from ..tokenizer.tokenizer import Tokenizer
 from .report import verify
 from .round_trip import RoundTrip
 
@@ -27,7 +27,7 @@ MAX_SAMPLED_TOKENS = 1 << 22  # the reference needs a string object for each tok
 def find_in_corpus(
     folder: TokenFolder,
     plans: list[SourcePlan],
-    tokenizer: LoadedTokenizer,
+    tokenizer: Tokenizer,
     round_trip: RoundTrip,
     *,
     seed: int,
@@ -37,7 +37,7 @@ def find_in_corpus(
     sampled = _sample(folder, round_trip, seed)
     missing = dict(zip(hash_documents(Ragged.from_bytes(sampled), 0).tolist(), sampled, strict=True))
     wanted = np.array(list(missing), np.uint64)
-    forms = [step["type"] for step in steps_of(tokenizer.config["normalizer"])]
+    forms = [step["type"] for step in flatten(tokenizer.config["normalizer"])]
     is_unicode_form = len(forms) == 1 and forms[0].startswith("NF") and not round_trip.adds_space
 
     def search(unit: Unit, advance: Advance) -> Array:
@@ -45,7 +45,7 @@ def find_in_corpus(
         for documents in read_unit(unit, Tally()):
             advance(len(documents.values))
             if is_unicode_form:
-                documents = normalize(documents, forms[0])
+                documents = PreTokenizer((Normalize(forms[0]),)).words(documents)
             elif tokenizer.is_byte_level and not round_trip.keeps_text:
                 documents = Ragged.from_bytes([round_trip.expected(text).encode() for text in documents.to_strings()])
             found.append(np.intersect1d(hash_documents(documents, 0), wanted))

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from ..tokenizer.loading import LoadedTokenizer
-from ..tokenizer.recognise import steps_of
+from ..tokenizer.recognise import flatten
+from ..tokenizer.reference import library_errors, load_reference
+from ..tokenizer.tokenizer import Tokenizer
 from .report import Check, CheckFailedError, run_check, verify
 
 LOSSY = "this tokenizer is not byte-level, so it is lossy by design"
@@ -14,11 +15,11 @@ Texts = dict[str, Sequence[str]]  # by what they are: "edge cases", ...
 
 
 class RoundTrip:
-    def __init__(self, tokenizer: LoadedTokenizer, cache_dir: str | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, cache_dir: str | None) -> None:
         self._tokenizer, self._cache_dir = tokenizer, cache_dir
-        self.reference = tokenizer.reference()
+        self.reference = tokenizer.reference
         self._normalizer = self.reference.normalizer
-        steps = steps_of(tokenizer.config["pre_tokenizer"])
+        steps = flatten(tokenizer.config["pre_tokenizer"])
         self.adds_space = any(step["type"] == "ByteLevel" and step["add_prefix_space"] for step in steps)
         self.keeps_text = tokenizer.is_byte_level and not self.adds_space and self._normalizer is None
         self._ids: dict[str, list[int]] = {}
@@ -33,7 +34,8 @@ class RoundTrip:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The reference's ids, with special tokens read as text. Each text is encoded once."""
         new = list(set(texts) - self._ids.keys())
-        encodings = self.reference.encode_batch_fast(new, add_special_tokens=False)
+        with library_errors(f"{self._tokenizer.name} cannot encode every text", "Use a tokenizer that can."):
+            encodings = self.reference.encode_batch_fast(new, add_special_tokens=False)
         self._ids.update(zip(new, (encoding.ids for encoding in encodings), strict=True))
         return [self._ids[text] for text in texts]
 
@@ -50,11 +52,13 @@ class RoundTrip:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         tokenizer = self._tokenizer
-        has_config = tokenizer.read_settings("tokenizer_config.json") or tokenizer.read_settings("config.json")
+        has_config = tokenizer.files.read_settings("tokenizer_config.json") or tokenizer.files.read_settings(
+            "config.json"
+        )
         try:
             if has_config:
                 return AutoTokenizer.from_pretrained(tokenizer.name, cache_dir=self._cache_dir, trust_remote_code=False)
-            return PreTrainedTokenizerFast(tokenizer_object=tokenizer.reference())
+            return PreTrainedTokenizerFast(tokenizer_object=load_reference(tokenizer.files))
         except Exception as error:
             raise CheckFailedError(f"transformers cannot load it: {' '.join(str(error).split())[:200]}") from None
 

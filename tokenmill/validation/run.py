@@ -15,11 +15,13 @@ from ..formats.reading import SPLITS, read_token_folder
 from ..progress import Progress
 from ..report.figures import Others, describe_token_files, gather, load_others
 from ..report.page import GENERATOR, render_report
-from ..report.pieces import Speller
+from ..report.pieces import token_text
 from ..storage.files import fingerprint, read_json, sha256_of, write_json, write_text
 from ..storage.stages import ENCODING, TRAINING
-from ..tokenizer.building import TOKENIZER_FILES
-from ..tokenizer.loading import BrokenTokenizerError, LoadedTokenizer, load_tokenizer
+from ..tokenizer.files import BrokenTokenizerError, find_files
+from ..tokenizer.names import TOKENIZER_FILES
+from ..tokenizer.recognise import Engine
+from ..tokenizer.tokenizer import Tokenizer
 from .documents import EvalDocuments, choose_documents
 from .provenance import find_in_corpus
 from .report import FORMAT_VERSION, Check, Domain, ValidateResult, from_json, run_check, to_json
@@ -44,12 +46,14 @@ def validate(arguments: ValidateArguments) -> ValidateResult:
 
 
 def _validate(arguments: ValidateArguments, path: Path) -> ValidateResult:
-    tokenizer = load_tokenizer(arguments.tokenizer_name, output_folder(arguments), arguments.cache_dir)
+    files = find_files(arguments.tokenizer_name or output_folder(arguments), arguments.cache_dir, "--tokenizer_name")
+    tokenizer = Tokenizer(files, engine="tokenizers")  # one that is broken fails a check, so it is not parsed yet
     folder = _find_token_files(arguments)
     page = path.with_suffix(".html")
     if page.exists() and GENERATOR.encode() not in page.read_bytes() and not arguments.overwrite_output_dir:
         raise TokenmillError(f"tokenmill did not write {page}. Pass --overwrite_output_dir to replace it, or move it.")
-    others = load_others(tokenizer, as_list(arguments.compare_with), arguments.cache_dir)
+    engine: Engine = "tokenizers" if arguments.engine == "tokenizers" else "auto"
+    others = load_others(tokenizer, as_list(arguments.compare_with), arguments.cache_dir, engine)
     plans = plan_corpus(arguments)
     # Every byte of what is validated is read, even to learn that it has not changed.
     tokenizer_sums = _checksums(tokenizer.folder, [*TOKENIZER_FILES, TRAINING.manifest], shown=False)
@@ -112,7 +116,7 @@ def _earlier_report(path: Path, keys: dict[str, str], *, overwrite: bool) -> Val
 
 def _check(
     arguments: ValidateArguments,
-    tokenizer: LoadedTokenizer,
+    tokenizer: Tokenizer,
     others: Others,
     plans: list[SourcePlan],
     folder: Path | None,
@@ -120,14 +124,14 @@ def _check(
     path: Path,
 ) -> ValidateResult:
     round_trip, workers = RoundTrip(tokenizer, arguments.cache_dir), arguments.num_workers or usable_cores()
-    training = tokenizer.read_settings(TRAINING.manifest)
+    training = tokenizer.files.read_settings(TRAINING.manifest)
     with Progress("Finding held-out text", shown=arguments.show_progress and bool(plans)) as progress:
         chosen = {plan.source.name: choose_documents(plan, arguments, training, workers, progress) for plan in plans}
     groups: Texts = {"documents": [text for each in chosen.values() for text in each.texts]} if chosen else {}
     groups |= {"edge cases": edge_cases(tokenizer.special_tokens), "random texts": random_texts(arguments.seed)}
     checks = [*round_trip.checks(groups), *check_vocabulary(tokenizer)]
-    speller, corpus = Speller(tokenizer, round_trip.reference), {name: each.texts for name, each in chosen.items()}
-    figures = gather(tokenizer, speller, round_trip.encode, corpus, others, natively=arguments.engine != "tokenizers")
+    corpus = {name: each.texts for name, each in chosen.items()}
+    figures = gather(tokenizer, round_trip.encode, corpus, others)
     figures["token_files"] = None
     if folder:
         found = _check_token_files(arguments, folder, token_sums, plans, tokenizer, round_trip, workers)
@@ -135,7 +139,7 @@ def _check(
         if all(check.passed for check in found if check.name != "documents_in_corpus"):
             figures["token_files"] = describe_token_files(read_token_folder(folder))
     domains = {name: _measure(each, figures["tokenizers"][0]["sources"][name]) for name, each in chosen.items()}
-    info = _describe(tokenizer, speller) | {"token_files_checked": bool(folder)}
+    info = _describe(tokenizer) | {"token_files_checked": bool(folder)}
     return ValidateResult(path, checks, domains, info, figures)
 
 
@@ -144,7 +148,7 @@ def _check_token_files(
     path: Path,
     checksums: Checksums,
     plans: list[SourcePlan],
-    tokenizer: LoadedTokenizer,
+    tokenizer: Tokenizer,
     round_trip: RoundTrip,
     workers: int,
 ) -> list[Check]:
@@ -176,9 +180,9 @@ def _measure(documents: EvalDocuments, figures: dict[str, Any]) -> Domain:
     return Domain(len(documents.texts), size, **figures, held_out=documents.held_out, held_out_detail=documents.detail)
 
 
-def _describe(tokenizer: LoadedTokenizer, speller: Speller) -> dict[str, Any]:
-    ids = speller.reference.encode(EXAMPLE, add_special_tokens=False).ids
-    tokens = list(map(speller.text_of, ids))
+def _describe(tokenizer: Tokenizer) -> dict[str, Any]:
+    ids = tokenizer.encode(EXAMPLE)
+    tokens = [token_text(tokenizer, token_id) for token_id in ids]
     return {
         "vocab_size": tokenizer.vocab_size,
         "fits_uint16": tokenizer.vocab_size <= 2**16,

@@ -13,7 +13,7 @@ from ..formats.reading import TokenFolder
 from ..kernels.ragged import Array, Ragged
 from ..progress import Progress
 from ..storage.stages import ENCODING
-from ..tokenizer.loading import LoadedTokenizer
+from ..tokenizer.tokenizer import Tokenizer
 from .report import Check, CheckFailedError, run_check, verify
 
 BATCH_TOKENS = 1 << 22
@@ -31,7 +31,7 @@ class _Findings:
 
 
 class TokenFileChecks:
-    def __init__(self, folder: TokenFolder, tokenizer: LoadedTokenizer, checksums: dict[str, str | None]) -> None:
+    def __init__(self, folder: TokenFolder, tokenizer: Tokenizer, checksums: dict[str, str | None]) -> None:
         """`checksums` has each listed file's SHA-256 as it is now, or None if it is missing."""
         self._folder, self._tokenizer, self._checksums = folder, tokenizer, checksums
         self._meta = folder.meta

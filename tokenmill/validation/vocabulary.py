@@ -5,13 +5,14 @@ from collections import Counter
 
 from ..storage.stages import SWEEP_FOLDER
 from ..tokenizer.alphabet import BYTE_OF, SYMBOLS
-from ..tokenizer.loading import CONFIG_FILE, LoadedTokenizer
-from ..tokenizer.recognise import missing_bytes, steps_of
+from ..tokenizer.names import CONFIG_FILE, TOKENIZER_FILE
+from ..tokenizer.recognise import flatten, missing_bytes
+from ..tokenizer.tokenizer import Tokenizer
 from .report import Check, CheckFailedError, run_check, verify
 from .round_trip import LOSSY
 
 
-def check_vocabulary(tokenizer: LoadedTokenizer) -> list[Check]:
+def check_vocabulary(tokenizer: Tokenizer) -> list[Check]:
     lossy = None if tokenizer.is_byte_level else LOSSY
     return [
         run_check("byte_coverage", lambda: _byte_coverage(tokenizer), only_a_figure=lossy),
@@ -21,24 +22,24 @@ def check_vocabulary(tokenizer: LoadedTokenizer) -> list[Check]:
     ]
 
 
-def _byte_coverage(tokenizer: LoadedTokenizer) -> str:
+def _byte_coverage(tokenizer: Tokenizer) -> str:
     vocab = tokenizer.vocab
     if not tokenizer.is_byte_level:
         covered = sum(f"<0x{byte:02X}>" in vocab or (byte < 0x80 and chr(byte) in vocab) for byte in range(256))
         verify(covered == 256, f"{covered} of 256 bytes have a token")
         return "all 256 bytes have a token"
-    covered, missing = sum(symbol in vocab for symbol in SYMBOLS), missing_bytes(vocab)
+    covered, missing = sum(symbol in vocab for symbol in SYMBOLS), missing_bytes(tokenizer.config)
     listing = " ".join(f"0x{byte:02X}" for byte in missing[:16])
     verify(not missing, f"{covered} of 256 bytes have a token; text loses the bytes {listing}")
     # Some published vocabularies leave out bytes that no text can hold. One of ours that does is damaged.
-    training = tokenizer.read_settings("training.json")
+    training = tokenizer.files.read_settings("training.json")
     verify(covered == 256 or not training or training.get("base"), f"{covered} of 256 bytes have a token")
     return "all 256 bytes have a token" if covered == 256 else f"{covered} of 256; the others never occur in UTF-8"
 
 
-def _ids_unique_and_dense(tokenizer: LoadedTokenizer) -> str:
+def _ids_unique_and_dense(tokenizer: Tokenizer) -> str:
     # From the file as stored: loading keeps only one token for each id, and renumbers added tokens.
-    stored = json.loads(tokenizer.serialized)
+    stored = json.loads(tokenizer.files.contents[TOKENIZER_FILE])
     vocab = stored["model"]["vocab"]
     pairs = set(vocab.items()) if isinstance(vocab, dict) else {(token, i) for i, (token, _) in enumerate(vocab)}
     pairs |= {(token["content"], token["id"]) for token in stored.get("added_tokens") or []}
@@ -53,7 +54,7 @@ def _ids_unique_and_dense(tokenizer: LoadedTokenizer) -> str:
     return f"{len(ids):,} tokens have the ids 0 to {len(ids) - 1:,}"
 
 
-def _special_tokens(tokenizer: LoadedTokenizer) -> str:
+def _special_tokens(tokenizer: Tokenizer) -> str:
     for role, token in tokenizer.roles.items():
         verify(token in tokenizer.vocab, f"the {role} {token!r} is not in the vocabulary")
     if tokenizer.is_byte_level:
@@ -64,10 +65,10 @@ def _special_tokens(tokenizer: LoadedTokenizer) -> str:
     return f"{len(tokenizer.special_tokens)} special token(s); {roles or 'none has a role'}"
 
 
-def _files_agree(tokenizer: LoadedTokenizer) -> str:
+def _files_agree(tokenizer: Tokenizer) -> str:
     folder, model = tokenizer.folder, tokenizer.config["model"]
     present = [name for name in ("vocab.json", "merges.txt", CONFIG_FILE) if folder and (folder / name).is_file()]
-    if training := tokenizer.read_settings("training.json"):
+    if training := tokenizer.files.read_settings("training.json"):
         for name in training.get("files", ()):
             if not name.startswith(f"{SWEEP_FOLDER}/"):  # a tokenizer is whole without its sweep
                 verify(folder and (folder / name).is_file(), f"{name} is missing")
@@ -77,14 +78,14 @@ def _files_agree(tokenizer: LoadedTokenizer) -> str:
             f"training.json has {recorded} tokens, tokenizer.json {tokenizer.vocab_size}",
         )
         trained_with = training.get("vocabulary", {}).get("normalizer")
-        normalizers = [step["type"].lower() for step in steps_of(tokenizer.config["normalizer"])]
+        normalizers = [step["type"].lower() for step in flatten(tokenizer.config["normalizer"])]
         verify(
             training.get("base") or normalizers == [trained_with] * bool(trained_with),
             "training.json and tokenizer.json differ in the normalizer",
         )
         present.append("training.json")
     if "vocab.json" in present and model["type"] == "BPE":
-        vocab = tokenizer.read_settings("vocab.json")
+        vocab = tokenizer.files.read_settings("vocab.json")
         differing = [token for token, token_id in model["vocab"].items() if vocab.get(token) != token_id]
         differing += [token for token, token_id in vocab.items() if tokenizer.vocab.get(token) != token_id]
         verify(not differing, f"vocab.json and tokenizer.json differ, as for {differing[:1]}")
@@ -96,7 +97,7 @@ def _files_agree(tokenizer: LoadedTokenizer) -> str:
         verify(
             merges == model["merges"], f"merges.txt ({len(merges):,} merges) and tokenizer.json list different merges"
         )
-    for token_id, token in tokenizer.read_settings(CONFIG_FILE).get("added_tokens_decoder", {}).items():
+    for token_id, token in tokenizer.files.read_settings(CONFIG_FILE).get("added_tokens_decoder", {}).items():
         content = token.get("content")
         verify(
             str(tokenizer.vocab.get(content)) == token_id, f"{CONFIG_FILE} and tokenizer.json differ for {content!r}"

@@ -1,0 +1,104 @@
+"""Finding a tokenizer's files, and copying them."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from helpers import edit_json
+from huggingface_hub import constants
+from transformers import AutoTokenizer
+
+from tokenmill import Tokenizer, TokenmillError
+
+
+class ModelFiles(BaseHTTPRequestHandler):
+    """Serves `server.folder` as a model of the Hub, but for the files in `server.refused`."""
+
+    def do_GET(self):
+        name = self.path.rpartition("/")[2]
+        path = self.server.folder / name
+        status = 403 if name in self.server.refused else 200 if path.is_file() else 404
+        body = path.read_bytes() if status == 200 else b""
+        self.send_response(status)
+        self.send_header("X-Repo-Commit", "1" * 40)
+        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+        self.send_header("Content-Length", str(len(body)))
+        if status == 404:
+            self.send_header("X-Error-Code", "EntryNotFound")
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET  # noqa: N815
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def hub(trained, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), ModelFiles) as server:
+        server.folder = trained
+        server.refused = ()
+        template = f"http://127.0.0.1:{server.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "config.json", "chat_template.jinja"])
+def test_a_failed_fetch_is_not_a_missing_file(tmp_path, hub, name):
+    hub.refused = [name]
+    with pytest.raises(TokenmillError, match="could not be fetched"):
+        Tokenizer.from_pretrained("me/model", cache_dir=tmp_path)
+
+
+def test_a_warm_cache_serves_when_the_hub_does_not(tmp_path, hub, monkeypatch):
+    digest = Tokenizer.from_pretrained("me/model", cache_dir=tmp_path).files.digest
+    hub.refused = ["tokenizer.json", "tokenizer_config.json", "config.json"]
+    assert Tokenizer.from_pretrained("me/model", cache_dir=tmp_path).files.digest == digest
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    shutil.rmtree(tmp_path / "models--me--model" / ".no_exist")  # as `hf download` leaves a cache
+    assert Tokenizer.from_pretrained("me/model", cache_dir=tmp_path).files.digest == digest
+    next(tmp_path.rglob("snapshots/*/tokenizer_config.json")).unlink()
+    with pytest.raises(TokenmillError, match="could not be fetched"):
+        Tokenizer.from_pretrained("me/model", cache_dir=tmp_path)
+
+
+def write_copy(tokenizer, folder, roles=None):
+    for name, content in tokenizer.copy_files(roles).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def test_a_copy_has_the_chat_template_and_the_ids_of_tokenizer_json(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = Tokenizer.from_pretrained(name)
+    copy = AutoTokenizer.from_pretrained(write_copy(tokenizer, tmp_path, {"eos_token": "<|endoftext|>"}))
+    assert copy.chat_template == json.loads((tokenizer.folder / "tokenizer_config.json").read_bytes())["chat_template"]
+    assert (copy.eos_token, copy.bos_token) == ("<|endoftext|>", "<|im_start|>")
+    assert copy.encode("a  1234") == tokenizer.encode("a  1234")
+
+
+def test_templates_in_files_are_copied_and_count_in_the_digest(tmp_path, trained):
+    folder = shutil.copytree(trained, tmp_path / "a")
+    digests = [Tokenizer.from_pretrained(folder).files.digest]
+    (folder / "additional_chat_templates").mkdir()
+    for name in ("chat_template.jinja", "additional_chat_templates/tools.jinja"):
+        (folder / name).write_text(name)
+        digests.append(Tokenizer.from_pretrained(folder).files.digest)
+    edit_json(folder / "tokenizer_config.json", lambda settings: settings.update(eos_token="</s>"))
+    tokenizer = Tokenizer.from_pretrained(folder)
+    assert len({*digests, tokenizer.files.digest}) == 4
+    copy = AutoTokenizer.from_pretrained(write_copy(tokenizer, tmp_path / "b"))
+    assert copy.chat_template == {"default": "chat_template.jinja", "tools": "additional_chat_templates/tools.jinja"}
+
+
+@pytest.mark.parametrize(("name", "message"), [(None, "must be a folder"), ("/no/such", "There is no tokenizer.json")])
+def test_a_name_that_is_no_tokenizer_gets_a_message(name, message):
+    with pytest.raises(TokenmillError, match=message):
+        Tokenizer.from_pretrained(name)

@@ -1,0 +1,115 @@
+"""What users hand to `Tokenizer` and get back: Python strings and Arrow arrays, checked on the way in."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..errors import TokenmillError
+from ..kernels.ragged import Array, Ragged, offsets_of
+from ..kernels.utf8 import invalid_rows
+
+BATCH_BYTES = 1 << 19  # what a thread takes at a time; its text, words and ids then stay in the processor's cache
+MIN_BATCH_BYTES = 1 << 16  # less is not worth starting a thread for
+
+
+def utf8_of(text: object, what: str) -> bytes:
+    """`what` names the text in a message."""
+    if not isinstance(text, str):
+        raise TokenmillError(f"{what} must be a str, not {type(text).__name__}. Convert it, or leave it out.")
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise TokenmillError(
+            f"{what} has a lone surrogate, {text[error.start]!a}, at character {error.start:,}. "
+            'Repair it first, as with text.encode(errors="replace").decode().'
+        ) from None
+
+
+def encode_in_threads(texts: Any, encode: Callable[[Ragged], Ragged], threads: int) -> pa.Array:
+    """Strings or an Arrow array of them -> a list array of int32, the type that `datasets` and torch take ids in."""
+    is_arrow = isinstance(texts, pa.Array | pa.ChunkedArray)
+    texts = _arrow_strings(texts) if is_arrow else _listed(texts)
+    sizes = _arrow_sizes(texts) if is_arrow else _string_sizes(texts)
+    ends = np.cumsum(sizes)
+    total = int(ends[-1]) if len(ends) else 0
+    batch_bytes = min(max(total // (2 * threads), MIN_BATCH_BYTES), BATCH_BYTES)
+    cuts = np.unique([0, *ends.searchsorted(np.arange(batch_bytes, total, batch_bytes)), len(texts)]).tolist()
+
+    def encode_rows(start: int, stop: int) -> Ragged:
+        return encode(_from_arrow(texts[start:stop], start) if is_arrow else _from_strings(texts[start:stop], start))
+
+    if threads == 1 or len(cuts) <= 2:
+        return _list_array(list(itertools.starmap(encode_rows, itertools.pairwise(cuts))))
+    with ThreadPoolExecutor(threads) as pool:  # one that outlived the call would not survive a fork
+        return _list_array(list(pool.map(encode_rows, cuts[:-1], cuts[1:])))
+
+
+def _listed(texts: Any) -> list[Any]:
+    if isinstance(texts, str | bytes | dict | pa.Table | pa.RecordBatch) or not isinstance(texts, Iterable):
+        raise TokenmillError(
+            f"encode_batch takes a list of str or an Arrow array, not {type(texts).__name__}. "
+            "Pass one column of texts, or call encode for one text."
+        )
+    return texts if isinstance(texts, list) else list(texts)
+
+
+def _string_sizes(texts: list[Any]) -> Array:
+    try:
+        return np.fromiter(map(str.__len__, texts), np.int64, len(texts))
+    except TypeError:
+        for row, text in enumerate(texts):
+            utf8_of(text, f"Text {row:,}")
+        raise
+
+
+def _from_strings(texts: list[str], first_row: int) -> Ragged:
+    try:
+        return Ragged.from_bytes(list(map(str.encode, texts)))
+    except UnicodeEncodeError:
+        return Ragged.from_bytes([utf8_of(text, f"Text {row:,}") for row, text in enumerate(texts, first_row)])
+
+
+def _arrow_strings(texts: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
+    """As large_string, which copies no text that is a string already."""
+    chunks = texts.chunks if isinstance(texts, pa.ChunkedArray) else [texts]
+    kind = texts.type.value_type if pa.types.is_dictionary(texts.type) else texts.type
+    if kind not in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):
+        raise TokenmillError(f"encode_batch takes an Arrow array of strings, not of {texts.type}. Cast it first.")
+    if pa.types.is_dictionary(texts.type):
+        chunks = [chunk.dictionary.cast(pa.large_string()).take(chunk.indices) for chunk in chunks]
+    strings = pa.chunked_array([chunk.cast(pa.large_string()) for chunk in chunks if len(chunk)], pa.large_string())
+    if strings.null_count:
+        row = int(strings.is_null().to_numpy().argmax())
+        raise TokenmillError(f"Text {row:,} is null. Drop or fill the nulls first.")
+    return strings
+
+
+def _offsets(chunk: pa.Array) -> Array:
+    return np.frombuffer(chunk.buffers()[1], np.int64, len(chunk) + 1, 8 * chunk.offset)
+
+
+def _arrow_sizes(texts: pa.ChunkedArray) -> Array:
+    return np.concatenate([np.empty(0, np.int64), *(np.diff(_offsets(chunk)) for chunk in texts.chunks)])
+
+
+def _from_arrow(texts: pa.ChunkedArray, first_row: int) -> Ragged:
+    chunk = texts.chunk(0) if texts.num_chunks == 1 else pa.concat_arrays(texts.chunks)
+    offsets = _offsets(chunk)
+    values = np.frombuffer(chunk.buffers()[2] or b"", np.uint8)
+    rows = Ragged(values[offsets[0] : offsets[-1]], offsets - offsets[0])
+    invalid = invalid_rows(rows)  # Arrow takes the bytes of a file or a buffer on trust
+    if invalid.any():
+        raise TokenmillError(f"Text {first_row + int(invalid.argmax()):,} is not valid UTF-8. Repair it first.")
+    return rows
+
+
+def _list_array(batches: list[Ragged]) -> pa.Array:
+    offsets = offsets_of(np.concatenate([np.empty(0, np.int64), *(batch.lengths for batch in batches)]))
+    ids = np.concatenate([np.empty(0, np.int32), *(batch.values for batch in batches)], dtype=np.int32)
+    if len(ids) < 2**31:
+        return pa.ListArray.from_arrays(offsets.astype(np.int32), ids)
+    return pa.LargeListArray.from_arrays(offsets, ids)

@@ -1,0 +1,84 @@
+"""The `tokenizers` library, which defines every result, and which runs whatever the kernels cannot."""
+
+import contextlib
+import itertools
+from collections.abc import Collection, Iterator
+
+import msgspec
+import numpy as np
+import tokenizers
+
+from ..errors import TokenmillError
+from ..kernels.ragged import Ragged, offsets_of
+from .files import BrokenTokenizerError, Json, TokenizerFiles
+from .names import TOKENIZER_FILE
+
+# Put before a token's text to make it one that no document holds: noncharacters, which Unicode keeps for such use.
+HIDDEN = "\U0010ffff\ufdd0\U000ffffe\ufdef"
+
+
+@contextlib.contextmanager
+def library_errors(problem: str, remedy: str, kind: type[TokenmillError] = TokenmillError) -> Iterator[None]:
+    """The library raises a bare Exception, or for a Rust panic a BaseException whose class cannot be imported."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error) is not Exception and type(error).__name__ not in ("PanicException", "ValueError"):
+            raise
+        raise kind(f"{problem} ({error}). {remedy}") from None
+
+
+def load_reference(files: TokenizerFiles) -> tokenizers.Tokenizer:
+    """The library's tokenizer, without the stored settings that would cut, pad, wrap or vary a document."""
+    with library_errors(f"{files.name} is not a usable tokenizer", "Train or fetch it again.", BrokenTokenizerError):
+        reference = tokenizers.Tokenizer.from_buffer(files.contents[TOKENIZER_FILE].removeprefix(b"\xef\xbb\xbf"))
+    reference.no_truncation()
+    reference.no_padding()
+    reference.post_processor = None
+    if getattr(reference.model, "dropout", None) is not None:
+        reference.model.dropout = None
+    return reference
+
+
+def load_model(model: Json) -> tokenizers.models.Model:
+    """The library's object for the "model" part of a tokenizer.json."""
+    return tokenizers.Tokenizer.from_buffer(msgspec.json.encode({"model": model})).model
+
+
+def without_tokens(model: Json, tokens: Collection[str]) -> Json:
+    """A model that never makes `tokens` out of text, and is otherwise the same. Returns `model` if it is one.
+
+    Leaving special tokens unmatched is not enough: T5's model, for one, spells "</s>" with its id all the same.
+    """
+    unwanted = set(tokens)
+    if model["type"] == "BPE" and not model["ignore_merges"]:
+        prefix = model["continuing_subword_prefix"] or ""
+        made = {left + right.removeprefix(prefix) for left, right in model["merges"]}
+        unwanted = {token for token in unwanted if token in made or len(token) == 1}
+    if not unwanted:
+        return model
+
+    def renamed(token: str) -> str:
+        return HIDDEN + token if token in unwanted else token
+
+    if model["type"] == "Unigram":
+        return model | {"vocab": [[renamed(token), score] for token, score in model["vocab"]]}
+    changed = model | {"vocab": {renamed(token): token_id for token, token_id in model["vocab"].items()}}
+    if model["unk_token"]:
+        changed["unk_token"] = renamed(model["unk_token"])
+    if model["type"] == "BPE":
+        prefix = model["continuing_subword_prefix"] or ""
+        changed["merges"] = [
+            [left, right]
+            for left, right in model["merges"]
+            if unwanted.isdisjoint((left, right, left + right.removeprefix(prefix)))
+        ]
+    return changed
+
+
+def encode_by_reference(reference: tokenizers.Tokenizer, texts: Ragged, name: str) -> Ragged:
+    with library_errors(f"{name} cannot encode this text", "Use a tokenizer that has a token for any text."):
+        encodings = reference.encode_batch_fast(texts.to_strings(), add_special_tokens=False)
+    rows = [encoding.ids for encoding in encodings]
+    offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+    return Ragged(np.fromiter(itertools.chain.from_iterable(rows), np.uint32, offsets[-1]), offsets)

@@ -1,0 +1,135 @@
+"""Count what a tokenizer does to text without a word: the reference drops characters and makes unknowns silently."""
+
+import logging
+from collections import Counter
+from functools import cached_property
+
+import msgspec
+import numpy as np
+import tokenizers
+
+from ..kernels.added import AddedToken, Trie, count_tokens, new_trie
+from ..kernels.ragged import Ragged
+from .files import Json
+from .recognise import flatten, is_byte_level, missing_bytes
+from .reference import HIDDEN, load_model
+
+logger = logging.getLogger(__name__)
+# Normalizers that turn no character into nothing.
+_KEEPING = ("NFC", "NFKC", "NFD", "NFKD", "Lowercase", "Prepend", "ByteLevel")
+
+
+class Surprises(msgspec.Struct, frozen=True):
+    """Counts for some documents. They add up with +."""
+
+    bytes_without_token: int = 0  # of characters that vanish; whitespace that a step drops by design is not counted
+    unknown_tokens: int = 0
+    special_tokens_as_text: int = 0
+
+    def __add__(self, other: "Surprises") -> "Surprises":
+        return Surprises(*map(sum, zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)))
+
+    def warn(self, where: str) -> None:
+        if self.bytes_without_token:
+            logger.warning(
+                "%s: %s byte(s) have no token in this vocabulary, and are lost as they are in the tokenizers library.",
+                *(where, f"{self.bytes_without_token:,}"),
+            )
+        if self.unknown_tokens:
+            logger.warning(
+                "%s: %s unknown token(s) stand for text that this vocabulary cannot spell.",
+                *(where, f"{self.unknown_tokens:,}"),
+            )
+        if self.special_tokens_as_text:
+            logger.warning(
+                "%s: the text of a special token occurs %s time(s), and is encoded as ordinary text. "
+                "If it marks structure, as in rendered chats, pass --parse_special_tokens.",
+                *(where, f"{self.special_tokens_as_text:,}"),
+            )
+
+
+class SurpriseCounter:
+    """For a byte-level tokenizer, counting is a vector scan. Others may need the reference to read the text again."""
+
+    def __init__(self, config: Json, reference: tokenizers.Tokenizer) -> None:
+        self._config = config
+        self._reference = reference
+        model = config["model"]
+        self._unknown_id = model["unk_id"] if model["type"] == "Unigram" else model["vocab"].get(model["unk_token"])
+        special = [token["content"].encode() for token in config["added_tokens"] if token["special"]]
+        self._special = _trie_of(special) if reference.encode_special_tokens else None
+        self._missing: Trie | None = None
+        self._model_drops = model["type"] == "BPE" and model["unk_token"] is None
+        if model["type"] == "BPE" and not (model["continuing_subword_prefix"] or model["end_of_word_suffix"]):
+            missing = missing_bytes(config)
+            if not missing:
+                self._unknown_id = None
+                self._model_drops = False
+            elif self._model_drops and is_byte_level(config) and not (config["normalizer"] or model["byte_fallback"]):
+                self._missing = _trie_of([bytes([byte]) for byte in missing])
+                self._model_drops = False
+        self._normalizer_drops = any(
+            step["type"] not in _KEEPING and not step.get("content") for step in flatten(config["normalizer"])
+        )
+        self._splits_drop = any(
+            step["type"] == "CharDelimiterSplit" or step.get("behavior") == "Removed"
+            for step in flatten(config["pre_tokenizer"])
+        )
+
+    def count(self, documents: Ragged, ids: Ragged, *, splits_are_lossless: bool) -> Surprises:
+        lost = count_tokens(documents, self._missing) if self._missing else 0
+        if self._normalizer_drops:
+            lost += self._dropped_by_normalizer(documents.values.tobytes().decode())
+        if self._splits_drop and not splits_are_lossless:
+            lost += sum(map(self._dropped_by_splits, documents.to_strings()))
+        if self._model_drops:
+            lost += self._dropped_by_model(documents.to_strings())
+        return Surprises(
+            bytes_without_token=lost,
+            unknown_tokens=0 if self._unknown_id is None else int(np.count_nonzero(ids.values == self._unknown_id)),
+            special_tokens_as_text=count_tokens(documents, self._special) if self._special else 0,
+        )
+
+    def _dropped_by_normalizer(self, text: str) -> int:
+        normalize = self._reference.normalizer.normalize_str
+        counts = Counter(text)
+        dropped = [char for char in counts if not char.isspace() and not normalize(char)]
+        return sum(counts[char] * len(char.encode()) for char in dropped)
+
+    def _dropped_by_splits(self, text: str) -> int:
+        if self._reference.normalizer:
+            text = self._reference.normalizer.normalize_str(text)
+        gaps = []
+        reached = 0
+        for _, (start, end) in self._reference.pre_tokenizer.pre_tokenize_str(text):
+            gaps.append(text[reached:start])
+            reached = end
+        gaps.append(text[reached:])
+        return len("".join("".join(gaps).split()).encode())
+
+    def _dropped_by_model(self, texts: list[str]) -> int:
+        marking, marker = self._marking_reference
+        encodings = marking.encode_batch(texts, add_special_tokens=False)
+        if is_byte_level(self._config):
+            return sum(encoding.ids.count(marker) for encoding in encodings)
+        return sum(
+            len(text[start:end].encode())
+            for text, encoding in zip(texts, encodings, strict=True)
+            for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True)
+            if token_id == marker
+        )
+
+    @cached_property
+    def _marking_reference(self) -> tuple[tokenizers.Tokenizer, int]:
+        """The same tokenizer with an unknown token, which marks each character that ours drops; and that token's id."""
+        model = self._config["model"]
+        marker = max(self._reference.get_vocab().values(), default=0) + 1
+        marking = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(self._config))
+        marking.encode_special_tokens = self._reference.encode_special_tokens
+        vocab = model["vocab"] | {HIDDEN: marker}
+        marking.model = load_model(model | {"vocab": vocab, "merges": [], "unk_token": HIDDEN, "fuse_unk": False})
+        return marking, marker
+
+
+def _trie_of(texts: list[bytes]) -> Trie | None:
+    return new_trie([AddedToken(text, 0, strip_left=False, strip_right=False) for text in texts]) if texts else None

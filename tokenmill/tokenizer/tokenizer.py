@@ -1,0 +1,304 @@
+"""The one tokenizer that users, training, encoding, validation and the playground all use."""
+
+import hashlib
+import json
+import os
+import threading
+import zlib
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+import numpy as np
+import tokenizers
+
+from ..errors import TokenmillError
+from ..kernels.ragged import Array, Ragged
+from .alphabet import to_bytes
+from .bpe import BPE, id_dtype, usable_cores
+from .files import Json, TokenizerFiles, find_files
+from .names import CONFIG_FILE, TOKENIZER_FILE
+from .recognise import Engine, choose_engine, is_byte_level, is_lossless, log_engine
+from .reference import encode_by_reference, library_errors, load_model, load_reference, without_tokens
+from .settings import ALL_ROLES, find_roles, named_roles, portable_settings, transformers_config
+from .steps import PreTokenizer
+from .surprises import SurpriseCounter, Surprises
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+# A call to the kernels has a fixed cost, in which the reference encodes about this much.
+SHORT_TEXT_CHARS = 256
+
+
+class _Parsed(NamedTuple):
+    config: Json
+    model: Json  # as it runs, which is without the special tokens if it could make them out of plain text
+    reference: tokenizers.Tokenizer
+
+
+class Tokenizer:
+    """Any Hugging Face tokenizer, with the ids that its tokenizer.json gives in the `tokenizers` library.
+
+        tokenizer = Tokenizer.from_pretrained("openai-community/gpt2")
+        tokenizer.encode("Hello world")               # [15496, 995]
+        tokenizer.encode_batch(["Hello", " world"])   # a pyarrow list array: [[15496], [995]]
+        tokenizer.decode([15496, 995])                # "Hello world"
+
+    It pickles, and threads may share it. Those four and `vocab_size` are public; the rest serves tokenmill's jobs.
+    """
+
+    def __init__(self, files: TokenizerFiles, parse_special_tokens: bool = False, engine: Engine = "auto") -> None:
+        """Nothing is parsed until it is needed."""
+        self.files = files
+        self.name = files.name
+        self.folder = files.folder
+        self.parse_special_tokens = parse_special_tokens
+        self._engine = engine
+        self._building = threading.RLock()  # so that threads that start together share what is built
+        self._built_bpe: BPE | None = None
+        self._parsed_files: _Parsed | None = None
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | os.PathLike[str],
+        *,
+        parse_special_tokens: bool = False,
+        cache_dir: str | None = None,
+        engine: Engine = "auto",
+        flag: str = "name",
+    ) -> "Tokenizer":
+        """Load a folder, a file or a Hub id. Bad input raises `TokenmillError`, whose message calls it `flag`.
+
+        A special token's text, such as "<|endoftext|>", is ordinary text unless `parse_special_tokens` is set.
+        """
+        tokenizer = cls(find_files(name, cache_dir, flag), parse_special_tokens, engine)
+        _ = tokenizer.pre_tokenizer  # a broken file, or an engine that cannot run it, is found now
+        return tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of one text, with no BOS or EOS."""
+        if type(text) is str and len(text) <= SHORT_TEXT_CHARS:
+            try:
+                return self.reference.encode(text, add_special_tokens=False).ids
+            except (KeyboardInterrupt, SystemExit):
+                raise
+            except BaseException:  # the long way round fails too, and says why
+                pass
+        from .batches import utf8_of
+
+        return self.encode_documents(Ragged.from_bytes([utf8_of(text, "The text")])).values.tolist()
+
+    def encode_batch(self, texts: "Iterable[str] | pa.Array | pa.ChunkedArray") -> "pa.Array":
+        """The ids of each text, as a pyarrow list array of int32. It runs on all cores."""
+        from .batches import encode_in_threads
+
+        threads = usable_cores() if self.pre_tokenizer else 1  # the reference has threads of its own
+        return encode_in_threads(texts, self.encode_documents, threads)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of some ids, special tokens included. Bytes that make no whole character become U+FFFD."""
+        numbers = _whole_numbers(ids)
+        is_known = (numbers >= 0) & (numbers < self.vocab_size)
+        is_known[is_known] = self._is_token[numbers[is_known]]
+        if not is_known.all():
+            raise TokenmillError(
+                f"Id {numbers[is_known.argmin()]} is not in the vocabulary of {self.name}, whose ids go from 0 to "
+                f"{self.vocab_size - 1}. Leave out padding such as -100, and check that this is the right tokenizer."
+            )
+        with library_errors(f"{self.name} cannot decode these ids", "Check its decoder."):
+            return str(self.reference.decode(numbers.tolist(), skip_special_tokens=False))
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """One more than the highest id."""
+        return max(self.vocab.values(), default=-1) + 1
+
+    def __repr__(self) -> str:
+        return f"Tokenizer.from_pretrained({self.name!r}, parse_special_tokens={self.parse_special_tokens})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack, (self._packed,)
+
+    @cached_property
+    def _packed(self) -> bytes:
+        """One value that use never changes, so that `datasets` gives a map the same fingerprint each time."""
+        folder = self.folder and os.fsencode(self.folder)
+        state = [os.fsencode(self.name), folder, self.files.contents, self.parse_special_tokens, self._engine]
+        return zlib.compress(msgspec.msgpack.encode(state), level=1)
+
+    # Encoding, for jobs.
+
+    def log_engine(self) -> None:
+        log_engine(self.config, self._engine)
+
+    @cached_property
+    def pre_tokenizer(self) -> PreTokenizer | None:
+        """The steps before the model, or None where the reference runs."""
+        return choose_engine(self.config, self._engine, parse_special_tokens=self.parse_special_tokens)
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        return id_dtype(self.vocab_size)
+
+    def encode_documents(self, documents: Ragged) -> Ragged:
+        """Valid UTF-8 -> ids of `dtype`. The kernels run on the calling thread, and release the GIL."""
+        if self.pre_tokenizer is None:
+            ids = encode_by_reference(self.reference, documents, self.name)
+            return Ragged(ids.values.astype(self.dtype), ids.offsets)
+        pieces = self.pre_tokenizer.apply(documents)
+        return pieces.join(self._bpe().encode(pieces.texts, pieces.first_pieces))
+
+    def cross_check(self, documents: Ragged, ids: Ragged, hashes: Array, *, max_bytes: int, where: str) -> None:
+        """Have the reference encode the documents with the lowest hashes again, and stop if it disagrees.
+
+        Where the first is longer than `max_bytes`, its start stands in for it.
+        """
+        if self.pre_tokenizer is None or not len(documents):
+            return
+        order = np.argsort(hashes)
+        chosen = order[np.cumsum(documents.lengths[order]) <= max_bytes]
+        if len(chosen):
+            sample = documents.take(chosen)
+            ours = ids.take(chosen)
+        else:
+            start = documents[order[0]][:max_bytes].tobytes().decode(errors="ignore")
+            sample = Ragged.from_bytes([start.encode()])
+            ours = self.encode_documents(sample)
+        expected = encode_by_reference(self.reference, sample, self.name)
+        for row, text in enumerate(sample.to_strings()):
+            if not np.array_equal(ours[row], expected[row]):
+                raise TokenmillError(
+                    f"{where}: the native engine and the tokenizers library give different ids for the document that "
+                    f"starts {text[:60]!r}. No token file was written. Pass --engine tokenizers, and report this bug."
+                )
+
+    def count_surprises(self, documents: Ragged, ids: Ragged) -> Surprises:
+        """What was lost, or may not be what the user meant, when `documents` became `ids`."""
+        with library_errors(f"{self.name} cannot encode this text", "Use another tokenizer."):
+            return self._surprise_counter.count(documents, ids, splits_are_lossless=self._splits_are_lossless)
+
+    @cached_property
+    def _surprise_counter(self) -> SurpriseCounter:
+        return SurpriseCounter(self.config, self.reference)
+
+    @cached_property
+    def _splits_are_lossless(self) -> bool:
+        return self.pre_tokenizer is not None
+
+    def drop_caches(self) -> None:
+        """Free the memory that encoding took, about 100 MB for each thread."""
+        self._built_bpe = None
+
+    def _bpe(self) -> BPE:
+        if self._built_bpe is None:
+            with self._building:
+                self._built_bpe = self._built_bpe or BPE(self._parsed().model, self.dtype)
+        return self._built_bpe
+
+    # What the tokenizer is.
+
+    def _parsed(self) -> _Parsed:
+        with self._building:
+            self._parsed_files = self._parsed_files or _parse(self.files, self.parse_special_tokens)
+        return self._parsed_files
+
+    @cached_property
+    def reference(self) -> tokenizers.Tokenizer:
+        """The library's own tokenizer, with the same ids. It is shared, so change nothing in it."""
+        return self._parsed().reference
+
+    @cached_property
+    def config(self) -> Json:
+        """tokenizer.json as the reference writes it, with every default spelled out."""
+        return self._parsed().config
+
+    @cached_property
+    def sha256(self) -> str:
+        """Of tokenizer.json. `files.digest` covers the settings and chat templates too."""
+        return hashlib.sha256(self.files.contents[TOKENIZER_FILE]).hexdigest()
+
+    @cached_property
+    def vocab(self) -> dict[str, int]:
+        vocab = self.config["model"]["vocab"]
+        if isinstance(vocab, list):  # Unigram
+            vocab = {token: token_id for token_id, (token, _) in enumerate(vocab)}
+        return vocab | {token["content"]: token["id"] for token in self.config["added_tokens"]}
+
+    @cached_property
+    def _is_token(self) -> Array:
+        is_token = np.zeros(self.vocab_size, np.bool_)
+        is_token[list(self.vocab.values())] = True
+        return is_token
+
+    @cached_property
+    def added_ids(self) -> frozenset[int]:
+        return frozenset(token["id"] for token in self.config["added_tokens"])
+
+    @property
+    def special_tokens(self) -> list[str]:
+        return [token["content"] for token in self.config["added_tokens"] if token["special"]]
+
+    @cached_property
+    def roles(self) -> dict[str, str]:
+        """{"eos_token": "</s>", ...}"""
+        return find_roles(self.files, {token: self.vocab[token] for token in self.special_tokens})
+
+    @cached_property
+    def is_byte_level(self) -> bool:
+        return is_byte_level(self.config)
+
+    @cached_property
+    def lossless(self) -> bool:
+        """Whether every step is known to keep all of any text, so that different texts get different ids."""
+        return is_lossless(self.config, parse_special_tokens=self.parse_special_tokens)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What one id stands for, which may be a part of a character."""
+        token = self.reference.id_to_token(token_id) or ""
+        spelled = to_bytes(token) if self.is_byte_level and token_id not in self.added_ids else None
+        return token.encode() if spelled is None else spelled
+
+    def copy_files(self, roles: Mapping[str, str] | None = None) -> dict[str, bytes]:
+        """A whole copy, by file name, that AutoTokenizer loads with these ids. `roles` override the tokenizer's own."""
+        own = {role: token for role, token in (named_roles(self.files) | self.roles).items() if token in self.vocab}
+        kept = {key: value for key, value in portable_settings(self.files).items() if key not in ALL_ROLES}
+        settings = kept | transformers_config(self.config, own | dict(roles or {}))
+        return {
+            TOKENIZER_FILE: self.files.contents[TOKENIZER_FILE],
+            CONFIG_FILE: (json.dumps(settings, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace"),
+            **self.files.templates,
+        }
+
+
+def _parse(files: TokenizerFiles, parse_special_tokens: bool) -> _Parsed:
+    reference = load_reference(files)
+    config = msgspec.json.decode(reference.to_str())
+    model = config["model"]
+    if not parse_special_tokens and not is_byte_level(config):
+        model = without_tokens(model, [token["content"] for token in config["added_tokens"] if token["special"]])
+        if model is not config["model"]:
+            reference.model = load_model(model)
+    reference.encode_special_tokens = not parse_special_tokens
+    return _Parsed(config, model, reference)
+
+
+def _unpack(packed: bytes) -> Tokenizer:
+    name, folder, contents, parse_special_tokens, engine = msgspec.msgpack.decode(zlib.decompress(packed))
+    files = TokenizerFiles(os.fsdecode(name), folder and Path(os.fsdecode(folder)), contents)
+    return Tokenizer(files, parse_special_tokens, engine)
+
+
+def _whole_numbers(ids: Any) -> Array:
+    """From a list, an iterator, a NumPy or Arrow array, or one row of what `encode_batch` returns."""
+    listed = ids.as_py() if hasattr(ids, "as_py") else ids
+    try:
+        numbers = np.asarray(listed if hasattr(listed, "__array__") else list(listed))
+    except (TypeError, ValueError):
+        numbers = np.asarray(None)
+    if numbers.ndim != 1 or (len(numbers) and numbers.dtype.kind not in "iu"):
+        raise TokenmillError(f"decode takes the ids of one text, as a flat list of whole numbers, not {ids!r:.60}.")
+    return numbers.astype(np.int64)
