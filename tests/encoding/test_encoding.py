@@ -119,7 +119,7 @@ def test_published_tokenizers(tmp_path, documents, caplog, name, engine, eos, pa
     assert ids_of(tokens.train) == [
         [*ids, eos] for ids in reference_ids(hf_hub_download(name, "tokenizer.json"), texts, parse)
     ]
-    assert ("have no token" in caplog.text) == ("SmolLM2" in name or "bert-base" in name)
+    assert ("have no token" in caplog.text) == ("SmolLM2" in name or engine == "tokenizers")
 
 
 def test_a_missing_delimiter_or_tokenizer_is_an_error(tmp_path, trained, corpus):
