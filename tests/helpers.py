@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 import tokenmill
+from tokenmill.arguments.sources import source_specs
+from tokenmill.corpus.batch import Tally
 from tokenmill.corpus.plan import plan_corpus
-from tokenmill.corpus.records import Tally
 from tokenmill.corpus.units import read_unit
 from tokenmill.kernels.ragged import Ragged
 from tokenmill.validation.samples import EDGE_CASES
@@ -120,9 +121,11 @@ def failed_checks(folder, **options):
 
 
 def read_with_tally(train_file=None, **options):
-    tally = Tally()
-    (plan,) = plan_corpus(tokenmill.EncodeArguments(train_file=train_file, show_progress=False, **options))
-    return [text for unit in plan.train.units for batch in read_unit(unit, tally) for text in batch.to_strings()], tally
+    arguments = tokenmill.EncodeArguments(train_file=train_file, **options)
+    (plan,) = plan_corpus(source_specs(arguments), Path(arguments.output_dir), show_progress=False)
+    batches = [batch for unit in plan.train.units for batch in read_unit(unit)]
+    texts = [text for batch in batches for text in batch["text"].to_strings()]
+    return texts, Tally.total(batch.tally for batch in batches)
 
 
 def read(train_file=None, **options):

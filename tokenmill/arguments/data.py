@@ -77,7 +77,7 @@ class ReadingArguments:
 
 
 @dataclass(kw_only=True)
-class Source(ReadingArguments):
+class SourceArguments(ReadingArguments):
     """One part of the corpus, with its own reading arguments."""
 
     name: str
@@ -138,16 +138,16 @@ class DataArguments(ReadingArguments):
         )
 
 
-def names_held_out(source: Source) -> bool:
+def names_held_out(source: SourceArguments) -> bool:
     """Whether the source's held-out data is named outright, so that the hash split leaves it alone."""
     return bool(source.validation_file or source.validation_split)
 
 
-def resolve_sources(arguments: DataArguments) -> list[Source]:
+def resolve_sources(arguments: DataArguments) -> list[SourceArguments]:
     """The entries of `sources`, or the one source that the top-level arguments describe, or none."""
     shared = {field.name: getattr(arguments, field.name) for field in fields(ReadingArguments)}
     if arguments.sources is None:
-        source = Source(name="default", **shared)
+        source = SourceArguments(name="default", **shared)
         return [source] if source.dataset_name or source.train_file or source.validation_file else []
     for name in INPUT_FIELDS:
         require(shared[name] is None, f"--{name} cannot stand beside --sources. Move it into one of the sources.")
@@ -166,9 +166,9 @@ def resolve_sources(arguments: DataArguments) -> list[Source]:
     return [_source_of(dict(entry), shared, number) for number, entry in enumerate(entries, 1)]
 
 
-def _source_of(entry: dict[str, Any], shared: dict[str, Any], number: int) -> Source:
+def _source_of(entry: dict[str, Any], shared: dict[str, Any], number: int) -> SourceArguments:
     entry = {key.replace("-", "_"): value for key, value in entry.items()}
-    known = [field.name for field in fields(Source)]
+    known = [field.name for field in fields(SourceArguments)]
     # A source inherits only what applies to its kind, and what it does not itself contradict.
     foreign: tuple[str, ...] = ("delimiter", "sample_by", "document_separator", "text_encoding")
     if not entry.get("dataset_name"):
@@ -178,7 +178,7 @@ def _source_of(entry: dict[str, Any], shared: dict[str, Any], number: int) -> So
         for key in entry:
             require(key in known, f"{key!r} is not an argument of a source.{suggest(key, known)}")
         require("name" in entry, 'it has no name. Add one: "name": "web".')
-        source = Source(**{key: value for key, value in shared.items() if key not in foreign} | entry)
+        source = SourceArguments(**{key: value for key, value in shared.items() if key not in foreign} | entry)
         require(
             source.dataset_name or as_list(source.train_file) or as_list(source.validation_file),
             "it names no input. Add train_file or dataset_name.",

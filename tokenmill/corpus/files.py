@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import xxhash
 
-from ..arguments.data import Source
 from ..errors import TokenmillError
+from .spec import Reading
 from .streams import open_bytes, read_chunks, transcode
 
 HEAD_BYTES = 1 << 16
@@ -107,7 +107,7 @@ def require_unchanged(stamp: Stamp) -> None:
         raise TokenmillError(f"{stamp.path} changed during the run. Run again once nothing is writing to it.")
 
 
-def inspect_file(path: str, source: Source) -> InputFile:
+def inspect_file(path: str, reading: Reading) -> InputFile:
     stamp, head = stamp_file(path)
     stem, suffix = os.path.splitext(path.lower())
     is_archive = suffix in _ARCHIVE_SUFFIXES
@@ -123,11 +123,11 @@ def inspect_file(path: str, source: Source) -> InputFile:
             f"{path} is cut off, or is not the archive that its name says. Fetch it again, or rename it."
         )
     named = _KINDS.get(suffix)
-    kind = "text" if source.sample_by == "document" else named or "text"
+    kind = "text" if reading.sample_by == "document" else named or "text"
     if not head or kind in ("parquet", "arrow"):
         return InputFile(path, stamp, kind if head else "empty", compression)
     bom = next((bom for bom in _BOMS if head.startswith(bom)), b"")
-    encoding = _BOMS[bom] if bom else source.text_encoding or "utf-8"
+    encoding = _BOMS[bom] if bom else reading.text_encoding or "utf-8"
     if not bom and (unmarked := _unmarked_utf16(head)) and encoding == "utf-8":
         raise TokenmillError(
             f"{path}, line 1: this looks like UTF-16 with no byte order mark. Pass --text_encoding {unmarked}."
@@ -137,10 +137,10 @@ def inspect_file(path: str, source: Source) -> InputFile:
     bom_bytes = len(bom) if encoding == "utf-8" else 0
     text = head[bom_bytes:] if encoding == "utf-8" else next(transcode([head], encoding))
     if named in (None, "parquet", "arrow") and _is_binary(text):
-        kind = "parquet" if head.startswith(b"PAR1") and source.sample_by != "document" else "binary"
+        kind = "parquet" if head.startswith(b"PAR1") and reading.sample_by != "document" else "binary"
     elif kind == "jsonl" and _spans_lines(text, suffix):
         kind = "json"
-    is_cut_at_lines = kind in ("text", "jsonl") and source.sample_by != "document" and not source.document_separator
+    is_cut_at_lines = kind in ("text", "jsonl") and reading.sample_by != "document" and not reading.document_separator
     lines_end_in_cr = is_cut_at_lines and b"\n" not in text and text.count(b"\r") > 1
     return InputFile(path, stamp, kind, compression, encoding, bom_bytes, lines_end_in_cr)
 

@@ -11,23 +11,40 @@ from typing import Any
 import datasets
 from datasets.data_files import DataFilesDict
 
-from ..arguments.checks import as_list
-from ..arguments.data import Source
 from ..errors import TokenmillError
-from ..storage.files import fingerprint
+from ..storage.spec import fingerprint
 from .files import Stamp, stamp_file
-from .pieces import DatasetPiece, Piece
+from .pieces import Piece
 from .readers.arrow import column_records, find_column
 from .records import Record
+from .spec import DatasetSplit, Reading
 
 BATCH_ROWS = 1000
 _NOMINAL_SHARD_BYTES = 1 << 30  # a stream does not tell its size; this keeps each shard a unit of its own
 
 
 @dataclass(frozen=True)
+class DatasetPiece:
+    """Some rows of a prepared dataset, or one shard of a stream."""
+
+    spec: DatasetSplit
+    version: str  # so that another machine can tell that it has opened the same data
+    size: int
+    rows: tuple[int, int] | None = None
+    shard: int = 0
+
+    @property
+    def size_is_of_text(self) -> bool:
+        return self.rows is not None
+
+    def read(self, reading: Reading) -> Iterator[Record]:
+        return read_piece(self, reading)
+
+
+@dataclass(frozen=True)
 class OpenDataset:
     dataset: Any
-    split: str
+    spec: DatasetSplit
     size: int
     stamps: list[Stamp]  # of its local files
     identity: Any  # of the rest: addresses, which hold the Hub's commit
@@ -36,85 +53,89 @@ class OpenDataset:
         version = fingerprint([self.stamps, self.identity])
         if isinstance(self.dataset, datasets.IterableDataset):
             shards = range(self.dataset.num_shards)
-            return [DatasetPiece(self.split, version, _NOMINAL_SHARD_BYTES, shard=shard) for shard in shards]
+            return [DatasetPiece(self.spec, version, _NOMINAL_SHARD_BYTES, shard=shard) for shard in shards]
         total = len(self.dataset)
         step = max(total * piece_bytes // max(self.size, 1), 1)
         ranges = [(start, min(start + step, total)) for start in range(0, total, step)]
-        return [DatasetPiece(self.split, version, self.size * (j - i) // total, (i, j)) for i, j in ranges]
+        return [DatasetPiece(self.spec, version, self.size * (j - i) // total, (i, j)) for i, j in ranges]
 
 
 _opened: dict[str, tuple[str, Any]] = {}  # the latest version of each dataset that this process has opened
 _opening = threading.Lock()
 
 
-def _name_of(source: Source, split: str) -> str:
-    return fingerprint([vars(source) | {"validation_file": None}, split])
-
-
-def read_piece(piece: DatasetPiece, source: Source) -> Iterator[Record]:
-    name, where = _name_of(source, piece.split), f"{source.dataset_name} ({piece.split})"
+def read_piece(piece: DatasetPiece, reading: Reading) -> Iterator[Record]:
+    spec = piece.spec
+    name = fingerprint([spec, reading])
+    where = f"{spec.name} ({spec.split})"
     with _opening:
         if name not in _opened or _opened[name][0] != piece.version:
-            open_dataset(source, piece.split, show_progress=False)
+            open_dataset(spec, reading, show_progress=False)
         version, dataset = _opened[name]
     if version != piece.version:
         raise TokenmillError(f"{where} changed during the run, or differs between machines. Pass --dataset_revision.")
     row, stop = piece.rows or (0, 0)
-    with _explained(source):
+    with _explained(spec):
         if piece.rows:
             tables = (dataset[start : min(start + BATCH_ROWS, stop)] for start in range(row, stop, BATCH_ROWS))
         else:
             tables = dataset.shard(dataset.num_shards, piece.shard).with_format("arrow").iter(BATCH_ROWS)
             where += f", shard {piece.shard + 1}"
         for table in tables:
-            yield from column_records([table], find_column(table.schema, source.text_column, where), where, row)
+            yield from column_records([table], find_column(table.schema, reading.text_column, where), where, row)
             row += len(table)
 
 
-def open_dataset(source: Source, split: str, *, show_progress: bool) -> OpenDataset:
-    name = os.path.expanduser(source.dataset_name or "")
+def open_dataset(
+    spec: DatasetSplit, reading: Reading, *, show_progress: bool, flag: str = "dataset_split"
+) -> OpenDataset:
+    """`flag` is the argument that named the split."""
+    name = os.path.expanduser(spec.name)
     if os.path.isfile(name):
         raise TokenmillError(f"--dataset_name {name} is a file. Pass it as --train_file.")
     is_saved = any(os.path.isfile(os.path.join(name, marker)) for marker in ("state.json", "dataset_dict.json"))
-    with _explained(source), _library_settings(show_progress):
-        dataset, stamps, identity = (_load_saved if is_saved else _load)(name, source, split)
+    with _explained(spec), _library_settings(show_progress):
+        dataset, stamps, identity = _load_saved(name, spec, flag) if is_saved else _load(name, spec, reading, flag)
         if isinstance(dataset, datasets.IterableDataset):
             size = dataset.num_shards * _NOMINAL_SHARD_BYTES
         else:
-            where = f"{source.dataset_name} ({split})"
-            column = find_column(dataset.features.arrow_schema, source.text_column, where)[0]
+            where = f"{spec.name} ({spec.split})"
+            column = find_column(dataset.features.arrow_schema, reading.text_column, where)[0]
             dataset = dataset.select_columns(column).with_format("arrow")
             size = dataset.data.nbytes
-    _opened[_name_of(source, split)] = fingerprint([stamps, identity]), dataset
-    return OpenDataset(dataset, split, size, stamps, identity)
+    _opened[fingerprint([spec, reading])] = fingerprint([stamps, identity]), dataset
+    return OpenDataset(dataset, spec, size, stamps, identity)
 
 
-def _load_saved(folder: str, source: Source, split: str) -> tuple[Any, list[Stamp], Any]:
-    for flag in ("dataset_config_name", "dataset_revision", "data_files"):
-        if getattr(source, flag):
-            raise TokenmillError(f"--{flag} does not apply to {folder}, which save_to_disk wrote. Leave it out.")
+def _load_saved(folder: str, spec: DatasetSplit, flag: str) -> tuple[Any, list[Stamp], Any]:
+    split = spec.split
+    given = {"dataset_config_name": spec.config_name, "dataset_revision": spec.revision, "data_files": spec.data_files}
+    for name, value in given.items():
+        if value:
+            raise TokenmillError(f"--{name} does not apply to {folder}, which save_to_disk wrote. Leave it out.")
     saved = datasets.load_from_disk(folder)
     splits = saved if isinstance(saved, dict) else {"train": saved, str(saved.split or "train"): saved}
-    _require_split(split, list(splits), source)
+    _require_split(split, list(splits), spec, flag)
     return splits[split], [stamp_file(file["filename"])[0] for file in splits[split].cache_files], split
 
 
-def _load(name: str, source: Source, split: str) -> tuple[Any, list[Stamp], Any]:
+def _load(name: str, spec: DatasetSplit, reading: Reading, flag: str) -> tuple[Any, list[Stamp], Any]:
+    split = spec.split
     options: dict[str, Any] = {
-        "name": source.dataset_config_name,
-        "revision": source.dataset_revision,
-        "cache_dir": source.cache_dir,
+        "name": spec.config_name,
+        "revision": spec.revision,
+        "cache_dir": spec.cache_dir,
     }
-    if source.data_files:
-        options["data_files"] = {_split_names(source.dataset_split or "train")[0]: as_list(source.data_files)}
+    if spec.data_files:
+        options["data_files"] = {_split_names(spec.data_files_split)[0]: list(spec.data_files)}
     builder = datasets.load_dataset_builder(name, **options)
     if builder.name == "pandas":
         raise TokenmillError(f"--dataset_name {name} would load pickles, which can run code. Convert them to Parquet.")
     if not builder.config.data_files:  # the Hub is out of reach, and this is the copy in the cache
-        dataset = datasets.load_dataset(name, split=split, streaming=source.streaming, **options)
+        dataset = datasets.load_dataset(name, split=split, streaming=spec.streaming, **options)
         return dataset, [], [split, builder.cache_dir]
     for part in _split_names(split):
-        _require_split(part, list(builder.config.data_files), source)
+        _require_split(part, list(builder.config.data_files), spec, flag)
     # Naming the files keeps load_dataset from fetching the other splits too.
     files = options["data_files"] = DataFilesDict(
         {part: builder.config.data_files[part] for part in _split_names(split)}
@@ -126,10 +147,10 @@ def _load(name: str, source: Source, split: str) -> tuple[Any, list[Stamp], Any]
         options["description"] = fingerprint(stamps)
     if builder.name == "parquet":
         features = builder.info.features or datasets.load_dataset(name, streaming=True, **options)[part].features
-        options["columns"] = find_column(features.arrow_schema, source.text_column, name)[:1]
+        options["columns"] = find_column(features.arrow_schema, reading.text_column, name)[:1]
     elif builder.name == "csv":  # or NA would be no text, and 007 a number
-        options |= {"converters": {source.text_column: str}, "na_filter": False}
-    dataset = datasets.load_dataset(name, split=split, streaming=source.streaming, **options)
+        options |= {"converters": {reading.text_column: str}, "na_filter": False}
+    dataset = datasets.load_dataset(name, split=split, streaming=spec.streaming, **options)
     return dataset, stamps, [split, builder.name, builder.config.name, remote]
 
 
@@ -138,11 +159,10 @@ def _split_names(split: str) -> list[str]:
     return [re.sub(r"\[.*", "", part).strip() for part in split.split("+")]
 
 
-def _require_split(split: str, known: list[str], source: Source) -> None:
+def _require_split(split: str, known: list[str], spec: DatasetSplit, flag: str) -> None:
     if split not in known:
-        flag = "validation_split" if split == source.validation_split else "dataset_split"
         found = ", ".join(map(str, known))
-        raise TokenmillError(f'{source.dataset_name} has no split "{split}" (found: {found}). Pass another --{flag}.')
+        raise TokenmillError(f'{spec.name} has no split "{split}" (found: {found}). Pass another --{flag}.')
 
 
 @contextlib.contextmanager
@@ -159,14 +179,14 @@ def _library_settings(shown: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explained(source: Source) -> Iterator[None]:
+def _explained(spec: DatasetSplit) -> Iterator[None]:
     """The library raises many kinds of error, for the network, the Hub and the data. Each gets one message."""
     try:
         yield
     except TokenmillError:
         raise
     except Exception as error:
-        raise TokenmillError(f"--dataset_name {source.dataset_name}{_diagnose(error)}") from error
+        raise TokenmillError(f"--dataset_name {spec.name}{_diagnose(error)}") from error
 
 
 def _diagnose(error: BaseException) -> str:

@@ -1,41 +1,37 @@
 """Cut files into pieces that can be read alone, and read them."""
 
 from collections.abc import Iterator
+from typing import Protocol
 
 from msgspec import Struct
 
-from ..arguments.data import Source
 from . import records
 from .files import InputFile, require_unchanged
 from .readers.csv import read_csv
 from .readers.json import read_json
 from .readers.text import LINE_END, Boundary, read_text, seek_boundary
 from .records import Record, too_large
+from .spec import Reading
 from .streams import open_bytes
 
 _SEARCH_BYTES = 1 << 16
 
 
-class DatasetPiece(Struct, frozen=True, tag=True):
-    """Some rows of a prepared dataset, or one shard of a stream."""
+class Piece(Protocol):
+    """A part of an input that can be read alone."""
 
-    split: str
-    version: str  # so that another machine can tell that it has opened the same data
-    size: int
-    rows: tuple[int, int] | None = None
-    shard: int = 0
+    @property
+    def size(self) -> int:
+        """In bytes, as near as can be told without reading it."""
 
     @property
     def size_is_of_text(self) -> bool:
-        return self.rows is not None
+        """False where `size` says little about the amount of text, as for an archive."""
 
-    def read(self, source: Source) -> Iterator[Record]:
-        from .hub import read_piece
-
-        return read_piece(self, source)
+    def read(self, reading: Reading) -> Iterator[Record]: ...
 
 
-class FilePiece(Struct, frozen=True, tag=True):
+class FilePiece(Struct, frozen=True):
     """A whole file, or its row groups or bytes from `start` to `end`.
 
     Each end of a byte range moves forward to the next boundary, so neighbours agree on who reads a record.
@@ -50,43 +46,38 @@ class FilePiece(Struct, frozen=True, tag=True):
     def size_is_of_text(self) -> bool:
         return self.file.is_seekable and (self.file.kind != "parquet" or self.end is not None)
 
-    def read(self, source: Source) -> Iterator[Record]:
+    def read(self, reading: Reading) -> Iterator[Record]:
         if self.size > _SEARCH_BYTES:  # for a small file, one look after the reading is prompt enough
             require_unchanged(self.file.stamp)
-        yield from self._read(source)
+        yield from self._read(reading)
         require_unchanged(self.file.stamp)
 
-    def _read(self, source: Source) -> Iterator[Record]:
+    def _read(self, reading: Reading) -> Iterator[Record]:
         file, start, end = self.file, self.start, self.end
         if file.kind in ("parquet", "arrow"):
             from .readers import arrow
 
             return (arrow.read_parquet if file.kind == "parquet" else arrow.read_arrow)(
-                file, source.text_column, start, end
+                file, reading.text_column, start, end
             )
         if file.kind in ("csv", "tsv"):
-            return read_csv(file, source)
-        if end is not None and (boundary := _boundary(file, source)):
+            return read_csv(file, reading)
+        if end is not None and (boundary := _boundary(file, reading)):
             start, end = start and _next_boundary(file, boundary, start), _next_boundary(file, boundary, end)
-        return (read_text if file.kind == "text" else read_json)(file, source, start, end)
+        return (read_text if file.kind == "text" else read_json)(file, reading, start, end)
 
 
-# Its `size` is in bytes, as near as can be told without reading it. `size_is_of_text` is false where that says
-# little about the amount of text, as for an archive.
-Piece = FilePiece | DatasetPiece
-
-
-def cut_file(file: InputFile, source: Source, piece_bytes: int) -> list[FilePiece]:
+def cut_file(file: InputFile, reading: Reading, piece_bytes: int) -> list[FilePiece]:
     size = file.stamp.size
     if size > piece_bytes and file.is_seekable:
-        if _boundary(file, source):
+        if _boundary(file, reading):
             count = -(-size // piece_bytes)
             edges = [size * i // count for i in range(count + 1)]
             return [FilePiece(file, edges[i + 1] - edges[i], edges[i], edges[i + 1]) for i in range(count)]
         if file.kind in ("parquet", "arrow"):
             from .readers.arrow import part_sizes
 
-            if sizes := part_sizes(file, source.text_column):
+            if sizes := part_sizes(file, reading.text_column):
                 return [FilePiece(file, sum(sizes[i:j]), i, j) for i, j in group_sizes(sizes, piece_bytes)]
     return [FilePiece(file, size)]
 
@@ -103,8 +94,8 @@ def group_sizes(sizes: list[int], target: int) -> Iterator[tuple[int, int]]:
         yield start, len(sizes)
 
 
-def _boundary(file: InputFile, source: Source) -> Boundary | None:
-    return LINE_END if file.kind == "jsonl" else seek_boundary(source) if file.kind == "text" else None
+def _boundary(file: InputFile, reading: Reading) -> Boundary | None:
+    return LINE_END if file.kind == "jsonl" else seek_boundary(reading) if file.kind == "text" else None
 
 
 def _next_boundary(file: InputFile, boundary: Boundary, offset: int) -> int:

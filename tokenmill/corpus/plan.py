@@ -4,20 +4,19 @@ import itertools
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from ..arguments.checks import as_list
-from ..arguments.data import Source, resolve_sources
-from ..arguments.scripts import RunArguments, output_folder
 from ..errors import TokenmillError
-from ..storage.files import fingerprint
+from ..storage.spec import fingerprint
+from .batch import Tally
 from .discovery import Exclusions, find_files
 from .files import Stamp, inspect_file, require_unchanged
 from .pieces import Piece, cut_file, group_sizes
-from .records import Tally
+from .spec import DatasetSplit, Files, Location, Source
 from .units import Unit, read_unit
 
 logger = logging.getLogger(__name__)
@@ -25,7 +24,6 @@ logger = logging.getLogger(__name__)
 UNITS_PER_INPUT = 64
 MIN_UNIT_BYTES, MAX_UNIT_BYTES = 1 << 18, 1 << 25
 MAX_SMALL_UNITS = 1 << 16  # bounds the plan where a small sample is drawn from a huge input
-_READING_FIELDS = {"text_column", "delimiter", "document_separator", "text_encoding", "on_bad_record", "max_documents"}
 
 
 @dataclass
@@ -40,7 +38,7 @@ class Input:
     @cached_property
     def units(self) -> list[Unit]:
         """Under max_documents, finding these reads text."""
-        wanted = self.all_units and self.all_units[0].source.max_documents
+        wanted = self.all_units and self.all_units[0].reading.max_documents
         return list(_first_documents(self.all_units, wanted)) if wanted else self.all_units
 
     @property
@@ -64,12 +62,6 @@ class SourcePlan:
     source: Source
     train: Input
     validation: Input
-
-    @property
-    def reading(self) -> dict[str, Any]:
-        """The arguments that decide which documents come out of the inputs."""
-        settings = {name: value for name, value in asdict(self.source).items() if name in _READING_FIELDS}
-        return settings | {"name": self.source.name, "sample_by": self.source.sample_by or "line"}
 
     def describe(self, tally: Tally) -> dict[str, Any]:
         """What was read and skipped, for a manifest. Skips are logged too."""
@@ -98,9 +90,8 @@ class SourcePlan:
             cause = f"all {tally.skipped_bad_records:,} records are bad (the first: {tally.first_bad_record})"
         else:
             cause = "it is empty, blank or binary throughout"
-        where = self.source.dataset_name or ", ".join(
-            as_list(self.source.train_file or self.source.validation_file)[:3]
-        )
+        location = self.source.train or self.source.validation
+        where = location.name if isinstance(location, DatasetSplit) else ", ".join(_patterns(location)[:3])
         raise TokenmillError(f"{where} has no documents: {cause}. Check the path, --text_column and --sample_by.")
 
 
@@ -111,48 +102,56 @@ def require_inputs_unchanged(plans: list[SourcePlan]) -> None:
 
 
 def plan_corpus(
-    arguments: RunArguments, *, with_validation: bool = True, max_unit_bytes: int = MAX_UNIT_BYTES
+    sources: Sequence[Source],
+    output_dir: Path,
+    *,
+    show_progress: bool,
+    with_validation: bool = True,
+    max_unit_bytes: int = MAX_UNIT_BYTES,
 ) -> list[SourcePlan]:
-    planner = _Planner(arguments, max_unit_bytes)
-    sources = resolve_sources(arguments)
-    exclusions = Exclusions(output_folder(arguments))
-    held_out = [find_files(as_list(source.validation_file), "validation_file", exclusions) for source in sources]
+    """Find each source's inputs and cut them into units. What tokenmill wrote in `output_dir` is never input."""
+    planner = _Planner(show_progress, max_unit_bytes)
+    exclusions = Exclusions(output_dir)
+    held_out = [find_files(_patterns(source.validation), "validation_file", exclusions) for source in sources]
     exclusions = replace(exclusions, held_out=frozenset(os.path.realpath(path) for paths in held_out for path in paths))
     plans = []
     for source, validation_paths in zip(sources, held_out, strict=True):
-        train_paths = find_files(as_list(source.train_file), "train_file", exclusions)
-        train = planner.plan(source, train_paths, source.dataset_name and (source.dataset_split or "train"), False)
-        validation = (
-            planner.plan(source, validation_paths, source.validation_split, True) if with_validation else Input()
-        )
+        train_paths = find_files(_patterns(source.train), "train_file", exclusions)
+        train = planner.plan(source, train_paths, source.train, False)
+        validation = planner.plan(source, validation_paths, source.validation, True) if with_validation else Input()
         plans.append(SourcePlan(source, train, validation))
     return plans
 
 
+def _patterns(location: Location | None) -> tuple[str, ...]:
+    return location.patterns if isinstance(location, Files) else ()
+
+
 class _Planner:
-    def __init__(self, arguments: RunArguments, max_unit_bytes: int) -> None:
-        self._show_progress, self._max_unit_bytes = arguments.show_progress, max_unit_bytes
+    def __init__(self, show_progress: bool, max_unit_bytes: int) -> None:
+        self._show_progress, self._max_unit_bytes = show_progress, max_unit_bytes
         self._numbers = itertools.count()
 
-    def plan(self, source: Source, paths: list[str], split: str | None, is_validation: bool) -> Input:
+    def plan(self, source: Source, paths: list[str], location: Location | None, is_validation: bool) -> Input:
         pieces: list[Piece]
-        if split:
+        if isinstance(location, DatasetSplit):
             from .hub import open_dataset
 
-            dataset = open_dataset(source, split, show_progress=self._show_progress)
+            flag = "validation_split" if is_validation else "dataset_split"
+            dataset = open_dataset(location, source.reading, show_progress=self._show_progress, flag=flag)
             planned, unit_bytes = Input([], dataset.stamps, dataset.identity), self._unit_bytes(dataset.size)
             pieces = dataset.cut(unit_bytes)
         else:
-            files = [inspect_file(path, source) for path in paths]
+            files = [inspect_file(path, source.reading) for path in paths]
             planned = Input([], [file.stamp for file in files], None, Counter(file.kind for file in files))
             _log_files(source.name + " (held out)" * is_validation, {file.path: file.kind for file in files})
             files = [file for file in files if file.kind not in ("binary", "empty")]
             unit_bytes = self._unit_bytes(sum(file.stamp.size for file in files))
-            pieces = [piece for file in files for piece in cut_file(file, source, unit_bytes)]
+            pieces = [piece for file in files for piece in cut_file(file, source.reading, unit_bytes)]
         groups = group_sizes([piece.size for piece in pieces], unit_bytes)
-        # A unit may travel to another machine, which needs no list of all the files.
-        brief = replace(source, train_file=None, validation_file=as_list(source.validation_file)[:1] or None)
-        planned.all_units = [Unit(next(self._numbers), brief, tuple(pieces[i:j]), is_validation) for i, j in groups]
+        planned.all_units = [
+            Unit(next(self._numbers), source.name, source.reading, tuple(pieces[i:j]), is_validation) for i, j in groups
+        ]
         return planned
 
     def _unit_bytes(self, total: int) -> int:
@@ -163,12 +162,11 @@ class _Planner:
 def _first_documents(units: list[Unit], wanted: int) -> Iterator[Unit]:
     """Read ahead to where the wanted documents end, so that the units before it can run side by side."""
     for unit in units:
-        limited, tally = replace(unit, max_documents=wanted), Tally()
-        if unit is not units[-1]:
-            for _ in read_unit(limited, tally):
-                pass
+        limited = replace(unit, max_documents=wanted)
         yield limited
-        if (wanted := wanted - tally.documents) == 0:
+        if unit is not units[-1]:
+            wanted -= sum(map(len, read_unit(limited)))
+        if not wanted:
             return
 
 

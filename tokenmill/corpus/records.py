@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
@@ -30,25 +29,6 @@ class BadRecord:
 
 # One document, several, or an unreadable one. Documents are valid UTF-8, and a null one is empty.
 Record = bytes | Ragged | BadRecord
-
-
-@dataclass
-class Tally:
-    documents: int = 0
-    bytes: int = 0
-    skipped_empty: int = 0
-    skipped_bad_records: int = 0
-    first_bad_record: str = ""
-
-    @classmethod
-    def total(cls, tallies: Iterable[Self]) -> Self:
-        """Adds up the counts, and keeps the first example."""
-        total = cls()
-        for tally in tallies:
-            for name, value in vars(tally).items():
-                so_far = getattr(total, name)
-                setattr(total, name, so_far or value if isinstance(value, str) else so_far + value)
-        return total
 
 
 def too_large(place: str) -> TokenmillError:

@@ -7,11 +7,11 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ...arguments.data import Source
 from ...errors import TokenmillError
 from .. import records
 from ..files import InputFile
 from ..records import NOT_UTF8_REMEDY, BadRecord, Record, match_name, no_such_field, too_large
+from ..spec import Reading
 from ..streams import RecordTooLargeError, blocks
 
 logger = logging.getLogger(__name__)
@@ -28,13 +28,13 @@ class _Layout(NamedTuple):
     is_spaced: bool  # the header has a space after each delimiter, so that space is no part of a cell
 
 
-def read_csv(file: InputFile, source: Source) -> Iterator[Record]:
+def read_csv(file: InputFile, reading: Reading) -> Iterator[Record]:
     # The csv module's limit is global, so it is only ever raised. Reaching ours takes a quote that never closes.
     csv.field_size_limit(max(csv.field_size_limit(), records.MAX_DOCUMENT_BYTES))
     head = list(itertools.islice(_lines(file), MAX_TITLE_LINES + 2))
     if len(head) < MAX_TITLE_LINES + 2 and not "".join(head).strip():
         return
-    layout = _find_header(file, head, source)
+    layout = _find_header(file, head, reading)
     if titles := sum(bool(line.strip()) for line in head[: layout.header_line]):
         logger.info("%s: skipped %d line(s) above the header.", file.path, titles)
     is_tabbed = layout.delimiter == "\t" or file.kind == "tsv"
@@ -111,19 +111,19 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _find_header(file: InputFile, head: list[str], source: Source) -> _Layout:
+def _find_header(file: InputFile, head: list[str], reading: Reading) -> _Layout:
     """The first line that names the text column. Lines above it are titles if they have fewer cells."""
-    delimiters = source.delimiter or (DELIMITERS if file.kind == "csv" else "\t" + DELIMITERS)
+    delimiters = reading.delimiter or (DELIMITERS if file.kind == "csv" else "\t" + DELIMITERS)
     above: list[str] = []
     for number, line in enumerate(head[: MAX_TITLE_LINES + 1]):
         for delimiter in sorted(delimiters, key=lambda delimiter: -len(_cells(line, delimiter))):
             cells = _cells(line, delimiter)
-            if (name := match_name(source.text_column, cells)) is None:
+            if (name := match_name(reading.text_column, cells)) is None:
                 continue
             # Directly under a row as wide as itself, it is a row of data that happens to hold the word.
             if number and _filled(_cells(head[number - 1], delimiter)) >= max(_filled(cells), 2):
                 continue
-            if len(cells) == 1 and name != source.text_column and _is_wide_header(head[number + 1 :], source):
+            if len(cells) == 1 and name != reading.text_column and _is_wide_header(head[number + 1 :], reading):
                 continue
             if cells.count(name) > 1:
                 raise TokenmillError(f'{file.place(0, number)}: two columns are named "{name}". Rename one of them.')
@@ -135,15 +135,15 @@ def _find_header(file: InputFile, head: list[str], source: Source) -> _Layout:
     candidates = [(number, _cells(line, delimiter)) for number, line in enumerate(above) for delimiter in delimiters]
     usual_width = max(_filled(cells) for number, cells in candidates if number < 5)
     number, cells = next(pair for pair in candidates if _filled(pair[1]) >= min(usual_width, 2))
-    problem, remedy = no_such_field(source.text_column, cells, "column")
+    problem, remedy = no_such_field(reading.text_column, cells, "column")
     raise TokenmillError(f"{file.place(0, number)}: {problem}. {remedy}, or --delimiter if the cells are cut wrongly.")
 
 
-def _is_wide_header(lines: list[str], source: Source) -> bool:
+def _is_wide_header(lines: list[str], reading: Reading) -> bool:
     """Whether the next line with any text has several columns, the text column among them."""
     line = next((line for line in lines if line.strip()), "")
     return any(
-        source.text_column in line.rstrip("\r\n").split(delimiter) for delimiter in DELIMITERS if delimiter in line
+        reading.text_column in line.rstrip("\r\n").split(delimiter) for delimiter in DELIMITERS if delimiter in line
     )
 
 

@@ -11,11 +11,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ...arguments.data import Source
 from ...kernels.json_array import ArrayToLines
 from ...kernels.json_lines import extract_field
 from ..files import InputFile
 from ..records import NOT_UTF8_REMEDY, BadRecord, Record, match_path, no_such_field, too_large
+from ..spec import Reading
 from ..streams import Block, RecordTooLargeError, blocks
 
 _JSON_TYPES = {
@@ -33,12 +33,12 @@ class _UnreadableError(Exception):
     """Its arguments are a `BadRecord`'s problem and remedy."""
 
 
-def read_json(file: InputFile, source: Source, start: int, end: int | None) -> Iterator[Record]:
+def read_json(file: InputFile, reading: Reading, start: int, end: int | None) -> Iterator[Record]:
     array = ArrayToLines() if file.kind == "json" else None
     chunks = map(array.rewrite, file.chunks()) if array else file.chunks(start, end)
     line_end = b"\r" if array else b"\n"
-    field = _TextField(source.text_column, file.encoding, bare_strings=bool(array))
-    line, name = 0, source.text_column.encode(errors="surrogateescape")
+    field = _TextField(reading.text_column, file.encoding, bare_strings=bool(array))
+    line, name = 0, reading.text_column.encode(errors="surrogateescape")
     try:
         for block in blocks(chunks):
             if not array and (extracted := extract_field(block, name)):

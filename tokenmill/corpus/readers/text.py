@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...arguments.data import Source
 from ...kernels.ragged import Ragged
 from .. import records
 from ..files import InputFile
 from ..records import NOT_UTF8_REMEDY, BadRecord, Record, only_utf8, too_large
+from ..spec import Reading
 from ..streams import Block, RecordTooLargeError, blocks
 
 CR, LF = b"\r\n"
@@ -36,12 +36,12 @@ _PARAGRAPH_END = Boundary(re.compile(rb"\n[ \t\r\f\v]{0,%d}\n" % _BLANK_RUN), _B
 _PARAGRAPH = re.compile(rb"^[^\S\n]*\S.*(?:\n[^\S\n]*\S.*)*", re.MULTILINE)
 
 
-def seek_boundary(source: Source) -> Boundary | None:
+def seek_boundary(reading: Reading) -> Boundary | None:
     """The boundary to look for from the middle of a file, or None if documents can be told only from its start."""
-    if separator := source.document_separator:
+    if separator := reading.document_separator:
         overlaps_itself = any(separator.startswith(separator[i:]) for i in range(1, len(separator)))
         return None if overlaps_itself or "\r" in separator else _separator(separator)
-    return {"document": None, "paragraph": _PARAGRAPH_END}.get(source.sample_by or "line", LINE_END)
+    return {"document": None, "paragraph": _PARAGRAPH_END}.get(reading.sample_by, LINE_END)
 
 
 def _separator(separator: str) -> Boundary:
@@ -51,11 +51,11 @@ def _separator(separator: str) -> Boundary:
     return Boundary(re.compile(pattern), len(pattern))
 
 
-def read_text(file: InputFile, source: Source, start: int, end: int | None) -> Iterator[Record]:
-    if source.sample_by == "document":
+def read_text(file: InputFile, reading: Reading, start: int, end: int | None) -> Iterator[Record]:
+    if reading.sample_by == "document":
         yield _whole_file(file)
         return
-    boundary = _separator(source.document_separator) if source.document_separator else seek_boundary(source)
+    boundary = _separator(reading.document_separator) if reading.document_separator else seek_boundary(reading)
     assert boundary is not None
     chunks, line = file.chunks(start, end), 0
     try:

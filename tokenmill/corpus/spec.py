@@ -1,0 +1,49 @@
+"""What to read, and how."""
+
+from typing import Literal
+
+from ..storage.spec import Spec
+
+
+class Reading(Spec, frozen=True, kw_only=True):
+    """How stored data becomes documents. The fields are the reading arguments of the same names."""
+
+    text_column: str = "text"
+    delimiter: str | None = None
+    sample_by: Literal["line", "paragraph", "document"] = "line"
+    document_separator: str | None = None
+    text_encoding: str | None = None
+    on_bad_record: Literal["error", "skip"] = "error"
+    max_documents: int | None = None
+
+
+class DatasetSplit(Spec, frozen=True, kw_only=True):
+    """The arguments of `datasets.load_dataset`."""
+
+    name: str
+    split: str = "train"
+    config_name: str | None = None
+    revision: str | None = None
+    data_files: tuple[str, ...] = ()
+    data_files_split: str = "train"  # the split that those files make up
+    streaming: bool = False
+    cache_dir: str | None = None
+
+
+class Files(Spec, frozen=True, kw_only=True):
+    patterns: tuple[str, ...]  # files, folders or globs
+
+
+Location = Files | DatasetSplit
+
+
+class Source(Spec, frozen=True, kw_only=True):
+    """One named part of the corpus."""
+
+    name: str
+    train: Location | None  # None where only held-out data is given, to validate a tokenizer on
+    validation: Location | None = None  # held-out data named outright, which turns the hash split off
+    reading: Reading = Reading()
+    weight: float | None = None
+    max_document_chars: int | None = None  # in training
+    cache_dir: str | None = None  # for its word counts
