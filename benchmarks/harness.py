@@ -1,5 +1,6 @@
 """Run whole processes, and measure their time and peak memory."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -124,6 +125,11 @@ class Bench:
 
     def text_mb(self, name: str = "encoded") -> float:
         return sum(source["bytes"] for source in self.read(f"{name}/tokens/meta.json")["sources"].values()) / 1e6
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def lines_of(files: Sequence[Path]) -> Iterator[bytes]:

@@ -63,23 +63,22 @@ def read(*files: str) -> float:
     """MB of text a second, on one core. The second pass is timed, once the kernels are loaded."""
     import pyarrow
 
-    from tokenmill import EncodeArguments
     from tokenmill.corpus.plan import plan_corpus
-    from tokenmill.corpus.records import Tally
+    from tokenmill.corpus.spec import Files, Source
     from tokenmill.corpus.units import read_unit
 
     pyarrow.set_cpu_count(1)
-    (plan,) = plan_corpus(EncodeArguments(train_file=list(files)))
+    (plan,) = plan_corpus([Source(name="", train=Files(patterns=files))], Path(), show_progress=False)
     for _ in range(2):
         started = time.perf_counter()
-        size = sum(len(batch.values) for unit in plan.train.units for batch in read_unit(unit, Tally()))
+        size = sum(batch.tally.bytes for unit in plan.train.units for batch in read_unit(unit))
     return size / 1e6 / (time.perf_counter() - started)
 
 
 def _timed_part(script: str, output: str, options: dict[str, Any], clock: Callable[[], float]) -> float:
     """A whole encoding, or the counting in a training run, once imports are done and kernels loaded."""
     import tokenmill
-    from tokenmill.training import census
+    from tokenmill.training import word_counts
 
     seconds = []
 
@@ -89,7 +88,7 @@ def _timed_part(script: str, output: str, options: dict[str, Any], clock: Callab
         seconds.append(clock() - started)
         return result
 
-    vars(census)["count_words"] = functools.partial(timed, vars(census)["count_words"])
+    vars(word_counts)["count_words"] = functools.partial(timed, vars(word_counts)["count_words"])
     options |= {"output_dir": output, "show_progress": False}
     for limit in (10, None):
         shutil.rmtree(output, ignore_errors=True)

@@ -5,11 +5,10 @@ import json
 from pathlib import Path
 
 from tokenmill.executors.cores import usable_cores
-from tokenmill.storage.files import sha256_of
 from tokenmill.tokenizer.alphabet import to_bytes
 
 from .chart import Panel
-from .harness import VOCAB_SIZE, Bench, Run, table, texts_of
+from .harness import VOCAB_SIZE, Bench, Run, sha256_of, table, texts_of
 
 REFERENCE_BYTES = 30e6  # the reference encodes about 3 MB a second
 

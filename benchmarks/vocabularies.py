@@ -7,10 +7,8 @@ from pathlib import Path
 import xxhash
 from tokenizers import Tokenizer
 
-from tokenmill.storage.files import sha256_of
-
 from .chart import Panel
-from .harness import Bench, table, texts_of
+from .harness import Bench, sha256_of, table, texts_of
 
 HELD_OUT = 0.02
 SWEEP = [4096, 8192, 16384, 24576]

@@ -36,6 +36,7 @@ def trained(tmp_path_factory, corpus):
 def small_units(monkeypatch):
     """Cut even a small corpus into many units and batches."""
     monkeypatch.setattr("tokenmill.corpus.plan.MIN_UNIT_BYTES", 500)
+    monkeypatch.setattr("tokenmill.encoding.encode.MAX_HELD_BYTES", 5000)
     monkeypatch.setattr("tokenmill.corpus.records.BATCH_BYTES", 257)
 
 

@@ -17,7 +17,7 @@ from tokenmill.corpus.batch import Tally
 from tokenmill.corpus.plan import plan_corpus
 from tokenmill.corpus.units import read_unit
 from tokenmill.kernels.ragged import Ragged
-from tokenmill.validation.samples import EDGE_CASES
+from tokenmill.tokenizer.samples import EDGE_CASES
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = {"train": "run_train_tokenizer.py", "encode": "run_encode.py", "validate": "run_validate.py"}
@@ -100,12 +100,14 @@ def snapshot(folder):
     return {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 
-def train(folder, **options):
-    return tokenmill.train_tokenizer(tokenmill.TrainArguments(output_dir=folder, show_progress=False, **options))
+def train(folder, dataset=None, **options):
+    arguments = tokenmill.TrainArguments(output_dir=folder, show_progress=False, **options)
+    return tokenmill.train_tokenizer(arguments, dataset=dataset)
 
 
-def encode(folder, **options):
-    return tokenmill.encode_corpus(tokenmill.EncodeArguments(output_dir=folder, show_progress=False, **options))
+def encode(folder, dataset=None, **options):
+    arguments = tokenmill.EncodeArguments(output_dir=folder, show_progress=False, **options)
+    return tokenmill.encode_corpus(arguments, dataset=dataset)
 
 
 def encoded(folder, **options):
@@ -134,6 +136,9 @@ def read(train_file=None, **options):
 
 
 def command_line(name, *words, **options):
+    """A shared dict may name a tokenizer, which training refuses as a flag."""
+    if name == "train":
+        options.pop("tokenizer_name", None)
     flags = [word for key, value in options.items() for word in (f"--{key}", str(value))]
     return [sys.executable, str(ROOT / SCRIPTS[name]), *map(str, words), *flags]
 

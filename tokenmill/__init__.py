@@ -8,12 +8,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .api.encoding import encode_corpus
+    from .api.training import train_tokenizer
     from .arguments import EncodeArguments, TrainArguments, ValidateArguments
-    from .encoding.run import EncodeResult, encode_corpus
+    from .encoding.run import EncodeResult
     from .errors import TokenmillError
-    from .formats.reading import Tokens, TokenSplit, load_tokens
+    from .formats.reading import Tokens, load_tokens
+    from .formats.split import TokenSplit
     from .tokenizer.tokenizer import Tokenizer
-    from .training.run import TrainResult, train_tokenizer
+    from .training.run import TrainResult
     from .validation.report import ValidateResult
     from .validation.run import validate
 
@@ -36,11 +39,14 @@ __all__ = [
 ]
 _MODULES = {
     "arguments": ("EncodeArguments", "TrainArguments", "ValidateArguments"),
-    "encoding.run": ("EncodeResult", "encode_corpus"),
+    "api.encoding": ("encode_corpus",),
+    "api.training": ("train_tokenizer",),
+    "encoding.run": ("EncodeResult",),
     "errors": ("TokenmillError",),
-    "formats.reading": ("Tokens", "TokenSplit", "load_tokens"),
+    "formats.reading": ("Tokens", "load_tokens"),
+    "formats.split": ("TokenSplit",),
     "tokenizer.tokenizer": ("Tokenizer",),
-    "training.run": ("TrainResult", "train_tokenizer"),
+    "training.run": ("TrainResult",),
     "validation.report": ("ValidateResult",),
     "validation.run": ("validate",),
 }

@@ -1,39 +1,51 @@
-"""A progress bar in bytes of text, which threads may share."""
+"""Progress in bytes: a bar where someone is watching, and a line now and then in a log."""
 
+import logging
+import sys
 import threading
-from collections.abc import Sequence
-from types import TracebackType
-from typing import Any
+import time
+from typing import Self
 
 from tqdm import tqdm
 
-from .corpus.units import Unit
+logger = logging.getLogger(__name__)
+LOG_EVERY_SECONDS = 60
+
+
+def can_draw_bars() -> bool:
+    """On a terminal, or in a notebook."""
+    return bool(sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
 
 
 class Progress:
-    """Has a total only where `units` tell how much text they hold; it is corrected as they finish."""
+    """Threads may share it. Use it as a context manager."""
 
-    def __init__(self, label: str, units: Sequence[Unit] = (), *, shown: bool, total: int | None = None) -> None:
-        is_known = units and all(
-            unit.max_documents is None and all(piece.size_is_of_text for piece in unit.pieces) for unit in units
-        )
-        total = sum(unit.size for unit in units) if is_known else total
-        self._bar = tqdm(desc=label, total=total, unit="B", unit_scale=True, disable=not shown, mininterval=0.5)
-        self._lock, self._is_estimate = threading.Lock(), is_known
+    def __init__(self, label: str = "", total: int | None = None, *, shown: bool = False) -> None:
+        self._label = label
+        self._done = 0
+        self._lock = threading.Lock()
+        draws = shown and can_draw_bars()
+        self._bar = tqdm(desc=label, total=total, unit="B", unit_scale=True, disable=not draws, mininterval=0.5)
+        self._next_line = time.monotonic() + LOG_EVERY_SECONDS if shown and not draws else None
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._bar.leave = error is None and self._bar.n > 0
+    def __exit__(self, kind: type | None, *details: object) -> None:
+        self._bar.leave = kind is None and self._done > 0
         self._bar.close()
 
-    def advance(self, text_bytes: int) -> None:
+    def advance(self, size: int) -> None:
         with self._lock:
-            self._bar.update(text_bytes)
+            self._done += size
+            self._bar.update(size)
+            if self._next_line is not None and time.monotonic() >= self._next_line:
+                self._next_line = time.monotonic() + LOG_EVERY_SECONDS
+                total = f" of {self._bar.total / 1e6:,.0f}" if self._bar.total else ""
+                logger.info("%s: %s%s MB.", self._label, f"{self._done / 1e6:,.0f}", total)
 
-    def settle(self, item: Any, text_bytes: int) -> None:
-        """`item` is a unit, or has its unit's `size`."""
-        if self._is_estimate:
-            with self._lock:
-                self._bar.total += text_bytes - item.size
+    def correct(self, *, expected: int, found: int) -> None:
+        """Mend an estimated total, once a part of the work has shown its real size."""
+        with self._lock:
+            if self._bar.total:
+                self._bar.total += found - expected

@@ -1,6 +1,7 @@
 """Rewrite the tables of docs/arguments.md from the dataclasses' help. A test fails while they are out of date."""
 
 import dataclasses
+import inspect
 from pathlib import Path
 from typing import Literal, get_args, get_origin, get_type_hints
 
@@ -28,7 +29,7 @@ def page() -> str:
         users = [name for script, name in SCRIPTS.items() if issubclass(script, owner)]
         lines += [f"## {owner.__doc__} ({'all scripts' if len(users) == len(SCRIPTS) else ' and '.join(users)})", ""]
         lines += ["| Argument | Default | Meaning |", "|---|---|---|"]
-        own = [field for field in dataclasses.fields(owner) if field.name in vars(owner)["__annotations__"]]
+        own = [field for field in dataclasses.fields(owner) if field.name in inspect.get_annotations(owner)]
         lines += [*(row(field, get_type_hints(owner)[field.name]) for field in own), ""]
     return "\n".join(lines)
 

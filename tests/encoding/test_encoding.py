@@ -24,7 +24,7 @@ from tokenizers import Tokenizer
 import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.kernels.ragged import Ragged
-from tokenmill.validation.samples import edge_cases, random_texts
+from tokenmill.tokenizer.samples import edge_cases, random_texts
 
 EOS, BOS = 5, 6
 

@@ -6,7 +6,7 @@ import pytest
 from helpers import decoded, encode, encoded, ids_of, is_held_out, make_documents, snapshot, write_jsonl
 
 from tokenmill import TokenmillError
-from tokenmill.encoding import parts
+from tokenmill.tokenizer.tokenizer import Tokenizer
 
 
 @pytest.fixture
@@ -52,8 +52,8 @@ def test_shuffle_mixes_the_whole_corpus_the_same_way_in_any_amount_of_memory(tmp
     assert sum(abs(a - b) == 1 for a, b in itertools.pairwise(places)) < 10
     assert ids_of(encoded(tmp_path / "seed", shuffle=True, seed=1, **options).train) != shuffled
     monkeypatch.setattr("tokenmill.encoding.shuffle.MEMORY_BYTES", 600)
-    monkeypatch.setattr("tokenmill.encoding.shuffle.MAX_BUCKET_BITS", 2)
-    monkeypatch.setattr("tokenmill.encoding.stretches.CHUNK_ROWS", 3)
+    monkeypatch.setattr("tokenmill.encoding.shuffle.BUCKET_BITS", 2)
+    monkeypatch.setattr("tokenmill.encoding.shuffle.BATCH_TOKENS", 100)
     encode(tmp_path / "spilled", shuffle=True, **options)
     assert snapshot(tmp_path / "spilled") == snapshot(tmp_path / "True")
 
@@ -63,9 +63,9 @@ def test_max_train_tokens_takes_a_prefix_and_stops_reading(tmp_path, options, do
     if is_archive:
         (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(options["train_file"].read_bytes()))
         options["train_file"] = tmp_path / "a.jsonl.gz"
-    read, hash_documents = [], parts.hash_documents
+    read, encode_documents = [], Tokenizer.encode_documents
     monkeypatch.setattr(
-        parts, "hash_documents", lambda batch, seed: read.append(len(batch)) or hash_documents(batch, seed)
+        Tokenizer, "encode_documents", lambda self, texts: read.append(len(texts)) or encode_documents(self, texts)
     )
     tokens = encoded(tmp_path, max_train_tokens=5000, val_fraction=0.2, num_workers=2, **options)
     train, val = (decoded(split, options["tokenizer_name"]) for split in (tokens.train, tokens.val))

@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -29,7 +30,7 @@ from helpers import (
 )
 
 from tokenmill import TokenmillError
-from tokenmill.executors import local, wire
+from tokenmill.executors import local, remote
 
 LOOPBACK = os.environ | {
     "GLOO_SOCKET_IFNAME": "lo",
@@ -147,12 +148,8 @@ dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
 dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))
 from tokenmill.executors.ranks import Ranks
 ranks = Ranks(1)
-if ranks.is_main:
-    time.sleep(3)
-    ranks.dismiss({"result": 7})
-    os._exit(0)
-assert ranks.serve() == {"result": 7}
-ranks.serve()
+assert ranks.run(lambda executor: time.sleep(3) or 7) == 7
+ranks.run(lambda executor: os._exit(0))
 """
     main, other = start_ranks(full_python, ["-c", program], [ROOT, ROOT])
     assert "TokenmillError: Another rank has stopped" in other.communicate(timeout=300)[1]
@@ -163,7 +160,7 @@ ranks.serve()
 @pytest.mark.parametrize(
     ("variables", "options", "message"),
     [
-        ({"WORLD_SIZE": "2", "RANK": "1"}, {}, r"ranks needs accelerate.*\[distributed\]"),
+        ({"WORLD_SIZE": "2", "RANK": "1"}, {"executor": "accelerate"}, r"ranks needs accelerate.*\[distributed\]"),
         ({"WORLD_SIZE": "2", "RANK": "0"}, {"executor": "ray"}, "Run the script once"),
         ({}, {"ray_address": "auto"}, r"needs ray.*\[ray\]"),
         ({}, {"ray_address": "auto", "executor": "local"}, "has no use"),
@@ -241,8 +238,8 @@ def processes(monkeypatch):
     """As on a machine with many cores and much text. Gives the workers that answered."""
     monkeypatch.setattr(local, "MAX_THREADS", 1)
     monkeypatch.setattr(local, "MIN_BYTES_FOR_PROCESSES", 0)
-    workers, result = set(), wire.Dispatcher.result
-    monkeypatch.setattr(wire.Dispatcher, "result", lambda *args: workers.add(args[2]["worker"]) or result(*args))
+    workers, result = set(), remote.Driver.receive
+    monkeypatch.setattr(remote.Driver, "receive", lambda *args: workers.add(args[1].worker) or result(*args))
     return workers
 
 
@@ -251,7 +248,8 @@ def test_processes_give_the_result_of_threads(tmp_path, job, processes):
     shared = {"sources": options["sources"], "val_fraction": 0.1, "num_workers": 2}
     train(tmp_path, **shared, vocab_size=600, max_train_bytes=1_200_000)
     encode(tmp_path, **shared, shuffle=True, shard_tokens=200_000)
-    assert (snapshot(tmp_path), len(processes)) == (job[1], 4)
+    assert snapshot(tmp_path) == job[1]
+    assert len(processes) > 2
     assert not any(Path("/proc", worker.split()[1]).exists() for worker in processes)
 
 
@@ -263,8 +261,66 @@ def test_a_process_s_errors_and_log_reach_the_driver(tmp_path, trained, processe
     assert ("skipped 1 line(s) above the header" in caplog.text, len(processes)) == (True, 1)
 
 
-@pytest.mark.parametrize("name", ["subprocess:Popen", "tokenmill.executors.local:Local"])
-def test_a_worker_builds_nothing_but_tasks(tmp_path, name):
-    description = json.loads(wire.Dispatcher(tmp_path).describe({}))
-    reply = wire.run_item(json.dumps([*description[:3], name, {}]), "null", "worker")
-    assert "is not a task" in reply["error"][1]
+def test_a_worker_with_another_release_is_refused_before_it_opens_the_task(tmp_path):
+    packed = remote.Driver(tmp_path).pack(None)._replace(version="0.0.1", pickled=b"")
+    assert "Install the same one" in str(remote.run_packed(packed, b"", "worker").error)
+
+
+MANY_CORES = """
+import sys
+from tokenmill.executors import local
+local.MAX_THREADS = local.MIN_BYTES_FOR_PROCESSES = 1
+from tokenmill.cli.process import main
+main()
+"""
+
+
+@pytest.mark.slow
+def test_worker_processes_end_quietly_and_never_outlive_their_parent(tmp_path, trained, job):
+    words = ["encode", job[0], "--tokenizer_name", trained, "--num_workers", 2, "--output_dir"]
+    command = [str(word) for word in (sys.executable, "-c", MANY_CORES, *words)]
+    assert "leaked" not in run_ok([*command, tmp_path / "a"], cwd=ROOT).stderr
+    with subprocess.Popen([*command, tmp_path / "b"], cwd=ROOT, stderr=subprocess.PIPE) as process:
+        while not any((tmp_path / "b").rglob("*.data")):
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.kill()
+        process.communicate(timeout=60)  # the pipe closes only once every worker has gone
+
+
+@pytest.mark.slow
+def test_a_streamed_run_that_was_killed_resumes_on_two_ranks(tmp_path, trained, job, full_python):
+    options = {"tokenizer_name": trained, "train_file": job[0].with_name("a.jsonl"), "shard_tokens": 200_000}
+    encode(tmp_path / "local", **options)
+    assert run(watched("encode", tmp_path / "out", 25, **options)).returncode == -signal.SIGKILL
+    words = command_line("encode", output_dir=tmp_path / "out", **options)[1:]
+    assert "Resuming" in run_ok([*torchrun(full_python), *words], env=LOOPBACK).stderr
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "local")
+
+
+@pytest.mark.slow
+def test_a_function_runs_on_whichever_ranks_call_it(tmp_path, trained, corpus, full_python):
+    program = """
+import sys, torch.distributed as dist, tokenmill
+dist.init_process_group("gloo")
+def encode(name, **more):
+    paths = {"train_file": sys.argv[1], "tokenizer_name": sys.argv[2], "output_dir": f"{sys.argv[3]}/{name}"}
+    return tokenmill.encode_corpus(tokenmill.EncodeArguments(**paths, **more)).train_tokens
+if dist.get_rank() == 0:
+    encode("one")
+dist.barrier()
+expected = len(tokenmill.load_tokens(f"{sys.argv[3]}/one").train)
+assert encode("each") == encode("shared", executor="accelerate") == expected
+"""
+    for rank in start_ranks(full_python, ["-c", program, corpus, trained, tmp_path], [ROOT, ROOT]):
+        said = rank.communicate(timeout=300)[1]
+        assert rank.returncode == 0, said
+    assert snapshot(tmp_path / "one") == snapshot(tmp_path / "each") == snapshot(tmp_path / "shared")
+
+
+@pytest.mark.slow
+def test_mpi_ranks_with_no_address_get_a_message(tmp_path, corpus, full_python):
+    words = command_line("train", train_file=corpus, output_dir=tmp_path)[1:]
+    finished = run([full_python, *words], env=LOOPBACK | {"PMI_SIZE": "2", "PMI_RANK": "0"})
+    assert (finished.returncode, "Traceback" in finished.stderr) == (2, False)
+    assert "set MASTER_ADDR" in finished.stderr

@@ -8,12 +8,15 @@ from helpers import ROOT, decoded, edit_json, encode, encoded, failed_checks, id
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.encoding.stretches import ROW, Stretch, cut_into
+from tokenmill.corpus.batch import Batch
+from tokenmill.encoding.shards import cut_into_shards
+from tokenmill.encoding.spill import Spilled
 from tokenmill.formats import FORMATS
-from tokenmill.formats.bare import Shard
+from tokenmill.formats.bin import Shard
 from tokenmill.formats.datatrove import in_metric
-from tokenmill.formats.writing import write_shard
+from tokenmill.formats.writing import ShardWriter
 from tokenmill.kernels.ragged import Ragged
+from tokenmill.storage.folder import Folder
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -33,7 +36,7 @@ def padded(trained, folder, vocab_size):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("shard_tokens", [None, 20_000])
 def test_every_format_reads_back_and_validates(tmp_path, trained, corpus, documents, name, shard_tokens, monkeypatch):
-    monkeypatch.setattr("tokenmill.formats.bare.CHUNK_ITEMS", 100)
+    monkeypatch.setattr("tokenmill.formats.bin.CHUNK_ITEMS", 100)
     options = {"tokenizer_name": trained, "train_file": corpus, "val_fraction": 0.1}
     tokens = encoded(tmp_path, output_format=name, shard_tokens=shard_tokens, **options)
     assert sorted(decoded(tokens.train, trained) + decoded(tokens.val, trained)) == sorted(documents)
@@ -79,19 +82,18 @@ def test_the_llmc_header(tmp_path, trained, corpus, dtype, magic):
 def huge_megatron_files(folder):
     """Sparse files whose last document, [7, 8, 9], starts past 2^32 tokens."""
     ends = np.cumsum([2**30] * 5 + [3])
-    shard = Shard(folder / "train.bin", np.dtype("<u2"), int(ends[-1]), len(ends))
-    with shard.path.open("wb") as file:
+    shard = Shard(Folder(folder), "train.bin", np.dtype("<u2"), int(ends[-1]), len(ends))
+    with (folder / "train.bin").open("wb") as file:
         file.seek(2 * int(ends[-2]))
         file.write(struct.pack("<3H", 7, 8, 9))
-    ends.tofile(folder / "ends")
-    FORMATS["megatron"].write_companions(shard, folder / "ends", "")
-    return shard, ends
+    ends.tofile(folder / "train.bin.index")
+    FORMATS["megatron"].write_companions(shard, "")
+    return shard
 
 
 @pytest.mark.parametrize("name", ["bin", "megatron"])
 def test_offsets_past_2_to_the_31(tmp_path, name):
-    shard, ends = huge_megatron_files(tmp_path)
-    ends.tofile(tmp_path / "train.bin.index")
+    shard = huge_megatron_files(tmp_path)
     counts = {"num_tokens": shard.num_tokens, "num_documents": shard.num_documents}
     splits = {"train": {**counts, "files": [{"path": "train.bin", **counts}]}}
     splits["val"] = {"num_tokens": 0, "num_documents": 0, "files": []}
@@ -101,12 +103,9 @@ def test_offsets_past_2_to_the_31(tmp_path, name):
 
 
 def test_shards_are_planned_past_2_to_the_32(tmp_path):
-    rows = np.zeros(5, ROW)
-    rows["tokens"] = 2**31 + 1
-    rows.tofile(tmp_path / "rows")
-    whole = Stretch(tmp_path / "ids", tmp_path / "rows", "<u2", stop=5, documents=5, ids=5 * (2**31 + 1))
-    (first,), (second,) = cut_into([whole], 2**32 + 5, delimiters=1)
-    assert (first.tokens(1), second.first_id, second.documents) == (3 * (2**31 + 2), 3 * (2**31 + 1), 2)
+    batch = Batch({"ids": Spilled(tmp_path, 0, np.arange(5), np.full(5, 2**31 + 2), itemsize=2)})
+    placed = cut_into_shards([batch], 2**32 + 5, {"train": []})
+    assert [(number, len(documents)) for number, documents in placed] == [(0, 3), (1, 2)]
 
 
 def test_the_writer_counts_past_2_to_the_32(tmp_path):
@@ -120,8 +119,10 @@ def test_the_writer_counts_past_2_to_the_32(tmp_path):
 
     batches = [Ragged(np.zeros(3, np.uint16), np.array([0, size])) for size in (2**32, 3)]
     object.__setattr__(batches[0], "values", Huge())
-    entry = write_shard(FORMATS["bin"], Shard(tmp_path / "a.bin", np.dtype("<u2"), 0, 0), batches, tmp_path, "")
-    assert entry["num_tokens"] == np.fromfile(tmp_path / "a.bin.index", "<u8")[1] == 2**32 + 3
+    with ShardWriter(FORMATS["bin"], Shard(Folder(tmp_path), "a.bin", np.dtype("<u2"), 0, 0)) as writer:
+        for batch in batches:
+            writer.append(batch)
+        assert writer.finish("").num_tokens == np.fromfile(tmp_path / "a.bin.index", "<u8")[1] == 2**32 + 3
 
 
 def test_megatron_core_reads_our_files(tmp_path, trained, documents, full_python):

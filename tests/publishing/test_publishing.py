@@ -21,7 +21,7 @@ from huggingface_hub import RepoCard
 from tiktoken.load import load_tiktoken_bpe
 
 from tokenmill import TokenmillError
-from tokenmill.validation.samples import EDGE_CASES, random_texts
+from tokenmill.tokenizer.samples import EDGE_CASES, random_texts
 
 TOKENIZER_FILES = {"tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"}
 

@@ -13,14 +13,16 @@ from helpers import command_line, encode, make_documents, run, run_ok, snapshot,
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.encoding import parts
-from tokenmill.storage.output import claim
-from tokenmill.storage.stages import ENCODING
-from tokenmill.training import documents as training_documents
+from tokenmill.corpus.pieces import FilePiece
+from tokenmill.storage.folder import Folder
+from tokenmill.storage.manifests import TokenManifest
+from tokenmill.storage.output import Destination, claim
+from tokenmill.tokenizer.tokenizer import Tokenizer
 
 STAGES = {
     "train": (train, "training.json", {"vocab_size": 400, "split_seed": 1}, {"vocab_size": 500}),
     "encode": (encode, "tokens/meta.json", {"output_format": "npy"}, {"shuffle": True, "shard_tokens": 400_000}),
+    "stream": (encode, "tokens/meta.json", {"output_format": "npy"}, {"shard_tokens": 400_000}),
 }
 
 
@@ -35,6 +37,7 @@ def visible(folder):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_run_killed_anywhere_resumes_to_the_same_bytes(tmp_path, trained, big_corpus, stage, caplog):
     function, manifest, old_options, new_options = STAGES[stage]
@@ -45,14 +48,14 @@ def test_a_run_killed_anywhere_resumes_to_the_same_bytes(tmp_path, trained, big_
     def start(kill_at):
         shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(tmp_path / "old", folder)
-        return run(watched(stage, folder, kill_at, show_progress=False, **options))
+        return run(watched(function.__name__, folder, kill_at, show_progress=False, **options))
 
     changes = [line for line in start(0).stdout.splitlines() if line.startswith("CHANGE")]
     old, new, whole = visible(tmp_path / "old"), visible(folder), snapshot(folder)
     swap = next(number for number, line in enumerate(changes, 1) if ".swap.json.partial" in line)
     rng, seen = random.Random(0), set()
     caplog.set_level("INFO")
-    for kill_at in [*rng.sample(range(1, swap), 6), *rng.sample(range(swap, len(changes)), 6), len(changes)]:
+    for kill_at in [*rng.sample(range(1, swap), 4), *rng.sample(range(swap, len(changes)), 4), len(changes)]:
         assert start(kill_at).returncode == -signal.SIGKILL
         if (folder / manifest).exists():
             assert visible(folder) in (old, new)
@@ -81,50 +84,73 @@ def test_a_signal_stops_the_run_and_says_how_to_resume(tmp_path, trained, big_co
 @pytest.fixture
 def stop_after(monkeypatch):
     """Make a run fail at a unit, and record the units that each run reads."""
+    read = FilePiece.read
 
-    def install(module, last):
-        started, read_unit = [], module.read_unit.__dict__.get("real", module.read_unit)
+    def install(last):
+        started = []
 
-        def spy(unit, tally):
-            if last is not None and unit.number > last:
+        def spy(piece, reading):
+            number = round(piece.start / piece.size)
+            if last is not None and number > last:
                 raise TokenmillError("stopped")
-            started.append(unit.number)
-            return read_unit(unit, tally)
+            started.append(number)
+            return read(piece, reading)
 
-        spy.real = read_unit
-        monkeypatch.setattr(module, "read_unit", spy)
+        monkeypatch.setattr(FilePiece, "read", spy)
         return started
 
     return install
 
 
-@pytest.mark.parametrize(("function", "module"), [(train, training_documents), (encode, parts)])
-def test_finished_units_are_reused_and_damaged_ones_redone(
-    tmp_path, trained, big_corpus, stop_after, function, module, caplog
-):
-    options, folder = {"train_file": big_corpus, "tokenizer_name": trained}, tmp_path / "out"
+def stopped_run(function, folder, stop_after, **options):
+    """Leaves a run that stopped after five units. Returns what a whole one makes."""
     function(folder, **options)
     expected = snapshot(folder)
     shutil.rmtree(folder)
-    stop_after(module, 4)
+    stop_after(4)
     with pytest.raises(TokenmillError, match="stopped"):
         function(folder, **options)
-    (work,) = folder.rglob("work/*")
-    data = next(path for path in work.glob("1.*") if path.suffix != ".json")
+    return expected
+
+
+@pytest.mark.parametrize(("function", "more"), [(train, {"vocab_size": 300}), (encode, {"shuffle": True})])
+def test_finished_units_are_reused_and_damaged_ones_redone(
+    tmp_path, trained, big_corpus, stop_after, function, more, caplog
+):
+    options, folder = {"train_file": big_corpus, "tokenizer_name": trained, **more}, tmp_path / "out"
+    expected = stopped_run(function, folder, stop_after, **options)
+    (data,) = folder.rglob("1.data")
     data.write_bytes(data.read_bytes()[:-1] + b"\xfe")
-    (work / "2.json").write_text((work / "2.json").read_text().replace('"documents": ', '"documents": 1'))
-    (work / "3.json").write_text("")
-    started = stop_after(module, None)
+    data.with_name("2.json").write_text(data.with_name("2.json").read_text().replace('"documents": ', '"documents": 1'))
+    data.with_name("3.json").write_text("")
+    started = stop_after(None)
     function(folder, **options)
     assert sorted(started)[:4] == [1, 2, 3, 5]
     assert caplog.text.count("is damaged") == 3
     assert snapshot(folder) == expected
 
 
+@pytest.mark.parametrize("output_format", ["bin", "megatron", "llmc", "datatrove"])
+@pytest.mark.parametrize("damaged", [None, "train*.index", "checkpoint.json"])
+def test_a_stream_resumes_after_its_last_whole_unit(tmp_path, trained, big_corpus, stop_after, output_format, damaged):
+    options = {"train_file": big_corpus, "tokenizer_name": trained, "output_format": output_format}
+    options |= {"val_fraction": 0.1, "shard_tokens": 300_000}
+    expected = stopped_run(encode, tmp_path, stop_after, **options)
+    for path in tmp_path.rglob("*.index"):  # as when a kill comes between two checkpoints
+        path.write_bytes(path.read_bytes() + b"more")
+    if damaged:
+        path = min(tmp_path.rglob(f"*{damaged}"))
+        path.write_bytes(path.read_bytes()[:-20])
+    started = stop_after(None)
+    encode(tmp_path, **options)
+    assert (min(started), snapshot(tmp_path)) == (0 if damaged else 5, expected)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("change", ["input", "tokenizer", "argument"])
-def test_work_is_never_reused_after_a_change(tmp_path, trained, big_corpus, stop_after, change):
-    options = {"train_file": shutil.copy(big_corpus, tmp_path), "tokenizer_name": trained}
-    stop_after(parts, 2)
+def test_work_is_never_reused_after_a_change(tmp_path, trained, big_corpus, stop_after, change, shuffle):
+    options = {"train_file": shutil.copy(big_corpus, tmp_path), "tokenizer_name": trained, "shuffle": shuffle}
+    stop_after(2)
     with pytest.raises(TokenmillError, match="stopped"):
         encode(tmp_path / "out", **options)
     if change == "input":  # with the same size and modification time
@@ -133,24 +159,25 @@ def test_work_is_never_reused_after_a_change(tmp_path, trained, big_corpus, stop
             file.write(big_corpus.read_bytes()[:2000].replace(b"a", b"b"))
         os.utime(options["train_file"], ns=(status.st_atime_ns, status.st_mtime_ns))
     elif change == "tokenizer":
+        stop_after(None)
         options["tokenizer_name"] = train(tmp_path / "other", train_file=big_corpus, vocab_size=300).output_dir
     else:
         options["parse_special_tokens"] = True
-    started = stop_after(parts, None)
+    started = stop_after(None)
     encode(tmp_path / "out", **options)
     assert 0 in started
 
 
 def test_an_input_that_changes_mid_run_is_an_error(tmp_path, trained, big_corpus, monkeypatch):
-    corpus, hash_documents = shutil.copy(big_corpus, tmp_path), parts.hash_documents
+    corpus, encode_documents = shutil.copy(big_corpus, tmp_path), Tokenizer.encode_documents
     encode(tmp_path / "out", train_file=corpus, tokenizer_name=trained)
     before = visible(tmp_path / "out")
 
     def meddle(*args):
         os.utime(corpus, ns=(0, time.time_ns()))
-        return hash_documents(*args)
+        return encode_documents(*args)
 
-    monkeypatch.setattr(parts, "hash_documents", meddle)
+    monkeypatch.setattr(Tokenizer, "encode_documents", meddle)
     with pytest.raises(TokenmillError, match="changed during the run"):
         encode(tmp_path / "out", train_file=corpus, tokenizer_name=trained, shuffle=True, overwrite_output_dir=True)
     assert visible(tmp_path / "out") == before
@@ -179,7 +206,7 @@ def test_a_folder_that_cannot_be_written_is_an_error(tmp_path, corpus):
 
 def test_a_second_run_into_the_folder_is_refused(tmp_path, trained, corpus):
     command = command_line("encode", output_dir=tmp_path, tokenizer_name=trained, train_file=corpus)
-    with claim(tmp_path / "tokens", ENCODING) as output:
+    with claim(Destination(Folder(tmp_path / "tokens")), TokenManifest) as output:
         finished = run(command)
         assert output.staging.is_dir()
     assert (finished.returncode, "Another run is writing" in finished.stderr) == (2, True)

@@ -13,7 +13,7 @@ from helpers import reference_ids, run_ok
 
 from tokenmill import Tokenizer, TokenmillError
 from tokenmill.tokenizer import batches, bpe
-from tokenmill.validation.samples import EDGE_CASES
+from tokenmill.tokenizer.samples import EDGE_CASES
 
 
 @pytest.fixture(scope="module", params=["native", "tokenizers"])

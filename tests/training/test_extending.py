@@ -26,7 +26,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from tokenmill import TokenmillError
-from tokenmill.validation.samples import EDGE_CASES
+from tokenmill.tokenizer.samples import EDGE_CASES
 
 CYRILLIC = str.maketrans("abcdefghijklmnopqrstuvwxyz", "абцдефгхийклмнопярстувшщыз")
 BASES = [

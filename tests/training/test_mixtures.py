@@ -1,9 +1,12 @@
 import gzip
+import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from helpers import read_json, snapshot, train, validate, write_jsonl
+from helpers import make_documents, read_json, snapshot, train, validate, write_jsonl
 
-from tokenmill.training import documents as training_documents
+from tokenmill.training import counting
 
 
 def numbered(name, count):
@@ -23,14 +26,14 @@ def sources(tmp_path):
 @pytest.fixture
 def seen(monkeypatch):
     """The documents that reach the counter."""
-    texts, read = [], training_documents.Selection.read
+    texts, read = [], counting.read_training_text
 
     def spy(*args):
         for batch in read(*args):
-            texts.extend(batch.to_strings())
+            texts.extend(batch["text"].to_strings())
             yield batch
 
-    monkeypatch.setattr(training_documents.Selection, "read", spy)
+    monkeypatch.setattr(counting, "read_training_text", spy)
     return texts
 
 
@@ -46,13 +49,37 @@ def test_the_sample_has_the_shares_and_comes_from_all_over(tmp_path, sources, se
     assert {int(text.split()[1]) // 5000 for text in seen if text.startswith("web")} == {0, 1, 2, 3}
 
 
-def test_sampling_stops_reading_when_it_has_enough(tmp_path, sources, monkeypatch):
-    units, read_unit = [], training_documents.read_unit
-    monkeypatch.setattr(
-        training_documents, "read_unit", lambda unit, tally: units.append(unit) or read_unit(unit, tally)
-    )
-    train(tmp_path / "out", train_file=sources[0]["train_file"], max_train_bytes=200_000, vocab_size=300, num_workers=2)
-    assert sum({unit.number: unit.size for unit in units}.values()) < 350_000  # of 2.2 MB
+@pytest.mark.parametrize("options", [{}, {"val_fraction": 0.2, "max_document_chars": 90}])
+def test_the_sample_does_not_depend_on_how_the_documents_are_stored(tmp_path, small_units, options):
+    texts = make_documents(500)
+    plain = write_jsonl(tmp_path / "a.jsonl", texts)
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(plain.read_bytes()))
+    (tmp_path / "padded.jsonl").write_text("".join(json.dumps({"text": t, "x": "x" * 600}) + "\n\n" for t in texts))
+    pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", row_group_size=37)
+    write_jsonl(tmp_path / "two/a.jsonl", texts[:123])
+    write_jsonl(tmp_path / "two/b.jsonl", texts[123:])
+    made = set()
+    for name in ("a.jsonl", "a.jsonl.gz", "padded.jsonl", "a.parquet", "two"):
+        folder = tmp_path / f"out-{name}"
+        train(folder, train_file=tmp_path / name, max_train_bytes=20_000, vocab_size=400, **options)
+        made.add((snapshot(folder)["merges.txt"], *figures(folder, "bytes"), *figures(folder, "held_out_documents")))
+    assert len(made) == 1
+
+
+def test_a_sample_of_long_runs_fills_its_budget_and_reads_few_units_twice(
+    tmp_path, sources, seen, monkeypatch, small_units
+):
+    monkeypatch.setattr("tokenmill.training.sampling.RUNS_PER_SAMPLE", 8)
+    units, read = [], counting.read_training_text
+    monkeypatch.setattr(counting, "read_training_text", lambda item, advance: units.append(item) or read(item, advance))
+    result = train(tmp_path / "out", train_file=sources[0]["train_file"], max_train_bytes=100_000, vocab_size=300)
+    assert 99_900 < result.num_bytes == len("".join(set(seen))) <= 100_000
+    assert 4 < len(units) <= 18  # of 64
+
+
+def test_repeated_documents_are_sampled_like_any_others(tmp_path):
+    corpus = write_jsonl(tmp_path / "a.jsonl", ["same text\n"] * 5000)
+    assert train(tmp_path / "out", train_file=corpus, max_train_bytes=1000, vocab_size=300).num_documents == 100
 
 
 def test_a_single_archive_is_sampled_from_end_to_end(tmp_path, sources, seen):

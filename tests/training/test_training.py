@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 from tokenmill import TokenmillError
 from tokenmill.arguments.vocabulary import DEFAULT_SPECIAL_TOKENS
 from tokenmill.tokenizer.alphabet import to_bytes
-from tokenmill.validation.samples import EDGE_CASES
+from tokenmill.tokenizer.samples import EDGE_CASES
 
 FILES = ("vocab.json", "merges.txt", "tokenizer.json")
 

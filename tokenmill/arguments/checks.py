@@ -9,9 +9,10 @@ import types
 from collections.abc import Iterable
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+import msgspec
+
 from ..errors import TokenmillError
 
-_NO_MATCH = object()
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "an object"}
 # One text or several. HfArgumentParser makes a flag of a union's first member only if None comes second.
 Texts = list[str] | None | str
@@ -50,30 +51,26 @@ def check_types(arguments: Any) -> None:
     hints = get_type_hints(type(arguments))
     for field in dataclasses.fields(arguments):
         value = getattr(arguments, field.name)
-        plain = _conform(value, hints[field.name])
-        if plain is _NO_MATCH:
+        try:
+            plain = msgspec.convert(_plain(value), hints[field.name])
+        except (msgspec.ValidationError, ValueError):
             shown = json.dumps(value, default=repr)[:80]
-            raise TokenmillError(f"--{field.name} must be {_describe(hints[field.name])}, not {shown}.")
+            raise TokenmillError(f"--{field.name} must be {_describe(hints[field.name])}, not {shown}.") from None
         for text in plain if isinstance(plain, list) else [plain]:
             require(text != "", f"--{field.name} has an empty value. Give it one, or leave it out.")
         setattr(arguments, field.name, plain)
 
 
-def _conform(value: Any, hint: Any) -> Any:
-    origin, members = get_origin(hint), get_args(hint)
-    if origin in (Union, types.UnionType):
-        return next((plain for kind in members if (plain := _conform(value, kind)) is not _NO_MATCH), _NO_MATCH)
-    if origin is Literal:
-        return value if value in members else _NO_MATCH
-    if origin is list:
-        items = [_conform(item, members[0]) for item in value] if isinstance(value, list | tuple) else [_NO_MATCH]
-        return _NO_MATCH if any(item is _NO_MATCH for item in items) else items
-    if hint is str and isinstance(value, os.PathLike):
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if hint in (int, float):
-        is_number = type(value) is int or (isinstance(value, float) and math.isfinite(value))
-        return hint(value) if is_number and abs(value) < 1e30 and hint(value) == value else _NO_MATCH
-    return value if isinstance(value, origin or hint) else _NO_MATCH
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise ValueError(value)
+        return int(value) if value.is_integer() else float(value)
+    return value
 
 
 def _describe(hint: Any) -> str:

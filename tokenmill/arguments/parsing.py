@@ -1,11 +1,12 @@
 """Flags, one JSON file, or both, into a script's dataclass.
 
 HfArgumentParser makes the flags. Around it, this adds what it lacks: a JSON file followed by flags, keys
-that belong to another script, list flags that add up when repeated, and errors without a usage dump.
+that belong to another script, repeated flags that add up or are refused, and errors without a usage dump.
 """
 
 import argparse
 import dataclasses
+import inspect
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,6 +29,9 @@ def parse_arguments(kind: type[Arguments], argv: Sequence[str], *, prog: str, de
     flags, unknown = parser.parse_known_args(argv[1:] if from_file else argv)
     if unknown:
         _refuse_flag(unknown[0].split("=")[0], kind)
+    for name in kind.unused:
+        if hasattr(flags, name):
+            _refuse_flag(f"--{name}", kind)
     values = _read_json(Path(argv[0])) if from_file else {}
     (arguments,) = parser.parse_dict(values | vars(flags), allow_extra_keys=True)
     assert isinstance(arguments, kind)
@@ -73,12 +77,26 @@ def whole_number(text: str) -> int | float:
         return float(text)
 
 
+class _StoreOnce(argparse.Action):
+    """argparse would let the last of two values win without a word."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        value = self.const if self.nargs == 0 else values
+        earlier = getattr(namespace, self.dest, value)
+        require(
+            earlier == value,
+            f"--{self.dest} is given twice, as {earlier!r} and {value!r}, and takes one value. Keep one.",
+        )
+        setattr(namespace, self.dest, value)
+
+
 class _Parser(HfArgumentParser):
     """Its namespace holds only the flags that were given, so that they alone override the JSON file."""
 
     def __init__(self, kind: type[RunArguments], *, prog: str, description: str) -> None:
         # Each dataclass that declares fields becomes a section of the help, titled by its docstring.
-        self._owners = {name: owner for owner in kind.__mro__ for name in vars(owner).get("__annotations__", ())}
+        self._owners = {name: owner for owner in kind.__mro__ for name in inspect.get_annotations(owner)}
+        self._unused = kind.unused
         self._sections: dict[type, Any] = {}
         super().__init__(
             [kind],  # type: ignore[list-item]
@@ -87,10 +105,12 @@ class _Parser(HfArgumentParser):
             usage="%(prog)s [ARGS.json] [--flag value ...]",
             formatter_class=argparse.HelpFormatter,
             allow_abbrev=False,
+            epilog=f"This script refuses --{' and --'.join(kind.unused)} except in a shared JSON file.",
         )
 
     def add_argument(self, *flags: Any, **options: Any) -> argparse.Action:
-        owner = self._owners.get(options.get("dest", flags[0].lstrip("-")))
+        name = options.get("dest", flags[0].lstrip("-"))
+        owner = self._owners.get(name)
         if owner is None:
             return super().add_argument(*flags, **options)
         if owner not in self._sections:
@@ -98,10 +118,13 @@ class _Parser(HfArgumentParser):
         default = options.pop("default", None)
         options.pop("required", None)
         kind = options.get("type")
-        if options.get("action") == "store_false":
+        if options.get("action") == "store_false":  # --no_flag
+            options.update(action=_StoreOnce, nargs=0, const=False, help=argparse.SUPPRESS)
+        elif name in self._unused:
             options["help"] = argparse.SUPPRESS
         elif default is not None:
             options["help"] += f" (default: {str(default).lower()})"
+        options.setdefault("action", _StoreOnce)
         if options.get("nargs") == "+":
             options.update(action="extend", nargs="*", metavar="VALUE")
         if kind is int:

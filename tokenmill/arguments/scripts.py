@@ -4,8 +4,7 @@ A field whose default depends on other fields is None while unset, and its help 
 """
 
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from ..errors import TokenmillError
 from .checks import Texts, check_types, option, require, require_range
@@ -17,6 +16,9 @@ from .vocabulary import VocabularyArguments, check_vocabulary
 class RunArguments(DataArguments):
     """Where and how to run"""
 
+    # Fields that the script has no use for. They may come from a shared JSON file or dict, but not as flags.
+    unused: ClassVar[tuple[str, ...]] = ()
+
     output_dir: str = option(".", "The folder for the tokenizer, the token files and the report.")
     tokenizer_name: str | None = option(
         None, "The tokenizer to encode with or validate: a folder, a tokenizer.json or a Hub id. (default: output_dir)"
@@ -27,7 +29,8 @@ class RunArguments(DataArguments):
     )
     num_workers: int | None = option(None, "The cores to use; under a launcher, for each rank. (default: all usable)")
     executor: Literal["auto", "local", "accelerate", "ray"] = option(
-        "auto", "Where work runs. 'auto' is accelerate under a launcher, Ray with --ray_address, and else local."
+        "auto",
+        "Where work runs. 'auto' is accelerate for a script under a launcher, Ray with --ray_address, and else local.",
     )
     ray_address: str | None = option(
         None, "The Ray cluster to join, as HOST:PORT or 'auto'. (default: start a local Ray)"
@@ -44,25 +47,12 @@ class RunArguments(DataArguments):
             f"--ray_address has no use with --executor {self.executor}. Leave one of them out.",
         )
 
-    def require_corpus(self) -> None:
-        sources = resolve_sources(self)
-        require(
-            sources and all(source.train_file or source.dataset_name for source in sources),
-            "No corpus was given. Pass --train_file or --dataset_name, or name one in each of --sources.",
-        )
-
-
-def output_folder(arguments: RunArguments) -> Path:
-    return Path(arguments.output_dir).expanduser()
-
-
-def tokens_folder(arguments: RunArguments) -> Path:
-    return Path(arguments.tokens_dir).expanduser() if arguments.tokens_dir else output_folder(arguments) / "tokens"
-
 
 @dataclass(kw_only=True)
 class TrainArguments(VocabularyArguments, RunArguments):
     """Sampling and publishing"""
+
+    unused = ("tokenizer_name", "tokens_dir")
 
     max_train_bytes: int | None = option(
         None, "Train on a seeded sample of at most this many bytes of text, shared by the sources' weights."
@@ -76,13 +66,12 @@ class TrainArguments(VocabularyArguments, RunArguments):
         super().__post_init__()
         check_vocabulary(self)
         require_range(self, 1, "max_train_bytes")
-        self.require_corpus()
         if self.engine == "tokenizers" and (feature := self.native_only_feature()):
             raise TokenmillError(f"--engine tokenizers {feature}")
 
     def native_only_feature(self) -> str | None:
         """What is asked for that the library's trainer cannot do, and the remedy."""
-        if not self.max_train_bytes and resolve_sources(self)[0].weight is not None:
+        if not self.max_train_bytes and any(source.weight for source in resolve_sources(self)):
             return "cannot weigh sources with no budget to share. Pass --max_train_bytes, or remove the weights."
         asked = [name for name in ("extend_tokenizer", "superword_fraction") if getattr(self, name)]
         return f"has no --{asked[0]}. Pass --engine auto." if asked else None
@@ -91,6 +80,8 @@ class TrainArguments(VocabularyArguments, RunArguments):
 @dataclass(kw_only=True)
 class EncodeArguments(RunArguments):
     """Token files"""
+
+    unused = ("max_document_chars",)
 
     eos_token: str | None = option(None, "The token that ends a document. (default: the tokenizer's)")
     bos_token: str | None = option(None, "The token that begins a document. (default: the tokenizer's)")
@@ -114,7 +105,6 @@ class EncodeArguments(RunArguments):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, 1, "shard_tokens", "max_train_tokens", "val_tokens")
-        self.require_corpus()
         has_held_out = self.val_fraction != 0 or any(
             source.validation_file or source.validation_split for source in resolve_sources(self)
         )
@@ -127,6 +117,8 @@ class EncodeArguments(RunArguments):
 @dataclass(kw_only=True)
 class ValidateArguments(RunArguments):
     """Validation"""
+
+    unused = ("max_document_chars",)
 
     compare_with: Texts = option(None, "Other tokenizers to measure on the same documents: folders or Hub ids.")
     max_eval_documents: int = option(1000, "Check and measure at most this many held-out documents of each source.")

@@ -5,7 +5,7 @@ from .checks import Texts, as_list
 from .data import DataArguments, SourceArguments, resolve_sources
 
 
-def source_specs(arguments: DataArguments) -> tuple[Source, ...]:
+def source_specs(arguments: DataArguments, dataset: object = None) -> tuple[Source, ...]:
     return tuple(map(_source_spec, resolve_sources(arguments)))
 
 

@@ -11,7 +11,7 @@ import tokenmill
 
 from ..arguments import EncodeArguments, TrainArguments, ValidateArguments
 from ..errors import TokenmillError, printable
-from ..executors.launching import MainRankError, is_main
+from ..executors.environment import MainRankError, launched_rank
 
 DONE, CHECK_FAILED, BAD_INPUT = range(3)
 
@@ -20,17 +20,30 @@ def _say(line: str) -> None:
     print(printable(line), flush=True)
 
 
-def _pace(text_bytes: int, started: float) -> str:
-    seconds = time.monotonic() - started
-    return f"{text_bytes / 1e6:,.1f} MB of text in {seconds:,.1f} s ({text_bytes / 1e6 / seconds:,.1f} MB/s)"
+class _Clock:
+    """Times a command, apart from what compiling its kernels takes."""
+
+    def __init__(self) -> None:
+        from numba.core import event
+
+        self._started = time.monotonic()
+        self._compiling = event.TimingListener()
+        event.register("numba:compile", self._compiling)
+
+    def pace(self, text_bytes: int) -> str:
+        compiling = self._compiling.duration if self._compiling.done else 0
+        seconds = time.monotonic() - self._started - compiling
+        pace = f"{text_bytes / 1e6:,.1f} MB of text in {seconds:,.1f} s ({text_bytes / 1e6 / seconds:,.1f} MB/s"
+        return f"{pace}, apart from {compiling:.0f} s of compiling)" if compiling else f"{pace})"
 
 
-def _train(arguments: TrainArguments, started: float) -> int:
+def _train(arguments: TrainArguments) -> int:
+    clock = _Clock()
     result = tokenmill.train_tokenizer(arguments)
     if result.up_to_date:
         _say(f"Nothing to do: the tokenizer in {result.output_dir} is already up to date.")
     else:
-        pace = _pace(result.num_bytes, started)
+        pace = clock.pace(result.num_bytes)
         _say(f"Trained {result.vocab_size:,} tokens on {result.num_documents:,} documents, {pace}.")
         _say(f"The tokenizer is in {result.output_dir}.")
     if result.hub_url:
@@ -38,18 +51,19 @@ def _train(arguments: TrainArguments, started: float) -> int:
     return DONE
 
 
-def _encode(arguments: EncodeArguments, started: float) -> int:
+def _encode(arguments: EncodeArguments) -> int:
+    clock = _Clock()
     result = tokenmill.encode_corpus(arguments)
     if result.up_to_date:
         _say(f"Nothing to do: the token files in {result.tokens_dir} are already up to date.")
     else:
-        _say(f"Encoded {_pace(result.num_bytes, started)} into {result.tokens_dir}, as {result.dtype}.")
+        _say(f"Encoded {clock.pace(result.num_bytes)} into {result.tokens_dir}, as {result.dtype}.")
     _say(f"train: {result.train_tokens:,} tokens in {result.train_documents:,} documents")
     _say(f"val: {result.val_tokens:,} tokens in {result.val_documents:,} documents")
     return DONE
 
 
-def _validate(arguments: ValidateArguments, started: float) -> int:
+def _validate(arguments: ValidateArguments) -> int:
     from ..validation.table import print_result
 
     result = tokenmill.validate(arguments)
@@ -64,7 +78,7 @@ def _validate(arguments: ValidateArguments, started: float) -> int:
 
 class Command(NamedTuple):
     arguments: Any
-    run: Callable[[Any, float], int]
+    run: Callable[[Any], int]
     description: str
     function: str | None = None  # what the other ranks call, under a launcher
 
@@ -87,8 +101,9 @@ class _LogHandler(logging.Handler):
 
 
 def run_command(name: str, argv: Sequence[str], prog: str) -> int:
-    started, command = time.monotonic(), COMMANDS[name]
-    logger, handler = logging.getLogger("tokenmill"), _LogHandler()
+    command = COMMANDS[name]
+    logger = logging.getLogger("tokenmill")
+    handler = _LogHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
@@ -97,8 +112,11 @@ def run_command(name: str, argv: Sequence[str], prog: str) -> int:
         arguments = parse_arguments(command.arguments, argv, prog=prog, description=command.description)
         if arguments.num_workers:
             os.environ["RAYON_NUM_THREADS"] = str(arguments.num_workers)  # the reference's own threads
-        if is_main(arguments):
-            return command.run(arguments, started)
+        rank = launched_rank()
+        if rank is not None and arguments.executor == "auto":  # every rank runs this same command
+            arguments.executor = "ray" if arguments.ray_address else "accelerate"
+        if not rank or arguments.executor != "accelerate":
+            return command.run(arguments)
         if command.function:  # validation is the main rank's alone
             getattr(tokenmill, command.function)(arguments)
         return DONE

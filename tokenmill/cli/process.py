@@ -9,6 +9,8 @@ import threading
 from types import FrameType
 from typing import NoReturn
 
+from tqdm import tqdm
+
 from .. import __version__
 from .commands import BAD_INPUT, COMMANDS, DONE, run_command
 
@@ -50,6 +52,7 @@ def _run(name: str, argv: list[str], prog: str) -> NoReturn:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing, which is no matter
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which Python 3.14 reports as leaked after os._exit
     codes: list[int] = []
     # Python runs signal handlers on the main thread only, and never inside a kernel, so that thread only waits.
     job = threading.Thread(target=lambda: codes.append(run_command(name, argv, prog)))

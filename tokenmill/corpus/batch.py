@@ -1,12 +1,16 @@
 """A batch of documents: what every step takes and gives, from a reader to a writer."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
+import numpy as np
 
-from ..kernels.ragged import Array
+from ..kernels.ragged import Array, Ragged
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 class Tally(msgspec.Struct, kw_only=True):
@@ -21,11 +25,17 @@ class Tally(msgspec.Struct, kw_only=True):
     # What encoding lost, or what would surprise.
     bytes_without_token: int = 0
     unknown_tokens: int = 0
-    special_token_texts: int = 0
+    special_tokens_as_text: int = 0
+    # What training made of the documents. Stored word counts hold these names.
+    held_out: int = 0
+    trained_documents: int = 0
+    trained_bytes: int = 0
+    shortened: int = 0  # trained documents that max_document_chars cut
+    batches_with_newline: int = 0
 
     def __add__(self, other: "Tally") -> "Tally":
         """Of two examples, the first is kept."""
-        total = {}
+        total: dict[str, Any] = {}
         for name, ours in msgspec.structs.asdict(self).items():
             theirs = getattr(other, name)
             total[name] = (ours or theirs) if isinstance(ours, str) else ours + theirs
@@ -48,6 +58,8 @@ class Batch:
 
     columns: Mapping[str, Any]
     tally: Tally = field(default_factory=Tally)  # of the making of this batch; choosing rows does not change it
+    source: str = ""  # the source's name; empty once sources are mixed
+    split: str = "train"  # or val
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -63,5 +75,65 @@ class Batch:
             rows = rows.nonzero()[0]
         return replace(self, columns={name: column.take(rows) for name, column in self.columns.items()})
 
+    def slice(self, start: int, stop: int) -> Self:
+        """Consecutive documents, without a copy."""
+        columns = {
+            name: column[start:stop] if isinstance(column, np.ndarray) else column.rows(start, stop)
+            for name, column in self.columns.items()
+        }
+        return replace(self, columns=columns)
+
+    def with_columns(self, **columns: Any) -> Self:
+        return replace(self, columns={**self.columns, **columns})
+
+    def without(self, *names: str) -> Self:
+        return replace(self, columns={name: column for name, column in self.columns.items() if name not in names})
+
+    @classmethod
+    def join(cls, batches: Sequence["Batch"]) -> "Batch":
+        """The columns of several batches, end to end."""
+        columns = {}
+        for name, first in batches[0].columns.items():
+            join: Any = Ragged.join if isinstance(first, Ragged) else np.concatenate
+            columns[name] = join([batch[name] for batch in batches])
+        return cls(columns)
+
+    def to_arrow(self) -> "pa.RecordBatch":
+        """The columns, without a copy."""
+        import pyarrow as pa
+
+        return pa.RecordBatch.from_arrays([_to_arrow(column) for column in self.columns.values()], list(self.columns))
+
+    @classmethod
+    def from_arrow(cls, table: "pa.RecordBatch") -> "Batch":
+        """The reverse of `to_arrow`, also without a copy."""
+        return cls({name: _from_arrow(table.column(name)) for name in table.schema.names})
+
     def __repr__(self) -> str:
         return f"Batch({len(self):,} documents: {', '.join(self.columns)})"
+
+
+# These go by buffers, because pyarrow's own conversions from and to NumPy import pandas, which takes half a second.
+
+
+def _to_arrow(column: Array | Ragged) -> "pa.Array":
+    import pyarrow as pa
+
+    if not isinstance(column, Ragged):
+        return pa.Array.from_buffers(pa.from_numpy_dtype(column.dtype), len(column), [None, pa.py_buffer(column)])
+    offsets = pa.py_buffer(column.offsets)
+    if column.values.dtype == np.uint8:
+        return pa.Array.from_buffers(pa.large_binary(), len(column), [None, offsets, pa.py_buffer(column.values)])
+    values = _to_arrow(column.values)
+    return pa.Array.from_buffers(pa.large_list(values.type), len(column), [None, offsets], children=[values])
+
+
+def _from_arrow(array: "pa.Array") -> Array | Ragged:
+    import pyarrow as pa
+
+    buffers = array.buffers()
+    if pa.types.is_integer(array.type):
+        return np.frombuffer(buffers[1] or b"", str(array.type), len(array))
+    offsets = np.frombuffer(buffers[1], np.int64, len(array) + 1).copy() if len(array) else np.zeros(1, np.int64)
+    dtype = str(array.type.value_type) if pa.types.is_large_list(array.type) else "uint8"
+    return Ragged(np.frombuffer(buffers[-1] or b"", dtype, offsets[-1]), offsets)

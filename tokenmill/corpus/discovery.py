@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import TokenmillError
-from ..storage.files import read_json
-from ..storage.stages import COUNTS_FILE, ENCODING, REPORT_FILES, TRAINING
+from ..storage.folder import Folder
+from ..storage.manifests import COUNTS_FILE, REPORT_FILES, written_files
 
 logger = logging.getLogger(__name__)
 
@@ -25,10 +25,7 @@ class Exclusions:
         """The real paths of the files that tokenmill wrote in `folder`, in this run's output or another's."""
         here = Path(os.path.realpath(folder))
         names = set(REPORT_FILES) if here == self.output_dir.resolve() else set()
-        for stage in (TRAINING, ENCODING):
-            manifest = here / stage.manifest
-            if manifest.is_file() and (listed := stage.files_of(read_json(manifest), here)):
-                names |= {stage.manifest, *listed, *REPORT_FILES}
+        names |= written_files(Folder(here))
         return {str(here / name) for name in names}
 
 

@@ -33,6 +33,8 @@ class Input:
     all_units: list[Unit] = field(default_factory=list)
     stamps: list[Stamp] = field(default_factory=list)
     remote: Any = None  # identifies what has no stamp
+    is_repeatable: bool = True
+    is_stream: bool = False
     file_kinds: Counter[str] = field(default_factory=Counter)
 
     @cached_property
@@ -106,6 +108,7 @@ def plan_corpus(
     output_dir: Path,
     *,
     show_progress: bool,
+    scratch: Path | None = None,
     with_validation: bool = True,
     max_unit_bytes: int = MAX_UNIT_BYTES,
 ) -> list[SourcePlan]:
@@ -140,10 +143,11 @@ class _Planner:
             flag = "validation_split" if is_validation else "dataset_split"
             dataset = open_dataset(location, source.reading, show_progress=self._show_progress, flag=flag)
             planned, unit_bytes = Input([], dataset.stamps, dataset.identity), self._unit_bytes(dataset.size)
+            planned.is_stream = location.streaming
             pieces = dataset.cut(unit_bytes)
         else:
             files = [inspect_file(path, source.reading) for path in paths]
-            planned = Input([], [file.stamp for file in files], None, Counter(file.kind for file in files))
+            planned = Input([], [file.stamp for file in files], None, file_kinds=Counter(file.kind for file in files))
             _log_files(source.name + " (held out)" * is_validation, {file.path: file.kind for file in files})
             files = [file for file in files if file.kind not in ("binary", "empty")]
             unit_bytes = self._unit_bytes(sum(file.stamp.size for file in files))

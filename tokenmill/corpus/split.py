@@ -1,4 +1,4 @@
-"""The hash split: a document's side depends on its text alone."""
+"""The hash split, in which a document's side depends on its text alone; and seeded numbers that never change."""
 
 import itertools
 import math

@@ -1,179 +1,180 @@
-"""Share the token budgets between sources, reading no more of each than its share needs."""
+"""Share the token budgets between the sources, encoding no more of each than its share needs."""
 
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..arguments.data import names_held_out
-from ..arguments.scripts import EncodeArguments
-from ..corpus.plan import SourcePlan
-from ..corpus.split import held_out
-from ..corpus.units import Unit
+from ..corpus.batch import Batch
+from ..corpus.plan import Input, SourcePlan
+from ..corpus.units import Unit, read_unit
 from ..errors import TokenmillError
+from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
-from .parts import Part, PartStore
+from .parts import LazyParts
+from .select import Selection
+from .spec import DEFAULT_VAL_FRACTION, Budget
 
 logger = logging.getLogger(__name__)
-DEFAULT_VAL_FRACTION = 0.001
 # The fractions that may be chosen to fill both budgets: two significant digits, up to a tenth.
 FRACTIONS = [float(f"{digits}e{power}") for power in range(-10, -2) for digits in range(10, 100)] + [0.1]
-TYPICAL_EXPANSION = 3  # bytes of text in a compressed byte, for natural shares only
-PROBE_TOKENS = 1 << 16
+PROBE_TOKENS = 1 << 20  # from the start of a source, which tell how many tokens a byte of it makes
 
 
-@dataclass
-class Quota:
-    """The tokens that a source may put in each split. A split takes the document that reaches its quota."""
+@dataclass(eq=False)
+class SourceShare:
+    """One source's share of the budgets, and the parts that hold it."""
 
-    train: float = math.inf
-    val: float = math.inf
+    plan: SourcePlan
+    train: LazyParts
+    validation: LazyParts
+    selection: Selection
 
+    def claim_train(self, tokens: int) -> int:
+        """Make that the source's train quota. Returns the tokens found, which are fewer only if it runs short."""
+        self.selection = replace(self.selection, train_tokens=tokens)
+        return _count_until(self.train, self.selection, train=tokens, val=0)[0]
 
-def is_validation(part: Part, rows: Array, fraction: float) -> Array:
-    if names_held_out(part.unit.source):
-        return np.full(len(rows), part.unit.is_validation)
-    return held_out(rows["hash"], fraction)
-
-
-class Supply:
-    """The parts of one source, read as far as its quota needs."""
-
-    def __init__(self, plan: SourcePlan, store: PartStore, delimiters: int) -> None:
-        self.plan, self.quota = plan, Quota()
-        self._store, self._delimiters = store, delimiters
-        self._limits = {False: 0, True: 0}  # by Unit.is_validation; they only grow, so that no part is cut back
-        self._read: dict[bool, list[Part]] = {False: [], True: []}
-
-    @property
-    def parts(self) -> list[Part]:
-        return self._read[False] + self._read[True]
-
-    def estimate_tokens(self) -> float:
-        """The whole source's tokens, judged from its size and its first part."""
-        pieces = [piece for unit in self.plan.train.units for piece in unit.pieces]
-        if self.plan.source.max_documents:
-            return sum(self.read(math.inf, 0, 0))
-        self.read(PROBE_TOKENS, 0, 0)
-        tallies = [part.tally for part in self._read[False]]
-        tokens = sum(tally.tokens + self._delimiters * tally.documents for tally in tallies)
-        if len(tallies) == len(self.plan.train.units) and all(part.stopped_at is None for part in self._read[False]):
-            return tokens
-        text = sum(piece.size * (1 if piece.size_is_of_text else TYPICAL_EXPANSION) for piece in pieces)
-        return text * tokens / max(sum(tally.bytes for tally in tallies), 1)
-
-    def read(self, train: float, val: float, fraction: float) -> tuple[int, int]:
-        """Read until each split has that many tokens, or to the end. Returns what each then has."""
-        if names_held_out(self.plan.source):
-            found = self._read_units(self.plan.validation.units, 0, val, val, 0)[1]
-            return self._read_units(self.plan.train.units, train, 0, train, 0)[0], found
-        expected = max(train / (1 - fraction), val / fraction if fraction else 0)
-        return self._read_units(self.plan.train.units, train, val if fraction else 0, expected, fraction)
-
-    def _read_units(
-        self, units: Sequence[Unit], train: float, val: float, expected: float, fraction: float
-    ) -> tuple[int, int]:
-        if not units:
-            return 0, 0
-        side = units[0].is_validation
-        limit = None if expected == math.inf else max(self._limits[side], math.ceil(1.25 * expected), 1)
-        while True:
-            self._limits[side] = limit or 2**62
-            self._read[side], train_tokens, val_tokens = [], 0, 0
-            with contextlib.closing(self._store.parts(units, limit)) as parts:
-                for part in parts:
-                    self._read[side].append(part)
-                    for rows, tokens in self._sized_rows([part]):
-                        in_val = is_validation(part, rows, fraction)
-                        val_tokens += int(tokens[in_val].sum())
-                        train_tokens += int(tokens[~in_val].sum())
-                    if train_tokens >= train and val_tokens >= val:
-                        return train_tokens, val_tokens
-                    if part.stopped_at:
-                        limit = 2 * part.stopped_at
-                        break
-                else:
-                    return train_tokens, val_tokens
-
-    def _sized_rows(self, parts: Iterable[Part]) -> Iterator[tuple[Array, Array]]:
-        return ((rows, rows["tokens"].astype(np.int64) + self._delimiters) for part in parts for rows in part.rows())
-
-    def smallest_fraction(self, train: float, val: float) -> float:
-        """The least of FRACTIONS that holds out `val` tokens from the source's first `train + val`."""
-        self.read(train + val, 0, 0)
-        edges = np.array([math.ceil(fraction * 2**64) for fraction in FRACTIONS], np.uint64)
-        gained, left = np.zeros(len(edges) + 1, np.int64), train + val
-        for rows, tokens in self._sized_rows(self._read[False]):
-            wanted = np.cumsum(tokens) - tokens < left
-            np.add.at(gained, edges.searchsorted(rows["hash"][wanted], "right"), tokens[wanted])
-            left -= int(tokens.sum())
-        return FRACTIONS[min(int(np.cumsum(gained).searchsorted(val)), len(FRACTIONS) - 1)]
+    def claim_val(self, tokens: float) -> int:
+        """The same for the val split. With no train quota, this encodes the whole source."""
+        self.selection = replace(self.selection, val_tokens=tokens)
+        by_hash = tokens if self.selection.val_fraction and tokens < math.inf else 0
+        _, found = _count_until(self.train, self.selection, train=self.selection.train_tokens, val=by_hash)
+        if self.selection.val_fraction is None:
+            _, found = _count_until(self.validation, self.selection, train=0, val=tokens)
+        return found
 
 
-def meet_budgets(supplies: list[Supply], arguments: EncodeArguments) -> float:
-    """Set each supply's quota, and read its parts. Returns the val fraction."""
-    train, val = arguments.max_train_tokens, arguments.val_tokens
-    is_weighted = supplies[0].plan.source.weight is not None
-    weights = (
-        [1.0] if len(supplies) == 1 else [each.plan.source.weight or each.estimate_tokens() or 1 for each in supplies]
-    )
-    fraction = DEFAULT_VAL_FRACTION if arguments.val_fraction is None else arguments.val_fraction
-    if train and val and arguments.val_fraction is None:
-        shares = zip(supplies, _shares(train, weights), _shares(val, weights), strict=True)
-        needed = [each.smallest_fraction(*quotas) for each, *quotas in shares if not names_held_out(each.plan.source)]
-        if needed:
-            fraction = max(needed)
-            logger.info("Chose --val_fraction %s to fill both budgets.", fraction)
+def share_budget(shares: list[SourceShare], budget: Budget, val_fraction: float | None, executor: Executor) -> None:
+    """Set each share's selection, and make its parts. A val fraction of None is chosen here."""
+    weights = budget.weights or _natural_weights(shares, executor)
+    by_hash = [share for share in shares if share.selection.val_fraction is not None]
+    if val_fraction is None:
+        val_fraction = _choose_fraction(shares, budget, weights) if by_hash else DEFAULT_VAL_FRACTION
+    for share in by_hash:
+        share.selection = replace(share.selection, val_fraction=val_fraction)
 
-    def supply_train(supply: Supply, tokens: int) -> int:
-        supply.quota.train = tokens
-        return supply.read(tokens, 0, fraction)[0]
+    def require(found: int, wanted: int, what: str, remedy: str) -> None:
+        if found < wanted:
+            problem = f"The corpus is too short: {what} is {wanted:,} tokens, and there are only {found:,}."
+            if not budget.allow_short_corpus:
+                raise TokenmillError(f"{problem} {remedy}, or pass --allow_short_corpus.")
+            logger.warning("%s", problem)
 
-    def supply_val(supply: Supply, tokens: float) -> int:
-        supply.quota.val = tokens
-        return supply.read(supply.quota.train, tokens, fraction)[1]
-
-    if train and is_weighted:
-        for supply, tokens in zip(supplies, _shares(train, weights), strict=True):
-            what = f"{supply.plan.source.name}'s share of --max_train_tokens"
-            _require(supply_train(supply, tokens), tokens, what, "Add text, lower its weight or the budget", arguments)
-    elif train:
-        found = _fill(train, supplies, weights, supply_train)
-        _require(found, train, "--max_train_tokens", "Add text or lower the budget", arguments)
-    if val:
-        remedy = f"Add text, lower the budget or raise --val_fraction from {fraction}"
-        _require(_fill(val, supplies, weights, supply_val), val, "--val_tokens", remedy, arguments)
+    if budget.train_tokens and budget.weights:
+        for share, tokens in zip(shares, _divide(budget.train_tokens, weights), strict=True):
+            what = f"{share.plan.source.name}'s share of --max_train_tokens"
+            require(share.claim_train(tokens), tokens, what, "Add text, lower its weight or the budget")
+    elif budget.train_tokens:
+        found = _fill(budget.train_tokens, dict(zip(shares, weights, strict=True)), SourceShare.claim_train)
+        require(found, budget.train_tokens, "--max_train_tokens", "Add text or lower the budget")
+    if budget.val_tokens:
+        found = _fill(budget.val_tokens, dict(zip(shares, weights, strict=True)), SourceShare.claim_val)
+        remedy = f"Add text, lower the budget or raise --val_fraction from {val_fraction}"
+        require(found, budget.val_tokens, "--val_tokens", remedy)
     else:
-        for supply in supplies:
-            supply.read(supply.quota.train, math.inf if names_held_out(supply.plan.source) else 0, fraction)
-    return fraction
+        for share in shares:
+            share.claim_val(math.inf)
 
 
-def _shares(budget: int, weights: Sequence[float]) -> list[int]:
-    """Whole shares that add up to the budget."""
-    edges = [round(budget * (sum(weights[:i]) / sum(weights))) for i in range(len(weights))] + [budget]
-    return np.diff(edges).tolist()
+def _count_until(parts: LazyParts, selection: Selection, *, train: float, val: float) -> tuple[int, int]:
+    """Read until each split has that many tokens, or to the end. Returns what each then has."""
+    fraction = selection.val_fraction or 0
+    expected = max(train / (1 - fraction), val / (fraction or 1))
+    train_found = 0
+    val_found = 0
+    with contextlib.closing(parts.batches(expected)) as batches:
+        for batch in batches:
+            in_val = selection.in_val(batch)
+            train_found += int(batch["ids"].lengths[~in_val].sum())
+            val_found += int(batch["ids"].lengths[in_val].sum())
+            if len(batch) and train_found >= train and val_found >= val:
+                break
+    return train_found, val_found
 
 
-def _fill(budget: int, supplies: list[Supply], weights: list[float], supply: Callable[[Supply, int], int]) -> int:
+def _first_documents(parts: LazyParts, tokens: float) -> Iterator[Batch]:
+    """An input's documents, up to the one that brings them to `tokens`."""
+    with contextlib.closing(parts.batches(tokens)) as batches:
+        for batch in batches:
+            ends = np.cumsum(batch["ids"].lengths)
+            yield batch.take(ends - batch["ids"].lengths < tokens)
+            tokens -= int(ends[-1]) if len(ends) else 0
+            if tokens <= 0:
+                return
+
+
+def _divide(budget: int, weights: Sequence[float]) -> list[int]:
+    """Whole shares that add up to the budget: 10, [1, 2] -> [3, 7]."""
+    edges = [round(budget * (sum(weights[:i]) / sum(weights))) for i in range(len(weights))]
+    return np.diff([*edges, budget]).tolist()
+
+
+def _fill(budget: int, weights: dict[SourceShare, float], claim: Callable[[SourceShare, int], int]) -> int:
     """Share a budget by weight, passing what a short source lacks on to the others. Returns the total found."""
-    found, open_weights = 0, dict(zip(supplies, weights, strict=True))
-    while open_weights:
-        shares = dict(zip(open_weights, _shares(budget - found, list(open_weights.values())), strict=True))
-        short = {each: tokens for each, share in shares.items() if (tokens := supply(each, share)) < share}
+    found = 0
+    while weights:
+        wanted = dict(zip(weights, _divide(budget - found, list(weights.values())), strict=True))
+        claimed = {share: claim(share, tokens) for share, tokens in wanted.items()}
+        short = [share for share in weights if claimed[share] < wanted[share]]
         if not short:
             return budget
-        found += sum(short.values())
-        open_weights = {each: weight for each, weight in open_weights.items() if each not in short}
+        found += sum(claimed[share] for share in short)
+        weights = {share: weight for share, weight in weights.items() if share not in short}
     return found
 
 
-def _require(found: int, wanted: int, what: str, remedy: str, arguments: EncodeArguments) -> None:
-    if found < wanted:
-        problem = f"The corpus is too short: {what} is {wanted:,} tokens, and there are only {found:,}."
-        if not arguments.allow_short_corpus:
-            raise TokenmillError(f"{problem} {remedy}, or pass --allow_short_corpus.")
-        logger.warning("%s", problem)
+def _choose_fraction(shares: list[SourceShare], budget: Budget, weights: Sequence[float]) -> float:
+    train_quotas = _divide(budget.train_tokens or 0, weights)
+    val_quotas = _divide(budget.val_tokens or 0, weights)
+    fraction = max(
+        _smallest_fraction(share.train, train, val)
+        for share, train, val in zip(shares, train_quotas, val_quotas, strict=True)
+        if share.selection.val_fraction is not None
+    )
+    logger.info("Chose --val_fraction %s to fill both budgets.", fraction)
+    return fraction
+
+
+def _smallest_fraction(parts: LazyParts, train: int, val: int) -> float:
+    """The least of FRACTIONS that holds out `val` tokens from a source's first `train + val`."""
+    edges = np.array([math.ceil(fraction * 2**64) for fraction in FRACTIONS], np.uint64)
+    gained: Array = np.zeros(len(edges) + 1, np.int64)
+    for batch in _first_documents(parts, train + val):
+        np.add.at(gained, edges.searchsorted(batch["hash"], "right"), batch["ids"].lengths)
+    return FRACTIONS[min(int(np.cumsum(gained).searchsorted(val)), len(FRACTIONS) - 1)]
+
+
+def _natural_weights(shares: list[SourceShare], executor: Executor) -> Sequence[float]:
+    if len(shares) == 1:
+        return [1]
+    logger.info("The sources have no weights, so each is read through to learn its share of the text.")
+    return [_estimate_tokens(share, executor) or 1 for share in shares]
+
+
+def _estimate_tokens(share: SourceShare, executor: Executor) -> float:
+    """All of a source's text, at the rate of its first documents. How the text is stored makes no difference."""
+    is_limited = share.plan.source.reading.max_documents is not None
+    probe_tokens = math.inf if is_limited else PROBE_TOKENS
+    tokens = 0
+    text_bytes = 0
+    for batch in _first_documents(share.train, probe_tokens):
+        tokens += int(batch["ids"].lengths.sum())
+        text_bytes += int(batch["bytes"].sum())
+    if tokens < probe_tokens:
+        return tokens
+    return tokens * _text_bytes(share.plan.train, executor) / text_bytes
+
+
+def _text_bytes(source: Input, executor: Executor) -> int:
+    """A stream is too large to read through, so its first shard stands for all."""
+    units = list(source.units)
+    measured = units[:1] if source.is_stream else units
+    return sum(size for _, size in executor.map(_measure_unit, measured)) * len(units) // len(measured)
+
+
+def _measure_unit(unit: Unit, advance: Advance) -> int:
+    return sum(batch.tally.bytes for batch in read_unit(unit))

@@ -1,123 +1,120 @@
-"""A part is one unit, encoded: its ids with no delimiters, and a row for each document.
+"""A part is one unit, encoded and spilled.
 
-Parts know nothing of splits, budgets or formats, so they survive a change to any of those.
+Parts serve where ids cannot go straight to the writer: a shuffle or a budget looks at documents twice, and a
+worker in another process shares no memory with it. They know nothing of splits, budgets or shards, so a stopped
+run's parts survive a change to any of those.
 """
 
 import contextlib
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import asdict, dataclass
+import functools
+import itertools
+import math
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
-import numpy as np
+import msgspec
 
-from ..corpus.records import Tally
-from ..corpus.split import hash_documents
+from ..corpus.batch import Batch, Tally
 from ..corpus.units import Unit, read_unit
-from ..executors.base import Advance, Executor, Task
-from ..kernels.ragged import Array
+from ..executors.base import Advance, Executor
 from ..progress import Progress
-from ..storage.work import WorkFolder
-from ..tokenizer.tokenizer import Tokenizer
-from .stretches import ROW, read_rows
-
-KINDS = ("ids", "rows")
-# The reference is some fifty times slower, so checking this much of each unit adds a few percent.
-CHECKED_BYTES = 1 << 13
-CHECK_EVERY_BYTES = 1 << 24
+from ..storage.work import WorkFile
+from .encode import Encoder, split_of
+from .spill import read_spilled, write_batches
 
 
-@dataclass
-class PartTally(Tally):
-    tokens: int = 0
-    unspellable_bytes: int = 0
+class Contents(msgspec.Struct):
+    tallies: list[Tally]  # of each batch
+    tokens: int
+    is_whole: bool  # False if it stops short of the unit's end
 
 
-class Outcome(NamedTuple):
-    tally: PartTally
-    stopped_at: int | None  # the token limit that ended the part before the unit's end
-
-    def serves(self, limit: int | None) -> bool:
-        """Whether encoding the unit afresh under `limit` would give this very part."""
-        return self.stopped_at == limit or (self.stopped_at is None and self.tally.tokens < (limit or 0))
-
-
-class Order(NamedTuple):
+class PartRequest(NamedTuple):
     unit: Unit
-    limit: int | None  # the unit stops at the batch that brings it to this many tokens
-    known: Outcome | None  # of a part that this run has already made or verified
-
-    @property
-    def size(self) -> int:
-        return self.unit.size
+    file: WorkFile
+    enough_tokens: float = math.inf  # the part may stop after the batch that brings it to this many
 
 
 @dataclass(frozen=True)
 class Part:
-    unit: Unit
-    tally: PartTally
-    stopped_at: int | None
-    ids_path: Path
-    rows_path: Path
-    dtype: str
+    request: PartRequest
+    contents: Contents
 
-    def rows(self) -> Iterator[Array]:
-        return read_rows(self.rows_path)
-
-
-@dataclass(frozen=True)
-class EncodeUnit(Task):
-    """Makes a unit's part, unless it is on disk already."""
-
-    tokenizer: Tokenizer
-    split_seed: int
-    dtype: str
-    work: WorkFolder
-
-    def __call__(self, order: Order, advance: Advance) -> Outcome:
-        unit, limit, known = order
-        if known is None and (figures := self.work.figures(unit.number, KINDS)):
-            known = Outcome(PartTally(**figures["tally"]), figures["stopped_at"])
-        return known if known and known.serves(limit) else self._encode(unit, limit, advance)
-
-    def _encode(self, unit: Unit, limit: int | None, advance: Advance) -> Outcome:
-        tally, stopped_at, next_check = PartTally(), None, 0
-        with self.work.writing(unit.number, KINDS) as files:
-            for documents in read_unit(unit, tally):
-                ids = self.tokenizer.encode_documents(documents)
-                rows = np.empty(len(documents), ROW)
-                rows["tokens"], rows["bytes"] = ids.lengths, documents.lengths
-                rows["hash"] = hash_documents(documents, self.split_seed)
-                if tally.bytes >= next_check:
-                    where = f"Source {unit.source.name}"
-                    self.tokenizer.cross_check(documents, ids, rows["hash"], max_bytes=CHECKED_BYTES, where=where)
-                    next_check = tally.bytes + CHECK_EVERY_BYTES
-                files.append("ids", ids.values.astype(self.dtype, copy=False))
-                files.append("rows", rows)
-                tally.tokens += len(ids.values)
-                tally.unspellable_bytes += self.tokenizer.count_surprises(documents, ids).bytes_without_token
-                advance(len(documents.values))
-                if limit is not None and tally.tokens >= limit:
-                    stopped_at = limit
-                    break
-            files.figures = {"tally": asdict(tally), "stopped_at": stopped_at}
-        return Outcome(tally, stopped_at)
+    def batches(self, first: int = 0) -> Iterator[Batch]:
+        unit = self.request.unit
+        for number, tally in list(enumerate(self.contents.tallies))[first:]:
+            batch = read_spilled(self.request.file.path, number)
+            yield replace(batch, tally=tally, source=unit.source, split=split_of(unit))
 
 
-class PartStore:
-    """Hands out parts, and remembers which it has seen."""
+def request_parts(units: Iterable[Unit], folder: Path) -> Iterator[PartRequest]:
+    """`units` are all those of one input, and `folder` is that input's."""
+    return (PartRequest(unit, WorkFile(folder, number)) for number, unit in enumerate(units))
 
-    def __init__(self, task: EncodeUnit, executor: Executor, progress: Progress) -> None:
-        self._task, self._executor, self._progress = task, executor, progress
-        self._known: dict[int, Outcome] = {}
 
-    def parts(self, units: Sequence[Unit], limit: int | None = None) -> Generator[Part, None, None]:
-        """In order. See `Order` for `limit`."""
-        # What is known of a unit is forgotten while it is under way, since its files may be replaced.
-        orders = (Order(unit, limit, self._known.pop(unit.number, None)) for unit in units)
-        results = self._executor.map(self._task, orders, self._progress, lead=4 if limit is None else 1)
-        with contextlib.closing(results):
-            for order, outcome in results:
-                self._known[order.unit.number] = outcome
-                ids_path, rows_path = (self._task.work.path(order.unit.number, kind) for kind in KINDS)
-                yield Part(order.unit, *outcome, ids_path, rows_path, self._task.dtype)
+def make_parts(
+    requests: Iterable[PartRequest], encoder: Encoder, executor: Executor, progress: Progress, *, lead: int = 4
+) -> Generator[Part, None, None]:
+    results = executor.map(functools.partial(_make_part, encoder), requests, progress, lead=lead)
+    with contextlib.closing(results):
+        for request, contents in results:
+            progress.correct(expected=request.unit.size, found=sum(tally.bytes for tally in contents.tallies))
+            yield Part(request, contents)
+
+
+def _make_part(encoder: Encoder, request: PartRequest, advance: Advance) -> Contents:
+    stored = request.file.load(Contents)
+    if stored and (stored.is_whole or stored.tokens >= request.enough_tokens):
+        advance(sum(tally.bytes for tally in stored.tallies))
+        return stored
+    contents = Contents(tallies=[], tokens=0, is_whole=True)
+
+    def batches() -> Iterator[Batch]:
+        for numbered in enumerate(read_unit(request.unit)):
+            batch = encoder.encode(request.unit, numbered, advance)
+            contents.tallies.append(batch.tally)
+            contents.tokens += len(batch["ids"].values)
+            yield batch
+            if contents.tokens >= request.enough_tokens:
+                contents.is_whole = False
+                return
+
+    def write(file: IO[bytes]) -> Contents:
+        write_batches(file, batches())
+        return contents
+
+    return request.file.store(write)
+
+
+class LazyParts:
+    """One input's parts, made only as far as someone has read."""
+
+    def __init__(
+        self, units: Iterable[Unit], folder: Path, encoder: Encoder, executor: Executor, progress: Progress
+    ) -> None:
+        self.made: list[Part] = []
+        self._requests = functools.partial(request_parts, units, folder)
+        self._make = functools.partial(make_parts, encoder=encoder, executor=executor, progress=progress)
+
+    def batches(self, expected_tokens: float) -> Generator[Batch, None, None]:
+        """From the input's start. The reader expects to stop after about `expected_tokens`, but may go on."""
+        for number in range(len(self.made)):
+            yield from self._whole_unit(number)
+        requests = itertools.islice(self._requests(), len(self.made), None)
+        limited = (request._replace(enough_tokens=1.25 * expected_tokens) for request in requests)
+        with contextlib.closing(self._make(limited, lead=4 if expected_tokens == math.inf else 1)) as parts:
+            for part in parts:
+                self.made.append(part)
+                yield from self._whole_unit(len(self.made) - 1)
+
+    def _whole_unit(self, number: int) -> Iterator[Batch]:
+        """A part that stopped too soon is made again, twice as long."""
+        part = self.made[number]
+        yield from part.batches()
+        while not part.contents.is_whole:
+            seen = len(part.contents.tallies)
+            (part,) = self._make([part.request._replace(enough_tokens=2 * part.contents.tokens + 1)])
+            self.made[number] = part
+            yield from part.batches(first=seen)

@@ -1,166 +1,148 @@
-"""Shuffle documents in bounded memory: give each a seeded key, and sort by it.
+"""Shuffle each split in bounded memory: give each document a seeded key, and sort by it.
 
-Workers first deal the documents into buckets by the keys' leading bits, one file for each memory's worth.
-Each bucket is then sorted; one too large for memory is dealt again by the next bits. The order depends on
-the seed and the number of documents alone.
+Workers first sort one memory's worth of documents at a time into a run: a file with a batch for each bucket,
+by the keys' leading bits. Then they gather each bucket from all runs, and sort it. A bucket too large for memory
+goes through the same two steps by the next bits. The order depends on the seed and the number of documents alone.
 """
 
+import functools
 import itertools
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from ..corpus.batch import Batch
 from ..corpus.split import random_keys
-from ..executors.base import Advance, Executor, Task
-from ..kernels.ragged import Array, Ragged, copy_ranges, offsets_of
-from ..progress import Progress
-from .stretches import ROW, Spans, Stretch, cut_into
+from ..executors.base import Advance, Executor
+from ..kernels.ragged import Array
+from ..storage.manifests import SPLITS
+from .spill import ids_bytes, load, map_batches, read_spilled, write_batches
 
-MEMORY_BYTES = 1 << 25  # sorting holds about twice this
-MAX_BUCKET_BITS = 7  # so that a bucket's share of a file is about 256 KB
+MEMORY_BYTES = 1 << 25  # sorting holds about three times this
+BUCKET_BITS = 7  # so that a bucket's share of a run is about 256 KB
 BYTES_PER_DOCUMENT = 48  # its key, its offset and the sort's scratch
-Keyed = tuple[Array, Spans]
+BATCH_TOKENS = 1 << 20  # of the shuffled batches
 
 
-class Hand(NamedTuple):
-    first_document: int  # in the whole split
-    stretches: list[Stretch]
+class Load(NamedTuple):
+    """Consecutive documents of one split, as many as fit in memory."""
 
-
-@dataclass(frozen=True)
-class Buckets:
-    """A file has a table of where each bucket's documents start, then all keys, offsets and ids."""
-
-    folder: Path
-    dtype: str
-    bits: int
-    used_bits: int = 0  # the leading bits that all these keys share
-
-    def write(self, name: int, keys: Array, documents: Ragged) -> None:
-        numbers = keys << np.uint64(self.used_bits) >> np.uint64(1) >> np.uint64(63 - self.bits)
-        firsts = numbers.searchsorted(np.arange((1 << self.bits) + 1, dtype=np.uint64)).astype(np.int64)
-        with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
-            for array in (firsts, keys, documents.offsets, documents.values):
-                file.write(array.data)
-        Path(file.name).replace(self.folder / f"{name}.dealt")
-
-    def read(self, bucket: int) -> Iterator[Keyed]:
-        for path in self.folder.glob("*.dealt"):
-            with path.open("rb") as file:
-                firsts = np.fromfile(file, np.int64, (1 << self.bits) + 1)
-                start, stop, total = (int(firsts[i]) for i in (bucket, bucket + 1, -1))
-                if start < stop:
-                    keys = np.fromfile(file, np.uint64, stop - start, offset=8 * start)
-                    bounds = np.fromfile(file, np.int64, stop - start + 1, offset=8 * (total - stop + start))
-                    skipped = 8 * (total - stop) + int(bounds[0]) * np.dtype(self.dtype).itemsize
-                    ids = np.fromfile(file, self.dtype, bounds[-1] - bounds[0], offset=skipped)
-                    yield keys, Spans(ids, bounds[:-1] - bounds[0], np.diff(bounds))
-
-
-def _memory_loads(batches: Iterable[Keyed]) -> Iterator[tuple[Array, Ragged, bool]]:
-    """Sorted keys with their documents, as many as fit in memory at a time, and whether more follow."""
-    held: list[Keyed] = []
-    size = 0
-    for keys, spans in batches:
-        if size > MEMORY_BYTES:
-            yield *_sort(held), True
-            held, size = [], 0
-        held.append((keys, spans))
-        size += spans.ids.nbytes + BYTES_PER_DOCUMENT * len(keys)
-    if held:
-        yield *_sort(held), False
-
-
-def _sort(held: list[Keyed]) -> tuple[Array, Ragged]:
-    keys = np.concatenate([keys for keys, _ in held])
-    order, places = np.argsort(keys), np.empty(len(keys), np.int64)
-    offsets = offsets_of(np.concatenate([spans.lengths for _, spans in held])[order])
-    places[order] = offsets[:-1]
-    ids, first = np.empty(offsets[-1], held[0][1].ids.dtype), 0
-    for _, spans in held:
-        copy_ranges(*spans, ids, places[first : first + len(spans.starts)])
-        first += len(spans.starts)
-    return keys[order], Ragged(ids, offsets)
-
-
-def _in_order(buckets: Buckets, bucket: int, scratch: Path) -> Iterator[Ragged]:
-    used_bits = buckets.used_bits + buckets.bits
-    inner = replace(buckets, folder=scratch / str(used_bits), bits=MAX_BUCKET_BITS, used_bits=used_bits)
-    for number, (keys, documents, has_more) in enumerate(_memory_loads(buckets.read(bucket))):
-        if number == 0 and not has_more:
-            yield documents
-            return
-        inner.folder.mkdir(exist_ok=True)
-        inner.write(number, keys, documents)
-    if inner.folder.exists():
-        for number in range(1 << inner.bits):
-            yield from _in_order(inner, number, scratch)
-        shutil.rmtree(inner.folder)
-
-
-@dataclass(frozen=True)
-class Deal(Task):
-    buckets: Buckets
-    seed: int
     split: str
-
-    def __call__(self, hand: Hand, advance: Advance) -> None:
-        def keyed() -> Iterator[Keyed]:
-            first = hand.first_document
-            for spans in itertools.chain.from_iterable(stretch.read() for stretch in hand.stretches):
-                if 2 * spans.lengths.sum() < len(spans.ids):  # let go of a mapping that holds little of ours
-                    own = Ragged.from_ranges(*spans)
-                    spans = Spans(own.values, own.offsets[:-1], own.lengths)
-                yield random_keys(self.seed, self.split, first, len(spans.starts)), spans
-                first += len(spans.starts)
-
-        name = hand.first_document
-        for keys, documents, _ in _memory_loads(keyed()):
-            self.buckets.write(name, keys, documents)
-            name += len(keys)
-            advance(documents.values.nbytes)
+    first_document: int
+    batches: list[Batch]
 
 
-@dataclass(frozen=True)
-class SortBucket(Task):
-    buckets: Buckets
-    scratch: Path
+def shuffle(batches: Iterable[Batch], seed: int, scratch: Path, executor: Executor) -> Iterator[Batch]:
+    """The same documents, each split's in a new order. Nothing comes out until all have gone in."""
+    runs = {split: Path(tempfile.mkdtemp(dir=scratch)) for split in SPLITS}
+    sizes = {split: np.zeros(1 << BUCKET_BITS, np.int64) for split in SPLITS}
+    shuffled = []
+    with executor.progress("Shuffling") as progress:
+        for done, added in executor.map(functools.partial(_write_load, seed, runs), _loads(batches), progress, lead=2):
+            sizes[done.split] += added
+        for split in SPLITS:
+            sort = functools.partial(_write_sorted, runs[split], scratch)
+            for _, (path, count) in executor.map(sort, _bucket_ranges(sizes[split]), progress):
+                shuffled.append((split, path, count))
+            shutil.rmtree(runs[split])
+    for split, path, count in shuffled:
+        for number in range(count):
+            yield replace(read_spilled(path, number), split=split)
 
-    def __call__(self, bucket: int, advance: Advance) -> Stretch:
-        folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        count = size = 0
-        with (folder / "ids").open("wb") as ids, (folder / "rows").open("wb") as rows_file:
-            for documents in _in_order(self.buckets, bucket, folder):
-                rows = np.zeros(len(documents), ROW)
-                rows["tokens"] = documents.lengths
-                ids.write(documents.values.data)
-                rows_file.write(rows.tobytes())
-                count, size = count + len(documents), size + len(documents.values)
-                advance(documents.values.nbytes)
-        return Stretch(folder / "ids", folder / "rows", self.buckets.dtype, stop=count, documents=count, ids=size)
+
+def _memory_needed(batch: Batch) -> int:
+    return ids_bytes(batch) + BYTES_PER_DOCUMENT * len(batch)
 
 
-def shuffle(
-    stretches: list[Stretch], split: str, seed: int, scratch: Path, executor: Executor, *, show_progress: bool
-) -> list[Stretch]:
-    if not stretches:
-        return []
-    dtype = np.dtype(stretches[0].dtype)
-    overhead = BYTES_PER_DOCUMENT // dtype.itemsize  # of a document, counted in ids
-    size = sum(stretch.tokens(overhead) for stretch in stretches) * dtype.itemsize
-    bits = min((2 * size // MEMORY_BYTES).bit_length(), MAX_BUCKET_BITS)
-    buckets = Buckets(scratch / f"{split}-buckets", dtype.str, bits)
-    buckets.folder.mkdir()
-    groups = cut_into(stretches, MEMORY_BYTES // dtype.itemsize, overhead)
-    firsts = itertools.accumulate((sum(stretch.documents for stretch in group) for group in groups), initial=0)
-    moved = 2 * sum(stretch.ids for stretch in stretches) * dtype.itemsize
-    with Progress(f"Shuffling {split}", shown=show_progress, total=moved) as progress:
-        list(executor.map(Deal(buckets, seed, split), map(Hand, firsts, groups), progress))
-        shuffled = [stretch for _, stretch in executor.map(SortBucket(buckets, scratch), range(1 << bits), progress)]
-    shutil.rmtree(buckets.folder)
-    return shuffled
+def _loads(batches: Iterable[Batch]) -> Iterator[Load]:
+    held: dict[str, list[Batch]] = {}
+    held_bytes: Counter[str] = Counter()
+    numbered: Counter[str] = Counter()
+
+    def release(split: str) -> Load:
+        full = Load(split, numbered[split], held.pop(split))
+        numbered[split] += sum(map(len, full.batches))
+        del held_bytes[split]
+        return full
+
+    for batch in batches:
+        held.setdefault(batch.split, []).append(batch)
+        held_bytes[batch.split] += _memory_needed(batch)
+        if held_bytes[batch.split] >= MEMORY_BYTES:
+            yield release(batch.split)
+    yield from map(release, list(held))
+
+
+def _bucket_ranges(sizes: Array) -> Iterator[range]:
+    """Neighbouring buckets that fit in memory together, or else one alone. Empty ones may be left out."""
+    start = 0
+    for stop in range(1, len(sizes) + 1):
+        if stop == len(sizes) or sizes[start : stop + 1].sum() > MEMORY_BYTES // 2:
+            if sizes[start:stop].any():
+                yield range(start, stop)
+            start = stop
+
+
+def _write_load(seed: int, runs: dict[str, Path], full: Load, advance: Advance) -> Array:
+    """Returns the memory that the load adds to each bucket."""
+    documents = Batch.join([load(batch) for batch in full.batches])
+    documents = documents.with_columns(key=random_keys(seed, full.split, full.first_document, len(documents)))
+    advance(ids_bytes(documents))
+    return _write_run(_sort(documents), runs[full.split] / f"{full.first_document}.run", used_bits=0)
+
+
+def _sort(documents: Batch) -> Batch:
+    return documents.take(np.argsort(documents["key"]))
+
+
+def _write_run(documents: Batch, path: Path, used_bits: int) -> Array:
+    """The documents are sorted, and their keys share the first `used_bits`."""
+    numbers = documents["key"] << np.uint64(used_bits) >> np.uint64(64 - BUCKET_BITS)
+    firsts = numbers.searchsorted(np.arange((1 << BUCKET_BITS) + 1, dtype=np.uint64)).tolist()
+    buckets = [documents.slice(start, stop) for start, stop in itertools.pairwise(firsts)]
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        write_batches(file, buckets)
+    Path(file.name).replace(path)
+    return np.array([_memory_needed(bucket) for bucket in buckets])
+
+
+def _write_sorted(runs: Path, scratch: Path, buckets: range, advance: Advance) -> tuple[Path, int]:
+    """Returns the file of the buckets' documents in order, and the number of its batches."""
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    count = 0
+
+    def batches() -> Iterator[Batch]:
+        nonlocal count
+        for documents in _in_key_order(runs, buckets, BUCKET_BITS, folder):
+            edges = np.flatnonzero(np.diff(documents["ids"].offsets[:-1] // BATCH_TOKENS)) + 1
+            for start, stop in itertools.pairwise([0, *edges.tolist(), len(documents)]):
+                count += 1
+                yield documents.without("key").slice(start, stop)
+            advance(ids_bytes(documents))
+
+    with (folder / "sorted").open("wb") as file:
+        write_batches(file, batches())
+    return folder / "sorted", count
+
+
+def _in_key_order(runs: Path, buckets: range, used_bits: int, scratch: Path) -> Iterator[Batch]:
+    stored = (batch for path in runs.glob("*.run") for batch in map_batches(path, buckets) if len(batch))
+    loads = _loads(stored)
+    first_two = list(itertools.islice(loads, 2))
+    if len(first_two) == 1:
+        yield _sort(Batch.join(first_two.pop().batches))
+        return
+    inner = Path(tempfile.mkdtemp(dir=scratch))
+    sizes = np.zeros(1 << BUCKET_BITS, np.int64)
+    for full in itertools.chain(first_two, loads):
+        sizes += _write_run(_sort(Batch.join(full.batches)), inner / f"{full.first_document}.run", used_bits)
+    del first_two
+    for some in _bucket_ranges(sizes):
+        yield from _in_key_order(inner, some, used_bits + BUCKET_BITS, scratch)
+    shutil.rmtree(inner)

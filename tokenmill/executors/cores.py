@@ -1,4 +1,7 @@
-"""How many cores and how much memory this process may really use."""
+"""How many cores and how much memory this process may really use.
+
+`loky.cpu_count` reads the root control group only, and so misses the quota of a Slurm job or a systemd unit.
+"""
 
 import math
 import os
@@ -23,7 +26,8 @@ def usable_memory(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> flo
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf]
     for folder in _own_groups("memory", cgroups, membership):
         limit = (_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).strip()
-        limits += [int(limit)] if limit.isdigit() else []
+        if limit.isdigit():
+            limits.append(int(limit))
     return min(limits)
 
 

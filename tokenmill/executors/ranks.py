@@ -1,126 +1,138 @@
 """Share items between the ranks that torchrun or accelerate started.
 
 The main rank runs the job, and the others serve it. Work goes in rounds: the main rank announces some items,
-each rank runs every nth on its own threads, and all exchange their replies.
+each rank runs every nth on its own threads, and the main rank gathers the replies.
 """
 
+import contextlib
 import itertools
-import json
 import os
-from collections.abc import Callable, Generator, Iterable
+import pickle
+from collections.abc import Callable, Generator, Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from accelerate import PartialState
 
 from ..errors import TokenmillError
 from ..progress import Progress
-from .base import Advance, Executor, Item, Result
+from .base import Advance, Executor, Item, Result, Task
 from .cores import usable_cores
-from .launching import launched_rank
+from .environment import MainRankError, launched_rank
+from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
 from .threads import Threads
-from .wire import Dispatcher, Reply, run_item, write_item
 
 # The others wait while the main rank merges or downloads, for however long. A rank that dies is noticed at
-# once all the same, by its closed connections.
+# once all the same, by its closed connections. accelerate's own `broadcast_object_list` and `gather_object`
+# take no group, so they would time out with the default one.
 PATIENCE = timedelta(days=365)
+
+
+class _Round(NamedTuple):
+    task: PackedTask
+    items: list[bytes]
+    first_rank: int  # gets the first item
 
 
 class Ranks(Executor):
     def __init__(self, threads: int | None) -> None:
-        self._state = PartialState(cpu=True)  # or the state that the caller's program has already set up
-        self.is_main: bool = self._state.is_main_process
-        self._ranks: int = self._state.num_processes
+        try:
+            state = PartialState(cpu=True)  # or the state that the caller's program has already set up
+        except (ValueError, RuntimeError) as error:
+            raise TokenmillError(
+                f"The launcher's ranks cannot find each other ({' '.join(str(error).split())[:200].rstrip('.')}). "
+                "Start with torchrun, or set MASTER_ADDR and MASTER_PORT to the first rank's host and a free port."
+            ) from None
+        self._rank: int = state.process_index
+        self._ranks: int = state.num_processes
         if self._ranks == 1 and launched_rank() is not None:
             raise TokenmillError("accelerate sees one process where the launcher started several. Start with torchrun.")
         self._group = dist.new_group(backend="gloo", timeout=PATIENCE) if self._ranks > 1 else None
-        self._threads = Threads(threads or max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1))
+        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self._threads = Threads(threads or max(usable_cores() // ranks_here, 1))
         self.workers = self._ranks * self._threads.workers
-        self._dispatcher: Dispatcher | None = None
-        self._turn = 0  # the rank that gets the next item
+        self._driver: Driver | None = None
+        self._next_rank = 0
+
+    def run(self, job: Callable[[Executor], Result]) -> Result:
+        """Every rank calls this. The main one runs `job`, and all return its result."""
+        if self._rank:
+            return self._serve()
+        try:
+            outcome = Reply("rank 0", job(self))
+        except Exception as error:
+            with contextlib.suppress(TokenmillError):
+                self._broadcast(Reply("rank 0", error=MainRankError(str(error))))
+            raise
+        if self._driver:
+            self._driver.log_shares()
+        return self._broadcast(outcome).result
 
     def begin(self, shared_folder: Path, input_bytes: int) -> None:
-        self._dispatcher = Dispatcher(shared_folder)
+        self._driver = self._driver or Driver(shared_folder)
 
     def map(
-        self, task: Callable[[Item, Advance], Result], items: Iterable[Item], progress: Progress, *, lead: int = 4
+        self, task: Task[Item, Result], items: Iterable[Item], progress: Progress | None = None, *, lead: int = 4
     ) -> Generator[tuple[Item, Result], None, None]:
-        assert self._dispatcher
-        description, waiting = self._dispatcher.describe(task), iter(items)
+        assert self._driver
+        packed = self._driver.pack(task)
+        waiting = iter(items)
         # A round ends with its slowest item, so it is long wherever reading ahead does no harm.
-        while batch := list(itertools.islice(waiting, lead * lead * self.workers)):
-            request = {"task": description, "items": [write_item(item) for item in batch], "turn": self._turn}
-            self._turn = (self._turn + len(batch)) % self._ranks
-            replies = self._run_round(self._announce(request))
-            for number, item in enumerate(batch):
-                reply = replies[str(number)]  # a rank stops at its first error, which is raised before any gap
-                progress.advance(reply["bytes"])
-                progress.settle(item, reply["bytes"])
-                yield item, self._dispatcher.result(task, reply)
-
-    def serve(self) -> dict[str, Any]:
-        """On the other ranks: work until the main one announces the outcome."""
-        while "items" in (message := self._announce(None)):
-            self._run_round(message)
-        return message
-
-    def dismiss(self, outcome: dict[str, Any]) -> None:
-        if self._dispatcher:
-            self._dispatcher.log_shares()
-        self._announce(outcome)
+        while some := list(itertools.islice(waiting, lead * lead * self.workers)):
+            announced = self._broadcast(_Round(packed, list(map(pickle.dumps, some)), self._next_rank))
+            self._next_rank = (self._next_rank + len(some)) % self._ranks
+            replies = self._run_round(announced)
+            for number, item in enumerate(some):  # a rank stops at its first error, which is raised before any gap
+                yield item, self._driver.receive(replies[number], progress)
 
     def close(self) -> None:
         self._threads.close()
 
-    def _run_round(self, request: dict[str, Any]) -> dict[str, Reply]:
-        rank = self._state.process_index
+    def _serve(self) -> Any:
+        with forwarding_log():
+            while isinstance(message := self._broadcast(None), _Round):
+                self._run_round(message)
+        if message.error:
+            raise message.error
+        return message.result
+
+    def _run_round(self, announced: _Round) -> dict[int, Reply]:
+        """The main rank gets every item's reply, by the item's number. The others get none."""
 
         def run(number: int, advance: Advance) -> Reply:
-            return run_item(request["task"], request["items"][number], f"rank {rank}", advance)
+            return run_packed(announced.task, announced.items[number], f"rank {self._rank}")
 
-        mine, numbers = {}, range((rank - request["turn"]) % self._ranks, len(request["items"]), self._ranks)
-        results = self._threads.map(run, numbers, Progress("", shown=False))
+        first = (self._rank - announced.first_rank) % self._ranks
+        results = self._threads.map(run, range(first, len(announced.items), self._ranks))
+        own = {}
         for number, reply in results:
-            mine[number] = reply
-            if "error" in reply:
+            own[number] = reply
+            if reply.error:
                 results.close()
-        return {number: reply for replies in self._exchange(mine) for number, reply in replies.items()}
+        return {number: reply for replies in self._gather(own) for number, reply in replies.items()}
 
-    def _announce(self, message: dict[str, Any] | None) -> dict[str, Any]:
+    def _broadcast(self, message: Any) -> Any:
+        """The main rank's message, on every rank."""
+        box = [message]
+        if self._group is not None:
+            with _noticing_lost_ranks():
+                dist.broadcast_object_list(box, 0, self._group)
+        return box[0]
+
+    def _gather(self, own: Any) -> list[Any]:
         if self._group is None:
-            return message or {}
-        data = _to_tensor(message)
-        size = torch.tensor([len(data)])
-        self._collective(dist.broadcast, size, 0)
-        data = data if self.is_main else torch.empty(int(size), dtype=torch.uint8)
-        self._collective(dist.broadcast, data, 0)
-        return dict(_from_tensor(data))
-
-    def _exchange(self, mine: object) -> list[Any]:
-        """The main rank gets every rank's value, and the others nothing."""
-        data = _to_tensor(mine)
-        if self._group is None:
-            return [_from_tensor(data)]
-        size = torch.tensor([len(data)])
-        self._collective(dist.all_reduce, size, dist.ReduceOp.MAX)
-        padded = torch.nn.functional.pad(data, (0, int(size) - len(data)), value=ord(" "))
-        gathered = [torch.empty_like(padded) for _ in range(self._ranks)] if self.is_main else None
-        self._collective(dist.gather, padded, gathered, 0)
-        return [_from_tensor(each) for each in gathered or ()]
-
-    def _collective(self, operation: Callable[..., object], *args: object) -> None:
-        try:
-            operation(*args, group=self._group)
-        except RuntimeError as error:
-            raise TokenmillError("Another rank has stopped. Run the same command to resume.") from error
+            return [own]
+        gathered = None if self._rank else [None] * self._ranks
+        with _noticing_lost_ranks():
+            dist.gather_object(own, gathered, 0, self._group)
+        return gathered or []
 
 
-def _to_tensor(value: object) -> Any:
-    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-
-
-def _from_tensor(data: Any) -> Any:
-    return json.loads(data.numpy().tobytes())
+@contextlib.contextmanager
+def _noticing_lost_ranks() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TokenmillError("Another rank has stopped. Run the same command to resume.") from error

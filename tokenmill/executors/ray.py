@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable
+import pickle
+from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +13,29 @@ import ray
 
 from ..errors import TokenmillError
 from ..progress import Progress
-from .base import Advance, Executor, Item, Result, in_order
+from .base import Executor, Item, Result, Task, in_order
 from .cores import usable_cores
-from .wire import Dispatcher, Reply, forwarding_log, run_item, write_item
+from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
 
 RETRIES = 3
-OBJECT_STORE_BYTES = 1 << 27  # of a Ray that we start: only short messages pass through it
+OBJECT_STORE_BYTES = 1 << 28  # of a Ray that we start: text and ids do not pass through it
 
 
-def tokenmill_item(description: str, item: str) -> Reply:
+def tokenmill_item(packed: PackedTask, pickled_item: bytes) -> Reply:
     os.environ.setdefault("RAYON_NUM_THREADS", "1")
     with forwarding_log():
-        return run_item(description, item, f"node {ray.get_runtime_context().get_node_id()[:8]}")
+        return run_packed(packed, pickled_item, f"node {ray.get_runtime_context().get_node_id()[:8]}")
 
 
 class RayCluster(Executor):
     def __init__(self, address: str | None, workers: int | None) -> None:
-        self._address, self._wanted_workers = address, workers
-        self._dispatcher: Dispatcher | None = None
+        self._address = address
+        self._wanted_workers = workers
+        self._driver: Driver | None = None
         self._is_ours = False
 
     def begin(self, shared_folder: Path, input_bytes: int) -> None:
-        self._dispatcher = Dispatcher(shared_folder)
+        self._driver = self._driver or Driver(shared_folder)
         if not ray.is_initialized():
             self._is_ours = True
             self._connect()
@@ -53,15 +55,16 @@ class RayCluster(Executor):
             raise TokenmillError(f"Could not {what} ({_last_line(error)}). Check `ray status`.") from None
 
     def map(
-        self, task: Callable[[Item, Advance], Result], items: Iterable[Item], progress: Progress, *, lead: int = 4
+        self, task: Task[Item, Result], items: Iterable[Item], progress: Progress | None = None, *, lead: int = 4
     ) -> Generator[tuple[Item, Result], None, None]:
-        assert self._dispatcher
-        dispatcher, description = self._dispatcher, ray.put(self._dispatcher.describe(task))
+        assert self._driver
+        driver = self._driver
+        packed = ray.put(driver.pack(task))
 
         def start(item: Item) -> Any:
-            return self._remote.remote(description, write_item(item))
+            return self._remote.remote(packed, pickle.dumps(item))
 
-        def finish(item: Item, handle: Any) -> Result:
+        def finish(handle: Any) -> Result:
             try:
                 reply = ray.get(handle)
             except ray.exceptions.RayError as error:
@@ -69,9 +72,7 @@ class RayCluster(Executor):
                     f"Ray could not run a work unit ({_last_line(error)}). Check that every node is up, has memory to "
                     "spare and has tokenmill installed; then run the same command to resume."
                 ) from None
-            progress.advance(reply["bytes"])
-            progress.settle(item, reply["bytes"])
-            return dispatcher.result(task, reply)
+            return driver.receive(reply, progress)
 
         def abandon(handles: list[Any]) -> None:
             for handle in handles:
@@ -79,11 +80,11 @@ class RayCluster(Executor):
             if handles:
                 ray.wait(handles, num_returns=len(handles))
 
-        return in_order(items, lead * self.workers, start, finish, abandon)
+        return in_order(items, window=lead * self.workers, start=start, finish=finish, abandon=abandon)
 
     def close(self) -> None:
-        if self._dispatcher:
-            self._dispatcher.log_shares()
+        if self._driver:
+            self._driver.log_shares()
         if self._is_ours:
             ray.shutdown()
 

@@ -1,55 +1,48 @@
 """Run items on threads of this process. The kernels release the GIL."""
 
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from ..progress import Progress
-from .base import AbandonedError, Advance, Executor, Item, Result, in_order
+from .base import Executor, Item, Result, Task, in_order
+
+
+class _AbandonedError(Exception):
+    """Ends a task whose result nobody waits for."""
 
 
 class Threads(Executor):
     is_local = True
+    shares_memory = True
 
     def __init__(self, workers: int) -> None:
         self.workers = workers
         self._pool = ThreadPoolExecutor(workers, thread_name_prefix="tokenmill")
 
     def map(
-        self, task: Callable[[Item, Advance], Result], items: Iterable[Item], progress: Progress, *, lead: int = 4
+        self, task: Task[Item, Result], items: Iterable[Item], progress: Progress | None = None, *, lead: int = 4
     ) -> Generator[tuple[Item, Result], None, None]:
         abandoned = threading.Event()
 
-        def run(item: Item) -> Result:
-            done = 0
-
-            def advance(size: int) -> None:
-                nonlocal done
-                if abandoned.is_set():
-                    raise AbandonedError
-                done += size
+        def advance(size: int) -> None:
+            if abandoned.is_set():
+                raise _AbandonedError
+            if progress:
                 progress.advance(size)
 
-            result = task(item, advance)
-            progress.settle(item, done)
-            return result
+        def start(item: Item) -> Future[Result]:
+            return self._pool.submit(task, item, advance)
 
         def abandon(futures: list[Future[Result]]) -> None:
             abandoned.set()
-            wait([future for future in futures if not future.cancel()])
+            cancel_or_wait(futures)
 
-        def start(item: Item) -> Future[Result]:
-            return self._pool.submit(run, item)
-
-        return in_order(items, lead * self.workers, start, lambda _, future: future.result(), abandon)
+        return in_order(items, window=lead * self.workers, start=start, finish=Future.result, abandon=abandon)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
 
-def map_units(
-    task: Callable[[Item, Advance], Result], units: Iterable[Item], workers: int, progress: Progress, *, lead: int = 4
-) -> Generator[tuple[Item, Result], None, None]:
-    """`Threads.map`, for a task that never leaves this process."""
-    with Threads(workers) as threads:
-        yield from threads.map(task, units, progress, lead=lead)
+def cancel_or_wait(futures: list[Future[Result]]) -> None:
+    wait([future for future in futures if not future.cancel()])

@@ -1,6 +1,6 @@
 """Token file formats: one module each, its writer beside its reader. All are little-endian."""
 
-from .bare import BinFormat
+from .bin import BinFormat
 from .datatrove import DatatroveFormat
 from .llmc import LlmcFormat
 from .megatron import MegatronFormat

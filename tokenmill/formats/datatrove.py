@@ -1,31 +1,31 @@
 """`datatrove`: `bin` as `.ds`, with `.ds.metadata`. Readers take every `.ds` in a folder, so each split has its own."""
 
-from pathlib import Path
 from typing import ClassVar
 
-from .bare import BinFormat, DamagedFileError, Shard
+from .bin import BinFormat, DamagedFileError, Shard
 
 
 class DatatroveFormat(BinFormat):
     name = "datatrove"
     extension = ".ds"
     capacity: ClassVar = {"uint16": 2**16, "uint32": 2**32}
+    names_tokenizer = True
 
     def shard_name(self, split: str, number: int | None) -> str:
         return f"{split}/{super().shard_name(split, number)}"
 
-    def companions(self, path: Path) -> list[Path]:
-        return [*super().companions(path), path.with_name(f"{path.name}.metadata")]
+    def companions(self, shard: Shard) -> list[str]:
+        return [shard.index_name, f"{shard.name}.metadata"]
 
-    def write_companions(self, shard: Shard, ends: Path, tokenizer_name: str) -> None:
-        super().write_companions(shard, ends, tokenizer_name)
-        self.companions(shard.path)[1].write_bytes(tokenizer_name.encode(errors="surrogateescape") + _figures(shard))
+    def write_companions(self, shard: Shard, tokenizer_name: str) -> None:
+        metadata = shard.folder.path / self.companions(shard)[1]
+        metadata.write_bytes(tokenizer_name.encode(errors="surrogateescape") + _figures(shard))
 
     def check_companions(self, shard: Shard) -> None:
         super().check_companions(shard)
-        metadata = self.companions(shard.path)[1]
-        if not metadata.is_file() or not metadata.read_bytes().endswith(_figures(shard)):
-            raise DamagedFileError(metadata, "is missing, or disagrees with meta.json")
+        metadata = self.companions(shard)[1]
+        if not shard.folder.is_file(metadata) or not shard.folder.read_bytes(metadata).endswith(_figures(shard)):
+            raise DamagedFileError(shard.folder, metadata, "is missing, or disagrees with meta.json")
 
 
 def _figures(shard: Shard) -> bytes:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .bare import BinFormat
+from .bin import BinFormat
 
 HEADER_BYTES = 256 * 4
 MAGIC_AND_VERSION = {2: (20240520, 1), 4: (20240801, 7)}  # by bytes for each id

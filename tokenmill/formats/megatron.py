@@ -5,12 +5,12 @@ sequence as int64, closed by their number.
 """
 
 import struct
-from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
-from .bare import BinFormat, DamagedFileError, Ends, Shard, chunks_of, require_size, require_start
+from ..storage.folder import Folder
+from .bin import INDEX_DTYPE, BinFormat, DamagedFileError, Ends, Shard, chunks_of, require_layout
 
 DTYPE_CODES = {"uint16": 8, "int32": 4}
 
@@ -19,17 +19,19 @@ class MegatronFormat(BinFormat):
     name = "megatron"
     capacity: ClassVar = {"uint16": 65499, "int32": 2**31}  # Megatron's own rule
 
-    def companions(self, path: Path) -> list[Path]:
-        return [path.with_suffix(".idx")]
+    def companions(self, shard: Shard) -> list[str]:
+        return [_index_name(shard)]
 
-    def write_companions(self, shard: Shard, ends: Path, tokenizer_name: str) -> None:
+    def write_companions(self, shard: Shard, tokenizer_name: str) -> None:
+        ends = shard.folder.path / shard.index_name
+
         def bounds(documents: slice) -> np.ndarray:
             """The start of each of these documents, and the end of the last."""
             first = max(documents.start - 1, 0)
-            stored = np.fromfile(ends, "<i8", documents.stop - first, offset=8 * first)
+            stored = np.fromfile(ends, INDEX_DTYPE, documents.stop - first, offset=8 * first)
             return stored if documents.start else np.concatenate(([0], stored))
 
-        with self.companions(shard.path)[0].open("wb") as index:
+        with (shard.folder.path / _index_name(shard)).open("wb") as index:
             index.write(_header(shard))
             for chunk in chunks_of(shard.num_documents):
                 index.write(np.diff(bounds(chunk)).astype("<i4").data)
@@ -37,15 +39,23 @@ class MegatronFormat(BinFormat):
                 index.write((bounds(chunk)[:-1] * shard.dtype.itemsize).astype("<i8").data)
             for chunk in chunks_of(shard.num_documents + 1):
                 index.write(np.arange(chunk.start, chunk.stop, dtype="<i8").data)
-        ends.unlink()
+
+    def stale_caches(self, folder: Folder, shard_name: str) -> list[str]:
+        """GPTDataset keeps its indices in PREFIX/cache/, under a key that knows nothing of the files' contents."""
+        cache = f"{shard_name.removesuffix(self.extension)}/cache"
+        folders = [f"{cache}/{name}" for name in (folder / cache).names() if name.endswith("_indices")]
+        return [f"{each}/{name}" for each in folders for name in (folder / each).names()]
 
     def check_companions(self, shard: Shard) -> None:
-        index = self.companions(shard.path)[0]
-        require_size(index, len(_header(shard)) + 20 * shard.num_documents + 8)
-        require_start(index, _header(shard))
+        size = len(_header(shard)) + 20 * shard.num_documents + 8
+        require_layout(shard.folder, _index_name(shard), size=size, header=_header(shard))
 
     def open_ends(self, shard: Shard) -> Ends:
-        return _Index(self.companions(shard.path)[0], shard)
+        return _Index(shard)
+
+
+def _index_name(shard: Shard) -> str:
+    return f"{shard.name.removesuffix('.bin')}.idx"
 
 
 def _header(shard: Shard) -> bytes:
@@ -54,10 +64,11 @@ def _header(shard: Shard) -> bytes:
 
 
 class _Index:
-    def __init__(self, path: Path, shard: Shard) -> None:
-        start, count = len(_header(shard)), shard.num_documents
-        self._path, self._itemsize = path, shard.dtype.itemsize
-        stored = np.memmap(path, np.uint8, "r", start)
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self._itemsize = shard.dtype.itemsize
+        count = shard.num_documents
+        stored = shard.folder.map(_index_name(shard), np.uint8, start=len(_header(shard)))
         self._lengths = stored[: 4 * count].view("<i4")
         self._offsets, self._first_sequences = np.split(stored[4 * count :].view("<i8"), [count])
 
@@ -68,5 +79,7 @@ class _Index:
         following = self._offsets[start + 1 : stop + 1]
         in_order = np.array_equal(self._first_sequences[start : stop + 1], np.arange(start, stop + 1))
         if self._offsets[0] or not in_order or not np.array_equal(ends[: len(following)], following):
-            raise DamagedFileError(self._path, "has lengths, offsets and document numbers that disagree")
+            raise DamagedFileError(
+                self._shard.folder, _index_name(self._shard), "has lengths, offsets and document numbers that disagree"
+            )
         return np.asarray(ends // self._itemsize)

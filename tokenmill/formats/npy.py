@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .bare import BinFormat
+from .bin import BinFormat
 
 
 class NpyFormat(BinFormat):

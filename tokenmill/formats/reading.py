@@ -1,100 +1,20 @@
-"""Open token files of any format, memory-mapped, with no corpus or tokenizer at hand."""
+"""Open token files of any format, with no corpus or tokenizer at hand."""
 
-import bisect
-import itertools
-import operator
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ..errors import TokenmillError
-from ..storage.files import read_json
-from ..storage.output import is_inside
-from ..storage.stages import ENCODING
+from ..storage.folder import Folder, is_inside, local_path
+from ..storage.manifests import FORMAT_VERSION, SPLITS, ListedSplit, TokenManifest
 from . import FORMATS
-from .bare import BinFormat, DamagedFileError, Ends, Shard
+from .bin import BinFormat, DamagedFileError, Shard
+from .split import TokenSplit
 
-SPLITS = ("train", "val")
-MAX_OPEN_SHARDS = 128  # each mapping holds a file descriptor
-
-
-class TokenSplit:
-    """One split as a read-only sequence of ids, across all its shards.
-
-    `split[a:b]` gives ids, `split.document(i)` one document's with its delimiters, and `len(split)` counts tokens.
-    """
-
-    def __init__(self, kind: BinFormat, dtype: np.dtype[Any], shards: list[Shard]) -> None:
-        self.dtype = dtype
-        self._kind, self._shards = kind, shards
-        self._first_tokens = [0, *itertools.accumulate(shard.num_tokens for shard in shards)]
-        self._first_documents = [0, *itertools.accumulate(shard.num_documents for shard in shards)]
-        self._mapped: dict[int, tuple[np.ndarray, Ends]] = {}
-
-    @property
-    def num_tokens(self) -> int:
-        return self._first_tokens[-1]
-
-    @property
-    def num_documents(self) -> int:
-        return self._first_documents[-1]
-
-    def __len__(self) -> int:
-        return self.num_tokens
-
-    def __getitem__(self, where: int | slice) -> Any:
-        if not isinstance(where, slice):
-            shard, at = _locate(self._first_tokens, where, "token")
-            return self._open(shard)[0][at]
-        wanted = range(self.num_tokens)[where]
-        forward = wanted if wanted.step > 0 else wanted[::-1]
-        pieces = []
-        while forward:
-            shard, at = _locate(self._first_tokens, forward.start, "token")
-            pieces.append(self._open(shard)[0][at :: forward.step][: len(forward)])
-            forward = forward[len(pieces[-1]) :]
-        ids = pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, self.dtype), *pieces])
-        return ids if wanted.step > 0 else ids[::-1]
-
-    def document(self, index: int) -> np.ndarray:
-        shard, at = _locate(self._first_documents, index, "document")
-        ids, ends = self._open(shard)
-        bounds = ends[max(at - 1, 0) : at + 1]
-        return ids[bounds[0] if at else 0 : bounds[-1]]
-
-    def documents(self) -> Iterator[np.ndarray]:
-        return map(self.document, range(self.num_documents))
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self[:], dtype, copy=copy)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A DataLoader's worker maps the files anew, where pickling the maps would copy every id."""
-        return vars(self) | {"_mapped": {}}
-
-    def __repr__(self) -> str:
-        return f"TokenSplit({self.num_tokens:,} {self.dtype.name} tokens, {self.num_documents:,} documents)"
-
-    def _open(self, number: int) -> tuple[np.ndarray, Ends]:
-        if (mapped := self._mapped.get(number)) is None:
-            if len(self._mapped) >= MAX_OPEN_SHARDS:
-                self._mapped.clear()
-            shard = self._shards[number]
-            mapped = self._mapped[number] = self._kind.open_ids(shard), self._kind.open_ends(shard)
-        return mapped
-
-
-def _locate(firsts: list[int], index: int, noun: str) -> tuple[int, int]:
-    """The shard that holds an item, and the item's place in it."""
-    index, count = operator.index(index), firsts[-1]
-    if not -count <= index < count:
-        raise IndexError(f"{noun} {index:,} is out of range: the split has {count:,}")
-    shard = bisect.bisect_right(firsts, index % count) - 1
-    return shard, index % count - firsts[shard]
+META_FILE = TokenManifest.file_name
 
 
 @dataclass(frozen=True)
@@ -108,51 +28,49 @@ class Tokens:
 class TokenFolder:
     """What meta.json says, not yet compared with the files."""
 
-    path: Path
-    meta: dict[str, Any]
+    folder: Folder
+    manifest: TokenManifest
     kind: BinFormat
     dtype: np.dtype[Any]
-    shards: dict[str, list[Shard]]
+
+    def shards(self, split: str) -> list[Shard]:
+        listed = self.manifest.splits[split].files
+        return [Shard(self.folder, file.path, self.dtype, file.num_tokens, file.num_documents) for file in listed]
 
     def split(self, name: str) -> TokenSplit:
-        return TokenSplit(self.kind, self.dtype, self.shards[name])
+        return TokenSplit(self.kind, self.dtype, self.shards(name))
 
     def check_layout(self) -> None:
-        for name, shards in self.shards.items():
-            for shard in shards:
+        for name in SPLITS:
+            for shard in self.shards(name):
                 self.kind.check_layout(shard)
-            for key in ("num_tokens", "num_documents"):
-                if self.meta["splits"][name].get(key) != getattr(self.split(name), key):
-                    raise DamagedFileError(
-                        self.path / ENCODING.manifest, f"has a {name} {key} that its files do not add up to"
-                    )
+            listed = self.manifest.splits[name]
+            if listed != ListedSplit.of(listed.files):
+                problem = f"has a {name} num_tokens or num_documents that its files do not add up to"
+                raise DamagedFileError(self.folder, META_FILE, problem)
 
 
-def read_token_folder(folder: Path) -> TokenFolder:
-    path = folder / ENCODING.manifest
-    if not path.is_file():
+def read_token_folder(folder: Folder) -> TokenFolder:
+    if not folder.is_file(META_FILE):
         raise TokenmillError(
-            f"There is no {path}, so there are no complete token files. Run the encoding, or check the path."
+            f"There is no {folder / META_FILE}, so there are no complete token files. "
+            "Run the encoding, or check the path."
         )
-    meta = read_json(path) or {}
-    if isinstance(version := meta.get("format_version"), int) and version > ENCODING.format_version:
-        raise TokenmillError(f"{path} has format_version {version}, from a newer tokenmill. Upgrade to read it.")
+    meta = folder.read_json(META_FILE) or {}
+    version = meta.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise TokenmillError(
+            f"{folder / META_FILE} has format_version {version}, from a newer tokenmill. Upgrade to read it."
+        )
     try:
-        kind = FORMATS[meta["format"]]
-        dtype = kind.choose_dtype(meta["dtype"], 0)
-        shards = {name: [_shard(folder, dtype, file) for file in meta["splits"][name]["files"]] for name in SPLITS}
-    except (KeyError, TypeError, ValueError, TokenmillError):
-        raise DamagedFileError(path, "is damaged, or was not written by tokenmill") from None
-    return TokenFolder(folder, meta, kind, dtype, shards)
-
-
-def _shard(folder: Path, dtype: np.dtype[Any], file: dict[str, Any]) -> Shard:
-    shard = Shard(
-        folder / file["path"], dtype, operator.index(file["num_tokens"]), operator.index(file["num_documents"])
-    )
-    if not is_inside(file["path"], folder) or shard.num_tokens < 0 or shard.num_documents < 1:
-        raise ValueError(file)
-    return shard
+        manifest = msgspec.convert(meta, TokenManifest)
+    except msgspec.ValidationError as error:
+        raise DamagedFileError(folder, META_FILE, f"is damaged, or was not written by tokenmill ({error})") from None
+    kind = FORMATS.get(manifest.format)
+    is_sound = all(is_inside(file.path) and file.num_tokens >= 0 < file.num_documents for file in manifest.shards)
+    if kind is None or manifest.dtype not in kind.capacity or manifest.splits.keys() != set(SPLITS) or not is_sound:
+        raise DamagedFileError(folder, META_FILE, "is damaged, or was not written by tokenmill")
+    return TokenFolder(folder, manifest, kind, kind.choose_dtype(manifest.dtype, 0))
 
 
 def load_tokens(folder: str | os.PathLike[str], *, min_train_tokens: int = 0, min_val_tokens: int = 0) -> Tokens:
@@ -164,15 +82,27 @@ def load_tokens(folder: str | os.PathLike[str], *, min_train_tokens: int = 0, mi
         tokens = load_tokens("output/demo")
         batch = tokens.train[1000:2024]
     """
-    path = Path(folder).expanduser().absolute()
-    if not (path / ENCODING.manifest).exists() and (path / "tokens").is_dir():
-        path /= "tokens"
-    found = read_token_folder(path)
-    found.check_layout()
-    tokens = Tokens(found.split("train"), found.split("val"), found.meta)
+    found = _find_token_folder(folder)
+    version = found.version(META_FILE)
+    stored = read_token_folder(found)
+    tokens = Tokens(stored.split("train"), stored.split("val"), found.read_json(META_FILE) or {})
+    stored.check_layout()
+    if found.version(META_FILE) != version:
+        raise TokenmillError(f"{found} was encoded again while it was being opened. Open it once more.")
     for name, split, least in (("train", tokens.train, min_train_tokens), ("val", tokens.val, min_val_tokens)):
         if len(split) < least:
             raise TokenmillError(
-                f"The {name} split in {path} has {len(split):,} tokens, and {least:,} are needed. Encode more text."
+                f"The {name} split in {found} has {len(split):,} tokens, and {least:,} are needed. Encode more text."
             )
     return tokens
+
+
+def _find_token_folder(location: object) -> Folder:
+    if not isinstance(location, str | os.PathLike):
+        raise TokenmillError(
+            f"load_tokens takes the path of one folder, not {type(location).__name__}. Call it once for each folder."
+        )
+    folder = Folder(local_path(location, "The token folder").absolute())
+    if folder.is_file(""):
+        raise TokenmillError(f"{folder} is a file. Pass the folder that holds it and {META_FILE}.")
+    return folder / "tokens" if not folder.exists(META_FILE) and folder.is_folder("tokens") else folder

@@ -11,14 +11,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Final
 
+from ..api.training import train_tokenizer
 from ..arguments import TrainArguments, ValidateArguments
-from ..arguments.data import Source
 from ..corpus.files import inspect_file
+from ..corpus.spec import Reading
 from ..errors import TokenmillError
 from ..report.pieces import Piece, pieces_of
 from ..tokenizer.names import TOKENIZER_FILES
 from ..tokenizer.tokenizer import Tokenizer
-from ..training.run import train_tokenizer
 from ..validation.run import validate
 
 MAX_UPLOAD_MB, MAX_VOCAB_SIZE, MAX_JOBS, MAX_WAITING = 20, 65_536, 1, 16
@@ -52,7 +52,7 @@ class Visit:
         except OSError:
             raise TokenmillError("That upload is gone. Upload the file again.") from None
         # An archive could hold any amount of text, whatever its name says.
-        found = self._explained(inspect_file, str(corpus), Source(name="upload"))
+        found = self._explained(inspect_file, str(corpus), Reading())
         if corpus.suffix.lower() not in FILE_TYPES or found.compression or found.kind in ("parquet", "arrow"):
             raise TokenmillError(f"Upload an uncompressed file of one of these types: {', '.join(FILE_TYPES)}.")
         self.corpus = corpus

@@ -3,12 +3,12 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 
 from .. import __version__
-from ..arguments.data import resolve_sources
-from ..arguments.scripts import TrainArguments
+from ..corpus.spec import DatasetSplit, Source
 from ..errors import printable
-from ..storage.output import Manifest
+from ..storage.manifests import TrainingManifest
 
 MARK = "<!-- Written by tokenmill, which replaces this file on each upload. -->"
 _SAMPLING = ("max_train_bytes", "max_document_chars", "max_documents", "val_fraction", "split_seed", "seed")
@@ -24,26 +24,35 @@ def _hub_id(name: str | None) -> str | None:
     return name if name and _HUB_ID.fullmatch(name) and not os.path.lexists(name) else None
 
 
-def write_card(repository: str, arguments: TrainArguments, manifest: Manifest) -> str:
-    datasets = {source.name: _hub_id(source.dataset_name) for source in resolve_sources(arguments)}
+def _source_table(manifest: TrainingManifest, datasets: dict[str, str | None]) -> str:
+    rows = []
+    for number, (name, source) in enumerate(manifest.sources.items(), 1):
+        label = f"source {number}" if "/" in name or os.sep in name else name
+        origin = datasets.get(name) or "local data"
+        rows.append(
+            f"| {_text(label)} | {_text(origin)} | {source.documents:,} | {source.bytes:,} | {source.share:.1%} |"
+        )
+    return "\n".join(rows)
+
+
+def _settings(manifest: TrainingManifest) -> str:
+    settings = manifest.vocabulary | {name: manifest.arguments[name] for name in _SAMPLING}
+    lines = [f'  "{name}": {json.dumps(value)}' for name, value in settings.items() if value not in (None, [], {})]
+    return ",\n".join(lines).replace("`", "\\u0060")
+
+
+def write_card(repository: str, manifest: TrainingManifest, sources: Sequence[Source]) -> str:
+    datasets = {each.name: _hub_id(each.train.name) for each in sources if isinstance(each.train, DatasetSplit)}
     tags = {"library_name": "transformers", "tags": ["tokenizer", "byte-level-bpe", "tokenmill"]}
-    tags |= {"datasets": listed} if (listed := sorted(set(filter(None, datasets.values())))) else {}
-    rows = [
-        f"| {_text(name if '/' not in name and os.sep not in name else f'source {number}')} "
-        f"| {_text(datasets.get(name) or 'local data')} | {source['documents']:,} | {source['bytes']:,} "
-        f"| {source['share']:.1%} |"
-        for number, (name, source) in enumerate(manifest["sources"].items(), 1)
-    ]
-    settings = manifest["vocabulary"] | {name: getattr(arguments, name) for name in _SAMPLING}
-    settings = {name: value for name, value in settings.items() if value is not None and value not in ([], {})}
-    lines = [f'  "{name}": {json.dumps(value)}' for name, value in settings.items()]
-    shown = ",\n".join(lines).replace("`", "\\u0060")
-    origin = ""
-    if base := manifest.get("base"):
-        name = _text(_hub_id(arguments.extend_tokenizer) or "another tokenizer")
-        origin = f" It keeps the {base['vocab_size']:,} ids of {name}; `new_tokens.json` spells each new id in those."
+    if any(datasets.values()):
+        tags["datasets"] = sorted(set(filter(None, datasets.values())))
     header = "\n".join(f"{key}: {json.dumps(value)}" for key, value in tags.items())
-    table = "\n".join(rows)
+    origin = ""
+    if manifest.base:
+        name = _text(_hub_id(manifest.arguments["extend_tokenizer"]) or "another tokenizer")
+        origin = (
+            f" It keeps the {manifest.base.vocab_size:,} ids of {name}; `new_tokens.json` spells each new id in those."
+        )
     return f"""---
 {header}
 ---
@@ -51,7 +60,7 @@ def write_card(repository: str, arguments: TrainArguments, manifest: Manifest) -
 
 # {_text(repository.rpartition("/")[2])}
 
-A byte-level BPE tokenizer with {manifest["vocab_size"]:,} ids, trained with tokenmill {__version__}.{origin}
+A byte-level BPE tokenizer with {manifest.vocab_size:,} ids, trained with tokenmill {__version__}.{origin}
 
 ## Usage
 
@@ -67,13 +76,13 @@ print(tokenizer.decode(ids))
 
 | Source | From | Documents | Bytes | Share |
 |---|---|--:|--:|--:|
-{table}
+{_source_table(manifest, datasets)}
 
 ## Arguments
 
 ```json
 {{
-{shown}
+{_settings(manifest)}
 }}
 ```
 """

@@ -2,27 +2,26 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..arguments.scripts import TrainArguments, output_folder
+from ..corpus.spec import Source
 from ..errors import TokenmillError
-from ..storage.output import Manifest
-from ..storage.stages import SWEEP_FOLDER
+from ..storage.manifests import SWEEP_FOLDER, TrainingManifest
 from .card import MARK, write_card
 
 logger = logging.getLogger(__name__)
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 
 
-class Destination:
+class Repository:
     """Creating one checks the name and the credentials, and changes nothing on the Hub."""
 
-    def __init__(self, arguments: TrainArguments) -> None:
+    def __init__(self, name: str, *, private: bool) -> None:
         from huggingface_hub import HfApi, errors, get_token, utils
 
-        self._arguments, self._api = arguments, HfApi()
-        name = arguments.hub_model_id or output_folder(arguments).resolve().name
+        self._private = private
+        self._api = HfApi()
         try:
             utils.validate_repo_id(name)  # type: ignore[attr-defined]
         except errors.HFValidationError:
@@ -31,39 +30,39 @@ class Destination:
             raise TokenmillError(f"--push_to_hub needs credentials, and there are none. {LOG_IN}")
         with _explained("--push_to_hub cannot log in to the Hub", "Check the network and HF_ENDPOINT."):
             user = self._api.whoami()
-            self.repository = name if "/" in name else f"{user['name']}/{name}"
-            is_public = self._api.repo_exists(self.repository) and not self._api.model_info(self.repository).private
+            self.name = name if "/" in name else f"{user['name']}/{name}"
+            is_public = self._api.repo_exists(self.name) and not self._api.model_info(self.name).private
         if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
             raise TokenmillError(f"--push_to_hub was given a read-only token. {LOG_IN}")
         owners = [user["name"], *(organization["name"] for organization in user.get("orgs", ()))]
-        if self.repository.partition("/")[0].lower() not in map(str.lower, owners):
+        if self.name.partition("/")[0].lower() not in map(str.lower, owners):
             raise TokenmillError(f"This login cannot write to {name}. Start --hub_model_id with {' or '.join(owners)}.")
-        if is_public and arguments.hub_private_repo:
+        if is_public and private:
             raise TokenmillError(
-                f"--hub_private_repo was passed, but {self.repository} exists and is public. "
+                f"--hub_private_repo was passed, but {self.name} exists and is public. "
                 "Make it private on the Hub, or choose another --hub_model_id."
             )
 
-    def upload(self, folder: Path, manifest: Manifest) -> str:
+    def upload(self, folder: Path, manifest: TrainingManifest, sources: Sequence[Source]) -> str:
         """Returns the repository's address."""
         from huggingface_hub import CommitOperationAdd
 
-        names = [name for name in manifest["files"] if not name.startswith(f"{SWEEP_FOLDER}/")]
-        card = write_card(self.repository, self._arguments, manifest).encode()
+        names = [name for name in manifest.files if not name.startswith(f"{SWEEP_FOLDER}/")]
+        card = write_card(self.name, manifest, sources).encode()
         retry = f"The tokenizer is safe in {folder}; run the same command to try the upload again."
-        with _explained(f"The upload to {self.repository} failed", retry):
-            url = self._api.create_repo(self.repository, private=self._arguments.hub_private_repo, exist_ok=True)
+        with _explained(f"The upload to {self.name} failed", retry):
+            url = self._api.create_repo(self.name, private=self._private, exist_ok=True)
             operations = [CommitOperationAdd(name, folder / name) for name in names]
             operations.append(CommitOperationAdd(self._card_name(), card))
-            self._api.create_commit(self.repository, operations, commit_message="Upload tokenizer")
+            self._api.create_commit(self.name, operations, commit_message="Upload tokenizer")
         return str(url)
 
     def _card_name(self) -> str:
         """A repository that holds a model has a card of its own, which must not be lost."""
-        if self._api.file_exists(self.repository, "README.md"):
-            card = Path(self._api.hf_hub_download(self.repository, "README.md")).read_bytes()
+        if self._api.file_exists(self.name, "README.md"):
+            card = Path(self._api.hf_hub_download(self.name, "README.md")).read_bytes()
             if MARK.encode() not in card:
-                logger.info("%s has its own README.md, so the card goes to TOKENIZER.md.", self.repository)
+                logger.info("%s has its own README.md, so the card goes to TOKENIZER.md.", self.name)
                 return "TOKENIZER.md"
         return "README.md"
 

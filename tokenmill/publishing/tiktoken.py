@@ -6,14 +6,14 @@ from pathlib import Path
 
 from ..errors import TokenmillError
 from ..kernels.patterns import CL100K, GPT2, GPT2_PHRASES, O200K
-from ..storage.files import write_json
+from ..storage.folder import Folder
 from ..tokenizer import patterns
 from ..tokenizer.alphabet import SYMBOLS, to_bytes
 from ..tokenizer.files import Json
 from ..tokenizer.recognise import NotNativeError, missing_bytes, recognise
+from ..tokenizer.samples import EDGE_CASES
 from ..tokenizer.steps import Normalize, Scan
 from ..tokenizer.tokenizer import Tokenizer
-from ..validation.samples import EDGE_CASES
 
 TIKTOKEN_FILES = RANKS_FILE, SETTINGS_FILE = "tokenizer.tiktoken", "tokenizer.tiktoken.json"
 TOKENS_PER_TEXT = 50
@@ -73,4 +73,4 @@ def export_tiktoken(folder: Path) -> None:
         if encoding.encode_ordinary(text) != expected.ids:
             raise _refusal(f"it gives other ids for {text[:40]!r}")
     (folder / RANKS_FILE).write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(text), i) for text, i in ranks.items()))
-    write_json(folder / SETTINGS_FILE, {"format_version": 1, "pat_str": pattern, "special_tokens": special})
+    Folder(folder).write_json(SETTINGS_FILE, {"format_version": 1, "pat_str": pattern, "special_tokens": special})

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..formats.bare import chunks_of
+from ..formats.bin import chunks_of
 from ..formats.reading import TokenFolder
-from ..storage.stages import SWEEP_FOLDER, TRAINING
+from ..storage.manifests import SPLITS, SWEEP_FOLDER, TrainingManifest
 from ..tokenizer.names import TOKENIZER_FILE
 from ..tokenizer.recognise import Engine
 from ..tokenizer.tokenizer import Tokenizer
@@ -72,19 +72,21 @@ def gather(
             for text in texts[:: max(-(-len(texts) // SAMPLES_PER_SOURCE), 1)]
         ],
     }
-    return figures | {"advice": advise(figures, corpus, tokenizer.files.read_settings(TRAINING.manifest), tokenizer)}
+    return figures | {
+        "advice": advise(figures, corpus, tokenizer.files.read_settings(TrainingManifest.file_name), tokenizer)
+    }
 
 
 def describe_token_files(folder: TokenFolder) -> dict[str, Any]:
     """Document lengths over both splits, in bins that double, and each source's share of the train split."""
     bins, longest = np.zeros(LENGTH_BITS, np.int64), 0
-    for shard in (shard for shards in folder.shards.values() for shard in shards):
+    for shard in (shard for name in SPLITS for shard in folder.shards(name)):
         ends, start = folder.kind.open_ends(shard), 0
         for chunk in chunks_of(shard.num_documents):
             lengths = np.diff(ends[chunk], prepend=start)
             bins += np.bincount(np.frexp(np.maximum(lengths, 1))[1] - 1, minlength=LENGTH_BITS)
             start, longest = start + int(lengths.sum()), max(longest, int(lengths.max()))
-    splits = {name: folder.split(name) for name in folder.shards}
+    splits = {name: folder.split(name) for name in SPLITS}
     used, total = np.flatnonzero(bins), max(splits["train"].num_tokens, 1)
     return {
         "format": folder.kind.name,
@@ -95,7 +97,5 @@ def describe_token_files(folder: TokenFolder) -> dict[str, Any]:
             {"from": 1 << bit, "to": (2 << bit) - 1, "documents": int(bins[bit])}
             for bit in (range(int(used[0]), int(used[-1]) + 1) if len(used) else ())
         ],
-        "source_shares": {
-            name: source["train"]["tokens"] / total for name, source in folder.meta.get("sources", {}).items()
-        },
+        "source_shares": {name: source.train.tokens / total for name, source in folder.manifest.sources.items()},
     }

@@ -1,180 +1,167 @@
 """A stage's claim on its output folder, from the lock to the final swap.
 
-Output is a set of files and a manifest (training.json, meta.json) that lists their checksums. New output
-is written and synced under a hidden folder. The swap then records its plan, removes the old manifest,
-moves the files, and puts the new manifest last. So a manifest stands only beside complete files, and the
-next run finishes a swap that was cut short.
+Everything unfinished lies in a hidden folder there:
+
+    .tokenmill-encode/work/      finished units, which a stopped run resumes from
+                      scratch/   what only this run needs
+                      new/       the staged output
 """
 
 import contextlib
 import logging
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import filelock
+from typing import Generic, TypeVar
 
 from ..errors import TokenmillError
-from .files import read_json, sha256_of, sync, write_json
+from .folder import Folder
+from .lock import locked
+from .manifests import Manifest
+from .swap import Swap
 
 logger = logging.getLogger(__name__)
-Manifest = dict[str, Any]
+M = TypeVar("M", bound=Manifest)
+CHECKPOINT_FILE = "checkpoint.json"  # while it is among the staged files, those are kept for the next run
 
 
 @dataclass(frozen=True)
-class Stage:
-    name: str
-    manifest: str
-    format_version: int
-    checksums: Callable[[Manifest], dict[str, str]]  # the files that a manifest lists, by relative path
+class Destination:
+    """Where a stage's output goes, and what it may do there."""
 
-    def files_of(self, manifest: Manifest | None, folder: Path) -> dict[str, str]:
-        """The files that a manifest of ours lists inside `folder`; none for anything else."""
-        if not manifest or "fingerprint" not in manifest:
-            return {}
-        try:
-            listed = self.checksums(manifest)
-            return {name: digest for name, digest in listed.items() if is_inside(name, folder)}
-        except (KeyError, TypeError, AttributeError):
-            return {}
+    folder: Folder
+    overwrite: bool = False
+    waits_for_lock: bool = False
 
 
-def is_inside(name: str, folder: Path) -> bool:
-    path = Path(name)
-    return not path.is_absolute() and ".." not in path.parts and (folder / path) != folder
+@dataclass(frozen=True)
+class Key:
+    """What tells a job's output from any other's."""
+
+    fingerprint: str
+    is_repeatable: bool = True  # False if some input has no fingerprint, so that nothing stored can be trusted
+    earlier: str | None = None  # the same job's fingerprint in the release that wrote format version 1
+    earlier_is_right: bool = False  # that release made the same output, so its files can stand
 
 
-class Output:
+class Output(Generic[M]):
     """Use `claim` to get one."""
 
-    def __init__(self, folder: Path, stage: Stage) -> None:
-        self.folder, self.stage = folder, stage
-        self.hidden = folder / f".tokenmill-{stage.name}"
-        self.work, self.staging, self.scratch = (self.hidden / name for name in ("work", "new", "scratch"))
-        self._plan = self.hidden / "swap.json"
+    def __init__(self, destination: Destination, kind: type[M]) -> None:
+        self.folder = destination.folder
+        self._overwrite = destination.overwrite
+        self._kind = kind
+        hidden = self.folder / f".tokenmill-{kind.stage}"
+        self._swap = Swap(self.folder, hidden, kind.file_name)
+        self.hidden = hidden.path
+        self.work = self.hidden / "work"
+        self.scratch = self.hidden / "scratch"
+        self.staging = self._swap.staged.path
 
-    def current(self, fingerprint: str, *, overwrite: bool, may_be_edited: bool) -> Manifest | None:
+    def current(self, key: Key, *, may_be_edited: bool = False) -> M | None:
         """The manifest, if this very job's output is here and whole. Refuses to go on over other output.
 
-        Files that `may_be_edited` by their owner are not rebuilt without `overwrite`.
+        Files that `may_be_edited` by their owner are not made again without leave to overwrite.
         """
-        path = self.folder / self.stage.manifest
-        if not path.exists():
+        if not key.is_repeatable:
+            self._discard_work()
+        if not self.folder.exists(self._kind.file_name):
             return None
-        manifest = read_json(path) or {}
-        if manifest.get("fingerprint") == fingerprint and (files := self.stage.files_of(manifest, self.folder)):
-            missing = [name for name in files if not (self.folder / name).is_file()]
-            changed = [name for name in files if name not in missing and sha256_of(self.folder / name) != files[name]]
-            if not missing and not changed:
-                shutil.rmtree(self.work, ignore_errors=True)
-                return manifest
-            if changed and may_be_edited and not overwrite:
-                raise TokenmillError(
-                    f"{self.folder / changed[0]} has changed since it was written. "
-                    "Pass --overwrite_output_dir to write it again, or choose another --output_dir."
-                )
-            logger.warning(
-                "%s is missing or damaged, so the output is made again.", self.folder / (missing + changed)[0]
-            )
-        elif not overwrite:
-            raise TokenmillError(
-                f"{self.folder} holds output from other inputs or arguments (see {self.stage.manifest}). "
-                "Pass --overwrite_output_dir to replace it, or choose another folder."
-            )
-        return None
+        manifest = self._kind.read(self.folder)
+        if manifest is None or not key.is_repeatable or manifest.fingerprint not in (key.fingerprint, key.earlier):
+            origin = "from other inputs or arguments" if key.is_repeatable else "that may be from other data"
+            self._require_overwrite(f"{self.folder} holds output {origin} (see {self._kind.file_name}).")
+            return None
+        if not self._is_whole(manifest, may_be_edited=may_be_edited):
+            return None
+        if manifest.fingerprint != key.fingerprint and not key.earlier_is_right:
+            logger.info("An earlier release made this output, and may have read its inputs wrongly. It is made again.")
+            return None
+        self._discard_work()
+        return manifest
 
-    def refuse_to_replace(self, names: Iterable[str], *, overwrite: bool) -> None:
-        """Stop if one of the files to write is here already, and is not from an earlier run."""
+    def _is_whole(self, manifest: M, *, may_be_edited: bool) -> bool:
+        checksums = manifest.checksums()
+        missing = [name for name in checksums if not self.folder.is_file(name)]
+        changed = [name for name in checksums if name not in missing and self.folder.sha256(name) != checksums[name]]
+        if changed and may_be_edited:
+            self._require_overwrite(f"{self.folder / changed[0]} has changed since it was written.")
+        for name in (missing + changed)[:1]:
+            logger.warning("%s is missing or damaged, so the output is made again.", self.folder / name)
+        return bool(checksums) and not missing and not changed
+
+    def require_room_for(self, names: Iterable[str]) -> None:
+        """Stop if something that no earlier run wrote stands where one of these files must go."""
         ours = self._old_files()
+        remedy = "Move it, or choose another folder."
         for name in names:
-            path = self.folder / name
-            if path.is_dir():
-                raise TokenmillError(f"{path} is a folder, where a file must go. Move it, or choose another folder.")
-            if path.exists() and name not in ours and not overwrite:
-                raise TokenmillError(
-                    f"{path} exists, and no {self.stage.manifest} says that tokenmill wrote it. "
-                    "Pass --overwrite_output_dir to replace it, or choose another folder."
+            for parent in map(str, Path(name).parents[:-1]):
+                if self.folder.exists(parent) and not self.folder.is_folder(parent):
+                    raise TokenmillError(f"{self.folder / parent} is a file, where a folder must go. {remedy}")
+            if self.folder.is_folder(name):
+                raise TokenmillError(f"{self.folder / name} is a folder, where a file must go. {remedy}")
+            if self.folder.exists(name) and name not in ours:
+                self._require_overwrite(
+                    f"{self.folder / name} exists, and no {self._kind.file_name} says that tokenmill wrote it."
                 )
 
-    def publish(self, manifest: Manifest) -> None:
-        """Swap the staged files that `manifest` lists for the old output."""
-        names = list(self.stage.checksums(manifest))
-        write_json(self.staging / self.stage.manifest, manifest)
-        for path in (*self.staging.rglob("*"), self.staging):
-            sync(path)
-        write_json(self._plan, {"remove": sorted(self._old_files().keys() - set(names)), "add": names})
-        sync(self._plan)
-        sync(self.hidden)
-        self.finish_swap()
+    def publish(self, manifest: M, *, stale: Collection[str] = ()) -> None:
+        """Swap the staged files that `manifest` lists for the old output. The `stale` files go with that."""
+        names = list(manifest.checksums())
+        self.require_room_for([*names, self._kind.file_name])
+        self._swap.staged.write_json(self._kind.file_name, manifest.to_dict())
+        self._swap.run(add=names, remove=sorted({*self._old_files(), *stale} - {*names, self._kind.file_name}))
+        self._discard_work()
+
+    def clear_staging(self) -> None:
+        shutil.rmtree(self.staging, ignore_errors=True)
+        self.staging.mkdir()
+
+    def _begin(self) -> None:
+        self._swap.finish_pending()
+        self._tidy()
+        self.staging.mkdir(exist_ok=True)
+        self.scratch.mkdir()
+
+    def _discard_work(self) -> None:
         shutil.rmtree(self.work, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            (self.staging / CHECKPOINT_FILE).unlink()
 
-    def finish_swap(self) -> None:
-        """Carry out the recorded plan, if there is one. Every step can be repeated."""
-        plan, manifest = read_json(self._plan), self.stage.manifest
-        if plan and (self.staging / manifest).exists():
-            remove, add = ([name for name in plan[key] if is_inside(name, self.folder)] for key in ("remove", "add"))
-            (self.folder / manifest).unlink(missing_ok=True)
-            sync(self.folder)
-            for name in remove:
-                (self.folder / name).unlink(missing_ok=True)
-                for parent in list(Path(name).parents)[:-1]:
-                    with contextlib.suppress(OSError):  # not empty
-                        (self.folder / parent).rmdir()
-            for name in add:
-                if (self.staging / name).exists():
-                    (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    (self.staging / name).replace(self.folder / name)
-            for parent in {(self.folder / name).parent for name in add}:
-                sync(parent)
-            (self.staging / manifest).replace(self.folder / manifest)
-            sync(self.folder)
-        self._plan.unlink(missing_ok=True)
+    def _tidy(self) -> None:
+        """Leave only what another run can resume from."""
+        if self._swap.is_pending:
+            return
+        unwanted = [self.scratch, self._swap.set_aside.path]
+        if not (self.staging / CHECKPOINT_FILE).exists():
+            unwanted.append(self.staging)
+        if not any(self.work.rglob("*.json")):
+            unwanted.append(self.work)
+        for path in unwanted:
+            shutil.rmtree(path, ignore_errors=True)
 
-    def clear_temporary_files(self) -> None:
-        if not self._plan.exists():
-            for folder in (self.staging, self.scratch):
-                shutil.rmtree(folder, ignore_errors=True)
-            if not any(self.work.glob("*/*.json")):
-                shutil.rmtree(self.work, ignore_errors=True)
+    def _old_files(self) -> set[str]:
+        manifest = self._kind.read(self.folder)
+        return {self._kind.file_name, *manifest.checksums()} if manifest else set()
 
-    def _old_files(self) -> dict[str, str]:
-        return self.stage.files_of(read_json(self.folder / self.stage.manifest), self.folder)
+    def _require_overwrite(self, problem: str) -> None:
+        if not self._overwrite:
+            raise TokenmillError(f"{problem} Pass --overwrite_output_dir to replace it, or choose another folder.")
 
 
 @contextlib.contextmanager
-def claim(folder: Path, stage: Stage) -> Iterator[Output]:
-    """Lock `folder` for one stage. After a failure, only finished work units are left behind."""
-    output = Output(folder, stage)
-    created = [path for path in (output.hidden, folder, *folder.parents) if path == output.hidden or not path.exists()]
-    lock = filelock.FileLock(output.hidden / "lock", blocking=False)
-    try:
-        output.hidden.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-        if not Path(lock.lock_file).exists():  # we locked a file that a finishing run had just removed
-            lock.release()
-            raise filelock.Timeout(lock.lock_file)
-    except filelock.Timeout:
-        raise TokenmillError(f"Another run is writing to {folder}. Wait for it, or choose another folder.") from None
-    except OSError as error:
-        raise TokenmillError(f"Cannot write to {folder} ({error.strerror}). Choose a writable folder.") from None
-    try:
-        output.finish_swap()
-        output.clear_temporary_files()
-        output.staging.mkdir()
-        output.scratch.mkdir()
-        yield output
-    except OSError as error:
-        raise TokenmillError(
-            f"{error.filename or folder}: {error.strerror or error}. Earlier output is untouched. "
-            "Free some space or mend the cause, then run the same command to resume."
-        ) from error
-    finally:
-        output.clear_temporary_files()
-        with contextlib.suppress(OSError):
-            Path(lock.lock_file).unlink()
-        lock.release()
-        with contextlib.suppress(OSError):
-            for path in created:
-                path.rmdir()  # only while empty
+def claim(destination: Destination, kind: type[M]) -> Iterator[Output[M]]:
+    """Lock a folder for the stage that writes this kind of manifest."""
+    output = Output(destination, kind)
+    with locked(output.hidden, wait=destination.waits_for_lock):
+        try:
+            output._begin()
+            yield output
+        except OSError as error:
+            raise TokenmillError(
+                f"{error.filename or output.folder}: {error.strerror or error}. Earlier output is untouched. "
+                "Free some space or mend the cause, then run the same command to resume."
+            ) from error
+        finally:
+            output._tidy()

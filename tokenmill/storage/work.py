@@ -1,92 +1,106 @@
-"""The results of finished work units, kept on disk so that a stopped run can resume."""
+"""The results of finished work units, kept on disk so that a stopped run can resume.
 
-import contextlib
+Nothing is synced: a file that a crash left in part fails its digest.
+"""
+
+import hashlib
 import logging
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypeVar
 
-import numpy as np
+import msgspec
 import xxhash
 
-from .files import fingerprint, quick_digest_of, read_json, write_json
+from .folder import Folder
+from .spec import fingerprint
 
 logger = logging.getLogger(__name__)
-WORK_VERSION = 1  # raise it when the layout or the meaning of a work file changes
+Figures = TypeVar("Figures")
+WORK_VERSION = 2  # raise it when the layout or the meaning of a work file changes
 
 
-class UnitFiles:
-    def __init__(self, files: dict[str, IO[bytes]]) -> None:
-        self._files = files
-        self.digests = {kind: xxhash.xxh3_128() for kind in files}
-        self.figures: dict[str, Any] = {}
+def write_sealed(path: Path, figures: object, about: object) -> None:
+    """Store figures as JSON, with a seal that covers both them and what they are `about`."""
+    Folder(path.parent).write_json(path.name, {"figures": msgspec.to_builtins(figures), "seal": _seal(figures, about)})
 
-    def append(self, kind: str, array: np.ndarray) -> None:
-        data = array.view(np.uint8).data
-        self._files[kind].write(data)
-        self.digests[kind].update(data)
+
+def read_sealed(path: Path, kind: type[Figures], about: object) -> Figures | None:
+    """None unless the file is whole, and about the same thing."""
+    stored = Folder(path.parent).read_json(path.name) or {}
+    if stored.get("seal") != _seal(stored.get("figures"), about):
+        return None
+    return msgspec.convert(stored["figures"], kind)
+
+
+def _seal(figures: object, about: object) -> str:
+    return fingerprint([WORK_VERSION, figures, about])
 
 
 @dataclass(frozen=True)
-class WorkFolder:
-    """Unit 7 writes files such as `7.ids`, then `7.json`, which holds their digests and the unit's figures.
+class WorkFile:
+    """One unit's result: `7.data`, and then `7.json`, which holds the unit's figures and vouches for the data."""
 
-    Nothing is synced: a file that a crash left in part fails its digest. The folder is named for
-    everything that affects those files, so work for anything else is never found.
-    """
+    folder: Path  # named for everything that affects the result, so work for anything else is never found
+    number: int
 
-    folder: Path
+    @property
+    def path(self) -> Path:
+        return self.folder / f"{self.number}.data"
 
-    def path(self, unit: int, kind: str) -> Path:
-        return self.folder / f"{unit}.{kind}"
-
-    @contextlib.contextmanager
-    def writing(self, unit: int, kinds: Sequence[str]) -> Iterator[UnitFiles]:
-        """The unit counts as done once the block ends without an error."""
-        self.path(unit, "json").unlink(missing_ok=True)
-        # Under names of its own, since a worker that was given up for lost may still be writing this unit.
-        partial = {kind: self.path(unit, f"{kind}.{secrets.token_hex(4)}") for kind in kinds}
+    def store(self, write: Callable[[IO[bytes]], Figures]) -> Figures:
+        """`write` fills the file, and returns the figures."""
+        # Under a name of its own, since a worker that was given up for lost may still be writing this unit.
+        partial = self.path.with_suffix(f".{secrets.token_hex(4)}.partial")
         try:
-            with contextlib.ExitStack() as stack:
-                files = UnitFiles({kind: stack.enter_context(path.open("wb")) for kind, path in partial.items()})
-                yield files
-            for kind, path in partial.items():
-                path.replace(self.path(unit, kind))
+            with partial.open("wb") as file:
+                figures = write(file)
+            about = self._about(partial)
+            self._marker.unlink(missing_ok=True)
+            partial.replace(self.path)
         finally:
-            for path in partial.values():
-                path.unlink(missing_ok=True)
-        record = {"digests": {kind: files.digests[kind].hexdigest() for kind in kinds}, "figures": files.figures}
-        write_json(self.path(unit, "json"), record | {"seal": fingerprint([self.folder.name, unit, record])})
+            partial.unlink(missing_ok=True)
+        write_sealed(self._marker, figures, about)
+        return figures
 
-    def figures(self, unit: int, kinds: Sequence[str]) -> dict[str, Any] | None:
-        """The unit's figures, if it is done and its files are whole."""
-        marker = self.path(unit, "json")
-        if not marker.exists():
+    def load(self, kind: type[Figures]) -> Figures | None:
+        """The unit's figures, if it is done and its file is whole."""
+        if not self._marker.exists():
             return None
-        record = read_json(marker) or {}
-        if record.pop("seal", None) == fingerprint([self.folder.name, unit, record]) and all(
-            (path := self.path(unit, kind)).is_file() and quick_digest_of(path) == record["digests"][kind]
-            for kind in kinds
-        ):
-            return dict(record["figures"])
-        logger.warning("Work unit %d is damaged, so it is done again.", unit)
-        return None
+        figures = read_sealed(self._marker, kind, self._about(self.path)) if self.path.is_file() else None
+        if figures is None:
+            logger.warning("Work unit %d is damaged, so it is done again.", self.number)
+        return figures
+
+    @property
+    def _marker(self) -> Path:
+        return self.path.with_suffix(".json")
+
+    def _about(self, data: Path) -> list[object]:
+        with data.open("rb") as file:
+            return [self.folder.name, self.number, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()]
 
 
-def open_work(parent: Path, jobs: Sequence[object]) -> list[WorkFolder]:
-    """A folder for each job, with whatever an earlier run finished of it. Work for any other job is removed."""
-    folders = [parent / fingerprint([WORK_VERSION, job])[:24] for job in jobs]
+def open_work(parent: Path, keys: Sequence[object]) -> list[Path]:
+    """A folder for each key, with whatever an earlier run finished there. Work under any other key is removed."""
+    folders = [parent / fingerprint([WORK_VERSION, key])[:24] for key in keys]
     parent.mkdir(parents=True, exist_ok=True)
-    for stale in set(parent.iterdir()) - set(folders):
+    stale = set(parent.iterdir()) - set(folders)
+    if stale:
         logger.info("Discarding unfinished work from other inputs or arguments.")
-        shutil.rmtree(stale)
+    for folder in stale:
+        shutil.rmtree(folder)
     for folder in folders:
         folder.mkdir(exist_ok=True)
-        for partial in list(folder.glob("*.*.*")):
+        for partial in list(folder.glob("*.partial")):
             partial.unlink()
-    if finished := sum(1 for folder in folders for _ in folder.glob("*.json")):
+    if finished := count_finished(parent):
         logger.info("Resuming: %s work unit(s) are already done.", f"{finished:,}")
-    return list(map(WorkFolder, folders))
+    return folders
+
+
+def count_finished(parent: Path) -> int:
+    return sum(1 for _ in parent.glob("*/*.json"))

@@ -9,7 +9,7 @@ from tokenizers import ByteLevelBPETokenizer, Regex, models, pre_tokenizers
 from tokenizers.implementations.base_tokenizer import BaseTokenizer
 
 from ..errors import TokenmillError
-from ..storage.files import write_json
+from ..storage.folder import Folder
 from .alphabet import BYTE_OF
 from .files import Json
 from .names import CONFIG_FILE, TOKENIZER_FILE
@@ -99,4 +99,4 @@ def save_tokenizer(tokenizer: BaseTokenizer, settings: Json, folder: Path) -> No
         tokenizer.save(str(folder / TOKENIZER_FILE))
     except Exception as error:  # the library raises a bare Exception for a failed write
         raise OSError(None, str(error), str(folder)) from None
-    write_json(folder / CONFIG_FILE, settings)
+    Folder(folder).write_json(CONFIG_FILE, settings)

@@ -7,94 +7,95 @@ all that affects the counts, and PLACE all but the inputs' contents, so newer co
 import json
 import logging
 import secrets
-from dataclasses import asdict
-from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import xxhash
 
 from ..kernels.count import WordCounts
 from ..kernels.ragged import Ragged
-from .documents import Intake, TrainingTally
+from ..storage.folder import Folder
+from ..storage.spec import fingerprint
+from .documents import SourceFigures
 
 logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
-_ABOUT = b"tokenmill"
+_ABOUT = b"tokenmill"  # the key of our metadata
 
 
 class CountsKey(NamedTuple):
     place: str
     key: str
 
+    @classmethod
+    def of(cls, place: object, contents: object) -> "CountsKey":
+        return cls(fingerprint(place), fingerprint([place, contents]))
+
+    @property
+    def prefix(self) -> str:
+        return f"counts-{self.place[:12]}-"
+
     @property
     def name(self) -> str:
-        return f"counts-{self.place[:12]}-{self.key[:20]}.parquet"
+        return f"{self.prefix}{self.key[:20]}.parquet"
 
 
-def _digest(counted: WordCounts, intake: Any, key: CountsKey) -> str:
-    digest = xxhash.xxh3_128(json.dumps([key.key, intake]).encode())
+def _digest(counted: WordCounts, figures: Any, key: CountsKey) -> str:
+    digest = xxhash.xxh3_128(json.dumps([key.key, figures]).encode())
     for array in (counted.words.values, counted.words.offsets, counted.counts):
         digest.update(array.data)
     return digest.hexdigest()
 
 
-def save_counts(folder: Path, key: CountsKey, counted: WordCounts, intake: Intake) -> None:
+def save_counts(folder: Folder, key: CountsKey, counted: WordCounts, figures: SourceFigures) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     def column(kind: Any, *arrays: np.ndarray) -> Any:
         return pa.Array.from_buffers(kind, len(counted.counts), [None, *map(pa.py_buffer, arrays)])
 
-    about = {
-        "format_version": FORMAT_VERSION,
-        "intake": asdict(intake),
-        "digest": _digest(counted, asdict(intake), key),
-    }
-    columns = [
-        column(pa.large_binary(), counted.words.offsets, counted.words.values),
-        column(pa.int64(), counted.counts),
-    ]
-    table = pa.Table.from_arrays(columns, ["word", "count"], metadata={_ABOUT: json.dumps(about)})
-    folder.mkdir(parents=True, exist_ok=True)
-    stale = [path for pattern in ("", ".") for path in folder.glob(f"{pattern}counts-{key.place[:12]}-*")]
-    partial = folder / f".{key.name}.{secrets.token_hex(4)}"  # other runs may share the folder
+    plain = msgspec.to_builtins(figures)
+    about = {"format_version": FORMAT_VERSION, "intake": plain, "digest": _digest(counted, plain, key)}
+    words = column(pa.large_binary(), counted.words.offsets, counted.words.values)
+    counts = column(pa.int64(), counted.counts)
+    table = pa.Table.from_arrays([words, counts], ["word", "count"], metadata={_ABOUT: json.dumps(about)})
+    stale = [name for name in folder.names() if name.lstrip(".").startswith(key.prefix) and name != key.name]
     try:
-        with partial.open("wb") as file:
+        with folder.writing(key.name, partial_suffix=secrets.token_hex(4)) as file:  # other runs may share the folder
             pq.write_table(table, file, compression="lz4", use_dictionary=False, write_statistics=False)
-        partial.replace(folder / key.name)
     except FileNotFoundError:  # one of those has just stored these counts, and cleared up
         return
-    finally:
-        partial.unlink(missing_ok=True)
-    for path in stale:
-        if path.name != key.name:
-            path.unlink(missing_ok=True)
+    for name in stale:
+        folder.remove(name)
 
 
-def load_counts(folder: Path, key: CountsKey) -> tuple[WordCounts, Intake] | None:
-    path = folder / key.name
-    if not path.is_file():
+def load_counts(folder: Folder, key: CountsKey) -> tuple[WordCounts, SourceFigures] | None:
+    if not folder.is_file(key.name):
         return None
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        with path.open("rb") as file:
+        with folder.open(key.name) as file:
             table = pq.ParquetFile(file).read(use_threads=False).combine_chunks()
         about = json.loads(table.schema.metadata[_ABOUT])
-        offsets, text, counts = np.zeros(1, np.int64), np.empty(0, np.uint8), np.empty(0, np.int64)
-        if len(table):
-            _, offsets_buffer, text_buffer = table["word"].chunk(0).buffers()
-            offsets = np.frombuffer(offsets_buffer, np.int64, len(table) + 1).copy()
-            text = np.frombuffer(text_buffer, np.uint8, offsets[-1]).copy()
-            counts = np.frombuffer(table["count"].chunk(0).buffers()[1], np.int64, len(table)).copy()
-        counted, intake = WordCounts(Ragged(text, offsets), counts), about["intake"]
+        counted = _copy_out(table)
         del table
         pa.default_memory_pool().release_unused()
-        if about["digest"] == _digest(counted, intake, key):
-            return counted, Intake(**intake | {"tally": TrainingTally(**intake["tally"])})
+        if about["digest"] == _digest(counted, about["intake"], key):
+            return counted, msgspec.convert(about["intake"], SourceFigures)
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError):
         pass
-    logger.warning("%s is damaged, so its words are counted again.", path)
+    logger.warning("%s is damaged, so its words are counted again.", folder / key.name)
     return None
+
+
+def _copy_out(table: Any) -> WordCounts:
+    if not len(table):
+        return WordCounts(Ragged.from_bytes([]), np.empty(0, np.int64))
+    _, offsets_buffer, text_buffer = table["word"].chunk(0).buffers()
+    offsets = np.frombuffer(offsets_buffer, np.int64, len(table) + 1).copy()
+    text = np.frombuffer(text_buffer, np.uint8, offsets[-1]).copy()
+    counts = np.frombuffer(table["count"].chunk(0).buffers()[1], np.int64, len(table)).copy()
+    return WordCounts(Ragged(text, offsets), counts)

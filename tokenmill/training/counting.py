@@ -4,136 +4,141 @@ A word's group follows from its hash, so groups add up side by side, and their s
 """
 
 import contextlib
+import functools
 import os
 import tempfile
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 
-from ..corpus.units import Unit
-from ..executors.base import Advance, Executor, Task
+from ..corpus.batch import Tally
+from ..executors.base import Advance, Executor
 from ..kernels.count import WordCounter, WordCounts
 from ..kernels.ragged import Array, Ragged, offsets_of
-from ..progress import Progress
-from ..storage.work import WorkFolder
+from ..storage.work import WorkFile
 from ..tokenizer.steps import PreTokenizer
-from .documents import Feed, Selection, TrainingTally
+from .documents import Sample, SourceFigures, TrainingUnit, read_training_text, text_bytes
 from .memory import require_memory
 
-TEXT_BYTES_PER_GROUP, MAX_GROUPS = 1 << 26, 256
+TEXT_BYTES_PER_GROUP = 1 << 26
+MAX_GROUPS = 256
 CHECK_MEMORY_EVERY = 1 << 26  # bytes of one unit, which only an archive has so many of
 
 
-class Shelf(NamedTuple):
-    """Where one source's unit counts go."""
+class CountFiles(NamedTuple):
+    """Where one source's units keep their counts."""
 
-    selection: Selection
-    work: WorkFolder
+    folder: Path
+    units: int
     groups: int
 
 
-def _file_parts(counted: WordCounts, firsts: Array) -> tuple[Array, ...]:
-    """A file of counts: where each group starts, in words and in bytes; then counts, lengths and bytes."""
-    words = counted.words
-    return firsts, words.offsets[firsts], counted.counts, words.lengths.astype(np.uint32), words.values
-
-
-def _read_group(file: IO[bytes], group: int, groups: int) -> WordCounts:
-    def read(dtype: type, count: int, skipped_bytes: int) -> Array:
-        file.seek(skipped_bytes, os.SEEK_CUR)
-        return np.frombuffer(file.read(count * np.dtype(dtype).itemsize), dtype)
-
-    firsts, places = read(np.int64, 2 * (groups + 1), 0).reshape(2, -1).tolist()
-    start, stop, total = firsts[group], firsts[group + 1], firsts[-1]
-    counts = read(np.int64, stop - start, 8 * start)
-    lengths = read(np.uint32, stop - start, 8 * (total - stop) + 4 * start)
-    text = read(np.uint8, places[group + 1] - places[group], 4 * (total - stop) + places[group])
-    return WordCounts(Ragged(text, offsets_of(lengths)), counts)
-
-
-@dataclass(frozen=True)
-class CountUnit(Task):
-    pre_tokenizer: PreTokenizer
-    shelves: dict[str, Shelf]
-
-    def __call__(self, unit: Unit, advance: Advance) -> TrainingTally:
-        selection, work, groups = self.shelves[unit.source.name]
-        number = unit.number - selection.first_unit
-        if figures := work.figures(number, ["words"]):
-            return TrainingTally(**figures)
-        counter, tally = WordCounter(min(max(unit.size // 32, 1).bit_length(), 19)), TrainingTally()
-        next_check = CHECK_MEMORY_EVERY
-        for documents in selection.read(unit, tally, advance):
-            counter.add(self.pre_tokenizer.words(documents))
-            if tally.trained_bytes > next_check:
-                require_memory(len(counter), counter.long_word_bytes)
-                next_check += CHECK_MEMORY_EVERY
-        with work.writing(number, ["words"]) as files:
-            for array in _file_parts(*counter.export_groups(groups)):
-                files.append("words", array)
-            files.figures = asdict(tally)
-        return tally
-
-
-class Sum(NamedTuple):
+class GroupTotal(NamedTuple):
     path: Path
     words: int
     word_bytes: int
 
 
-@dataclass(frozen=True)
-class AddUpGroup(Task):
-    shelves: dict[str, Shelf]
-    units: dict[str, list[int]]
-    scratch: Path
-
-    def __call__(self, source_and_group: tuple[str, int], advance: Advance) -> Sum:
-        (name, group), counter = source_and_group, WordCounter()
-        for number in self.units[name]:
-            with self.shelves[name].work.path(number, "words").open("rb") as file:
-                counter.update(_read_group(file, group, self.shelves[name].groups))
-            advance(0)
-        counted, firsts = counter.export_groups(1)
-        with tempfile.NamedTemporaryFile(dir=self.scratch, delete=False) as total:
-            for array in _file_parts(counted, firsts):
-                total.write(array.data)
-        return Sum(Path(total.name), len(counted.words), len(counted.words.values))
-
-
 def count_words(
-    feeds: list[tuple[Feed, WorkFolder]],
-    pre_tokenizer: PreTokenizer,
-    executor: Executor,
-    scratch: Path,
-    *,
-    show_progress: bool,
-) -> list[tuple[WordCounts, TrainingTally]]:
-    shelves, numbers = {}, {}
-    for feed, work in feeds:
-        groups = 1 << (sum(unit.size for unit in feed.units) // TEXT_BYTES_PER_GROUP).bit_length()
-        shelves[feed.plan.source.name] = Shelf(feed.selection, work, min(groups, MAX_GROUPS))
-        numbers[feed.plan.source.name] = [unit.number - feed.selection.first_unit for unit in feed.units]
-    units = [unit for feed, _ in feeds for unit in feed.units]
-    tallies: dict[str, list[TrainingTally]] = {name: [] for name in shelves}
-    sums: dict[str, list[Sum]] = {name: [] for name in shelves}
-    with Progress("Counting words", units, shown=show_progress) as progress:
-        for unit, tally in executor.map(CountUnit(pre_tokenizer, shelves), units, progress):
-            tallies[unit.source.name].append(tally)
-    groups_to_add = [(name, group) for name, shelf in shelves.items() for group in range(shelf.groups)]
-    results = executor.map(AddUpGroup(shelves, numbers, scratch), groups_to_add, Progress("", shown=False))
-    with contextlib.closing(results):
-        for (name, _), total in results:
-            sums[name].append(total)
-            require_memory(sum(each.words for each in sums[name]), sum(each.word_bytes for each in sums[name]))
-    return [(_join(sums[name]), TrainingTally.total(tallies[name])) for name in shelves]
+    samples: list[Sample], folders: list[Path], pre_tokenizer: PreTokenizer, scratch: Path, executor: Executor
+) -> list[tuple[WordCounts, SourceFigures]]:
+    """Each sample's words. `folders` has a work folder for each."""
+    files = [
+        CountFiles(folder, len(each.units), _groups_for(each)) for each, folder in zip(samples, folders, strict=True)
+    ]
+    items = [
+        (unit, WorkFile(own.folder, number), own.groups)
+        for each, own in zip(samples, files, strict=True)
+        for number, unit in enumerate(each.units)
+    ]
+    tallies: dict[Path, list[Tally]] = {folder: [] for folder in folders}
+    with executor.progress("Counting words", text_bytes(samples)) as progress:
+        for (item, file, _), tally in executor.map(functools.partial(_count_unit, pre_tokenizer), items, progress):
+            progress.correct(expected=item.unit.size, found=tally.bytes)
+            tallies[file.folder].append(tally)
+    figures = [each.figures(tallies[folder]) for each, folder in zip(samples, folders, strict=True)]
+    return list(zip(_add_up(files, scratch, executor), figures, strict=True))
 
 
-def _join(sums: list[Sum]) -> WordCounts:
+def _groups_for(sample: Sample) -> int:
+    size = sum(each.unit.size for each in sample.units)
+    return min(1 << (min(size, sample.budget or size) // TEXT_BYTES_PER_GROUP).bit_length(), MAX_GROUPS)
+
+
+def _count_unit(pre_tokenizer: PreTokenizer, item: tuple[TrainingUnit, WorkFile, int], advance: Advance) -> Tally:
+    training_unit, file, groups = item
+    if stored := file.load(Tally):
+        advance(stored.bytes)
+        return stored
+    expected_words = training_unit.unit.size // 32 if training_unit.chosen is None else 1 << 12
+    counter = WordCounter(slot_bits=min(max(expected_words, 1).bit_length(), 19))
+    tally = Tally()
+    next_check = CHECK_MEMORY_EVERY
+    for batch in read_training_text(training_unit, advance):
+        counter.add(pre_tokenizer.words(batch["text"]))
+        tally += batch.tally
+        if tally.trained_bytes > next_check:
+            require_memory(len(counter), counter.long_word_bytes)
+            next_check += CHECK_MEMORY_EVERY
+
+    def write(data: IO[bytes]) -> Tally:
+        _write_groups(data, *counter.export_groups(groups))
+        return tally
+
+    return file.store(write)
+
+
+def _add_up(files: list[CountFiles], scratch: Path, executor: Executor) -> list[WordCounts]:
+    totals: dict[CountFiles, list[GroupTotal]] = {own: [] for own in files}
+    groups = [(own, group) for own in files for group in range(own.groups)]
+    with contextlib.closing(executor.map(functools.partial(_add_up_group, scratch), groups)) as results:
+        for (own, _), total in results:
+            totals[own].append(total)
+            words = sum(each.words for each in totals[own])
+            require_memory(words, sum(each.word_bytes for each in totals[own]))
+    return [_join(totals[own]) for own in files]
+
+
+def _add_up_group(scratch: Path, item: tuple[CountFiles, int], advance: Advance) -> GroupTotal:
+    files, group = item
+    counter = WordCounter()
+    for number in range(files.units):
+        with WorkFile(files.folder, number).path.open("rb") as file:
+            counter.update(_read_group(file, group, files.groups))
+        advance(0)  # a chance to be stopped
+    counted, firsts = counter.export_groups(1)
+    with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as total:
+        _write_groups(total, counted, firsts)
+    return GroupTotal(Path(total.name), len(counted.words), len(counted.words.values))
+
+
+def _join(totals: list[GroupTotal]) -> WordCounts:
     groups = []
-    for total in sums:
+    for total in totals:
         with total.path.open("rb") as file:
             groups.append(_read_group(file, 0, 1))
         total.path.unlink()
     return WordCounts(Ragged.join([words for words, _ in groups]), np.concatenate([counts for _, counts in groups]))
+
+
+def _write_groups(file: IO[bytes], counted: WordCounts, firsts: Array) -> None:
+    """A file of counts has where each group starts, in words and in bytes; then all counts, lengths and bytes."""
+    words = counted.words
+    for array in (firsts, words.offsets[firsts], counted.counts, words.lengths.astype(np.uint32), words.values):
+        file.write(array.data)
+
+
+def _read_group(file: IO[bytes], group: int, groups: int) -> WordCounts:
+    def read(dtype: type, count: int, *, skipped_bytes: int) -> Array:
+        file.seek(skipped_bytes, os.SEEK_CUR)
+        return np.frombuffer(file.read(count * np.dtype(dtype).itemsize), dtype)
+
+    firsts, places = read(np.int64, 2 * (groups + 1), skipped_bytes=0).reshape(2, -1).tolist()
+    before = firsts[group]
+    count = firsts[group + 1] - before
+    after = firsts[-1] - before - count
+    counts = read(np.int64, count, skipped_bytes=8 * before)
+    lengths = read(np.uint32, count, skipped_bytes=8 * after + 4 * before)
+    text = read(np.uint8, places[group + 1] - places[group], skipped_bytes=4 * after + places[group])
+    return WordCounts(Ragged(text, offsets_of(lengths)), counts)

@@ -1,115 +1,106 @@
 """The documents that training sees: not held out, capped in length, and in the sample if there is one."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
-from ..arguments.data import names_held_out
-from ..arguments.scripts import TrainArguments
+from ..corpus.batch import Batch, Tally
 from ..corpus.plan import SourcePlan
-from ..corpus.records import Tally
-from ..corpus.split import hash_documents, held_out, random_keys
+from ..corpus.split import hash_documents, held_out
 from ..corpus.units import Unit, read_unit
 from ..executors.base import Advance
 from ..kernels.ragged import Array, Ragged
-
-# A document draws a lot from its place in the corpus. Lots are spaced as floats are, so that a sample of
-# any size, however small a part of the source, is cut to within about 0.1%.
-LOTS = 65 << 10
-_EXPONENT_OF_ONE = 1023 << 10
+from .spec import TrainingText
 
 
-@dataclass
-class TrainingTally(Tally):
-    held_out: int = 0
-    trained_documents: int = 0
-    trained_bytes: int = 0
-    shortened: int = 0  # trained documents that max_document_chars cut
-    batches_with_newline: int = 0
+class TrainingUnit(NamedTuple):
+    unit: Unit
+    text: TrainingText
+    chosen: Array | None = None  # the numbers of the sampled documents among the unit's candidates; None for all
 
 
-@dataclass(frozen=True)
-class Selection:
-    """Which of one source's documents are trained on."""
+class SourceFigures(msgspec.Struct):
+    """What a source turned out to give. Stored word counts hold these names."""
 
-    val_fraction: float
-    split_seed: int
-    seed: int
-    first_unit: int
-    lots: bytes | None = None  # a bit for each lot that is in the sample; None for all
-
-    def candidates(self, unit: Unit, tally: TrainingTally, advance: Advance) -> Iterator[tuple[Ragged, Array]]:
-        """Batches of documents that are not held out, with each one's length under max_document_chars."""
-        for documents in read_unit(unit, tally):
-            advance(len(documents.values))
-            if self.val_fraction:
-                is_held_out = held_out(hash_documents(documents, self.split_seed), self.val_fraction)
-                tally.held_out += int(is_held_out.sum())
-                documents = documents.take(~is_held_out)
-            yield documents, _capped_lengths(documents, unit.source.max_document_chars)
-
-    def draw_lots(self, unit: Unit, start: int, count: int) -> Array:
-        stream = f"{unit.source.name} {unit.number - self.first_unit}"
-        keys = random_keys(self.seed, stream, start, count) | np.uint64(1)
-        return (keys.astype(np.float64).view(np.int64) >> 42) - _EXPONENT_OF_ONE
-
-    def read(self, unit: Unit, tally: TrainingTally, advance: Advance) -> Iterator[Ragged]:
-        seen, lots = 0, np.unpackbits(np.frombuffer(self.lots or b"", np.uint8)).view(np.bool_)
-        for documents, lengths in self.candidates(unit, tally, advance):
-            starts, is_cut = documents.offsets[:-1], lengths < documents.lengths
-            if self.lots is not None:
-                chosen = lots[self.draw_lots(unit, seen, len(documents))]
-                starts, lengths, is_cut = starts[chosen], lengths[chosen], is_cut[chosen]
-            seen += len(documents)
-            if lengths.sum() < len(documents.values):
-                documents = Ragged.from_ranges(documents.values, starts, lengths)
-            tally.trained_documents += len(documents)
-            tally.trained_bytes += len(documents.values)
-            tally.shortened += int(is_cut.sum())
-            tally.batches_with_newline += bool(tally.batches_with_newline or (documents.values == ord("\n")).any())
-            yield documents
+    tally: Tally
+    budget: int | None = None  # its share of max_train_bytes
+    is_short: bool = False  # it has less text than that
 
 
 @dataclass(frozen=True)
-class Feed:
-    """One source's share of training."""
+class Sample:
+    """The part of a source that is trained on, which may be all of it."""
 
     plan: SourcePlan
-    selection: Selection
-    units: list[Unit]
+    units: list[TrainingUnit]
     budget: int | None = None
     is_short: bool = False
+    left_out: Tally = field(default_factory=Tally)  # of the units that were measured, and have no sampled document
 
-    def summarize(self, tally: TrainingTally) -> "Intake":
+    @property
+    def name(self) -> str:
+        return self.plan.source.name
+
+    @classmethod
+    def whole(cls, plan: SourcePlan, text: TrainingText) -> "Sample":
+        return cls(plan, [TrainingUnit(unit, text) for unit in plan.train.units])
+
+    def figures(self, tallies: Iterable[Tally]) -> SourceFigures:
+        """`tallies` are those of the units, once they are read."""
+        tally = Tally.total(tallies) + self.left_out
         self.plan.require_documents(tally)
-        return Intake(tally, self.budget, self.is_short)
+        return SourceFigures(tally, self.budget, self.is_short)
 
 
-@dataclass(frozen=True)
-class Intake:
-    """What a source turned out to give."""
-
-    tally: TrainingTally
-    budget: int | None
-    is_short: bool
+def text_bytes(samples: Iterable[Sample]) -> int | None:
+    """About how much there is to read, where that can be told."""
+    units = [each.unit for sample in samples for each in sample.units]
+    return sum(unit.size for unit in units) if all(unit.size_is_of_text for unit in units) else None
 
 
-def val_fraction_of(plan: SourcePlan, arguments: TrainArguments) -> float:
-    return 0 if names_held_out(plan.source) else arguments.val_fraction or 0
+def read_candidates(unit: Unit, text: TrainingText, advance: Advance) -> Iterator[Batch]:
+    """The documents that are not held out. The column `bytes` has each one's length under max_document_chars."""
+    for batch in read_unit(unit):
+        advance(batch.tally.bytes)
+        if text.val_fraction:
+            is_held_out = held_out(hash_documents(batch["text"], text.split_seed), text.val_fraction)
+            batch.tally.held_out = int(is_held_out.sum())
+            batch = batch.take(~is_held_out)
+        yield batch.with_columns(bytes=_capped_lengths(batch["text"], text.max_document_chars))
 
 
-def whole_feed(plan: SourcePlan, arguments: TrainArguments) -> Feed:
-    units = plan.train.units
-    first_unit = units[0].number if units else 0
-    return Feed(
-        plan, Selection(val_fraction_of(plan, arguments), arguments.split_seed, arguments.seed, first_unit), units
-    )
+def read_training_text(item: TrainingUnit, advance: Advance) -> Iterator[Batch]:
+    """The `text` to train on. The batches' tallies count it."""
+    seen = 0
+    for batch in read_candidates(item.unit, item.text, advance):
+        if item.chosen is not None:
+            first, stop = item.chosen.searchsorted([seen, seen + len(batch)])
+            rows = item.chosen[first:stop] - seen
+            seen += len(batch)
+            batch = batch.take(rows)
+        texts = batch["text"]
+        tally = batch.tally
+        tally.shortened = int(np.count_nonzero(batch["bytes"] < texts.lengths))
+        if tally.shortened:
+            texts = Ragged.from_ranges(texts.values, texts.offsets[:-1], batch["bytes"])
+        tally.trained_documents = len(texts)
+        tally.trained_bytes = len(texts.values)
+        tally.batches_with_newline = int(_has_newline(texts.values))
+        yield Batch({"text": texts}, tally)
 
 
 def _capped_lengths(documents: Ragged, max_chars: int | None) -> Array:
     lengths = documents.lengths
     if max_chars:
         for row in np.flatnonzero(lengths > max_chars).tolist():
-            lengths[row] = len(documents[row][: 4 * max_chars].tobytes().decode(errors="ignore")[:max_chars].encode())
+            start = documents[row][: 4 * max_chars].tobytes().decode(errors="ignore")
+            lengths[row] = len(start[:max_chars].encode())
     return lengths
+
+
+def _has_newline(text: Array) -> bool:
+    """Most text has one near its start."""
+    return ord("\n") in text[:4096] or ord("\n") in text

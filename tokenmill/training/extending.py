@@ -6,9 +6,8 @@ from pathlib import Path
 import tokenizers
 from tokenizers.implementations.base_tokenizer import BaseTokenizer
 
-from ..arguments.scripts import TrainArguments, output_folder
 from ..errors import TokenmillError
-from ..storage.files import write_json
+from ..storage.folder import Folder
 from ..tokenizer.building import Merges, save_tokenizer
 from ..tokenizer.files import Json
 from ..tokenizer.names import CONFIG_FILE, TOKENIZER_FILE
@@ -23,10 +22,8 @@ NEW_TOKENS_FILE = "new_tokens.json"
 class Base:
     """Creating one checks that the tokenizer can be extended as asked."""
 
-    def __init__(self, arguments: TrainArguments, vocabularies: list[Vocabulary]) -> None:
-        name = arguments.extend_tokenizer or ""
-        folder = output_folder(arguments)
-        self._cache_dir = arguments.cache_dir
+    def __init__(self, name: str, vocabularies: list[Vocabulary], output_dir: Path, *, cache_dir: str | None) -> None:
+        self._cache_dir = cache_dir
         self.tokenizer = base = Tokenizer.from_pretrained(name, cache_dir=self._cache_dir, flag="--extend_tokenizer")
         try:
             recognise(base.config)
@@ -35,7 +32,7 @@ class Base:
                 f"--extend_tokenizer {name} cannot be extended: {reason}. "
                 "Pass a byte-level BPE tokenizer with the gpt2, cl100k or o200k pattern, such as GPT-2's."
             ) from None
-        if base.folder and base.folder.resolve() == folder.resolve():
+        if base.folder and base.folder.resolve() == output_dir.resolve():
             raise TokenmillError(f"--extend_tokenizer {name} would be overwritten. Choose another --output_dir.")
         if (smallest := min(vocabulary.vocab_size for vocabulary in vocabularies)) <= base.vocab_size:
             raise TokenmillError(
@@ -48,10 +45,6 @@ class Base:
         self.added_tokens = [token["content"] for token in base.config["added_tokens"]]
         # On loading, the library numbers an added token that the model lacks after the model's last id.
         self.model = base.config["model"] | {"vocab": base.vocab}
-
-    @property
-    def identity(self) -> str:
-        return self.tokenizer.files.digest
 
     def save_extended(self, merges: Merges, vocabulary: Vocabulary, folder: Path) -> None:
         base, vocab, spellings = self.tokenizer, dict(self.model["vocab"]), dict[int, list[int]]()
@@ -69,7 +62,7 @@ class Base:
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(template)
         new_tokens = {"format_version": 1, "base_vocab_size": base.vocab_size, "new_tokens": spellings}
-        write_json(folder / NEW_TOKENS_FILE, new_tokens)
+        Folder(folder).write_json(NEW_TOKENS_FILE, new_tokens)
 
     def _settings(self, vocabulary: Vocabulary) -> Json:
         base = self.tokenizer

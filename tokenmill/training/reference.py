@@ -6,32 +6,32 @@ from collections.abc import Iterator
 
 from tokenizers import pre_tokenizers, trainers
 
-from ..progress import Progress
+from ..corpus.batch import Tally
+from ..executors.base import Executor
 from ..tokenizer.building import Merges, untrained_tokenizer
 from ..tokenizer.vocabulary import Vocabulary
-from .documents import Feed, TrainingTally
+from .documents import Sample, SourceFigures, read_training_text, text_bytes
 
 logger = logging.getLogger(__name__)
 MAX_SAFE_BYTES = 2**31 - 1  # the library counts pairs in 32 bits, and each byte starts at most one pair
 
 
 def train_by_reference(
-    feeds: list[Feed], vocabulary: Vocabulary, *, show_progress: bool
-) -> tuple[Merges, list[TrainingTally]]:
-    tallies = [TrainingTally() for _ in feeds]
+    samples: list[Sample], vocabulary: Vocabulary, executor: Executor
+) -> tuple[Merges, list[SourceFigures]]:
+    """It reads on this thread, and the library counts on its own. The executor only shows the progress."""
+    figures = []
 
     def batches() -> Iterator[list[str]]:
-        with Progress(
-            "Counting words", [unit for feed in feeds for unit in feed.units], shown=show_progress
-        ) as progress:
-            for feed, tally in zip(feeds, tallies, strict=True):
-                for unit in feed.units:
-                    before = tally.bytes
-                    yield from (
-                        documents.to_strings() for documents in feed.selection.read(unit, tally, progress.advance)
-                    )
-                    progress.settle(unit, tally.bytes - before)
-        if sum(tally.trained_bytes for tally in tallies) > MAX_SAFE_BYTES:
+        with executor.progress("Counting words", text_bytes(samples)) as progress:
+            for sample in samples:
+                tally = Tally()
+                for item in sample.units:
+                    for batch in read_training_text(item, progress.advance):
+                        tally += batch.tally
+                        yield batch["text"].to_strings()
+                figures.append(sample.figures([tally]))
+        if sum(each.tally.trained_bytes for each in figures) > MAX_SAFE_BYTES:
             logger.warning(
                 "This is over 2 GiB of text, where the tokenizers library's 32-bit pair counts can overflow and "
                 "lose the commonest pairs. Use the native engine, or lower --max_train_bytes."
@@ -40,7 +40,7 @@ def train_by_reference(
     trainer = trainers.BpeTrainer(
         vocab_size=vocabulary.vocab_size,
         min_frequency=vocabulary.min_frequency,
-        show_progress=show_progress,
+        show_progress=executor.draws_bars,
         special_tokens=list(vocabulary.special_tokens),
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
     )
@@ -49,4 +49,4 @@ def train_by_reference(
     # The wrapper's own train_from_iterator cannot pass max_token_length on.
     tokenizer = untrained_tokenizer(vocabulary)._tokenizer
     tokenizer.train_from_iterator(batches(), trainer=trainer)
-    return [(left, right) for left, right in json.loads(tokenizer.to_str())["model"]["merges"]], tallies
+    return [(left, right) for left, right in json.loads(tokenizer.to_str())["model"]["merges"]], figures

@@ -1,42 +1,41 @@
-"""`train_tokenizer`, from the arguments to the published folder."""
+"""The training job, from the sources to the published folder."""
 
-import json
 import logging
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ..arguments.checks import as_list
-from ..arguments.data import resolve_sources
-from ..arguments.scripts import TrainArguments, output_folder
-from ..arguments.vocabulary import resolve_vocabulary
-from ..corpus.plan import MAX_UNIT_BYTES, SourcePlan, plan_corpus, require_inputs_unchanged
+from ..corpus.plan import SourcePlan, plan_corpus, require_inputs_unchanged
+from ..corpus.spec import Source
 from ..executors.base import Executor
-from ..executors.launching import run_job
-from ..publishing.hub import Destination
-from ..publishing.tiktoken import TIKTOKEN_FILES, export_tiktoken, tiktoken_pattern
-from ..storage.files import fingerprint, sha256_of, write_json
-from ..storage.output import Manifest, claim
-from ..storage.stages import SWEEP_FOLDER, TRAINING
-from ..tokenizer.building import (
-    save_tokenizer,
-    trained_tokenizer,
-    untrained_config,
-)
+from ..publishing.hub import Repository
+from ..publishing.tiktoken import TIKTOKEN_FILES, export_tiktoken
+from ..storage.folder import Folder
+from ..storage.manifests import SWEEP_FOLDER, BaseTokenizer, TrainingManifest
+from ..storage.output import Destination, Key, claim
+from ..storage.spec import fingerprint
+from ..tokenizer.alphabet import SYMBOLS
+from ..tokenizer.building import save_tokenizer, trained_tokenizer, untrained_config
 from ..tokenizer.names import TOKENIZER_FILES
 from ..tokenizer.settings import transformers_config
-from ..tokenizer.vocabulary import Vocabulary
-from .census import text_identity
+from ..tokenizer.steps import PreTokenizer
+from . import version_1
 from .extending import Base
-from .learning import Learned, Learner
-from .sampling import sample_unit_bytes
+from .learning import Learned, learn_by_reference, learn_natively
+from .spec import TrainSpec
 
 logger = logging.getLogger(__name__)
-# Left out of training.json, so that it is the same however and wherever the run was made.
-_NO_EFFECT = {
-    *("output_dir", "tokenizer_name", "tokens_dir", "overwrite_output_dir", "show_progress"),
-    *("engine", "num_workers", "executor", "ray_address", "push_to_hub", "hub_model_id", "hub_private_repo"),
-}
+
+
+@dataclass(frozen=True)
+class TrainJob:
+    sources: tuple[Source, ...]
+    spec: TrainSpec
+    pre_tokenizer: PreTokenizer | None  # None to train on the reference
+    base: Base | None
+    destination: Destination
+    repository: Repository | None
+    recorded_arguments: dict[str, Any]  # for training.json
 
 
 @dataclass(frozen=True)
@@ -50,111 +49,104 @@ class TrainResult:
     hub_url: str | None = None  # with push_to_hub
 
 
-def train_tokenizer(arguments: TrainArguments) -> TrainResult:
-    """Train a byte-level BPE tokenizer into `arguments.output_dir`. Bad input raises `TokenmillError`."""
-    return run_job(arguments, TrainResult, lambda executor: _Job(arguments).run(executor))
-
-
-class _Job:
-    """Creating one finds every fault that can be found before any text is read."""
-
-    def __init__(self, arguments: TrainArguments) -> None:
-        self.arguments, self.folder = arguments, output_folder(arguments)
-        self.vocabulary = resolve_vocabulary(arguments)
-        self.sweep = sorted(set(arguments.sweep_vocab_sizes or ()))
-        smaller = [size for size in self.sweep if size < self.vocabulary.vocab_size]
-        vocabularies = [self.vocabulary, *(resolve_vocabulary(arguments, size) for size in smaller)]
-        self.base = Base(arguments, vocabularies) if arguments.extend_tokenizer else None
-        self.learner = Learner(arguments, vocabularies, self.base)
-        if arguments.export_tiktoken:
-            tiktoken_pattern(self.base.tokenizer.config if self.base else untrained_config(self.vocabulary))
-        self.destination = Destination(arguments) if arguments.push_to_hub else None
-
-    def run(self, executor: Executor) -> TrainResult:
-        given, overwrite = self.arguments, self.arguments.overwrite_output_dir
-        with claim(self.folder, TRAINING) as output:
-            budget = given.max_train_bytes
-            unit_bytes = sample_unit_bytes(budget, len(resolve_sources(given))) if budget else MAX_UNIT_BYTES
-            plans = plan_corpus(given, with_validation=False, max_unit_bytes=unit_bytes)
-            key = self._fingerprint(plans, self.vocabulary, self.sweep)
-            manifest = earlier = output.current(key, overwrite=overwrite, may_be_edited=True)
-            if manifest is None:
-                output.refuse_to_replace(self._first_names(), overwrite=overwrite)
-                manifest = self._write_all(plans, self.learner.learn(plans, executor, output), output.staging)
-                output.refuse_to_replace(manifest["files"], overwrite=overwrite)
-                require_inputs_unchanged(plans)
-                output.publish(manifest)
-            hub_url = self.destination.upload(self.folder, manifest) if self.destination else None
-        return TrainResult(
-            output_dir=self.folder,
-            vocab_size=manifest["vocab_size"],
-            num_documents=sum(source["documents"] for source in manifest["sources"].values()),
-            num_bytes=sum(source["bytes"] for source in manifest["sources"].values()),
-            engine=manifest["engine"],
-            up_to_date=earlier is not None,
-            hub_url=hub_url,
+def train(job: TrainJob, executor: Executor) -> TrainResult:
+    with claim(job.destination, TrainingManifest) as output:
+        plans = plan_corpus(
+            job.sources,
+            output.folder.path,
+            scratch=output.scratch,
+            show_progress=executor.draws_bars,
+            with_validation=False,
         )
-
-    def _first_names(self) -> list[str]:
-        """The files that are known before the run."""
-        names = [*TOKENIZER_FILES, *(TIKTOKEN_FILES if self.arguments.export_tiktoken else ())]
-        return names + [f"{SWEEP_FOLDER}/{size}/{name}" for size in self.sweep for name in names]
-
-    def _fingerprint(self, plans: list[SourcePlan], vocabulary: Vocabulary, sweep: list[int]) -> str:
-        given = self.arguments
-        sources = [[p.source.name, p.source.weight, p.train.identity, text_identity(p, given)] for p in plans]
-        sampling = [given.max_train_bytes, given.seed] if given.max_train_bytes or given.superword_fraction else None
-        extras = [sweep, given.export_tiktoken, self.base and self.base.identity]
-        return fingerprint([TRAINING.format_version, sources, sampling, asdict(vocabulary), extras])
-
-    def _write_all(self, plans: list[SourcePlan], learned: Learned, staging: Path) -> Manifest:
-        for size in self.sweep:
-            folder = staging / SWEEP_FOLDER / str(size)
-            folder.mkdir(parents=True)
-            alone = replace(self.arguments, vocab_size=size, sweep_vocab_sizes=None)
-            write_json(folder / TRAINING.manifest, self._write(plans, alone, learned, folder))
-        manifest = self._write(plans, self.arguments, learned, staging)
-        if manifest["vocab_size"] < self.vocabulary.vocab_size:
-            logger.warning(
-                "The corpus cannot fill the vocabulary: it has %d tokens, not the %d of --vocab_size. "
-                "Add text, or lower --min_frequency.",
-                *(manifest["vocab_size"], self.vocabulary.vocab_size),
-            )
-        if any(left.startswith("#version") for left, _ in learned.merges[self.vocabulary.vocab_size]):
-            logger.warning("A merge starts with '#version', which readers of merges.txt skip. Load tokenizer.json.")
-        return manifest
-
-    def _write(self, plans: list[SourcePlan], given: TrainArguments, learned: Learned, folder: Path) -> Manifest:
-        """Write one tokenizer's files. Returns its training.json."""
-        vocabulary = resolve_vocabulary(given)
-        merges = learned.merges[vocabulary.vocab_size]
-        if self.base:
-            self.base.save_extended(merges, vocabulary, folder)
-            size = self.base.tokenizer.vocab_size + len(merges)
-        else:
-            settings = transformers_config(untrained_config(vocabulary), vocabulary.roles, vocabulary.model_max_length)
-            save_tokenizer(trained_tokenizer(vocabulary, merges), settings, folder)
-            size = len(vocabulary.special_tokens) + 256 + len(merges)
-        if given.export_tiktoken:
-            export_tiktoken(folder)
-        files = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-        base = self.base and {"vocab_size": self.base.tokenizer.vocab_size, "sha256": self.base.tokenizer.sha256}
-        return {
-            "format_version": TRAINING.format_version,
-            "fingerprint": self._fingerprint(plans, vocabulary, sorted(set(given.sweep_vocab_sizes or ()))),
-            "vocab_size": size,
-            "engine": learned.engine,
-            "base": base,
-            "sources": learned.sources,
-            "arguments": _recorded(given),
-            "vocabulary": asdict(vocabulary),
-            "files": {name: sha256_of(folder / name) for name in files},
-        }
+        manifest = output.current(_key_of(job, plans), may_be_edited=True)
+        up_to_date = manifest is not None
+        if manifest is None:
+            output.require_room_for(_first_names(job.spec))
+            if job.pre_tokenizer:
+                learned = learn_natively(plans, job.spec, job.pre_tokenizer, job.base, executor, output)
+            else:
+                learned = learn_by_reference(plans, job.spec, executor, output)
+            manifest = _stage(job, plans, learned, output.staging)
+            require_inputs_unchanged(plans)
+            output.publish(manifest)
+        hub_url = job.repository.upload(output.folder.path, manifest, job.sources) if job.repository else None
+    return TrainResult(
+        output_dir=output.folder.path,
+        vocab_size=manifest.vocab_size,
+        num_documents=sum(source.documents for source in manifest.sources.values()),
+        num_bytes=sum(source.bytes for source in manifest.sources.values()),
+        engine=manifest.engine,
+        up_to_date=up_to_date,
+        hub_url=hub_url,
+    )
 
 
-def _recorded(arguments: TrainArguments) -> dict[str, Any]:
-    """The same whether they came as flags, as JSON or from Python."""
-    values = {name: value for name, value in asdict(arguments).items() if name not in _NO_EFFECT}
-    for name in ("train_file", "validation_file", "data_files", "special_tokens"):
-        values[name] = values[name] and as_list(values[name])
-    return values | ({"sources": json.loads(arguments.sources)} if isinstance(arguments.sources, str) else {})
+def _key_of(job: TrainJob, plans: list[SourcePlan]) -> Key:
+    return Key(
+        _fingerprint(job.spec, plans),
+        is_repeatable=all(plan.train.is_repeatable for plan in plans),
+        earlier=version_1.fingerprint_of(job.spec, plans, job.base.tokenizer if job.base else None),
+        earlier_is_right=version_1.was_right(job.spec, plans),
+    )
+
+
+def _fingerprint(spec: TrainSpec, plans: list[SourcePlan]) -> str:
+    inputs = [[plan.source.name, plan.source.weight, spec.text_of(plan.source), plan.train.identity] for plan in plans]
+    return fingerprint([spec, inputs])
+
+
+def _first_names(spec: TrainSpec) -> list[str]:
+    """The files that are known before the run."""
+    names = [*TOKENIZER_FILES, *(TIKTOKEN_FILES if spec.export_tiktoken else ())]
+    return names + [f"{SWEEP_FOLDER}/{each.vocab_size}/{name}" for each in spec.sweep for name in names]
+
+
+def _stage(job: TrainJob, plans: list[SourcePlan], learned: Learned, staging: Path) -> TrainingManifest:
+    """Write each size of the sweep as a whole folder of its own, and then the tokenizer itself."""
+    for vocabulary in job.spec.sweep:
+        folder = staging / SWEEP_FOLDER / str(vocabulary.vocab_size)
+        folder.mkdir(parents=True)
+        alone = _write_tokenizer(job, job.spec.alone(vocabulary), plans, learned, folder)
+        alone.arguments = alone.arguments | {"vocab_size": vocabulary.vocab_size, "sweep_vocab_sizes": None}
+        Folder(folder).write_json(TrainingManifest.file_name, alone.to_dict())
+    manifest = _write_tokenizer(job, job.spec, plans, learned, staging)
+    asked = job.spec.vocabulary.vocab_size
+    if manifest.vocab_size < asked:
+        logger.warning(
+            "The corpus cannot fill the vocabulary: it has %d tokens, not the %d of --vocab_size. "
+            "Add text, or lower --min_frequency.",
+            manifest.vocab_size,
+            asked,
+        )
+    if any(left.startswith("#version") for left, _ in learned.merges[asked]):
+        logger.warning("A merge starts with '#version', which readers of merges.txt skip. Load tokenizer.json.")
+    return manifest
+
+
+def _write_tokenizer(
+    job: TrainJob, spec: TrainSpec, plans: list[SourcePlan], learned: Learned, folder: Path
+) -> TrainingManifest:
+    vocabulary = spec.vocabulary
+    merges = learned.merges[vocabulary.vocab_size]
+    if job.base:
+        job.base.save_extended(merges, vocabulary, folder)
+        base = BaseTokenizer(job.base.tokenizer.vocab_size, job.base.tokenizer.sha256)
+        given_ids = base.vocab_size
+    else:
+        settings = transformers_config(untrained_config(vocabulary), vocabulary.roles, vocabulary.model_max_length)
+        save_tokenizer(trained_tokenizer(vocabulary, merges), settings, folder)
+        base = None
+        given_ids = len(vocabulary.special_tokens) + len(SYMBOLS)
+    if spec.export_tiktoken:
+        export_tiktoken(folder)
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return TrainingManifest(
+        fingerprint=_fingerprint(spec, plans),
+        vocab_size=given_ids + len(merges),
+        engine=learned.engine,
+        base=base,
+        sources=learned.sources,
+        arguments=job.recorded_arguments,
+        vocabulary=asdict(vocabulary),
+        files={name: Folder(folder).sha256(name) for name in names},
+    )

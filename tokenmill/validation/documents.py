@@ -4,14 +4,14 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-from ..arguments.data import names_held_out
 from ..arguments.scripts import ValidateArguments
+from ..corpus.batch import Tally
 from ..corpus.plan import SourcePlan
-from ..corpus.records import Tally
+from ..corpus.spec import Files
 from ..corpus.split import hash_documents, held_out, seeded_order
 from ..corpus.units import Unit, read_unit
 from ..executors.base import Advance
-from ..executors.threads import map_units
+from ..executors.threads import Threads
 from ..progress import Progress
 
 MAX_EVAL_BYTES = 1 << 20  # of one document: the reference needs over a hundred bytes of memory for each
@@ -30,14 +30,14 @@ def choose_documents(
     """`training` is the tokenizer's training.json, or empty."""
     trained_sources = list(training.get("sources", {}).values())
     trained_seed = training.get("arguments", {}).get("split_seed", 0)
-    is_named = names_held_out(plan.source)
+    is_named = bool(plan.source.validation)
     data = plan.validation if is_named else plan.train
     fraction, seed = arguments.val_fraction, arguments.split_seed
     if fraction is None:  # what training held out is the best that there is
         fraction, seed = training.get("arguments", {}).get("val_fraction"), trained_seed
 
     def read(share: float | None) -> tuple[list[str], Tally]:
-        return _read(data.units, share, seed, arguments, workers, progress)
+        return _read(list(data.units), share, seed, arguments, workers, progress)
 
     share = None if is_named else fraction or None
     texts, tally = read(share)
@@ -61,7 +61,7 @@ def choose_documents(
         return EvalDocuments(texts, False, f"training read this text; {remedy}")
     if is_named:
         return EvalDocuments(
-            texts, True, f"held out by validation_{'file' if plan.source.validation_file else 'split'}"
+            texts, True, f"held out by validation_{'file' if isinstance(plan.source.validation, Files) else 'split'}"
         )
     return EvalDocuments(texts, False, "unknown: training read other files, which may hold the same text")
 
@@ -80,7 +80,9 @@ def _read(
     def read(unit: Unit, advance: Advance) -> tuple[list[str], Tally]:
         texts: list[str] = []
         tally = Tally()
-        for documents in read_unit(unit, tally):
+        for batch in read_unit(unit):
+            tally += batch.tally
+            documents = batch["text"]
             advance(len(documents.values))
             if fraction:
                 documents = documents.take(held_out(hash_documents(documents, split_seed), fraction))
@@ -93,7 +95,7 @@ def _read(
     found: list[str] = []
     tallies = []
     order = [units[i] for i in seeded_order(arguments.seed, len(units))]
-    with contextlib.closing(map_units(read, order, workers, progress, lead=1)) as results:
+    with Threads(workers) as threads, contextlib.closing(threads.map(read, order, progress, lead=1)) as results:
         for _, (texts, tally) in results:
             found += texts
             tallies.append(tally)

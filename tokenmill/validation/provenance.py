@@ -6,14 +6,14 @@ import random
 import numpy as np
 
 from ..corpus.plan import SourcePlan
-from ..corpus.records import Tally
 from ..corpus.split import hash_documents
 from ..corpus.units import Unit, read_unit
 from ..executors.base import Advance
-from ..executors.threads import map_units
-from ..formats.reading import SPLITS, TokenFolder
+from ..executors.threads import Threads
+from ..formats.reading import TokenFolder
 from ..kernels.ragged import Array, Ragged
 from ..progress import Progress
+from ..storage.manifests import SPLITS
 from ..tokenizer.recognise import flatten
 from ..tokenizer.steps import Normalize, PreTokenizer
 from ..tokenizer.tokenizer import Tokenizer
@@ -42,7 +42,8 @@ def find_in_corpus(
 
     def search(unit: Unit, advance: Advance) -> Array:
         found = [np.empty(0, np.uint64)]
-        for documents in read_unit(unit, Tally()):
+        for batch in read_unit(unit):
+            documents = batch["text"]
             advance(len(documents.values))
             if is_unicode_form:
                 documents = PreTokenizer((Normalize(forms[0]),)).words(documents)
@@ -52,7 +53,7 @@ def find_in_corpus(
         return np.concatenate(found)
 
     units = [unit for plan in plans for unit in (*plan.validation.units, *plan.train.units)]
-    with contextlib.closing(map_units(search, units, workers, progress, lead=1)) as results:
+    with Threads(workers) as threads, contextlib.closing(threads.map(search, units, progress, lead=1)) as results:
         while missing and (result := next(results, None)):
             for digest in result[1].tolist():
                 missing.pop(digest, None)
@@ -66,7 +67,7 @@ def find_in_corpus(
 
 
 def _sample(folder: TokenFolder, round_trip: RoundTrip, seed: int) -> list[bytes]:
-    delimiters = folder.meta.get("delimiters") or {}
+    delimiters = folder.manifest.to_dict()["delimiters"]
     skip_first, skip_last = (delimiters.get(side) is not None for side in ("before", "after"))
     texts = []
     for split in map(folder.split, SPLITS):

@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from ..corpus.split import count_known, hash_documents
-from ..formats.bare import Shard, chunks_of
+from ..formats.bin import Shard, chunks_of
 from ..formats.reading import TokenFolder
 from ..kernels.ragged import Array, Ragged
 from ..progress import Progress
-from ..storage.stages import ENCODING
 from ..tokenizer.tokenizer import Tokenizer
 from .report import Check, CheckFailedError, run_check, verify
 
@@ -34,7 +33,7 @@ class TokenFileChecks:
     def __init__(self, folder: TokenFolder, tokenizer: Tokenizer, checksums: dict[str, str | None]) -> None:
         """`checksums` has each listed file's SHA-256 as it is now, or None if it is missing."""
         self._folder, self._tokenizer, self._checksums = folder, tokenizer, checksums
-        self._meta = folder.meta
+        self._meta = folder.manifest.to_dict()
         delimiters = self._meta.get("delimiters") or {}
         self.before, self.after = delimiters.get("before"), delimiters.get("after")
         self.is_readable = False
@@ -56,7 +55,7 @@ class TokenFileChecks:
         ]
 
     def _same_checksums(self) -> str:
-        recorded = ENCODING.files_of(self._meta, self._folder.path)
+        recorded = self._folder.manifest.checksums()
         verify(recorded, "meta.json lists no checksums")
         for name, digest in recorded.items():
             verify(self._checksums[name], f"{name} is missing")
@@ -89,7 +88,7 @@ class TokenFileChecks:
 
     def _index(self, found: _Findings) -> str:
         verify(not found.index_fault, found.index_fault)
-        count = sum(shard.num_documents for shards in self._folder.shards.values() for shard in shards)
+        count = sum(shard.num_documents for shard in self._folder.manifest.shards)
         has_delimiters = (self.before, self.after) != (None, None)
         return f"{count:,} documents cover every token" + ", each with its delimiters" * has_delimiters
 
@@ -101,7 +100,7 @@ class TokenFileChecks:
         found = _Findings()
         for split in ("val", "train"):
             known = np.unique(np.concatenate(found.val_hashes)) if found.val_hashes else None
-            for shard in self._folder.shards[split]:
+            for shard in self._folder.shards(split):
                 for chunk in chunks_of(shard.num_tokens):
                     ids = self._read(shard, chunk.start, chunk.stop)
                     found.lowest_id = min(found.lowest_id, int(ids.min()))
@@ -114,7 +113,7 @@ class TokenFileChecks:
     def _scan_documents(self, shard: Shard, split: str, known: Array | None, found: _Findings) -> str:
         fault = ""
         for first, documents in self._documents(shard):
-            fault = fault or self._delimiter_fault(documents, shard.path, first)
+            fault = fault or self._delimiter_fault(documents, Path(shard.name), first)
             if split == "val":
                 found.val_hashes.append(hash_documents(documents, 0))
             elif known is not None:
@@ -124,8 +123,7 @@ class TokenFileChecks:
 
     def _read(self, shard: Shard, start: int, stop: int) -> Array:
         """Read, not mapped, so that memory does not grow with the file."""
-        offset = len(self._folder.kind.header(shard.dtype, 0)) + start * shard.dtype.itemsize
-        return np.fromfile(shard.path, shard.dtype, stop - start, offset=offset)
+        return self._folder.kind.read_ids(shard, start, stop)
 
     def _documents(self, shard: Shard) -> Iterator[tuple[int, Ragged]]:
         """Batches of documents by the index, each with the number of its first."""
@@ -133,14 +131,14 @@ class TokenFileChecks:
         for chunk in chunks_of(shard.num_documents):
             bounds = np.concatenate(([start], self._folder.kind.open_ends(shard)[chunk]))
             if bounds.min() < 0 or bounds.max() > shard.num_tokens or (np.diff(bounds) < 0).any():
-                raise CheckFailedError(f"the index of {shard.path.name} is out of order, or points outside the file")
+                raise CheckFailedError(f"the index of {shard.name} is out of order, or points outside the file")
             cuts = bounds.searchsorted(np.arange(start + BATCH_TOKENS, bounds[-1], BATCH_TOKENS))
             for i, j in itertools.pairwise(np.unique([0, *cuts, len(bounds) - 1])):
                 yield chunk.start + i, Ragged(self._read(shard, bounds[i], bounds[j]), bounds[i : j + 1] - bounds[i])
             start = int(bounds[-1])
         verify(
             start == shard.num_tokens,
-            f"the index of {shard.path.name} ends at {start:,} of {shard.num_tokens:,} tokens",
+            f"the index of {shard.name} ends at {start:,} of {shard.num_tokens:,} tokens",
         )
 
     def _delimiter_fault(self, documents: Ragged, path: Path, first: int) -> str:

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 
-from ..storage.stages import SWEEP_FOLDER
+from ..storage.manifests import SWEEP_FOLDER
 from ..tokenizer.alphabet import BYTE_OF, SYMBOLS
 from ..tokenizer.names import CONFIG_FILE, TOKENIZER_FILE
 from ..tokenizer.recognise import flatten, missing_bytes

@@ -1,0 +1,68 @@
+"""What the three functions share."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from ..arguments.scripts import RunArguments
+from ..arguments.sources import source_specs
+from ..corpus.spec import Source
+from ..errors import TokenmillError
+from ..executors.environment import launched_rank
+from ..executors.launching import Workers
+from ..storage.folder import Folder, local_path
+from ..storage.output import Destination
+
+logger = logging.getLogger(__name__)
+
+
+def require_arguments(arguments: object, kind: type[RunArguments], function: str) -> None:
+    if not isinstance(arguments, kind):
+        raise TokenmillError(
+            f"{function} takes {kind.__name__} first, not {type(arguments).__name__}. "
+            f"Call {function}({kind.__name__}(...)), and pass any texts that are in memory as dataset=."
+        )
+
+
+def corpus_of(arguments: RunArguments, dataset: Any) -> tuple[Source, ...]:
+    """The sources, each of which must have training data."""
+    sources = source_specs(arguments, dataset)
+    if not sources or not all(source.train for source in sources):
+        raise TokenmillError(
+            "No corpus was given. Pass --train_file or --dataset_name, or name one in each of --sources."
+        )
+    return sources
+
+
+def output_folder(arguments: RunArguments) -> Path:
+    return local_path(arguments.output_dir, "--output_dir")
+
+
+def tokens_folder(arguments: RunArguments) -> Path:
+    if arguments.tokens_dir:
+        return local_path(arguments.tokens_dir, "--tokens_dir")
+    return output_folder(arguments) / "tokens"
+
+
+def workers_of(arguments: RunArguments) -> Workers:
+    """A function cannot tell whether the other ranks of its caller's program will call it too.
+
+    So it shares the work with them only when told to, which the scripts do under a launcher.
+    """
+    name = arguments.executor
+    if name == "auto":
+        name = "ray" if arguments.ray_address else "local"
+    if _is_on_its_own(arguments):
+        logger.info(
+            "Working on this rank alone. To share the work, call this on every rank with executor='accelerate'."
+        )
+    return Workers(name, arguments.num_workers, arguments.ray_address, arguments.show_progress)
+
+
+def destination_of(arguments: RunArguments, folder: Path) -> Destination:
+    """Ranks that each run the job on their own take turns, so that the later ones find it done."""
+    return Destination(Folder(folder), arguments.overwrite_output_dir, waits_for_lock=_is_on_its_own(arguments))
+
+
+def _is_on_its_own(arguments: RunArguments) -> bool:
+    return arguments.executor == "auto" and not arguments.ray_address and launched_rank() is not None

@@ -1,0 +1,94 @@
+"""`train_tokenizer`. Every fault that can be found before any text is read is found here."""
+
+import json
+from dataclasses import asdict, replace
+from typing import Any
+
+from ..arguments.checks import as_list
+from ..arguments.scripts import TrainArguments
+from ..arguments.vocabulary import resolve_vocabulary
+from ..corpus.spec import Source
+from ..errors import TokenmillError
+from ..executors.launching import run_job
+from ..publishing.hub import Repository
+from ..publishing.tiktoken import tiktoken_pattern
+from ..tokenizer.building import untrained_config, warn_about_dialect
+from ..tokenizer.recognise import choose_engine, log_engine
+from ..tokenizer.steps import PreTokenizer
+from ..tokenizer.vocabulary import Vocabulary
+from ..training.extending import Base
+from ..training.run import TrainJob, TrainResult, train
+from ..training.spec import TrainSpec
+from .common import corpus_of, destination_of, output_folder, require_arguments, workers_of
+
+# Left out of training.json, so that it is the same however and wherever the run was made.
+_NO_EFFECT = {
+    *("output_dir", "tokenizer_name", "tokens_dir", "overwrite_output_dir", "show_progress"),
+    *("engine", "num_workers", "executor", "ray_address", "push_to_hub", "hub_model_id", "hub_private_repo"),
+}
+
+
+def train_tokenizer(arguments: TrainArguments, *, dataset: Any = None) -> TrainResult:
+    """Train a byte-level BPE tokenizer into `arguments.output_dir`. Bad input raises `TokenmillError`.
+
+    `dataset` takes the place of `train_file`: a `Dataset`, an `IterableDataset` or any iterable of str.
+    """
+    require_arguments(arguments, TrainArguments, "train_tokenizer")
+    sources = corpus_of(arguments, dataset)
+    return run_job(workers_of(arguments), lambda executor: train(_job_of(arguments, sources), executor))
+
+
+def _job_of(arguments: TrainArguments, sources: tuple[Source, ...]) -> TrainJob:
+    folder = output_folder(arguments)
+    vocabulary = resolve_vocabulary(arguments)
+    sweep = tuple(resolve_vocabulary(arguments, size) for size in sorted(set(arguments.sweep_vocab_sizes or ())))
+    base = None
+    if arguments.extend_tokenizer:
+        base = Base(arguments.extend_tokenizer, [vocabulary, *sweep], folder, cache_dir=arguments.cache_dir)
+    pre_tokenizer = _choose_engine(arguments, vocabulary, base)
+    if arguments.export_tiktoken:
+        tiktoken_pattern(base.tokenizer.config if base else untrained_config(vocabulary))
+    repository = None
+    if arguments.push_to_hub:
+        repository = Repository(arguments.hub_model_id or folder.resolve().name, private=arguments.hub_private_repo)
+    draws_sample = arguments.max_train_bytes or arguments.superword_fraction
+    spec = TrainSpec(
+        vocabulary=vocabulary,
+        sweep=sweep,
+        base_digest=base.tokenizer.files.digest if base else None,
+        val_fraction=arguments.val_fraction or 0,
+        split_seed=arguments.split_seed if arguments.val_fraction else 0,
+        max_train_bytes=arguments.max_train_bytes,
+        sample_seed=arguments.seed if draws_sample else 0,
+        export_tiktoken=arguments.export_tiktoken,
+    )
+    return TrainJob(
+        sources=sources,
+        spec=spec,
+        pre_tokenizer=pre_tokenizer,
+        base=base,
+        destination=destination_of(arguments, folder),
+        repository=repository,
+        recorded_arguments=_recorded(arguments),
+    )
+
+
+def _choose_engine(arguments: TrainArguments, vocabulary: Vocabulary, base: Base | None) -> PreTokenizer | None:
+    """The steps that cut text into words, or None to train on the reference."""
+    config = base.tokenizer.config if base else untrained_config(replace(vocabulary, superword_fraction=None))
+    pre_tokenizer = choose_engine(config, arguments.engine)
+    log_engine(config, arguments.engine)
+    warn_about_dialect(vocabulary.split_pattern or "")
+    if pre_tokenizer is None and (feature := arguments.native_only_feature()):
+        raise TokenmillError(f"--split_pattern runs on the tokenizers engine, which {feature}")
+    return pre_tokenizer
+
+
+def _recorded(arguments: TrainArguments) -> dict[str, Any]:
+    """The same whether they came as flags, as JSON or from Python."""
+    values = {name: value for name, value in asdict(arguments).items() if name not in _NO_EFFECT}
+    for name in ("train_file", "validation_file", "data_files", "special_tokens"):
+        values[name] = values[name] and as_list(values[name])
+    if isinstance(arguments.sources, str):
+        values["sources"] = json.loads(arguments.sources)
+    return values

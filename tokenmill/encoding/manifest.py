@@ -1,0 +1,93 @@
+"""meta.json for a finished run, with a warning for whatever its owner would not expect."""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+
+from ..corpus.plan import SourcePlan
+from ..errors import TokenmillError
+from ..storage.folder import Folder
+from ..storage.manifests import EncodedSource, ListedFile, ListedSplit, TokenManifest
+from ..tokenizer.surprises import Surprises
+from .select import Selected, Selection
+from .shards import Listing
+from .spec import EncodeSpec
+
+logger = logging.getLogger(__name__)
+
+
+def stage_files(files: Mapping[str, bytes], staging: Folder) -> list[ListedFile]:
+    for name, content in files.items():
+        staging.write_bytes(name, content)
+    return [ListedFile(name, hashlib.sha256(content).hexdigest()) for name, content in files.items()]
+
+
+def describe_output(
+    spec: EncodeSpec,
+    vocab_size: int,
+    *,
+    plans: list[SourcePlan],
+    selections: Mapping[str, Selection],
+    selected: Mapping[str, Selected],
+    shards: Listing,
+    tokenizer_files: list[ListedFile],
+) -> TokenManifest:
+    fractions = [each.val_fraction for each in selections.values() if each.val_fraction is not None]
+    manifest = TokenManifest(
+        format=spec.layout.format,
+        dtype=spec.encoding.dtype,
+        vocab_size=vocab_size,
+        eos_id=spec.eos_id,
+        bos_id=spec.bos_id,
+        delimiters=spec.encoding.delimiters,
+        parse_special_tokens=spec.encoding.parse_special_tokens,
+        val_fraction=fractions[0] if fractions else None,
+        split_seed=spec.split_seed,
+        shuffle_seed=spec.shuffle_seed,
+        tokenizer_sha256=spec.encoding.tokenizer_sha256,
+        tokenizer_files=tokenizer_files,
+        sources={plan.source.name: _describe_source(plan, selected[plan.source.name]) for plan in plans},
+        splits={split: ListedSplit.of(listed) for split, listed in shards.items()},
+    )
+    _check_splits(manifest, in_both_splits=sum(each.in_both_splits for each in selected.values()))
+    return manifest
+
+
+def _describe_source(plan: SourcePlan, selected: Selected) -> EncodedSource:
+    name = plan.source.name
+    tally = selected.tally
+    plan.require_documents(tally)
+    if selected.val_surplus.documents:
+        count = f"{selected.val_surplus.documents:,}"
+        logger.info("%s: %s held-out document(s) are past --val_tokens, and go to neither split.", name, count)
+    surprises = {field: getattr(tally, field) for field in Surprises.__struct_fields__}
+    Surprises(**surprises).warn(name)
+    return EncodedSource(
+        documents=selected.train.documents + selected.val.documents,
+        bytes=selected.train.bytes + selected.val.bytes,
+        tokens=selected.train.tokens + selected.val.tokens,
+        train=selected.train,
+        val=selected.val,
+        val_surplus=selected.val_surplus,
+        **plan.describe(tally),
+        **surprises,
+    )
+
+
+def _check_splits(manifest: TokenManifest, *, in_both_splits: int) -> None:
+    fraction = manifest.val_fraction
+    if not manifest.splits["train"].num_documents:
+        raise TokenmillError("The train split is empty: every document is held out. Add text, or lower --val_fraction.")
+    if not manifest.splits["val"].num_documents and fraction != 0:
+        cause = "the validation data has no documents"
+        if fraction:
+            cause = f"no document fell under --val_fraction {fraction}"
+        logger.warning(
+            "The val split is empty: %s. Raise --val_fraction, or pass a --validation_file with text.", cause
+        )
+    if in_both_splits:
+        logger.warning(
+            "%s training document(s) are also in the validation data, so validation will fail. "
+            "Remove them from one side, or use --val_fraction, which keeps duplicates together.",
+            f"{in_both_splits:,}",
+        )

@@ -1,0 +1,110 @@
+"""The whole corpus as a stream of encoded batches. This is where it is decided whether they pass through the disk."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from pathlib import Path
+
+from ..corpus.batch import Batch
+from ..corpus.plan import Input, SourcePlan
+from ..corpus.units import Unit
+from ..executors.base import Executor
+from ..storage.spec import fingerprint
+from ..storage.work import count_finished, open_work
+from .budgets import SourceShare, share_budget
+from .encode import MAX_HELD_BYTES, Encoder, encode_in_memory
+from .parts import LazyParts, Part, make_parts, request_parts
+from .select import Selection
+from .spec import Budget, EncodeSpec
+
+TYPICAL_EXPANSION = 4  # bytes of text in a compressed byte
+
+
+class EncodedCorpus:
+    def __init__(
+        self, plans: list[SourcePlan], spec: EncodeSpec, encoder: Encoder, executor: Executor, work: Path
+    ) -> None:
+        self._plans = plans
+        self._spec = spec
+        self._encoder = encoder
+        self._executor = executor
+        self._inputs = [side for plan in plans for side in (plan.train, plan.validation)]
+        keys = [[spec.encoding, _key_of(plan, split)] for plan in plans for split in ("train", "validation")]
+        self._work_folders = open_work(work, keys)
+        self._budgeted_parts: list[Part] | None = None
+        self.key = fingerprint([spec, keys])
+        looks_twice = spec.budget is not None or spec.shuffle_seed is not None
+        has_parts = count_finished(work) > 0
+        self.is_spilled = looks_twice or has_parts or not executor.shares_memory or self._has_large_archives()
+
+    def choose_documents(self) -> dict[str, Selection]:
+        """Each source's selection. Under a budget, finding it encodes all that will be written."""
+        fraction = self._spec.val_fraction or 0.0
+        whole = {plan.source.name: Selection(None if plan.source.validation else fraction) for plan in self._plans}
+        return self._share(self._spec.budget, whole) if self._spec.budget else whole
+
+    def named_val_units(self) -> Iterable[Unit]:
+        """The units of held-out data named outright that will be used."""
+        if self._budgeted_parts is None:
+            return (unit for plan in self._plans for unit in plan.validation.units)
+        return [part.request.unit for part in self._budgeted_parts if part.request.unit.is_validation]
+
+    def batches(self, *, skipped_units: int, after_unit: Callable[[], None]) -> Generator[Batch, None, None]:
+        """In the corpus's order. Where they are not spilled, `after_unit` is the moment for a checkpoint."""
+        if self.is_spilled:
+            parts = self._parts(skipped_units)
+            if self._spec.shuffle_seed is not None:
+                parts = iter(list(parts))  # so that sorting has the memory of the tokenizer's caches
+            yield from (batch for part in parts for batch in part.batches())
+            return
+        units = itertools.islice(self._units(), skipped_units, None)
+        with self._executor.progress("Encoding", self._text_bytes(skipped_units)) as progress:
+            yield from encode_in_memory(units, self._encoder, self._executor, progress, after_unit=after_unit)
+
+    def _parts(self, skipped_units: int) -> Iterator[Part]:
+        if self._budgeted_parts is None:
+            by_input = map(request_parts, (each.units for each in self._inputs), self._work_folders)
+            requests = itertools.islice(itertools.chain.from_iterable(by_input), skipped_units, None)
+            with self._executor.progress("Encoding", self._text_bytes(skipped_units)) as progress:
+                yield from make_parts(requests, self._encoder, self._executor, progress)
+        self._encoder.tokenizer.drop_caches()
+        yield from self._budgeted_parts or ()
+
+    def _share(self, budget: Budget, whole: dict[str, Selection]) -> dict[str, Selection]:
+        with self._executor.progress("Encoding") as progress:
+            lazy = [
+                LazyParts(each.units, folder, self._encoder, self._executor, progress)
+                for each, folder in zip(self._inputs, self._work_folders, strict=True)
+            ]
+            shares = [
+                SourceShare(plan, train, validation, whole[plan.source.name])
+                for plan, train, validation in zip(self._plans, lazy[::2], lazy[1::2], strict=True)
+            ]
+            share_budget(shares, budget, self._spec.val_fraction, self._executor)
+        self._budgeted_parts = [part for each in lazy for part in each.made]
+        return {share.plan.source.name: share.selection for share in shares}
+
+    def _units(self) -> Iterator[Unit]:
+        return (unit for each in self._inputs for unit in each.units)
+
+    def _text_bytes(self, skipped_units: int) -> int | None:
+        """For the progress bar, where it can be told."""
+        if not all(each.is_repeatable for each in self._inputs):
+            return None
+        units = list(self._units())[skipped_units:]
+        return sum(unit.size for unit in units) if all(unit.size_is_of_text for unit in units) else None
+
+    def _has_large_archives(self) -> bool:
+        """Several units that are too large for memory go faster with a worker each than one after another."""
+        units = (unit for each in self._inputs for unit in _known_units(each))
+        sizes = (unit.size if unit.size_is_of_text else TYPICAL_EXPANSION * unit.size for unit in units)
+        return self._executor.workers > 1 and sum(size > MAX_HELD_BYTES for size in sizes) > 1
+
+
+def _known_units(side: Input) -> Iterable[Unit]:
+    """None of an iterable, whose units come into being as they are read, and may never end."""
+    return side.units if side.is_repeatable else ()
+
+
+def _key_of(plan: SourcePlan, split: str) -> list[object]:
+    side: Input = getattr(plan, split)
+    return [plan.source.name, split, plan.source.reading, side.identity, [unit.size for unit in _known_units(side)]]

@@ -1,0 +1,119 @@
+"""`bin`: bare ids, and beside them FILE.index, each document's end in tokens as uint64.
+
+The other formats are subclasses that change what they do differently.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from ..errors import TokenmillError
+from ..storage.folder import Folder
+
+INDEX_DTYPE = np.dtype("<i8")  # the same bytes as uint64, and NumPy can subtract it
+CHUNK_ITEMS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One file of ids, as meta.json describes it."""
+
+    folder: Folder
+    name: str
+    dtype: np.dtype[Any]
+    num_tokens: int
+    num_documents: int
+
+    @property
+    def index_name(self) -> str:
+        return f"{self.name}.index"
+
+
+class Ends(Protocol):
+    """Where each document of a shard ends, in tokens."""
+
+    def __getitem__(self, documents: slice, /) -> np.ndarray: ...
+
+
+class DamagedFileError(TokenmillError):
+    def __init__(self, folder: Folder, name: str, problem: str) -> None:
+        super().__init__(f"{folder / name} {problem}. Run the encoding again.")
+
+
+def require_layout(folder: Folder, name: str, *, size: int, header: bytes = b"") -> None:
+    if not folder.is_file(name):
+        raise DamagedFileError(folder, name, "is missing")
+    if folder.size(name) != size:
+        raise DamagedFileError(folder, name, f"has {folder.size(name):,} bytes where meta.json implies {size:,}")
+    if header and folder.read_bytes(name, size=len(header)) != header:
+        raise DamagedFileError(folder, name, "does not start as meta.json implies")
+
+
+def chunks_of(count: int) -> Iterator[slice]:
+    return (slice(start, min(start + CHUNK_ITEMS, count)) for start in range(0, count, CHUNK_ITEMS))
+
+
+class BinFormat:
+    name: ClassVar = "bin"
+    extension: ClassVar = ".bin"
+    capacity: ClassVar = {"uint16": 2**16, "uint32": 2**32, "int32": 2**31}  # the most ids of each, narrowest first
+    delimiter_goes_first: ClassVar = False
+    names_tokenizer: ClassVar = False  # its files say where the tokenizer can be loaded from
+    max_shard_tokens: ClassVar[int | None] = None
+    avoids_small_last_shard: ClassVar = False
+
+    def choose_dtype(self, wanted: str, vocab_size: int) -> np.dtype[Any]:
+        wide_enough = [name for name, most in self.capacity.items() if vocab_size <= most]
+        if wanted not in ("auto", *wide_enough):
+            cause = f"does not exist in the {self.name} format"
+            if wanted in self.capacity:
+                cause = (
+                    f"is too narrow: it serves up to {self.capacity[wanted]:,} ids in the {self.name} format, "
+                    f"and the vocabulary has {vocab_size:,}"
+                )
+            raise TokenmillError(f"--dtype {wanted} {cause}. Pass --dtype {wide_enough[0]}, or auto.")
+        return np.dtype(wide_enough[0] if wanted == "auto" else wanted).newbyteorder("<")
+
+    def shard_name(self, split: str, number: int | None) -> str:
+        """`number` is None where the split is not sharded."""
+        stem = split if number is None else f"{split}_{number:05d}"
+        return stem + self.extension
+
+    def header(self, dtype: np.dtype[Any], num_tokens: int) -> bytes:
+        """Its length must not depend on `num_tokens`."""
+        return b""
+
+    def companions(self, shard: Shard) -> list[str]:
+        """The files beside a shard, its document index first."""
+        return [shard.index_name]
+
+    def write_companions(self, shard: Shard, tokenizer_name: str) -> None:
+        """The shard is staged on a local disk, with its FILE.index, which is published only if it is a companion."""
+
+    def stale_caches(self, folder: Folder, shard_name: str) -> list[str]:
+        """The files that the format's trainer has derived from a shard, which must not outlive it."""
+        return []
+
+    def check_layout(self, shard: Shard) -> None:
+        """Raise `DamagedFileError` unless sizes and headers fit. This reads only a few bytes."""
+        header = self.header(shard.dtype, shard.num_tokens)
+        size = len(header) + shard.num_tokens * shard.dtype.itemsize
+        require_layout(shard.folder, shard.name, size=size, header=header)
+        self.check_companions(shard)
+
+    def check_companions(self, shard: Shard) -> None:
+        require_layout(shard.folder, shard.index_name, size=shard.num_documents * INDEX_DTYPE.itemsize)
+
+    def open_ids(self, shard: Shard) -> np.ndarray:
+        return shard.folder.map(shard.name, shard.dtype, start=len(self.header(shard.dtype, 0)))
+
+    def open_ends(self, shard: Shard) -> Ends:
+        return shard.folder.map(shard.index_name, INDEX_DTYPE)
+
+    def read_ids(self, shard: Shard, start: int, stop: int) -> np.ndarray:
+        """Read and not mapped, so that a pass over a whole shard takes no more memory than a part of it."""
+        width = shard.dtype.itemsize
+        first_byte = len(self.header(shard.dtype, 0)) + start * width
+        return np.frombuffer(shard.folder.read_bytes(shard.name, first_byte, (stop - start) * width), shard.dtype)

@@ -1,0 +1,115 @@
+"""One split of the token files, memory-mapped."""
+
+import bisect
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..errors import TokenmillError
+from .bin import BinFormat, Ends, Shard
+
+# A mapped shard holds two file descriptors, and a process may have as few as 256.
+MAX_MAPPED_SHARDS = 16
+
+
+class TokenSplit:
+    """One split as a read-only sequence of ids, across all its shards.
+
+    `split[a:b]` gives ids, `split.document(i)` one document's with its delimiters, and `len(split)` counts tokens.
+    If the folder is encoded again meanwhile, it gives the old ids or raises `TokenmillError`.
+    """
+
+    def __init__(self, kind: BinFormat, dtype: np.dtype[Any], shards: list[Shard]) -> None:
+        self.dtype = dtype
+        self._kind = kind
+        self._shards = shards
+        self._versions = list(map(self._version_of, shards))
+        self._first_tokens = [0, *itertools.accumulate(shard.num_tokens for shard in shards)]
+        self._first_documents = [0, *itertools.accumulate(shard.num_documents for shard in shards)]
+        self._mapped: dict[int, tuple[np.ndarray, Ends]] = {}
+
+    @property
+    def num_tokens(self) -> int:
+        return self._first_tokens[-1]
+
+    @property
+    def num_documents(self) -> int:
+        return self._first_documents[-1]
+
+    def __len__(self) -> int:
+        return self.num_tokens
+
+    def __getitem__(self, where: int | slice) -> Any:
+        if not isinstance(where, slice):
+            shard, at = _locate(self._first_tokens, where, "token")
+            return self._map(shard)[0][at]
+        wanted = range(self.num_tokens)[where]
+        forward = wanted if wanted.step > 0 else wanted[::-1]
+        pieces = []
+        while forward:
+            shard, at = _locate(self._first_tokens, forward.start, "token")
+            pieces.append(self._handed_out(self._map(shard)[0][at :: forward.step][: len(forward)]))
+            forward = forward[len(pieces[-1]) :]
+        ids = pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, self.dtype), *pieces])
+        return ids if wanted.step > 0 else ids[::-1]
+
+    def document(self, index: int) -> np.ndarray:
+        shard, at = _locate(self._first_documents, index, "document")
+        ids, ends = self._map(shard)
+        bounds = ends[max(at - 1, 0) : at + 1]
+        start = bounds[0] if at else 0
+        return self._handed_out(ids[start : bounds[-1]])
+
+    def documents(self) -> Iterator[np.ndarray]:
+        return map(self.document, range(self.num_documents))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self[:], dtype, copy=copy)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A DataLoader's worker maps the files anew, where pickling the maps would copy every id."""
+        return vars(self) | {"_mapped": {}}
+
+    def __repr__(self) -> str:
+        return f"TokenSplit({self.num_tokens:,} {self.dtype.name} tokens, {self.num_documents:,} documents)"
+
+    def _handed_out(self, ids: np.ndarray) -> np.ndarray:
+        """A view keeps its shard open, so with many shards the caller gets a copy."""
+        return np.array(ids) if len(self._shards) > MAX_MAPPED_SHARDS else ids
+
+    def _map(self, number: int) -> tuple[np.ndarray, Ends]:
+        mapped = self._mapped.get(number)
+        if mapped is None:
+            if len(self._mapped) >= MAX_MAPPED_SHARDS:
+                self._mapped.clear()
+            shard = self._shards[number]
+            try:
+                mapped = self._kind.open_ids(shard), self._kind.open_ends(shard)
+            finally:  # afterwards, so that no swap can come between the check and the mapping
+                self._require_unchanged(number)
+            self._mapped[number] = mapped
+        return mapped
+
+    def _version_of(self, shard: Shard) -> list[object]:
+        return [shard.folder.version(name) for name in (shard.name, self._kind.companions(shard)[0])]
+
+    def _require_unchanged(self, number: int) -> None:
+        shard = self._shards[number]
+        if self._version_of(shard) != self._versions[number]:
+            raise TokenmillError(
+                f"{shard.folder / shard.name} has changed since it was opened, as when the corpus is encoded again. "
+                "Open the folder anew, and keep what a job is reading in a folder of its own."
+            )
+
+
+def _locate(firsts: list[int], index: int, noun: str) -> tuple[int, int]:
+    """The shard that holds an item, and the item's place in it."""
+    index = operator.index(index)
+    count = firsts[-1]
+    if not -count <= index < count:
+        raise IndexError(f"{noun} {index:,} is out of range: the split has {count:,}")
+    shard = bisect.bisect_right(firsts, index % count) - 1
+    return shard, index % count - firsts[shard]

@@ -1,0 +1,179 @@
+"""The manifests: `training.json` beside a tokenizer, and `meta.json` beside token files.
+
+A manifest lists its stage's files with their checksums, and is put in place last. Every released version must
+keep opening, so a field is never removed or renamed, and a new one has a default.
+"""
+
+import re
+from typing import Any, ClassVar, Self
+
+import msgspec
+
+from .folder import Folder, is_inside
+
+REPORT_FILES = ("report.json", "report.html")
+COUNTS_FOLDER = "word_counts"
+COUNTS_FILE = re.compile(r"counts-[0-9a-f]{12}-[0-9a-f]{20}\.parquet")
+SWEEP_FOLDER = "sweep"
+SPLITS = ("train", "val")
+FORMAT_VERSION = 1
+
+
+class Manifest(msgspec.Struct):
+    file_name: ClassVar[str]
+    stage: ClassVar[str]
+
+    format_version: int = FORMAT_VERSION
+    fingerprint: str = ""  # of the inputs and the spec
+
+    @classmethod
+    def read(cls, folder: Folder) -> Self | None:
+        """None if the folder has no such file, or one that is damaged or not ours."""
+        try:
+            return msgspec.convert(folder.read_json(cls.file_name), cls)
+        except (msgspec.ValidationError, UnicodeError):
+            return None
+
+    def to_dict(self) -> dict[str, Any]:
+        return msgspec.to_builtins(self)
+
+    def checksums(self) -> dict[str, str]:
+        """The SHA-256 of each file, by its name. A name that leads out of the folder is left out."""
+        return {name: digest for name, digest in self._listed().items() if is_inside(name)}
+
+    def _listed(self) -> dict[str, str]:
+        raise NotImplementedError
+
+
+class TrainedSource(msgspec.Struct, kw_only=True):
+    documents: int
+    bytes: int
+    share: float
+    budget_bytes: int | None
+    held_out_documents: int
+    shortened_documents: int
+    has_newlines: bool
+    files: dict[str, int]  # how many of each type
+    skipped: dict[str, int]
+    repaired_documents: int = 0
+    inputs: list[str]  # tell validation whether training read a file, under whatever path
+    val_fraction: int | float
+
+
+class BaseTokenizer(msgspec.Struct):
+    vocab_size: int
+    sha256: str
+
+
+class TrainingManifest(Manifest, kw_only=True):
+    file_name: ClassVar[str] = "training.json"
+    stage: ClassVar[str] = "train"
+
+    vocab_size: int
+    engine: str
+    base: BaseTokenizer | None  # that was extended
+    sources: dict[str, TrainedSource]
+    arguments: dict[str, Any]  # as given, so that the file can drive a script
+    vocabulary: dict[str, Any]  # the same with every default filled in
+    files: dict[str, str]
+
+    def _listed(self) -> dict[str, str]:
+        return self.files
+
+
+class ListedFile(msgspec.Struct):
+    path: str
+    sha256: str
+
+
+class ListedShard(msgspec.Struct, kw_only=True):
+    path: str
+    num_tokens: int
+    num_documents: int
+    sha256: str = ""
+    companions: list[ListedFile] = []
+
+
+class ListedSplit(msgspec.Struct, kw_only=True):
+    num_tokens: int
+    num_documents: int
+    files: list[ListedShard]
+
+    @classmethod
+    def of(cls, shards: list[ListedShard]) -> Self:
+        return cls(
+            num_tokens=sum(shard.num_tokens for shard in shards),
+            num_documents=sum(shard.num_documents for shard in shards),
+            files=shards,
+        )
+
+
+class Delimiters(msgspec.Struct, frozen=True):
+    """The ids that stand around each document."""
+
+    before: int | None = None
+    after: int | None = None
+
+    @property
+    def count(self) -> int:
+        return (self.before is not None) + (self.after is not None)
+
+
+class Amount(msgspec.Struct):
+    documents: int = 0
+    bytes: int = 0
+    tokens: int = 0  # delimiters included
+
+
+class EncodedSource(Amount, kw_only=True):
+    """The inherited figures are of both splits together."""
+
+    train: Amount
+    val: Amount
+    val_surplus: Amount  # held out, but past val_tokens
+    files: dict[str, int]
+    skipped: dict[str, int]
+    repaired_documents: int = 0
+    bytes_without_token: int = 0
+    unknown_tokens: int = 0
+    special_tokens_as_text: int = 0
+
+
+class TokenManifest(Manifest, kw_only=True):
+    """Reading the ids takes only `format`, `dtype` and `splits`, so the rest may be missing."""
+
+    file_name: ClassVar[str] = "meta.json"
+    stage: ClassVar[str] = "encode"
+
+    format: str
+    dtype: str
+    vocab_size: int = 0
+    eos_id: int | None = None
+    bos_id: int | None = None
+    delimiters: Delimiters = Delimiters()
+    parse_special_tokens: bool = False
+    val_fraction: float | None = None  # None where every source names its held-out data
+    split_seed: int = 0
+    shuffle_seed: int | None = None
+    tokenizer_sha256: str = ""
+    tokenizer_files: list[ListedFile] = []
+    sources: dict[str, EncodedSource] = {}
+    splits: dict[str, ListedSplit]
+
+    @property
+    def shards(self) -> list[ListedShard]:
+        return [shard for split in self.splits.values() for shard in split.files]
+
+    def _listed(self) -> dict[str, str]:
+        companions = [companion for shard in self.shards for companion in shard.companions]
+        files: list[ListedShard | ListedFile] = [*self.shards, *companions, *self.tokenizer_files]
+        return {file.path: file.sha256 for file in files}
+
+
+def written_files(folder: Folder) -> set[str]:
+    """The names of all that tokenmill has written in a folder, by the manifests there."""
+    names: set[str] = set()
+    for kind in (TrainingManifest, TokenManifest):
+        if manifest := kind.read(folder):
+            names |= {kind.file_name, *manifest.checksums(), *REPORT_FILES}
+    return names

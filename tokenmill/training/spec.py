@@ -1,0 +1,45 @@
+"""Everything about a training run that does not come from the corpus."""
+
+import msgspec
+
+from ..corpus.spec import Reading, Source
+from ..storage.spec import Spec
+from ..tokenizer.vocabulary import Vocabulary
+
+
+class TrainingText(Spec, frozen=True, kw_only=True):
+    """Which text a source offers for training, but for the contents of its inputs."""
+
+    reading: Reading
+    max_document_chars: int | None = None
+    val_fraction: float = 0
+    split_seed: int = 0
+
+
+class TrainSpec(Spec, frozen=True, kw_only=True):
+    vocabulary: Vocabulary
+    sweep: tuple[Vocabulary, ...] = ()  # more sizes to write, the smallest first
+    base_digest: str | None = None  # of the tokenizer that is extended
+    val_fraction: float = 0
+    split_seed: int = 0
+    max_train_bytes: int | None = None
+    sample_seed: int = 0
+    export_tiktoken: bool = False
+
+    @property
+    def vocabularies(self) -> list[Vocabulary]:
+        """Each size once, the largest first."""
+        return [self.vocabulary, *(each for each in self.sweep if each != self.vocabulary)]
+
+    def text_of(self, source: Source) -> TrainingText:
+        fraction = 0 if source.validation else self.val_fraction
+        return TrainingText(
+            reading=source.reading,
+            max_document_chars=source.max_document_chars,
+            val_fraction=fraction,
+            split_seed=self.split_seed if fraction else 0,
+        )
+
+    def alone(self, vocabulary: Vocabulary) -> "TrainSpec":
+        """The spec that gives one size of the sweep directly."""
+        return msgspec.structs.replace(self, vocabulary=vocabulary, sweep=())
