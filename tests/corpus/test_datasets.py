@@ -13,7 +13,7 @@ from hub_stand_in import Hub
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.corpus.streams import zstd
+from tokenmill.corpus.compression import zstd
 
 CARD = """---
 configs:

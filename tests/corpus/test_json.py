@@ -1,8 +1,9 @@
 import json
 
+import pandas
 import pytest
 from helpers import encoded, read, read_json, read_with_tally, train
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenmill import TokenmillError
@@ -96,3 +97,93 @@ def test_skips_are_in_the_log_and_in_both_manifests(tmp_path, file, caplog):
     assert caplog.text.count(f"skipped 1 bad record(s). The first: {path}, line 4") == 2
     with pytest.raises(TokenmillError, match="has no documents: all 4 records are bad"):
         train(tmp_path / "none", text_column="body", **options)
+
+
+@settings(max_examples=60)
+@given(st.lists(records, max_size=5), others, st.sampled_from([None, 2]), st.integers(1, 40), st.integers(1, 2))
+def test_json_field_finds_the_list_however_the_chunks_fall(file, rows, other, indent, chunk_bytes, pages):
+    wrapper = {"data": other, "é": {"x": [{"data": [{"text": "no"}]}], "data": rows, "after": other}, "z": '"é":{'}
+    path = file((json.dumps(wrapper, indent=indent) + "\n") * pages, "a.json")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tokenmill.corpus.records.BATCH_BYTES", chunk_bytes)
+        assert read(path, json_field="é.data") == [row["text"] for row in rows if (row["text"] or "").strip()] * pages
+
+
+def test_json_field_names_lines_and_keys_and_sees_a_cut(file):
+    text = json.dumps({"version": 1, "rows": [{"text": "a"}, {"text": 1}], "end": "here"}, indent=2)
+    with pytest.raises(TokenmillError, match=r"line 7: .*a number"):
+        read(file(text, "a.json"), json_field="rows")
+    with pytest.raises(TokenmillError, match=r'no list under "data" \(found: rows\)'):
+        read(file(text, "a.json"), json_field="data", on_bad_record="skip")
+    for end in range(1, len(text)):
+        with pytest.raises(TokenmillError, match="cut off"):
+            read(file(text[:end], "a.json"), json_field="rows", on_bad_record="skip")
+
+
+def test_a_wrapped_list_may_be_larger_than_a_document(file, monkeypatch):
+    monkeypatch.setattr("tokenmill.corpus.records.MAX_DOCUMENT_BYTES", 1000)
+    path = file(json.dumps({"data": [{"text": "a"}] * 500}), "a.json")
+    assert read(path, json_field="data") == ["a"] * 500
+    with pytest.raises(TokenmillError, match="--json_field"):
+        read(path)
+
+
+FRAME = pandas.DataFrame({"id": [1, 2], "text": ["a", "b"]})
+
+
+@pytest.mark.parametrize("on_bad_record", ["error", "skip"])
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ({"data": [{"text": "a"}]}, "Pass --json_field data"),
+        ({"result": {"hits": [{"text": "a"}]}}, "Pass --json_field result.hits"),
+        ({"data": [{"body": "a"}]}, "Pass --json_field data, and --text_column with one of: body"),
+        (FRAME.to_dict("list"), "Pass --json_field text"),
+        (json.loads(FRAME.to_json()), 'default "columns" layout.*orient="records"'),
+        (json.loads(FRAME.to_json(orient="index")), '"index" layout'),
+        (json.loads(FRAME.to_json(orient="split")), '"split" layout'),
+        (json.loads(FRAME.to_json(orient="table")), "Pass --json_field data"),
+        (json.loads(FRAME["text"].to_json()), "a Series"),
+    ],
+)
+def test_other_layouts_are_named_and_never_skipped_whole(file, value, message, indent, on_bad_record):
+    with pytest.raises(TokenmillError, match=message):
+        read(file(json.dumps(value, indent=indent) + "\n", "a.json"), on_bad_record=on_bad_record)
+
+
+def test_one_line_that_looks_like_a_wrapper_is_only_a_bad_record(file):
+    path = file('{"replies":[{"text":"no"}]}\n{"text":"a"}\n', "a.jsonl")
+    documents, tally = read_with_tally(path, on_bad_record="skip")
+    assert (documents, tally.skipped_bad_records) == (["a"], 1)
+
+
+@pytest.mark.parametrize("line_end", ["", "\n"])
+@pytest.mark.parametrize(
+    "fault", ['{"text":"open},', '{"text":"a"b"},', '{"text":"b",', '{"text":"b"}', '{"text":["b"},', '"open,']
+)
+def test_a_skip_in_an_array_never_takes_good_records(file, fault, line_end):
+    parts = ['[{"text":"a"},', fault, '{"text":"c"},', '{"text":"d"}]']
+    try:
+        documents = read(file(line_end.join(parts), "a.json"), on_bad_record="skip")
+    except TokenmillError as error:
+        assert "cannot be told apart" in str(error)
+    else:
+        assert documents == ["a", "b", "c", "d"]
+
+
+def test_a_bad_element_with_its_brackets_in_place_is_skipped_alone(file):
+    assert read(file('[{"text":"a"},{"text":b},{"text":"c"}]', "a.json"), on_bad_record="skip") == ["a", "c"]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("bom", ["", "\ufeff"])
+@pytest.mark.parametrize("line_end", ["", "\n"])
+def test_joined_files_read_as_the_separate_ones(file, layout, bom, line_end):
+    parts = [bom + LAYOUTS[layout]([{"text": text}] * 2).lstrip("\ufeff").rstrip() + line_end for text in "ab"]
+    assert read(file("".join(parts), "a.json")) == ["a", "a", "b", "b"]
+
+
+def test_an_array_joined_to_lines_is_not_skipped_as_one_record(file):
+    with pytest.raises(TokenmillError, match="line 2: this is an array of records"):
+        read(file('{"text":"a"}\n[{"text":"b"},{"text":"c"}]', "a.jsonl"), on_bad_record="skip")

@@ -87,3 +87,13 @@ def test_max_documents_counts_kept_documents_and_reads_no_further(file, small_un
     documents, tally = read_with_tally(path, max_documents=1000)
     assert (documents, tally.skipped_empty) == ([str(i) for i in range(1000)], 999)
     assert read(path, max_documents=400) == documents[:400]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("ending", "options"),
+    [("\n", {}), ("\n\n", {"sample_by": "paragraph"}), ("<|x|>", {"document_separator": "<|x|>"})],
+)
+def test_joined_files_lose_their_inner_byte_order_marks(file, small_units, encoding, ending, options):
+    texts = [f"part\ufeff{i}" for i in range(200)]
+    assert read(file(b"".join((text + ending).encode(encoding) for text in texts)), **options) == texts

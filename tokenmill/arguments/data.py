@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from ..corpus.spec import EncodingErrors, FileType
 from ..errors import TokenmillError
 from .checks import Texts, as_list, check_types, option, require, require_range, suggest
 
@@ -18,7 +19,17 @@ INPUT_FIELDS = (
     "validation_file",
     "validation_split",
 )
-DATASET_FIELDS = ("dataset_config_name", "dataset_split", "dataset_revision", "data_files", "validation_split")
+DATASET_FIELDS = (
+    "dataset_config_name",
+    "dataset_split",
+    "dataset_revision",
+    "data_files",
+    "validation_split",
+    "streaming",
+)
+FILE_FIELDS = ("file_type", "json_field", "delimiter", "quoting", "sample_by", "document_separator", "text_encoding")
+# Each says what a document is in plain text, so one that a source sets overrides the other from the top level.
+_DOCUMENT_FIELDS = ("sample_by", "document_separator")
 
 
 @dataclass(kw_only=True)
@@ -35,17 +46,25 @@ class ReadingArguments:
         None, "Where downloads and word counts are kept. (default: the Hugging Face cache; counts in output_dir)"
     )
     train_file: Texts = option(
-        None, "Files, folders or globs: text, JSONL, JSON, CSV, TSV, Parquet or Arrow, plain or compressed."
+        None, "Files, folders or globs: text, JSONL, JSON, CSV, TSV, Parquet or Arrow; plain, compressed, tar or zip."
     )
     validation_file: Texts = option(None, "Held-out files, in place of --val_fraction.")
     validation_split: str | None = option(None, "The dataset's held-out split, in place of --val_fraction.")
     text_column: str = option("text", "The field that holds the text. Use dots for a nested one: meta.body.")
+    file_type: FileType | None = option(None, "Read the files as this type, whatever their names. (default: detected)")
+    json_field: str | None = option(None, 'The key that holds the list of records, as in {"data": [...]}.')
     delimiter: str | None = option(None, "The character between the cells of a CSV or TSV file. (default: detected)")
+    quoting: Literal["csv", "none"] | None = option(
+        None, "Whether quotes enclose cells, or are plain text. (default: csv, and for TSV detected)"
+    )
     sample_by: Literal["line", "paragraph", "document"] | None = option(
         None, "What a document is in plain text. With 'document', every file is plain text. (default: line)"
     )
     document_separator: str | None = option(None, "In plain text, a document is what lies between these strings.")
     text_encoding: str | None = option(None, "The encoding of files with no byte order mark. (default: UTF-8)")
+    encoding_errors: EncodingErrors = option(
+        "strict", "Invalid bytes make a bad record, are replaced by U+FFFD, or are dropped. Repairs are counted."
+    )
     on_bad_record: Literal["error", "skip"] = option(
         "error", "Stop at a record that is unreadable, or count and skip it."
     )
@@ -60,6 +79,10 @@ class ReadingArguments:
             "Pass --validation_file or --validation_split, not both.",
         )
         require(not (self.sample_by and self.document_separator), "Pass --sample_by or --document_separator, not both.")
+        require(
+            self.sample_by != "document" or self.file_type in (None, "text"),
+            f"--sample_by document reads each file whole, not as --file_type {self.file_type}. Pass one of them.",
+        )
         if self.delimiter in ("\\t", "tab"):
             self.delimiter = "\t"
         require(
@@ -88,16 +111,14 @@ class SourceArguments(ReadingArguments):
         self.check_reading()
         require(self.weight is None or self.weight > 0, f"weight must be above 0, not {self.weight}.")
         if self.dataset_name:
-            for name in ("delimiter", "sample_by", "document_separator", "text_encoding"):
+            for name in FILE_FIELDS:
                 require(
                     getattr(self, name) is None or self.validation_file,
                     f"--{name} applies only to files in --train_file. Pass them there, or leave it out.",
                 )
         else:
             for name in DATASET_FIELDS:
-                require(
-                    getattr(self, name) is None, f"--{name} needs --dataset_name. For local files, use --train_file."
-                )
+                require(not getattr(self, name), f"--{name} needs --dataset_name. For local files, use --train_file.")
 
 
 @dataclass(kw_only=True)
@@ -143,18 +164,27 @@ def names_held_out(source: SourceArguments) -> bool:
     return bool(source.validation_file or source.validation_split)
 
 
+def _reading_arguments(arguments: DataArguments) -> dict[str, Any]:
+    return {field.name: getattr(arguments, field.name) for field in fields(ReadingArguments)}
+
+
+def default_source(arguments: DataArguments) -> SourceArguments:
+    """The source that the top-level arguments describe, whether or not they name an input."""
+    return SourceArguments(name="default", **_reading_arguments(arguments))
+
+
 def resolve_sources(arguments: DataArguments) -> list[SourceArguments]:
     """The entries of `sources`, or the one source that the top-level arguments describe, or none."""
-    shared = {field.name: getattr(arguments, field.name) for field in fields(ReadingArguments)}
     if arguments.sources is None:
-        source = SourceArguments(name="default", **shared)
+        source = default_source(arguments)
         return [source] if source.dataset_name or source.train_file or source.validation_file else []
+    shared = _reading_arguments(arguments)
     for name in INPUT_FIELDS:
         require(shared[name] is None, f"--{name} cannot stand beside --sources. Move it into one of the sources.")
     entries = arguments.sources
     if isinstance(entries, str):
         try:
-            entries = json.loads(entries)
+            entries = json.loads(entries, object_pairs_hook=_without_repeats)
         except (ValueError, RecursionError) as error:
             raise TokenmillError(
                 f'--sources is not JSON ({error}). Write [{{"name": ..., "train_file": ...}}].'
@@ -163,26 +193,51 @@ def resolve_sources(arguments: DataArguments) -> list[SourceArguments]:
         isinstance(entries, list) and entries and all(isinstance(entry, dict) for entry in entries),
         '--sources must be a list of objects, such as [{"name": "web", "train_file": "web/"}].',
     )
-    return [_source_of(dict(entry), shared, number) for number, entry in enumerate(entries, 1)]
+    sources = [_source_of(dict(entry), shared, number) for number, entry in enumerate(entries, 1)]
+    for name in DATASET_FIELDS:
+        require(
+            not shared[name] or any(source.dataset_name for source in sources),
+            f"--{name} would do nothing, since no source has a dataset_name. Leave it out.",
+        )
+    for name in FILE_FIELDS:
+        require(
+            not shared[name] or any(source.train_file or source.validation_file for source in sources),
+            f"--{name} would do nothing, since no source has a train_file. Leave it out.",
+        )
+    return sources
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would keep the last of two equal keys."""
+    names = [key.replace("-", "_") for key, _ in pairs]
+    for name in names:
+        require(names.count(name) == 1, f"--sources gives {name!r} twice in one source. Keep one of them.")
+    return dict(pairs)
+
+
+def _inherited(entry: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
+    """A source inherits only what applies to its kind, and what it does not itself contradict."""
+    foreign = set(FILE_FIELDS if entry.get("dataset_name") else DATASET_FIELDS)
+    if entry.keys() & _DOCUMENT_FIELDS or entry.get("file_type") not in (None, "text"):
+        foreign.update(_DOCUMENT_FIELDS)
+    if entry.get("sample_by") == "document":
+        foreign.add("file_type")
+    return {name: value for name, value in shared.items() if name not in foreign}
 
 
 def _source_of(entry: dict[str, Any], shared: dict[str, Any], number: int) -> SourceArguments:
     entry = {key.replace("-", "_"): value for key, value in entry.items()}
     known = [field.name for field in fields(SourceArguments)]
-    # A source inherits only what applies to its kind, and what it does not itself contradict.
-    foreign: tuple[str, ...] = ("delimiter", "sample_by", "document_separator", "text_encoding")
-    if not entry.get("dataset_name"):
-        overridden = entry.keys() & {"sample_by", "document_separator"}
-        foreign = DATASET_FIELDS + (("sample_by", "document_separator") if overridden else ())
     try:
         for key in entry:
             require(key in known, f"{key!r} is not an argument of a source.{suggest(key, known)}")
         require("name" in entry, 'it has no name. Add one: "name": "web".')
-        source = SourceArguments(**{key: value for key, value in shared.items() if key not in foreign} | entry)
+        source = SourceArguments(**_inherited(entry, shared) | entry)
         require(
             source.dataset_name or as_list(source.train_file) or as_list(source.validation_file),
             "it names no input. Add train_file or dataset_name.",
         )
     except TokenmillError as error:
-        raise TokenmillError(f"--sources, entry {number}: {re.sub(r'--(?=[a-z])', '', str(error))}") from None
+        without_dashes = re.sub(r"--(?=[a-z])", "", str(error))
+        raise TokenmillError(f"--sources, entry {number}: {without_dashes}") from None
     return source

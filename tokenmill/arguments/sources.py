@@ -1,12 +1,28 @@
 """From the reading arguments to the corpus's specs."""
 
-from ..corpus.spec import DatasetSplit, Files, Location, Reading, Source
-from .checks import Texts, as_list
-from .data import DataArguments, SourceArguments, resolve_sources
+from typing import Any
+
+from msgspec import structs
+
+from ..corpus.python_data import require_documents_in
+from ..corpus.spec import DatasetSplit, Files, Location, PythonData, Reading, Source
+from .checks import Texts, as_list, require
+from .data import FILE_FIELDS, DataArguments, SourceArguments, default_source, resolve_sources
 
 
-def source_specs(arguments: DataArguments, dataset: object = None) -> tuple[Source, ...]:
-    return tuple(map(_source_spec, resolve_sources(arguments)))
+def source_specs(arguments: DataArguments, dataset: Any = None) -> tuple[Source, ...]:
+    """The sources that the arguments name, if any. A `dataset` from Python is the one source's training data."""
+    if dataset is None:
+        return tuple(map(_source_spec, resolve_sources(arguments)))
+    require_documents_in(dataset)
+    for name in ("train_file", "dataset_name", "sources"):
+        require(not getattr(arguments, name), f"Pass dataset= or {name}, not both.")
+    for name in FILE_FIELDS:
+        require(
+            getattr(arguments, name) is None or arguments.validation_file,
+            f"{name} applies only to files. Each item of dataset= is one document, so leave it out.",
+        )
+    return (structs.replace(_source_spec(default_source(arguments)), train=PythonData(data=dataset)),)
 
 
 def _source_spec(given: SourceArguments) -> Source:

@@ -1,76 +1,80 @@
-"""What a file is, judged by its name and its first bytes, and the stamp that tells when it has changed."""
+"""A file to read, on disk or in an archive: what it holds, and how to get at its bytes."""
 
-import codecs
-import os
-import re
-import stat
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import IO
 
-import xxhash
+from msgspec import Struct, structs
 
 from ..errors import TokenmillError
+from . import filesystem, records
+from .compression import compression_of, decompressed
+from .detection import detect_format
+from .filesystem import HEAD_BYTES, Stamp
 from .spec import Reading
-from .streams import open_bytes, read_chunks, transcode
+from .streams import transcode
 
-HEAD_BYTES = 1 << 16
-SAMPLED_BLOCKS, SAMPLED_BLOCK_BYTES = 32, 4096
-
-_ARCHIVE_SUFFIXES = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
-_ARCHIVE_MAGIC = re.compile(
-    rb"(?P<gz>\x1f\x8b)|(?P<zst>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<xz>\xfd7zXZ\x00)"
-    rb"|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))"
-)
-_KINDS = {
-    **dict.fromkeys((".json", ".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".arrow", ".feather"), "arrow"),
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".txt": "text",
-}
-_BOMS = {  # UTF-32 first: its little-endian mark starts with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_CONTROLS = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
-_INDENTED_OBJECT = re.compile(rb'\s*\{[ \t]*\r?\n\s*"')
-_ARRAY_OF_RECORDS = re.compile(rb"\s*\[\s*(\{|\r?\n|\]\s*\Z)")
+SKIPPED_KINDS = ("binary", "empty", "link")
+MAX_COMPRESSIONS = 3  # a download is sometimes compressed twice; a file that holds itself would never end
+Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
 
-class Stamp(NamedTuple):
-    path: str  # absolute
-    size: int
-    modified_ns: int
-    digest: str  # of the head and of blocks spread over the rest
-
-
-@dataclass(frozen=True)
-class InputFile:
-    path: str  # as the user wrote it
-    stamp: Stamp
-    kind: str  # text, jsonl, json, csv, tsv, parquet or arrow; or binary or empty, which are skipped
-    compression: str | None = None
+class InputFile(Struct, frozen=True):
+    path: str  # for messages: as the user wrote it, and then the name in an archive
+    stamp: Stamp  # of the file on disk, which for a member is its archive
+    size: int  # as stored
+    kind: str = "binary"  # this and the next three are a `detection.Format`
     encoding: str = "utf-8"
-    bom_bytes: int = 0  # of a UTF-8 mark; the other decoders drop their own
-    lines_end_in_cr: bool = False  # as on the classic Mac OS
+    bom_bytes: int = 0
+    lines_end_in_cr: bool = False
+    compression: tuple[str, ...] = ()  # outermost first
+    # While it is being read: a member's opener, or all the bytes of a small file.
+    opener: Opener | None = None
+    content: bytes | None = None
 
     @property
     def is_seekable(self) -> bool:
-        return self.compression is None and self.encoding == "utf-8" and not self.lines_end_in_cr
+        """Whether an offset in the file is an offset in its UTF-8 text."""
+        return not self.compression and self.encoding == "utf-8" and not self.lines_end_in_cr
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """The file's bytes, decompressed."""
+        try:
+            with self.opener() if self.opener else filesystem.open_file(self.stamp.path) as stream:
+                for compression in self.compression:
+                    stream = decompressed(stream, compression, self.path)
+                yield stream
+        except OSError as error:
+            raise filesystem.unreadable(self.path, error) from None
 
     def chunks(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
         """The text as UTF-8, not yet checked. Only a seekable file takes a range."""
-        if end is None and self.compression is None:
-            end = self.stamp.size
-        chunks = read_chunks(self.path, self.compression, max(start, self.bom_bytes), end)
+        if self.content is not None:
+            return iter([self.content[self.bom_bytes :]])
+        if end is None:
+            end = sys.maxsize if self.compression else self.size
+        chunks = self._read(max(start, self.bom_bytes), end)
         if self.encoding != "utf-8":
             chunks = transcode(chunks, self.encoding)
-        return (chunk.replace(b"\r", b"\n") for chunk in chunks) if self.lines_end_in_cr else chunks
+        if self.lines_end_in_cr:
+            chunks = (chunk.replace(b"\r", b"\n") for chunk in chunks)
+        return chunks
+
+    def _read(self, start: int, end: int) -> Iterator[bytes]:
+        with self.open() as stream:
+            if start:
+                stream.seek(start)
+            left = end - start
+            while left > 0:
+                chunk = stream.read(min(records.BATCH_BYTES, left))
+                if not chunk and self.compression:
+                    return
+                if not chunk:
+                    raise TokenmillError(f"{self.path} is cut off, or changed during the run. Run again.")
+                left -= len(chunk)
+                yield chunk
 
     def place(self, start: int, line: int) -> str:
         """Names the line that lies `line` lines after byte `start`."""
@@ -78,99 +82,19 @@ class InputFile:
         return f"{self.path}, line {before + line + 1:,}"
 
 
-def stamp_file(path: str) -> tuple[Stamp, bytes]:
-    """A file's stamp, and its first bytes."""
-    try:
-        status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode):
-            raise TokenmillError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
-        with open(path, "rb", buffering=0) as file:
-            head = file.read(min(HEAD_BYTES, status.st_size))
-            digest = xxhash.xxh3_64(head)
-            if status.st_size > HEAD_BYTES:
-                for block in range(1, SAMPLED_BLOCKS + 1):
-                    file.seek((status.st_size - SAMPLED_BLOCK_BYTES) * block // SAMPLED_BLOCKS)
-                    digest.update(file.read(SAMPLED_BLOCK_BYTES))
-    except OSError as error:
-        raise TokenmillError(f"{path} cannot be read ({error.strerror}). Mend that, or leave it out.") from None
-    return Stamp(os.path.abspath(path), status.st_size, status.st_mtime_ns, digest.hexdigest()), head
+def inspect_file(path: str, reading: Reading, absolute_path: str = "") -> InputFile:
+    """Stamp a file on disk, and find out what it holds."""
+    stamp, head = filesystem.stamp_file(path, absolute_path)
+    return identify(InputFile(path, stamp, stamp.size), head, reading)
 
 
-def require_unchanged(stamp: Stamp) -> None:
-    try:
-        status = os.stat(stamp.path)
-    except FileNotFoundError:
-        raise TokenmillError(
-            f"{stamp.path} is gone, or this worker does not see it. Put it where every machine does, and run again."
-        ) from None
-    if (status.st_size, status.st_mtime_ns) != (stamp.size, stamp.modified_ns):
-        raise TokenmillError(f"{stamp.path} changed during the run. Run again once nothing is writing to it.")
-
-
-def inspect_file(path: str, reading: Reading) -> InputFile:
-    stamp, head = stamp_file(path)
-    stem, suffix = os.path.splitext(path.lower())
-    is_archive = suffix in _ARCHIVE_SUFFIXES
-    if is_archive:
-        suffix = os.path.splitext(stem)[1]
-    compression = None
-    if (is_archive or suffix in _KINDS) and (magic := _ARCHIVE_MAGIC.match(head)):
-        compression = magic.lastgroup
-        with open_bytes(path, compression) as file:
-            head = file.read(HEAD_BYTES)
-    elif is_archive and head and not head.startswith(b"PAR1"):  # x.parquet.gz is often compressed only inside
-        raise TokenmillError(
-            f"{path} is cut off, or is not the archive that its name says. Fetch it again, or rename it."
-        )
-    named = _KINDS.get(suffix)
-    kind = "text" if reading.sample_by == "document" else named or "text"
-    if not head or kind in ("parquet", "arrow"):
-        return InputFile(path, stamp, kind if head else "empty", compression)
-    bom = next((bom for bom in _BOMS if head.startswith(bom)), b"")
-    encoding = _BOMS[bom] if bom else reading.text_encoding or "utf-8"
-    if not bom and (unmarked := _unmarked_utf16(head)) and encoding == "utf-8":
-        raise TokenmillError(
-            f"{path}, line 1: this looks like UTF-16 with no byte order mark. Pass --text_encoding {unmarked}."
-        )
-    if not bom and encoding in ("utf-16", "utf-32"):
-        encoding = _unmarked_utf16(head) or f"{encoding}-le"
-    bom_bytes = len(bom) if encoding == "utf-8" else 0
-    text = head[bom_bytes:] if encoding == "utf-8" else next(transcode([head], encoding))
-    if named in (None, "parquet", "arrow") and _is_binary(text):
-        kind = "parquet" if head.startswith(b"PAR1") and reading.sample_by != "document" else "binary"
-    elif kind == "jsonl" and _spans_lines(text, suffix):
-        kind = "json"
-    is_cut_at_lines = kind in ("text", "jsonl") and reading.sample_by != "document" and not reading.document_separator
-    lines_end_in_cr = is_cut_at_lines and b"\n" not in text and text.count(b"\r") > 1
-    return InputFile(path, stamp, kind, compression, encoding, bom_bytes, lines_end_in_cr)
-
-
-def _unmarked_utf16(head: bytes) -> str | None:
-    """Spaces, line ends and Latin letters leave a NUL in one byte of their pair, and seldom in the other."""
-    if b"\0" not in head:
-        return None
-    for encoding, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        if high.count(0) > max(len(high) // 50, 4 * low.count(0), 1):
-            text = next(transcode([head], encoding))
-            if not _CONTROLS.search(text) and _is_utf8(text) and re.search(rb"[ \n]", text):
-                return encoding
-    return None
-
-
-def _is_utf8(head: bytes) -> bool:
-    try:
-        codecs.utf_8_decode(head, "strict", False)  # the head may end inside a character
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
-def _is_binary(head: bytes) -> bool:
-    """A NUL, as for git; or control bytes in what is not UTF-8 either, which rules out a legacy encoding."""
-    return b"\0" in head or (not head.isascii() and not _is_utf8(head) and bool(_CONTROLS.search(head)))
-
-
-def _spans_lines(head: bytes, suffix: str) -> bool:
-    """Whether JSON is an array or indented objects, as opposed to one record on each line."""
-    is_array = head.lstrip().startswith(b"[") if suffix == ".json" else _ARRAY_OF_RECORDS.match(head)
-    return bool(is_array or _INDENTED_OBJECT.match(head))
+def identify(file: InputFile, head: bytes, reading: Reading) -> InputFile:
+    """The same file with its compression and format filled in. `head` is its first bytes as stored."""
+    while compression := compression_of(head):
+        if len(file.compression) == MAX_COMPRESSIONS:
+            raise TokenmillError(f"{file.path} is compressed more than {MAX_COMPRESSIONS} times over. Unpack it.")
+        file = structs.replace(file, compression=(*file.compression, compression))
+        with file.open() as stream:
+            head = stream.read(HEAD_BYTES)
+    found = detect_format(file.path, head, reading, was_compressed=bool(file.compression))
+    return InputFile(file.path, file.stamp, file.size, *found, file.compression, file.opener)

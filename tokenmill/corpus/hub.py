@@ -12,14 +12,15 @@ import datasets
 from datasets.data_files import DataFilesDict
 
 from ..errors import TokenmillError
+from ..kernels.ragged import Ragged
 from ..storage.spec import fingerprint
-from .files import Stamp, stamp_file
+from .arrow_dataset import BATCH_ROWS, row_ranges, texts_in
+from .filesystem import Stamp, stamp_file
 from .pieces import Piece
-from .readers.arrow import column_records, find_column
+from .readers.columns import checked_records, column_texts, find_column
 from .records import Record
 from .spec import DatasetSplit, Reading
 
-BATCH_ROWS = 1000
 _NOMINAL_SHARD_BYTES = 1 << 30  # a stream does not tell its size; this keeps each shard a unit of its own
 
 
@@ -30,7 +31,7 @@ class DatasetPiece:
     spec: DatasetSplit
     version: str  # so that another machine can tell that it has opened the same data
     size: int
-    rows: tuple[int, int] | None = None
+    rows: range | None = None
     shard: int = 0
 
     @property
@@ -38,7 +39,27 @@ class DatasetPiece:
         return self.rows is not None
 
     def read(self, reading: Reading) -> Iterator[Record]:
-        return read_piece(self, reading)
+        where = _where(self.spec)
+        dataset = _reopened(self.spec, reading, self.version)
+        with _explained(self.spec):
+            if self.rows:
+                path = find_column(dataset.data.schema, reading.text_column, where)
+                texts = texts_in(dataset, path, self.rows)
+                yield from checked_records(texts, where, self.rows.start, reading.encoding_errors)
+            else:
+                where += f", shard {self.shard + 1}"
+                shard = dataset.shard(dataset.num_shards, self.shard)
+                texts = _streamed_texts(shard, reading.text_column, where)
+                yield from checked_records(texts, where, 0, reading.encoding_errors)
+
+
+def _streamed_texts(dataset: Any, column: str, where: str) -> Iterator[Ragged]:
+    for table in dataset.with_format("arrow").iter(BATCH_ROWS):
+        yield from column_texts([table], find_column(table.schema, column, where))
+
+
+def _where(spec: DatasetSplit) -> str:
+    return f"{spec.name} ({spec.split})"
 
 
 @dataclass(frozen=True)
@@ -49,41 +70,34 @@ class OpenDataset:
     stamps: list[Stamp]  # of its local files
     identity: Any  # of the rest: addresses, which hold the Hub's commit
 
+    @property
+    def version(self) -> str:
+        return fingerprint([self.stamps, self.identity])
+
     def cut(self, piece_bytes: int) -> list[Piece]:
-        version = fingerprint([self.stamps, self.identity])
+        version = self.version
         if isinstance(self.dataset, datasets.IterableDataset):
             shards = range(self.dataset.num_shards)
             return [DatasetPiece(self.spec, version, _NOMINAL_SHARD_BYTES, shard=shard) for shard in shards]
         total = len(self.dataset)
-        step = max(total * piece_bytes // max(self.size, 1), 1)
-        ranges = [(start, min(start + step, total)) for start in range(0, total, step)]
-        return [DatasetPiece(self.spec, version, self.size * (j - i) // total, (i, j)) for i, j in ranges]
+        ranges = row_ranges(total, self.size, piece_bytes)
+        return [DatasetPiece(self.spec, version, self.size * len(rows) // total, rows) for rows in ranges]
 
 
-_opened: dict[str, tuple[str, Any]] = {}  # the latest version of each dataset that this process has opened
+_opened: dict[tuple[DatasetSplit, Reading], tuple[str, Any]] = {}  # in this process: the latest version of each
 _opening = threading.Lock()
 
 
-def read_piece(piece: DatasetPiece, reading: Reading) -> Iterator[Record]:
-    spec = piece.spec
-    name = fingerprint([spec, reading])
-    where = f"{spec.name} ({spec.split})"
+def _reopened(spec: DatasetSplit, reading: Reading, wanted_version: str) -> Any:
     with _opening:
-        if name not in _opened or _opened[name][0] != piece.version:
+        if (spec, reading) not in _opened or _opened[spec, reading][0] != wanted_version:
             open_dataset(spec, reading, show_progress=False)
-        version, dataset = _opened[name]
-    if version != piece.version:
-        raise TokenmillError(f"{where} changed during the run, or differs between machines. Pass --dataset_revision.")
-    row, stop = piece.rows or (0, 0)
-    with _explained(spec):
-        if piece.rows:
-            tables = (dataset[start : min(start + BATCH_ROWS, stop)] for start in range(row, stop, BATCH_ROWS))
-        else:
-            tables = dataset.shard(dataset.num_shards, piece.shard).with_format("arrow").iter(BATCH_ROWS)
-            where += f", shard {piece.shard + 1}"
-        for table in tables:
-            yield from column_records([table], find_column(table.schema, reading.text_column, where), where, row)
-            row += len(table)
+        version, dataset = _opened[spec, reading]
+    if version != wanted_version:
+        raise TokenmillError(
+            f"{_where(spec)} changed during the run, or differs between machines. Pass --dataset_revision."
+        )
+    return dataset
 
 
 def open_dataset(
@@ -99,12 +113,12 @@ def open_dataset(
         if isinstance(dataset, datasets.IterableDataset):
             size = dataset.num_shards * _NOMINAL_SHARD_BYTES
         else:
-            where = f"{spec.name} ({spec.split})"
-            column = find_column(dataset.features.arrow_schema, reading.text_column, where)[0]
+            column = find_column(dataset.features.arrow_schema, reading.text_column, _where(spec))[0]
             dataset = dataset.select_columns(column).with_format("arrow")
             size = dataset.data.nbytes
-    _opened[fingerprint([spec, reading])] = fingerprint([stamps, identity]), dataset
-    return OpenDataset(dataset, spec, size, stamps, identity)
+    opened = OpenDataset(dataset, spec, size, stamps, identity)
+    _opened[spec, reading] = opened.version, dataset
+    return opened
 
 
 def _load_saved(folder: str, spec: DatasetSplit, flag: str) -> tuple[Any, list[Stamp], Any]:

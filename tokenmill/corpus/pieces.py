@@ -1,24 +1,26 @@
 """Cut files into pieces that can be read alone, and read them."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Protocol
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from . import records
-from .files import InputFile, require_unchanged
+from .detection import COLUMN_KINDS
+from .files import InputFile
+from .filesystem import HEAD_BYTES, read_stamped, require_unchanged
 from .readers.csv import read_csv
 from .readers.json import read_json
 from .readers.text import LINE_END, Boundary, read_text, seek_boundary
 from .records import Record, too_large
 from .spec import Reading
-from .streams import open_bytes
 
 _SEARCH_BYTES = 1 << 16
 
 
 class Piece(Protocol):
-    """A part of an input that can be read alone."""
+    """A part of an input that can be read alone, in any process."""
 
     @property
     def size(self) -> int:
@@ -26,7 +28,7 @@ class Piece(Protocol):
 
     @property
     def size_is_of_text(self) -> bool:
-        """False where `size` says little about the amount of text, as for an archive."""
+        """False where `size` says little about the amount of text, as for a compressed file."""
 
     def read(self, reading: Reading) -> Iterator[Record]: ...
 
@@ -47,65 +49,81 @@ class FilePiece(Struct, frozen=True):
         return self.file.is_seekable and (self.file.kind != "parquet" or self.end is not None)
 
     def read(self, reading: Reading) -> Iterator[Record]:
-        if self.size > _SEARCH_BYTES:  # for a small file, one look after the reading is prompt enough
-            require_unchanged(self.file.stamp)
-        yield from self._read(reading)
+        file = self.file
+        is_small = file.size <= min(HEAD_BYTES, records.BATCH_BYTES) and self.end is None
+        if is_small and file.is_seekable and file.kind not in COLUMN_KINDS:
+            return read_file(structs.replace(file, content=read_stamped(file.stamp)), reading)
+        return self._read_range(reading)
+
+    def _read_range(self, reading: Reading) -> Iterator[Record]:
+        require_unchanged(self.file.stamp)
+        start = self.start
+        end = self.end
+        if end is not None and (boundary := _boundary(self.file, reading)):
+            start = _next_boundary(self.file, boundary, start) if start else 0
+            end = _next_boundary(self.file, boundary, end)
+        yield from read_file(self.file, reading, start, end)
         require_unchanged(self.file.stamp)
 
-    def _read(self, reading: Reading) -> Iterator[Record]:
-        file, start, end = self.file, self.start, self.end
-        if file.kind in ("parquet", "arrow"):
-            from .readers import arrow
 
-            return (arrow.read_parquet if file.kind == "parquet" else arrow.read_arrow)(
-                file, reading.text_column, start, end
-            )
-        if file.kind in ("csv", "tsv"):
-            return read_csv(file, reading)
-        if end is not None and (boundary := _boundary(file, reading)):
-            start, end = start and _next_boundary(file, boundary, start), _next_boundary(file, boundary, end)
-        return (read_text if file.kind == "text" else read_json)(file, reading, start, end)
+def read_file(file: InputFile, reading: Reading, start: int = 0, end: int | None = None) -> Iterator[Record]:
+    """The records of a file, or of its bytes or row groups from `start` to `end`."""
+    if file.kind == "text":
+        return read_text(file, reading, start, end)
+    if file.kind in ("jsonl", "json"):
+        return read_json(file, reading, start, end)
+    if file.kind in ("csv", "tsv"):
+        return read_csv(file, reading)
+    from .readers.arrow import read_arrow, read_parquet  # pyarrow is slow to import
+
+    reader = read_parquet if file.kind == "parquet" else read_arrow
+    return reader(file, reading, start, end)
 
 
-def cut_file(file: InputFile, reading: Reading, piece_bytes: int) -> list[FilePiece]:
-    size = file.stamp.size
-    if size > piece_bytes and file.is_seekable:
+def cut_file(file: InputFile, reading: Reading, piece_bytes: int) -> list[Piece]:
+    """Pieces of about `piece_bytes`, or the whole file if it can only be read from its start."""
+    if file.size > piece_bytes and file.is_seekable:
         if _boundary(file, reading):
-            count = -(-size // piece_bytes)
-            edges = [size * i // count for i in range(count + 1)]
-            return [FilePiece(file, edges[i + 1] - edges[i], edges[i], edges[i + 1]) for i in range(count)]
-        if file.kind in ("parquet", "arrow"):
+            count = -(-file.size // piece_bytes)
+            edges = [file.size * i // count for i in range(count + 1)]
+            return [FilePiece(file, end - start, start, end) for start, end in itertools.pairwise(edges)]
+        if file.kind in COLUMN_KINDS:
             from .readers.arrow import part_sizes
 
             if sizes := part_sizes(file, reading.text_column):
-                return [FilePiece(file, sum(sizes[i:j]), i, j) for i, j in group_sizes(sizes, piece_bytes)]
-    return [FilePiece(file, size)]
+                groups = group_sizes(sizes, piece_bytes)
+                return [FilePiece(file, sum(sizes[start:end]), start, end) for start, end in groups]
+    return [FilePiece(file, file.size)]
 
 
 def group_sizes(sizes: list[int], target: int) -> Iterator[tuple[int, int]]:
     """Runs of consecutive items that come as near to `target` as they can: [3, 3, 9, 1], 6 -> 0:2, 2:3, 3:4."""
-    start = total = 0
+    start = 0
+    total = 0
     for i, size in enumerate(sizes):
         if i > start and total + size / 2 > target:
             yield start, i
-            start, total = i, 0
+            start = i
+            total = 0
         total += size
     if sizes:
         yield start, len(sizes)
 
 
 def _boundary(file: InputFile, reading: Reading) -> Boundary | None:
-    return LINE_END if file.kind == "jsonl" else seek_boundary(reading) if file.kind == "text" else None
+    if file.kind == "text":
+        return seek_boundary(reading)
+    return LINE_END if file.kind == "jsonl" else None
 
 
 def _next_boundary(file: InputFile, boundary: Boundary, offset: int) -> int:
     """The end of the first boundary that starts at or after `offset`, or the end of the file."""
-    with open_bytes(file.path, None) as stream:
-        for at in range(offset, file.stamp.size, _SEARCH_BYTES):
+    with file.open() as stream:
+        for at in range(offset, file.size, _SEARCH_BYTES):
             if at - offset > records.MAX_DOCUMENT_BYTES:
                 raise too_large(file.place(offset, 0))
             stream.seek(at)
             match = boundary.pattern.search(stream.read(_SEARCH_BYTES + boundary.reach))
             if match and match.start() < _SEARCH_BYTES:
                 return at + match.end()
-    return file.stamp.size
+    return file.size

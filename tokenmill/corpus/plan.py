@@ -1,10 +1,8 @@
-"""Plan a run's work units from its arguments."""
+"""Plan a run: find each source's inputs, and cut them into work units."""
 
-import itertools
 import logging
-import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,17 +10,23 @@ from typing import Any
 
 from ..errors import TokenmillError
 from ..storage.spec import fingerprint
+from . import python_data
+from .archives import Archive, list_archive
 from .batch import Tally
+from .detection import ARCHIVE_KINDS
 from .discovery import Exclusions, find_files
-from .files import Stamp, inspect_file, require_unchanged
+from .files import SKIPPED_KINDS, InputFile, inspect_file
+from .filesystem import Stamp, absolute_paths, real_path, require_unchanged
 from .pieces import Piece, cut_file, group_sizes
-from .spec import DatasetSplit, Files, Location, Source
+from .spec import DatasetSplit, Files, Location, PythonData, Source
+from .summary import DATASET, log_files, refuse_idle_arguments
 from .units import Unit, read_unit
 
 logger = logging.getLogger(__name__)
 # Enough units to keep many workers busy to the end, each large enough that its work files cost little.
 UNITS_PER_INPUT = 64
-MIN_UNIT_BYTES, MAX_UNIT_BYTES = 1 << 18, 1 << 25
+MIN_UNIT_BYTES = 1 << 18
+MAX_UNIT_BYTES = 1 << 25
 MAX_SMALL_UNITS = 1 << 16  # bounds the plan where a small sample is drawn from a huge input
 
 
@@ -30,25 +34,25 @@ MAX_SMALL_UNITS = 1 << 16  # bounds the plan where a small sample is drawn from 
 class Input:
     """A source's training data, or the held-out data that it names outright."""
 
-    all_units: list[Unit] = field(default_factory=list)
+    planned: Iterable[Unit] = field(default_factory=list)  # before max_documents
+    size: int = 0  # of all those units; 0 where it is unknown
     stamps: list[Stamp] = field(default_factory=list)
     remote: Any = None  # identifies what has no stamp
-    is_repeatable: bool = True
-    is_stream: bool = False
     file_kinds: Counter[str] = field(default_factory=Counter)
+    is_repeatable: bool = True  # False for an iterable: nothing tells whether another run would get the same data
+    is_stream: bool = False  # a streamed `dataset_name`, which may be too large to read whole
 
     @cached_property
-    def units(self) -> list[Unit]:
-        """Under max_documents, finding these reads text."""
-        wanted = self.all_units and self.all_units[0].reading.max_documents
-        return list(_first_documents(self.all_units, wanted)) if wanted else self.all_units
+    def units(self) -> Iterable[Unit]:
+        """In order, as often as wanted. A list, unless the input is not repeatable: then there may be no end.
 
-    @property
-    def size(self) -> int:
-        return sum(unit.size for unit in self.all_units)
+        Under max_documents, finding them reads text.
+        """
+        return list(_first_documents(self.planned)) if isinstance(self.planned, list) else self.planned
 
     @property
     def identity(self) -> list[Any]:
+        """Differs whenever the data does, if the input is repeatable."""
         return [self.stamps, self.remote]
 
     @property
@@ -66,23 +70,29 @@ class SourcePlan:
     validation: Input
 
     def describe(self, tally: Tally) -> dict[str, Any]:
-        """What was read and skipped, for a manifest. Skips are logged too."""
-        kinds = self.train.file_kinds + self.validation.file_kinds
+        """What was read, skipped and repaired, for a manifest. Skips and repairs are logged too."""
+        name = self.source.name
         if tally.skipped_empty:
-            logger.info("%s: skipped %s empty or blank document(s).", self.source.name, f"{tally.skipped_empty:,}")
+            logger.info("%s: skipped %s empty or blank document(s).", name, f"{tally.skipped_empty:,}")
         if tally.skipped_bad_records:
             count = f"{tally.skipped_bad_records:,}"
-            logger.warning(
-                "%s: skipped %s bad record(s). The first: %s.", self.source.name, count, tally.first_bad_record
-            )
+            logger.warning("%s: skipped %s bad record(s). The first: %s.", name, count, tally.first_bad_record)
+        if tally.repaired_documents:
+            message = "%s: repaired invalid text in %s document(s), by --encoding_errors %s."
+            logger.warning(message, name, f"{tally.repaired_documents:,}", self.source.reading.encoding_errors)
+        kinds = self.train.file_kinds + self.validation.file_kinds
+        skipped = {
+            "empty_documents": tally.skipped_empty,
+            "bad_records": tally.skipped_bad_records,
+            "binary_files": kinds["binary"],
+            "empty_files": kinds["empty"],
+        }
+        if kinds["link"]:
+            skipped["links"] = kinds["link"]
         return {
-            "files": {kind: count for kind, count in sorted(kinds.items()) if kind not in ("binary", "empty")},
-            "skipped": {
-                "empty_documents": tally.skipped_empty,
-                "bad_records": tally.skipped_bad_records,
-                "binary_files": kinds["binary"],
-                "empty_files": kinds["empty"],
-            },
+            "files": {kind: count for kind, count in sorted(kinds.items()) if kind not in SKIPPED_KINDS},
+            "skipped": skipped,
+            "repaired_documents": tally.repaired_documents,
         }
 
     def require_documents(self, tally: Tally) -> None:
@@ -93,6 +103,8 @@ class SourcePlan:
         else:
             cause = "it is empty, blank or binary throughout"
         location = self.source.train or self.source.validation
+        if isinstance(location, PythonData):
+            raise TokenmillError(f"{python_data.NAME} has no documents: {cause}. A generator can be used only once.")
         where = location.name if isinstance(location, DatasetSplit) else ", ".join(_patterns(location)[:3])
         raise TokenmillError(f"{where} has no documents: {cause}. Check the path, --text_column and --sample_by.")
 
@@ -108,21 +120,28 @@ def plan_corpus(
     output_dir: Path,
     *,
     show_progress: bool,
-    scratch: Path | None = None,
     with_validation: bool = True,
     max_unit_bytes: int = MAX_UNIT_BYTES,
+    scratch: Path | None = None,
 ) -> list[SourcePlan]:
-    """Find each source's inputs and cut them into units. What tokenmill wrote in `output_dir` is never input."""
-    planner = _Planner(show_progress, max_unit_bytes)
+    """Find each source's inputs and cut them into units. What tokenmill wrote in `output_dir` is never input.
+
+    An iterable is spooled under `scratch`, which is made when its first unit is asked for, and which all workers
+    must see. The caller deletes it. The default is a temporary folder that lasts as long as the plan.
+    """
     exclusions = Exclusions(output_dir)
     held_out = [find_files(_patterns(source.validation), "validation_file", exclusions) for source in sources]
-    exclusions = replace(exclusions, held_out=frozenset(os.path.realpath(path) for paths in held_out for path in paths))
+    exclusions = replace(exclusions, held_out=frozenset(real_path(path) for paths in held_out for path in paths))
     plans = []
     for source, validation_paths in zip(sources, held_out, strict=True):
-        train_paths = find_files(_patterns(source.train), "train_file", exclusions)
-        train = planner.plan(source, train_paths, source.train, False)
-        validation = planner.plan(source, validation_paths, source.validation, True) if with_validation else Input()
+        planner = _Planner(source, show_progress=show_progress, max_unit_bytes=max_unit_bytes, scratch=scratch)
+        train = planner.plan(source.train, find_files(_patterns(source.train), "train_file", exclusions))
+        validation = Input()
+        if with_validation:
+            validation = replace(planner, is_validation=True).plan(source.validation, validation_paths)
         plans.append(SourcePlan(source, train, validation))
+    if with_validation or not any(held_out):  # or an argument may be meant for files that were not looked at
+        refuse_idle_arguments((plan.source.reading, _kinds_of(plan)) for plan in plans)
     return plans
 
 
@@ -130,41 +149,100 @@ def _patterns(location: Location | None) -> tuple[str, ...]:
     return location.patterns if isinstance(location, Files) else ()
 
 
+def _kinds_of(plan: SourcePlan) -> set[str]:
+    kinds = {*plan.train.file_kinds, *plan.validation.file_kinds}
+    if isinstance(plan.source.train, DatasetSplit | PythonData):
+        kinds.add(DATASET)
+    return kinds
+
+
+@dataclass(frozen=True)
 class _Planner:
-    def __init__(self, show_progress: bool, max_unit_bytes: int) -> None:
-        self._show_progress, self._max_unit_bytes = show_progress, max_unit_bytes
-        self._numbers = itertools.count()
+    """Plans one of a source's two inputs."""
 
-    def plan(self, source: Source, paths: list[str], location: Location | None, is_validation: bool) -> Input:
-        pieces: list[Piece]
+    source: Source
+    show_progress: bool
+    max_unit_bytes: int
+    scratch: Path | None
+    is_validation: bool = False
+
+    def plan(self, location: Location | None, paths: list[str]) -> Input:
+        """`paths` are the files that the location's patterns have matched."""
         if isinstance(location, DatasetSplit):
-            from .hub import open_dataset
+            return self._plan_named_dataset(location)
+        if isinstance(location, PythonData):
+            return self._plan_python_data(location.data)
+        return self._plan_files(paths)
 
-            flag = "validation_split" if is_validation else "dataset_split"
-            dataset = open_dataset(location, source.reading, show_progress=self._show_progress, flag=flag)
-            planned, unit_bytes = Input([], dataset.stamps, dataset.identity), self._unit_bytes(dataset.size)
-            planned.is_stream = location.streaming
-            pieces = dataset.cut(unit_bytes)
-        else:
-            files = [inspect_file(path, source.reading) for path in paths]
-            planned = Input([], [file.stamp for file in files], None, file_kinds=Counter(file.kind for file in files))
-            _log_files(source.name + " (held out)" * is_validation, {file.path: file.kind for file in files})
-            files = [file for file in files if file.kind not in ("binary", "empty")]
-            unit_bytes = self._unit_bytes(sum(file.stamp.size for file in files))
-            pieces = [piece for file in files for piece in cut_file(file, source.reading, unit_bytes)]
-        groups = group_sizes([piece.size for piece in pieces], unit_bytes)
-        planned.all_units = [
-            Unit(next(self._numbers), source.name, source.reading, tuple(pieces[i:j]), is_validation) for i, j in groups
-        ]
-        return planned
+    def _plan_files(self, paths: list[str]) -> Input:
+        reading = self.source.reading
+        both_paths = zip(paths, absolute_paths(paths), strict=True)
+        on_disk = [inspect_file(path, reading, absolute_path) for path, absolute_path in both_paths]
+        found = [list_archive(file, reading) if file.kind in ARCHIVE_KINDS else file for file in on_disk]
+        files: list[InputFile] = []
+        for item in found:
+            files += item.files() if isinstance(item, Archive) else [item]
+        log_files(self.source.name + " (held out)" * self.is_validation, files)
+        unit_bytes = self._unit_bytes(sum(file.size for file in files if file.kind not in SKIPPED_KINDS))
+        pieces: list[Piece] = []
+        for item in found:
+            if isinstance(item, Archive):
+                pieces += item.cut(unit_bytes)
+            elif item.kind not in SKIPPED_KINDS:
+                pieces += cut_file(item, reading, unit_bytes)
+        stamps = [file.stamp for file in on_disk]
+        return self._input(pieces, unit_bytes, stamps=stamps, file_kinds=Counter(file.kind for file in files))
+
+    def _plan_named_dataset(self, location: DatasetSplit) -> Input:
+        from .hub import open_dataset  # `datasets` is slow to import
+
+        flag = "validation_split" if self.is_validation else "dataset_split"
+        dataset = open_dataset(location, self.source.reading, show_progress=self.show_progress, flag=flag)
+        return self._dataset_input(dataset, is_stream=location.streaming)
+
+    def _plan_python_data(self, data: Any) -> Input:
+        # A transform makes its texts as they are asked for, so such a dataset is only an iterable.
+        if python_data.is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
+            from .arrow_dataset import GivenDataset
+
+            return self._dataset_input(GivenDataset(data, self.source.reading), is_stream=False)
+        spool = python_data.Spool(data, self.source.reading, self.scratch, self._unit_bytes)
+        units = _SpooledUnits(spool, self._unit([]))
+        return Input(units, remote=python_data.NAME, is_repeatable=False)
+
+    def _dataset_input(self, dataset: Any, *, is_stream: bool) -> Input:
+        unit_bytes = self._unit_bytes(dataset.size)
+        pieces = dataset.cut(unit_bytes)
+        return self._input(pieces, unit_bytes, stamps=dataset.stamps, remote=dataset.identity, is_stream=is_stream)
+
+    def _input(self, pieces: list[Piece], unit_bytes: int, **identity: Any) -> Input:
+        sizes = [piece.size for piece in pieces]
+        units = [self._unit(pieces[start:end]) for start, end in group_sizes(sizes, unit_bytes)]
+        return Input(units, sum(sizes), **identity)
+
+    def _unit(self, pieces: list[Piece]) -> Unit:
+        return Unit(self.source.name, self.source.reading, tuple(pieces), self.is_validation)
 
     def _unit_bytes(self, total: int) -> int:
-        wanted = min(max(total // UNITS_PER_INPUT, MIN_UNIT_BYTES), self._max_unit_bytes)
+        wanted = min(max(total // UNITS_PER_INPUT, MIN_UNIT_BYTES), self.max_unit_bytes)
         return min(max(wanted, total // MAX_SMALL_UNITS), MAX_UNIT_BYTES)
 
 
-def _first_documents(units: list[Unit], wanted: int) -> Iterator[Unit]:
-    """Read ahead to where the wanted documents end, so that the units before it can run side by side."""
+@dataclass(frozen=True)
+class _SpooledUnits:
+    spool: python_data.Spool
+    template: Unit
+
+    def __iter__(self) -> Iterator[Unit]:
+        return (replace(self.template, pieces=(piece,)) for piece in self.spool)
+
+
+def _first_documents(units: list[Unit]) -> Iterator[Unit]:
+    """Read ahead to where `max_documents` ends, so that the units before that can run side by side."""
+    wanted = units[0].reading.max_documents if units else None
+    if wanted is None:
+        yield from units
+        return
     for unit in units:
         limited = replace(unit, max_documents=wanted)
         yield limited
@@ -172,18 +250,3 @@ def _first_documents(units: list[Unit], wanted: int) -> Iterator[Unit]:
             wanted -= sum(map(len, read_unit(limited)))
         if not wanted:
             return
-
-
-def _log_files(name: str, kinds: dict[str, str]) -> None:
-    by_type: Counter[str] = Counter()
-    for path, kind in kinds.items():
-        stem, suffix = os.path.splitext(path.lower())
-        if kind not in ("binary", "empty"):
-            inner = os.path.splitext(stem)[1] if suffix in (".gz", ".zst", ".bz2", ".xz") else ""
-            by_type[f"{inner + suffix or 'unsuffixed'} as {kind}"] += 1
-    if by_type:
-        listing = ", ".join(f"{count:,} {label}" for label, count in by_type.most_common())
-        logger.info("%s: reading %s file(s): %s.", name, f"{by_type.total():,}", listing)
-    for skipped in ("binary", "empty"):
-        if paths := [path for path, kind in kinds.items() if kind == skipped]:
-            logger.warning("%s: skipped %s %s file(s), such as %s.", name, f"{len(paths):,}", skipped, paths[0])

@@ -1,18 +1,25 @@
 """What to read, and how."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from ..storage.spec import Spec
+
+FileType = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+EncodingErrors = Literal["strict", "replace", "ignore"]
 
 
 class Reading(Spec, frozen=True, kw_only=True):
     """How stored data becomes documents. The fields are the reading arguments of the same names."""
 
     text_column: str = "text"
+    file_type: FileType | None = None
+    json_field: str | None = None
     delimiter: str | None = None
+    quoting: Literal["csv", "none"] | None = None
     sample_by: Literal["line", "paragraph", "document"] = "line"
     document_separator: str | None = None
     text_encoding: str | None = None
+    encoding_errors: EncodingErrors = "strict"
     on_bad_record: Literal["error", "skip"] = "error"
     max_documents: int | None = None
 
@@ -34,7 +41,13 @@ class Files(Spec, frozen=True, kw_only=True):
     patterns: tuple[str, ...]  # files, folders or globs
 
 
-Location = Files | DatasetSplit
+class PythonData(Spec, frozen=True, kw_only=True):
+    """What was passed as `dataset=`. It cannot be hashed: a key takes the planned `Input.identity` instead."""
+
+    data: Any
+
+
+Location = Files | DatasetSplit | PythonData
 
 
 class Source(Spec, frozen=True, kw_only=True):

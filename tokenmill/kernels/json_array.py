@@ -4,6 +4,9 @@ The file's own line ends become CR, which JSON also takes for a space, so that
 errors can still name their line:
 
     [{"a":\n1},\n{"a":2}]   ->   \n{"a":\r1}\n\r{"a":2}\n
+
+ijson is about as fast, but it turns half of a surrogate pair into "?" without a word, refuses the NaN that Python
+writes, and cannot go on after a bad record.
 """
 
 import numpy as np
@@ -21,8 +24,20 @@ class ArrayToLines:
         self._state = np.zeros(4, np.int64)
 
     def rewrite(self, chunk: bytes) -> bytes:
+        return self._run(chunk, one_array=False)[0]
+
+    def rewrite_one_array(self, chunk: bytes) -> tuple[bytes, int]:
+        """Stops after the array's closing bracket. Also returns how many bytes it took."""
+        return self._run(chunk, one_array=True)
+
+    def _run(self, chunk: bytes, *, one_array: bool) -> tuple[bytes, int]:
         lines = np.empty(2 * len(chunk), np.uint8)
-        return lines[: _rewrite(np.frombuffer(chunk, np.uint8), self._state, lines)].tobytes()
+        size, taken = _rewrite(np.frombuffer(chunk, np.uint8), self._state, lines, one_array)
+        return lines[:size].tobytes(), taken
+
+    @property
+    def is_in_array(self) -> bool:
+        return bool(self._state[IN_ARRAY])
 
     @property
     def lacks_closing_bracket(self) -> bool:
@@ -31,12 +46,21 @@ class ArrayToLines:
 
 
 @kernel
-def _rewrite(chunk: Array, state: Array, lines: Array) -> int:
-    depth, in_array, in_string, escaped = state[DEPTH], state[IN_ARRAY], state[IN_STRING], state[ESCAPED]
+def _rewrite(chunk: Array, state: Array, lines: Array, one_array: bool) -> tuple[int, int]:
+    depth = state[DEPTH]  # inside the current value
+    in_array = state[IN_ARRAY]
+    in_string = state[IN_STRING]
+    escaped = state[ESCAPED]
     size = 0
+    taken = 0
     for byte in chunk:
-        lines[size] = CR if byte == LF else BLANK if byte == CR and not in_string else byte
+        lines[size] = byte
+        if byte == LF:
+            lines[size] = CR
+        elif byte == CR and not in_string:
+            lines[size] = BLANK
         size += 1
+        taken += 1
         if in_string:
             in_string = np.int64(escaped or byte != QUOTE)
             escaped = np.int64(byte == BACKSLASH and not escaped)
@@ -45,6 +69,8 @@ def _rewrite(chunk: Array, state: Array, lines: Array) -> int:
         elif depth == 0 and (byte in (COMMA, CLOSE_ARRAY) if in_array else byte == OPEN_ARRAY):
             in_array = np.int64(byte != CLOSE_ARRAY)
             lines[size - 1] = LF
+            if one_array and not in_array:
+                break
         elif byte in (OPEN_ARRAY, OPEN_OBJECT):
             depth += 1
         elif byte in (CLOSE_ARRAY, CLOSE_OBJECT) and depth:
@@ -52,5 +78,8 @@ def _rewrite(chunk: Array, state: Array, lines: Array) -> int:
             if depth == 0 and not in_array:
                 lines[size] = LF
                 size += 1
-    state[DEPTH], state[IN_ARRAY], state[IN_STRING], state[ESCAPED] = depth, in_array, in_string, escaped
-    return size
+    state[DEPTH] = depth
+    state[IN_ARRAY] = in_array
+    state[IN_STRING] = in_string
+    state[ESCAPED] = escaped
+    return size, taken

@@ -28,11 +28,15 @@ _TRUE, _FALSE, _NULL = (np.frombuffer(word, np.uint8) for word in (b"true", b"fa
 
 
 def extract_field(block: bytes | bytearray, name: bytes) -> tuple[Ragged, int] | None:
-    """Each line's text, and the number of newlines in the block."""
-    text, key = (read_only(np.frombuffer(data, np.uint8)) for data in (block, name))
-    output, offsets = np.empty(len(text) + WINDOW, np.uint8), np.empty(len(text) // SHORTEST_LINE + 2, np.int64)
+    """Each line's field `name`, and the number of newlines in the block; or None for a block that is not ordinary."""
+    text = read_only(np.frombuffer(block, np.uint8))
+    key = read_only(np.frombuffer(name, np.uint8))
+    output = np.empty(len(text) + WINDOW, np.uint8)
+    offsets = np.empty(len(text) // SHORTEST_LINE + 2, np.int64)
     rows, newlines = _extract(text, key, output, offsets)
-    return None if rows == GIVE_UP else (Ragged(output[: offsets[rows]], offsets[: rows + 1]), newlines)
+    if rows == GIVE_UP:
+        return None
+    return Ragged(output[: offsets[rows]], offsets[: rows + 1]), newlines
 
 
 @inline
@@ -117,7 +121,8 @@ def _read_string(text: Array, at: int, output: Array, out: int) -> tuple[int, in
         if at + WINDOW <= len(text) and byte_at(text, at) != BACKSLASH:
             plain = first_bit(equal(text, at, QUOTE) | equal(text, at, BACKSLASH) | between(text, at, 0, BLANK - 1))
             copy(output, out, text, at, WINDOW)
-            at, out = at + plain, out + plain
+            at += plain
+            out += plain
             if plain == WINDOW:
                 continue
         byte = byte_at(text, at)
@@ -125,7 +130,8 @@ def _read_string(text: Array, at: int, output: Array, out: int) -> tuple[int, in
             escaped = _ESCAPES[np.uint64(_peek(text, at + 1))]
             if escaped:
                 output[np.uint64(out)] = escaped
-                at, out = at + 2, out + 1
+                at += 2
+                out += 1
             else:
                 at, out = _read_unicode_escape(text, at, output, out)
         elif byte == QUOTE:
@@ -134,14 +140,17 @@ def _read_string(text: Array, at: int, output: Array, out: int) -> tuple[int, in
             break
         else:
             output[out] = byte
-            at, out = at + 1, out + 1
+            at += 1
+            out += 1
     return GIVE_UP, out
 
 
 @helper
 def _read_record(text: Array, at: int, key: Array, output: Array, out: int) -> tuple[int, int]:
     """Check one object, and leave its text at `output[out:]`. Other strings are decoded behind that, and forgotten."""
-    depth = objects = found = 0
+    depth = 0
+    objects = 0  # a bit for each open bracket, the innermost lowest: 1 for an object, 0 for an array
+    found = 0
     while True:
         is_wanted = False
         if objects & 1:
@@ -155,18 +164,23 @@ def _read_record(text: Array, at: int, key: Array, output: Array, out: int) -> t
         if byte == QUOTE:
             at, stop = _read_string(text, at, output, out)
             if is_wanted:
-                out, found = stop, found + 1
+                out = stop
+                found += 1
         elif is_wanted or at == GIVE_UP or depth == MAX_DEPTH:
             return GIVE_UP, out
         elif byte in (OPEN_OBJECT, OPEN_ARRAY):
-            depth, objects, at = depth + 1, objects << 1 | (byte == OPEN_OBJECT), _skip_blanks(text, at + 1)
+            depth += 1
+            objects = objects << 1 | (byte == OPEN_OBJECT)
+            at = _skip_blanks(text, at + 1)
             if _peek(text, at) not in (CLOSE_OBJECT, CLOSE_ARRAY):
                 continue
         else:
             at = _scalar_end(text, at)
         at = _skip_blanks(text, at)
         while _peek(text, at) == (CLOSE_OBJECT if objects & 1 else CLOSE_ARRAY):
-            depth, objects, at = depth - 1, objects >> 1, _skip_blanks(text, at + 1)
+            depth -= 1
+            objects >>= 1
+            at = _skip_blanks(text, at + 1)
             if depth == 0:
                 return (at if found == 1 else GIVE_UP), out
         if _peek(text, at) != COMMA:
@@ -176,7 +190,10 @@ def _read_record(text: Array, at: int, key: Array, output: Array, out: int) -> t
 
 @kernel
 def _extract(text: Array, key: Array, output: Array, offsets: Array) -> tuple[int, int]:
-    at = rows = newlines = offsets[0] = np.int64(0)
+    at = np.int64(0)
+    rows = np.int64(0)
+    newlines = np.int64(0)
+    offsets[0] = 0
     while at < len(text):
         at = _skip_blanks(text, at)
         if _peek(text, at) == OPEN_OBJECT:
@@ -190,5 +207,6 @@ def _extract(text: Array, key: Array, output: Array, offsets: Array) -> tuple[in
         if at < len(text):
             if byte_at(text, at) != LF:
                 return GIVE_UP, 0
-            at, newlines = at + 1, newlines + 1
+            at += 1
+            newlines += 1
     return rows, newlines

@@ -22,7 +22,8 @@ def _valid_bytes(text: Array, at: int) -> int:
     expected = between(text, at, 0xC0, 0xFF) << 1 | between(text, at, 0xE0, 0xFF) << 2
     expected |= between(text, at, 0xF0, 0xFF) << 3
     faults = expected ^ tails | between(text, at, 0xC0, 0xC1) | between(text, at, 0xF5, 0xFF)
-    under_90, under_a0 = between(text, at, 0x80, 0x8F), between(text, at, 0x80, 0x9F)
+    under_90 = between(text, at, 0x80, 0x8F)
+    under_a0 = between(text, at, 0x80, 0x9F)
     faults |= equal(text, at, 0xE0) << 1 & under_a0 | equal(text, at, 0xED) << 1 & ~under_a0
     faults |= equal(text, at, 0xF0) << 1 & under_90 | equal(text, at, 0xF4) << 1 & ~under_90
     return 0 if faults else bit_length(~tails) - 1

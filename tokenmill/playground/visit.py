@@ -53,7 +53,8 @@ class Visit:
             raise TokenmillError("That upload is gone. Upload the file again.") from None
         # An archive could hold any amount of text, whatever its name says.
         found = self._explained(inspect_file, str(corpus), Reading())
-        if corpus.suffix.lower() not in FILE_TYPES or found.compression or found.kind in ("parquet", "arrow"):
+        is_packed = found.compression or found.kind in ("parquet", "arrow", "tar", "zip")
+        if corpus.suffix.lower() not in FILE_TYPES or is_packed:
             raise TokenmillError(f"Upload an uncompressed file of one of these types: {', '.join(FILE_TYPES)}.")
         self.corpus = corpus
 

@@ -1,12 +1,12 @@
-"""Parquet and Arrow files, and the text column of any Arrow table. No other column is read."""
+"""Parquet and Arrow files. No column but the text is read."""
 
 import contextlib
+import io
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import IO
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -14,92 +14,33 @@ from ...errors import TokenmillError
 from ...kernels.ragged import Ragged
 from .. import records
 from ..files import InputFile
-from ..records import BadRecord, Record, match_path, no_such_field, only_utf8, too_large
-from ..streams import open_bytes
+from ..records import Record
+from ..spec import Reading
+from .columns import checked_records, column_texts, find_column
 
 MAX_BATCH_ROWS = 16384
-_TEXT_TYPES = {"string", "large_string", "string_view", "binary", "large_binary", "binary_view", "null"}
-
-
-def find_column(schema: pa.Schema, wanted: str, where: str) -> list[str]:
-    """The names that lead to the text column: ["meta", "body"]."""
-    path, rest, fields = [], wanted, list(schema)
-    while rest:
-        step = match_path(rest, [field.name for field in fields])
-        if step is None:
-            names = [inner.name for field in schema for inner in field.flatten()]
-            raise TokenmillError("{}: {}. {}.".format(where, *no_such_field(wanted, names, "column")))
-        name, rest = step
-        path.append(name)
-        kind = next(field.type for field in fields if field.name == name)
-        fields = list(kind) if pa.types.is_struct(kind) else []
-    if str(kind.value_type if pa.types.is_dictionary(kind) else kind) not in _TEXT_TYPES:
-        raise TokenmillError(
-            f'{where}: "{wanted}" holds {str(kind)[:60]}, not text. Pass --text_column with a column of text. '
-            "If load_dataset guessed this type for a JSON or CSV file, pass the file as --train_file."
-        )
-    return path
-
-
-def column_records(batches: Iterable[Any], path: list[str], where: str, row: int = 0) -> Iterator[Record]:
-    """The column at `path` of Arrow tables or record batches, the first of which starts at `row`."""
-    for batch in batches:
-        column = batch.column(path[0])
-        for array in column.chunks if isinstance(column, pa.ChunkedArray) else [column]:
-            for name in path[1:]:
-                array = array.flatten()[array.type.get_field_index(name)]
-            texts = _as_ragged(array)
-            if texts.lengths.max(initial=0) > records.MAX_DOCUMENT_BYTES:
-                raise too_large(f"{where}, row {row + int(texts.lengths.argmax()) + 1:,}")
-
-            def bad_row(index: int, first: int = row) -> BadRecord:
-                return BadRecord(lambda: f"{where}, row {first + index + 1:,}", "not valid UTF-8")
-
-            yield from only_utf8(texts, bad_row)
-            row += len(texts)
-
-
-def _as_ragged(array: pa.Array) -> Ragged:
-    if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
-    if str(array.type) not in ("string", "large_string", "binary", "large_binary"):
-        array = array.cast(pa.large_binary())
-    if array.null_count:
-        array = array.fill_null("")
-    if not len(array):
-        return Ragged.from_bytes([])
-    _, offset_buffer, data = array.buffers()
-    width = np.dtype(np.int64 if str(array.type).startswith("large") else np.int32)
-    offsets = np.frombuffer(offset_buffer, width, len(array) + 1, array.offset * width.itemsize).astype(np.int64)
-    values = np.frombuffer(data or b"", np.uint8)
-    # Arrow trusts a file's offsets, and the kernels trust ours.
-    if offsets[0] < 0 or offsets[-1] > len(values) or (np.diff(offsets) < 0).any():
-        raise pa.ArrowInvalid("string offsets lie outside their buffer")
-    return Ragged(values[offsets[0] : offsets[-1]], offsets - offsets[0])
+_MESSAGE_MARK = b"\xff" * 4  # streams from before Arrow 0.15 have none
+_SCAN_BYTES = 1 << 20
 
 
 @contextlib.contextmanager
-def _opened(file: InputFile) -> Iterator[Any]:
+def _opened(file: InputFile) -> Iterator[IO[bytes]]:
     with contextlib.ExitStack() as stack:
-        stream = stack.enter_context(open_bytes(file.path, file.compression))
+        stream = stack.enter_context(file.open())
         if file.compression:  # both formats are read from the end
             unpacked = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(stream, unpacked)
             unpacked.seek(0)
+            stream = unpacked
         try:
-            yield unpacked if file.compression else stack.enter_context(pa.OSFile(file.path))
-        except (pa.ArrowException, OSError) as error:
-            cause = str(error).strip().splitlines()[0].rstrip(".")
+            yield stream
+        except pa.ArrowNotImplementedError as error:
+            raise TokenmillError(f"{file.path} uses what pyarrow cannot read ({error}). Write it again.") from None
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise TokenmillError(
                 f"{file.path} is cut off, damaged or not {file.kind} ({cause}). Fetch it again."
             ) from None
-
-
-def _text_bytes(parquet: pq.ParquetFile, path: list[str]) -> list[int]:
-    """The size of the text column in each row group."""
-    leaf = [parquet.schema.column(i).path for i in range(len(parquet.schema))].index(".".join(path))
-    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-    return [group.column(leaf).total_uncompressed_size for group in groups]
 
 
 def part_sizes(file: InputFile, column: str) -> list[int]:
@@ -109,36 +50,110 @@ def part_sizes(file: InputFile, column: str) -> list[int]:
             parquet = pq.ParquetFile(stream)
             return _text_bytes(parquet, find_column(parquet.schema_arrow, column, file.path))
         count = pa.ipc.open_file(stream).num_record_batches if _is_arrow_file(stream) else 0
-        return [file.stamp.size // count for _ in range(count)]
+        return [file.size // count for _ in range(count)]
 
 
-def read_parquet(file: InputFile, column: str, start: int, end: int | None) -> Iterator[Record]:
+def _text_bytes(parquet: pq.ParquetFile, path: list[str]) -> list[int]:
+    """The size of the text column in each row group."""
+    leaf = [parquet.schema.column(i).path for i in range(len(parquet.schema))].index(".".join(path))
+    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+    return [group.column(leaf).total_uncompressed_size for group in groups]
+
+
+def read_parquet(file: InputFile, reading: Reading, start: int, end: int | None) -> Iterator[Record]:
+    """The records of the row groups from `start` to `end`."""
     with _opened(file) as stream:
-        parquet = pq.ParquetFile(stream, buffer_size=records.BATCH_BYTES, pre_buffer=False)
-        path = find_column(parquet.schema_arrow, column, file.path)
-        row = sum(parquet.metadata.row_group(group).num_rows for group in range(start))
-        for group, size in list(enumerate(_text_bytes(parquet, path)))[start:end]:
-            rows = parquet.metadata.row_group(group).num_rows
-            batch_rows = min(max(records.BATCH_BYTES * rows // max(size, 1), 1), MAX_BATCH_ROWS)
-            batches = parquet.iter_batches(batch_rows, [group], [".".join(path)], use_threads=False)
-            yield from column_records(batches, path, file.path, row)
-            row += rows
+        parquet = pq.ParquetFile(
+            stream, buffer_size=records.BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
+        if start == 0:
+            footer_start = stream.seek(0, io.SEEK_END) - parquet.metadata.serialized_size
+            _refuse_joined(file, stream, b"PAR1", _data_end(parquet.metadata), footer_start)
+        path = find_column(parquet.schema_arrow, reading.text_column, file.path)
+        first_row = sum(parquet.metadata.row_group(group).num_rows for group in range(start))
+        texts = _row_groups(parquet, path, start, end)
+        yield from checked_records(texts, file.path, first_row, reading.encoding_errors)
 
 
-def read_arrow(file: InputFile, column: str, start: int, end: int | None) -> Iterator[Record]:
+def _row_groups(parquet: pq.ParquetFile, path: list[str], start: int, end: int | None) -> Iterator[Ragged]:
+    sizes = _text_bytes(parquet, path)
+    for group in range(len(sizes))[start:end]:
+        rows_left = parquet.metadata.row_group(group).num_rows
+        batch_rows = min(max(records.BATCH_BYTES * rows_left // max(sizes[group], 1), 1), MAX_BATCH_ROWS)
+        batches = parquet.iter_batches(batch_rows, row_groups=[group], columns=[".".join(path)], use_threads=False)
+        for texts in column_texts(batches, path):
+            rows_left -= len(texts)
+            yield texts
+        if rows_left:
+            raise pa.ArrowInvalid(f"row group {group + 1} does not hold the number of rows that it states")
+
+
+def _data_end(metadata: pq.FileMetaData) -> int:
+    """Where the last row group ends, by the footer."""
+    if not metadata.num_row_groups:
+        return 0
+    group = metadata.row_group(metadata.num_row_groups - 1)
+    chunks = map(group.column, range(group.num_columns))
+    return max(
+        ((chunk.dictionary_page_offset or chunk.data_page_offset) + chunk.total_compressed_size for chunk in chunks),
+        default=0,
+    )
+
+
+def _refuse_joined(file: InputFile, stream: IO[bytes], magic: bytes, start: int, end: int) -> None:
+    """Of files joined by `cat`, pyarrow reads the first by the last one's footer. The seam lies after what it reads."""
+    for at in range(start, end, _SCAN_BYTES):
+        stream.seek(at)
+        if magic + magic in stream.read(min(_SCAN_BYTES + 2 * len(magic), end - at)):
+            raise TokenmillError(f"{file.path} is several {file.kind} files joined end to end. Pass them apart.")
+
+
+def read_arrow(file: InputFile, reading: Reading, start: int, end: int | None) -> Iterator[Record]:
+    """The records of an Arrow stream, or of an Arrow file's batches from `start` to `end`."""
     with _opened(file) as stream:
-        open_reader = pa.ipc.open_file if _is_arrow_file(stream) else pa.ipc.open_stream
-        schema = open_reader(stream).schema
-        path = find_column(schema, column, file.path)
-        stream.seek(0)
-        options = pa.ipc.IpcReadOptions(included_fields=[schema.names.index(path[0])], use_threads=False)
-        batches = reader = open_reader(stream, options=options)
-        if open_reader is pa.ipc.open_file:
-            batches = map(reader.get_batch, range(reader.num_record_batches)[start:end])
-        yield from column_records(batches, path, f"{file.path}, from batch {start + 1:,}" if start else file.path)
+        if _is_arrow_file(stream):
+            texts = _file_batches(file, stream, reading.text_column, start, end)
+        else:
+            texts = _stream_batches(file, stream, reading.text_column)
+        where = f"{file.path}, from batch {start + 1:,}" if start else file.path
+        yield from checked_records(texts, where, 0, reading.encoding_errors)
 
 
-def _is_arrow_file(stream: Any) -> bool:
+def _is_arrow_file(stream: IO[bytes]) -> bool:
     magic = stream.read(6)
     stream.seek(0)
-    return bool(magic == b"ARROW1")
+    return magic == b"ARROW1"
+
+
+def _only(schema: pa.Schema, path: list[str]) -> pa.ipc.IpcReadOptions:
+    return pa.ipc.IpcReadOptions(included_fields=[schema.names.index(path[0])], use_threads=False)
+
+
+def _file_batches(file: InputFile, stream: IO[bytes], column: str, start: int, end: int | None) -> Iterator[Ragged]:
+    schema = pa.ipc.open_file(stream).schema
+    path = find_column(schema, column, file.path)
+    reader = pa.ipc.open_file(stream, options=_only(schema, path))
+    yield from column_texts(map(reader.get_batch, range(reader.num_record_batches)[start:end]), path)
+    if end in (None, reader.num_record_batches):
+        data_end = stream.tell()
+        _refuse_joined(file, stream, b"ARROW1", data_end, stream.seek(0, io.SEEK_END))
+
+
+def _stream_batches(file: InputFile, stream: IO[bytes], column: str) -> Iterator[Ragged]:
+    """Every stream in the file. pyarrow takes a file that is cut off between two batches for a whole one."""
+    start = 0
+    while first_bytes := stream.read(len(_MESSAGE_MARK)):
+        end_mark = (_MESSAGE_MARK if first_bytes == _MESSAGE_MARK else b"") + bytes(4)
+        stream.seek(start)
+        schema = pa.ipc.open_stream(stream).schema
+        path = find_column(schema, column, file.path)
+        stream.seek(start)
+        reader = pa.ipc.open_stream(stream, options=_only(schema, path))
+        batch_end = stream.tell()
+        for batch in reader:
+            batch_end = stream.tell()
+            yield from column_texts([batch], path)
+        start = stream.tell()
+        stream.seek(max(start - len(end_mark), batch_end))
+        if stream.read(start - stream.tell()) != end_mark:
+            raise pa.ArrowInvalid("the stream has no end mark")

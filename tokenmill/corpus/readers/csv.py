@@ -5,61 +5,123 @@ import functools
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...errors import TokenmillError
 from .. import records
 from ..files import InputFile
-from ..records import NOT_UTF8_REMEDY, BadRecord, Record, match_name, no_such_field, too_large
+from ..records import ENCODING_REMEDY, BadRecord, Record, UnreadableError, repair, too_large
 from ..spec import Reading
 from ..streams import RecordTooLargeError, blocks
+from .csv_layout import MAX_TITLE_LINES, Layout, Row, depends_on_guess, find_header, later_header, quotes_are_syntax
 
 logger = logging.getLogger(__name__)
-DELIMITERS = ",;\t|"
-NO_DELIMITER = "\udc00"  # for a file of one column; no decoded text holds it
-MAX_TITLE_LINES = 20
-
-
-class _Layout(NamedTuple):
-    header_line: int
-    delimiter: str
-    width: int
-    column: int
-    is_spaced: bool  # the header has a space after each delimiter, so that space is no part of a cell
+_BOM = "\ufeff"
 
 
 def read_csv(file: InputFile, reading: Reading) -> Iterator[Record]:
+    """The text column's cells, for a whole file."""
     # The csv module's limit is global, so it is only ever raised. Reaching ours takes a quote that never closes.
     csv.field_size_limit(max(csv.field_size_limit(), records.MAX_DOCUMENT_BYTES))
     head = list(itertools.islice(_lines(file), MAX_TITLE_LINES + 2))
     if len(head) < MAX_TITLE_LINES + 2 and not "".join(head).strip():
         return
-    layout = _find_header(file, head, reading)
+    layout = find_header(file, head, reading)
     if titles := sum(bool(line.strip()) for line in head[: layout.header_line]):
         logger.info("%s: skipped %d line(s) above the header.", file.path, titles)
-    is_tabbed = layout.delimiter == "\t" or file.kind == "tsv"
-    has_quotes = not is_tabbed or '"' in head[layout.header_line] or _quotes_are_syntax(file, layout)
-    first_line = line = layout.header_line + 1
-    rows = _rows(itertools.islice(_lines(file), first_line, None), layout, has_quotes)
-    for cells, raw in rows:
-        place = functools.partial(file.place, 0, line)
-        line += len(raw)
+    yield from _Table(file, reading, layout, head[layout.header_line]).records()
+
+
+class _Table:
+    """The rows below a header."""
+
+    def __init__(self, file: InputFile, reading: Reading, layout: Layout, header: str) -> None:
+        self._file = file
+        self._reading = reading
+        self._layout = layout
+        self._header = header.strip()
+        self._name = reading.text_column.strip().casefold()
+        self._line = layout.header_line + 1  # where the current row starts
+        is_tabbed = layout.delimiter == "\t" or file.kind == "tsv"
+        self._is_guessed = is_tabbed and not reading.quoting and '"' not in header
+        if self._is_guessed:
+            self._has_quotes = quotes_are_syntax(self._rows(has_quotes=True), layout)
+        else:
+            self._has_quotes = reading.quoting != "none"
+
+    def _rows(self, *, has_quotes: bool) -> Iterator[Row]:
+        return _parse(itertools.islice(_lines(self._file), self._line, None), self._layout, has_quotes)
+
+    def _place(self) -> str:
+        return self._file.place(0, self._line)
+
+    def records(self) -> Iterator[Record]:
+        for row in self._rows(has_quotes=self._has_quotes):
+            try:
+                if not self._take_header(row):
+                    yield self._text_of(row)
+            except UnreadableError as error:
+                yield BadRecord(functools.partial(self._file.place, 0, self._line), *error.args)
+            self._line += len(row.lines)
+
+    def _take_header(self, row: Row) -> bool:
+        """Files joined by `cat` each bring their header, which holds for the rows below it."""
+        line = row.lines[0]
+        if isinstance(row.cells, csv.Error) or not any(map(self._could_be_name, row.cells)):
+            return False
+        layout = later_header(row.cells, self._layout, self._reading.text_column, follows_bom=line.startswith(_BOM))
+        if layout:
+            self._layout = layout
+        elif line.strip() == self._header:
+            raise UnreadableError(
+                "this row repeats the header, so it may start a file that was joined to this one",
+                "Pass joined files apart; if it is a document, put it in quotes",
+            )
+        return bool(layout)
+
+    def _could_be_name(self, cell: str) -> bool:
+        return len(cell) < len(self._name) + 16 and self._name in cell.casefold()
+
+    def _text_of(self, row: Row) -> bytes:
+        cells, lines = row
+        width = self._layout.width
         if isinstance(cells, csv.Error):
             if "field limit" in str(cells):
-                raise too_large(place())
-            yield BadRecord(
-                place, f"a quote is misplaced or never closed ({cells})", "Double each quote in a quoted cell"
-            )
-        elif not any(cell.strip() for cell in cells):
-            yield b""
-        elif len(cells) < layout.width or any(cells[layout.width :]):
+                raise too_large(self._place())
+            self._require_one_row(row, lines[1:])
+            remedy = "Double each quote in a quoted cell; if quotes are plain text in this file, pass --quoting none"
+            raise UnreadableError(f"a quote is misplaced or never closed ({cells})", remedy)
+        if not any(cell.strip() for cell in cells):
+            return b""
+        if len(cells) < width or any(cells[width:]):
+            self._require_one_row(row, [line for cell in cells for line in cell.splitlines()[1:]])
             remedy = "Put quotes around text that holds the delimiter or a newline"
-            yield BadRecord(place, f"{len(cells)} cell(s) where the header has {layout.width}", remedy)
-        else:
-            try:
-                yield cells[layout.column].encode()
-            except UnicodeEncodeError:
-                yield BadRecord(place, f"not valid {file.encoding.upper()}", NOT_UTF8_REMEDY)
+            if self._is_guessed and not self._has_quotes:
+                remedy += " and pass --quoting csv"
+            raise UnreadableError(f"{len(cells)} cell(s) where the header has {width}", remedy)
+        text = cells[self._layout.column]
+        may_be_quoted = self._is_guessed and '"' in lines[0]
+        if may_be_quoted and depends_on_guess(text, lines, self._layout, has_quotes=self._has_quotes):
+            raise TokenmillError(
+                f"{self._place()}: it is ambiguous whether these quotes are part of the text. Pass --quoting csv if "
+                "they enclose cells, as spreadsheets and pandas write them, or --quoting none if they are text."
+            )
+        try:
+            return text.encode()
+        except UnicodeEncodeError:
+            if self._reading.encoding_errors != "strict":
+                return repair(text, self._reading.encoding_errors)
+            raise UnreadableError(f"not valid {self._file.encoding.upper()}", ENCODING_REMEDY) from None
+
+    def _require_one_row(self, row: Row, quoted_lines: list[str]) -> None:
+        """A bad row may be skipped, but not along with good rows that its open quote has swallowed."""
+        delimiters = self._layout.width - 1
+        if any(line.strip() and line.count(self._layout.delimiter) >= delimiters for line in quoted_lines):
+            raise TokenmillError(
+                f"{self._place()}: a quote is misplaced or never closed, and takes in the rows down to line "
+                f"{self._line + len(row.lines):,}, so this row cannot be skipped alone. Close or double the quote; "
+                "if quotes are plain text in this file, pass --quoting none."
+            )
 
 
 def _after_last_line_end(data: bytearray, new_from: int) -> int:
@@ -78,14 +140,14 @@ def _lines(file: InputFile) -> Iterator[str]:
         raise too_large(file.place(0, count)) from None
 
 
-def _rows(lines: Iterable[str], layout: _Layout, has_quotes: bool) -> Iterator[tuple[list[str] | csv.Error, list[str]]]:
-    """Each row's cells, or why it has none, with the lines that it came from."""
-    raw: list[str] = []
+def _parse(lines: Iterable[str], layout: Layout, has_quotes: bool) -> Iterator[Row]:
+    """Each row, without the byte order mark that a joined file may have left at its start."""
+    taken: list[str] = []
 
     def recorded() -> Iterator[str]:
         for line in lines:
-            raw.append(line)
-            yield line
+            taken.append(line)
+            yield line if len(taken) > 1 else line.lstrip(_BOM)
 
     quoting: Any = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
     reader = csv.reader(
@@ -99,74 +161,5 @@ def _rows(lines: Iterable[str], layout: _Layout, has_quotes: bool) -> Iterator[t
             return
         except csv.Error as error:
             cells = error
-        yield cells, raw
-        raw = []
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != " "), [])
-
-
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _find_header(file: InputFile, head: list[str], reading: Reading) -> _Layout:
-    """The first line that names the text column. Lines above it are titles if they have fewer cells."""
-    delimiters = reading.delimiter or (DELIMITERS if file.kind == "csv" else "\t" + DELIMITERS)
-    above: list[str] = []
-    for number, line in enumerate(head[: MAX_TITLE_LINES + 1]):
-        for delimiter in sorted(delimiters, key=lambda delimiter: -len(_cells(line, delimiter))):
-            cells = _cells(line, delimiter)
-            if (name := match_name(reading.text_column, cells)) is None:
-                continue
-            # Directly under a row as wide as itself, it is a row of data that happens to hold the word.
-            if number and _filled(_cells(head[number - 1], delimiter)) >= max(_filled(cells), 2):
-                continue
-            if len(cells) == 1 and name != reading.text_column and _is_wide_header(head[number + 1 :], reading):
-                continue
-            if cells.count(name) > 1:
-                raise TokenmillError(f'{file.place(0, number)}: two columns are named "{name}". Rename one of them.')
-            is_spaced = delimiter != " " and line.count(f"{delimiter} ") == line.count(delimiter) > 0
-            return _Layout(
-                number, delimiter if len(cells) > 1 else NO_DELIMITER, len(cells), cells.index(name), is_spaced
-            )
-        above.append(line)
-    candidates = [(number, _cells(line, delimiter)) for number, line in enumerate(above) for delimiter in delimiters]
-    usual_width = max(_filled(cells) for number, cells in candidates if number < 5)
-    number, cells = next(pair for pair in candidates if _filled(pair[1]) >= min(usual_width, 2))
-    problem, remedy = no_such_field(reading.text_column, cells, "column")
-    raise TokenmillError(f"{file.place(0, number)}: {problem}. {remedy}, or --delimiter if the cells are cut wrongly.")
-
-
-def _is_wide_header(lines: list[str], reading: Reading) -> bool:
-    """Whether the next line with any text has several columns, the text column among them."""
-    line = next((line for line in lines if line.strip()), "")
-    return any(
-        reading.text_column in line.rstrip("\r\n").split(delimiter) for delimiter in DELIMITERS if delimiter in line
-    )
-
-
-def _quotes_are_syntax(file: InputFile, layout: _Layout) -> bool:
-    """TSV comes in two kinds: spreadsheets and pandas quote cells, while most scripts write quotes as text.
-
-    The first row that only one kind of writer could have made decides.
-    """
-    only_quoted_text = True
-    needless_quotes = False
-    for cells, raw in _rows(itertools.islice(_lines(file), layout.header_line + 1, None), layout, True):
-        text = "".join(raw)
-        if isinstance(cells, csv.Error):
-            return False
-        if '"' not in text:
-            only_quoted_text &= not text.strip()
-            continue
-        if len(raw) > 1 and layout.width > 1 and all(line.count(layout.delimiter) == layout.width - 1 for line in raw):
-            return False
-        for cell in cells:
-            if '"' in cell:
-                return '"' + cell.replace('"', '""') + '"' in text
-            if any(char in cell for char in "\t\r\n"):
-                return True
-            needless_quotes |= bool(cell) and f'"{cell}"' in text and "," not in cell and ";" not in cell
-    return only_quoted_text or not needless_quotes
+        yield Row(cells, taken)
+        taken = []

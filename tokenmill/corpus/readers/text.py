@@ -1,5 +1,6 @@
 """Plain text: a document is a line, a paragraph, what lies between separators, or the whole file."""
 
+import codecs
 import functools
 import re
 from collections.abc import Iterator
@@ -10,11 +11,12 @@ import numpy as np
 from ...kernels.ragged import Ragged
 from .. import records
 from ..files import InputFile
-from ..records import NOT_UTF8_REMEDY, BadRecord, Record, only_utf8, too_large
+from ..records import ENCODING_REMEDY, BadRecord, Record, only_utf8, repair, too_large
 from ..spec import Reading
-from ..streams import Block, RecordTooLargeError, blocks
+from ..streams import Block, RecordTooLargeError, after_last_newline, blocks
 
 CR, LF = b"\r\n"
+_SMALL_BLOCK_BYTES = 1 << 14  # under this, setting up arrays costs more than splitting in Python
 _BLANK_RUN = 1024  # a blank line with more spaces than this still ends a paragraph, but no block or unit
 
 
@@ -25,6 +27,7 @@ class Boundary(NamedTuple):
     reach: int
 
     def after_last(self, data: bytearray, new_from: int) -> int:
+        """Where the last match ends, or 0 if there is none in the part of `data` that is new."""
         if not self.pattern.search(data, max(new_from - self.reach, 0)):
             return 0
         return max(match.end() for match in self.pattern.finditer(data))
@@ -34,6 +37,7 @@ LINE_END = Boundary(re.compile(rb"\n"), 1)
 _PARAGRAPH_END = Boundary(re.compile(rb"\n[ \t\r\f\v]{0,%d}\n" % _BLANK_RUN), _BLANK_RUN + 2)
 # From the start of a line with text, through all such lines that follow; `.` stops at LF only.
 _PARAGRAPH = re.compile(rb"^[^\S\n]*\S.*(?:\n[^\S\n]*\S.*)*", re.MULTILINE)
+_BOMS = rb"(?:\xef\xbb\xbf)+"
 
 
 def seek_boundary(reading: Reading) -> Boundary | None:
@@ -52,34 +56,61 @@ def _separator(separator: str) -> Boundary:
 
 
 def read_text(file: InputFile, reading: Reading, start: int, end: int | None) -> Iterator[Record]:
+    """The documents of a file, or of its bytes from `start` to `end`, which lie at boundaries."""
     if reading.sample_by == "document":
-        yield _whole_file(file)
+        yield _whole_file(file, reading)
         return
     boundary = _separator(reading.document_separator) if reading.document_separator else seek_boundary(reading)
     assert boundary is not None
-    chunks, line = file.chunks(start, end), 0
+    cut = after_last_newline if boundary is LINE_END else boundary.after_last
+    line = 0
     try:
-        for block in blocks(chunks) if boundary is LINE_END else blocks(chunks, boundary.after_last):
+        chunks = file.chunks(start, end)
+        for block in filter(None, chunks) if file.content else blocks(chunks, cut):
+            block = _without_boms(block, boundary)
+            if boundary is LINE_END and len(block) < _SMALL_BLOCK_BYTES and _first_invalid(block) is None:
+                yield _split_lines(block)
+                line += block.count(b"\n")
+                continue
             data = np.frombuffer(block, np.uint8)
             starts, ends = _lines(data) if boundary is LINE_END else _spans(block, boundary)
             documents = Ragged.from_ranges(data, starts, ends - starts)
-            yield from only_utf8(documents, functools.partial(_bad_span, file, start, line, data, starts, ends))
+            bad_row = functools.partial(_bad_span, file, start, line, data, starts, ends)
+            yield from only_utf8(documents, reading.encoding_errors, bad_row)
             line += int(np.count_nonzero(data == LF))
     except RecordTooLargeError:
         raise too_large(file.place(start, line)) from None
 
 
+def _without_boms(block: Block, boundary: Boundary) -> Block:
+    """Joining files with `cat` leaves a byte order mark at each seam: where a line or a document starts."""
+    if b"\xef" not in block or codecs.BOM_UTF8 not in block:  # looking for one byte is far quicker
+        return block
+    return re.sub(rb"(\A|\n|%b)%b" % (boundary.pattern.pattern, _BOMS), rb"\1", block)
+
+
+def _split_lines(block: Block) -> list[bytes]:
+    lines = bytes(block).replace(b"\r\n", b"\n").split(b"\n")
+    return lines if lines[-1] else lines[:-1]
+
+
 def _lines(data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each line starts and ends, without its LF or CRLF."""
     newlines = np.flatnonzero(data == LF)
+    follows_cr = (newlines > 0) & (data[newlines - 1] == CR)
     starts = np.concatenate(([0], newlines + 1))
-    ends = np.append(newlines - ((newlines > 0) & (data[newlines - 1] == CR)), len(data))
+    ends = np.append(newlines - follows_cr, len(data))
     return (starts[:-1], ends[:-1]) if data[-1] == LF else (starts, ends)
 
 
 def _spans(block: Block, boundary: Boundary) -> tuple[np.ndarray, np.ndarray]:
+    """Where each paragraph, or each text between separators, starts and ends."""
     if boundary is _PARAGRAPH_END:
-        spans = [match.span() for match in _PARAGRAPH.finditer(block)]
-        edges = [edge for start, end in spans for edge in (start, end - (block[end - 1 : end + 1] == b"\r\n"))]
+        edges = []
+        for match in _PARAGRAPH.finditer(block):
+            start, end = match.span()
+            ends_in_crlf = block[end - 1 : end + 1] == b"\r\n"
+            edges += [start, end - ends_in_crlf]
     else:
         edges = [0, *(edge for match in boundary.pattern.finditer(block) for edge in match.span()), len(block)]
         if edges[-2] == len(block):  # the next block holds what follows the last separator
@@ -95,7 +126,7 @@ def _bad_span(
         fault = starts[row] + (_first_invalid(data[starts[row] : ends[row]].tobytes()) or 0)
         return file.place(start, line + int(np.count_nonzero(data[:fault] == LF)))
 
-    return BadRecord(place, f"not valid {file.encoding.upper()}", NOT_UTF8_REMEDY)
+    return BadRecord(place, f"not valid {file.encoding.upper()}", ENCODING_REMEDY)
 
 
 def _first_invalid(text: Block) -> int | None:
@@ -107,14 +138,18 @@ def _first_invalid(text: Block) -> int | None:
     return None
 
 
-def _whole_file(file: InputFile) -> Record:
-    if file.is_seekable and file.stamp.size > records.MAX_DOCUMENT_BYTES:
+def _whole_file(file: InputFile, reading: Reading) -> Record:
+    if file.is_seekable and file.size > records.MAX_DOCUMENT_BYTES:
         raise too_large(file.path)
+    chunks = file.chunks()
     try:
-        text = b"".join(blocks(file.chunks(), lambda data, new_from: 0))
+        text = b"".join(chunks if file.content else blocks(chunks, lambda data, new_from: 0))
     except RecordTooLargeError:
         raise too_large(file.path) from None
-    if (fault := _first_invalid(text)) is None:
+    fault = _first_invalid(text)
+    if fault is None:
         return text
+    if reading.encoding_errors != "strict":
+        return repair(text, reading.encoding_errors)
     place = functools.partial(file.place, 0, text.count(b"\n", 0, fault))
-    return BadRecord(place, f"not valid {file.encoding.upper()}", NOT_UTF8_REMEDY)
+    return BadRecord(place, f"not valid {file.encoding.upper()}", ENCODING_REMEDY)

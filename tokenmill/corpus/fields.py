@@ -1,0 +1,78 @@
+"""Find the text among a record's fields or a table's columns, and say what is there if it is not."""
+
+import numbers
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from .records import UnreadableError
+
+USUAL_TEXT_NAMES = ("text", "content", "body", "code")
+_VALUE_NAMES = {bool: "true or false", numbers.Number: "a number", list: "a list", Mapping: "an object", str: "text"}
+Step = tuple[str, str]  # a key that leads to the text, and the dotted name that was looked for there
+
+
+def match_name(wanted: str, names: Iterable[str]) -> str | None:
+    """The name that is `wanted`, or else the only one that differs from it by letter case or outer spaces."""
+    names = list(names)
+    if wanted in names:
+        return wanted
+    near = [name for name in names if plain_name(name) == wanted.strip().casefold()]
+    return near[0] if len(near) == 1 else None
+
+
+def plain_name(name: str) -> str:
+    return name.strip(" \t\xa0\ufeff").casefold()
+
+
+def match_path(wanted: str, names: Iterable[str]) -> tuple[str, str] | None:
+    """The first step of a dotted name, and the rest: "meta.body" -> ("meta", "body"). A name may hold dots."""
+    names = list(names)
+    parts = wanted.split(".")
+    for length in range(len(parts), 0, -1):
+        name = match_name(".".join(parts[:length]), names)
+        if name is not None:
+            return name, ".".join(parts[length:])
+    return None
+
+
+def find_field(record: Mapping[str, Any], column: str) -> tuple[Any, list[Step]]:
+    """The value that a dotted name leads to, which is None if anything on the way is; and the way to it."""
+    value: Any = record
+    wanted = column
+    steps = []
+    while wanted and value is not None:
+        found = match_path(wanted, map(str, value)) if isinstance(value, Mapping) else None
+        if found is None or found[0] not in value:
+            raise UnreadableError(*no_such_field(column, _field_names(record), "field"))
+        key, rest = found
+        steps.append((key, wanted))
+        value = value[key]
+        wanted = rest
+    return value, steps
+
+
+def _field_names(record: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in record.items():
+        if isinstance(value, Mapping) and value:
+            yield from (f"{key}.{inner}" for inner in value)
+        else:
+            yield str(key)
+
+
+def no_such_field(wanted: str, names: Iterable[str], noun: str) -> tuple[str, str]:
+    """The problem and the remedy for a missing text column, given the names that could be meant."""
+    found = [name[:40] for name in names if name.strip()]
+    likely = (name for name in found if name.rpartition(".")[2].lower() in USUAL_TEXT_NAMES)
+    listing = ", ".join(found[:12]) + (", ..." if len(found) > 12 else "")
+    return f'no "{wanted}" {noun} (found: {listing or "none"})', f"Pass --text_column {next(likely, 'NAME')}"
+
+
+def not_text(column: str, value: object) -> UnreadableError:
+    problem = f'"{column}" is {value_name(value)}, not text'
+    return UnreadableError(problem, "Pass --text_column with a field that holds text")
+
+
+def value_name(value: object) -> str:
+    """What to call a value in a message: 7 -> "a number"."""
+    names = (name for kind, name in _VALUE_NAMES.items() if isinstance(value, kind))
+    return next(names, f"of type {type(value).__name__}")

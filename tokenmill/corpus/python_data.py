@@ -1,0 +1,197 @@
+"""What is passed as `dataset=`: tell what it is, and spool an iterable to disk so that it can be read again.
+
+A `datasets.Dataset` needs no spooling: see `arrow_dataset`.
+"""
+
+import math
+import os
+import shutil
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ..errors import TokenmillError
+from . import filesystem, records
+from .fields import find_field, not_text, value_name
+from .records import REPAIR_REMEDY, BadRecord, Record, Repaired, UnreadableError, repair, to_utf8, too_large
+from .spec import Reading
+
+NAME = "dataset="  # in messages
+_KINDS = "a datasets.Dataset, an IterableDataset or an iterable of str"
+
+
+def is_instance(data: object, module: str, class_name: str) -> bool:
+    """`isinstance`, without importing a library that the user has not."""
+    return isinstance(data, getattr(sys.modules.get(module), class_name, ()))
+
+
+def require_documents_in(data: Any) -> None:
+    """Refuse what would iterate as something other than documents: letters, keys or column names."""
+    if isinstance(data, str | bytes | os.PathLike):
+        remedy = "For files pass train_file, for a Hub dataset dataset_name, and for one document [text]"
+    elif is_instance(data, "datasets", "DatasetDict") or is_instance(data, "datasets", "IterableDatasetDict"):
+        remedy = f"Pass one of its splits ({', '.join(map(str, data))}), as in dataset=data[{next(iter(data), '')!r}]"
+    elif isinstance(data, Mapping):
+        remedy = 'Pass its texts, as in dataset=data["text"] or dataset=data.values()'
+    elif hasattr(data, "columns"):
+        remedy = 'Pass its column of text, as in dataset=data["text"]'
+    elif isinstance(data, set | frozenset):
+        remedy = "A set's order changes from run to run, so pass sorted(data)"
+    elif callable(data) and not isinstance(data, Iterable):
+        remedy = "Call it, and pass what it returns"
+    elif not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
+        remedy = "Pass the documents themselves"
+    else:
+        return
+    raise TokenmillError(f"{NAME} takes {_KINDS}, not this {type(data).__name__}. {remedy}.")
+
+
+class _Bad(msgspec.Struct, tag=True):
+    problem: str
+    remedy: str = "Mend it"
+
+
+class _Repaired(msgspec.Struct, tag=True):
+    text: bytes
+
+
+_Item = bytes | _Bad | _Repaired
+
+
+class SpooledPiece(msgspec.Struct, frozen=True):
+    """Consecutive items of an iterable, in a scratch file."""
+
+    path: str
+    size: int
+    first_item: int
+    size_is_of_text: bool = True
+
+    def read(self, reading: Reading) -> Iterator[Record]:
+        items = msgspec.msgpack.decode(filesystem.read_file(self.path), type=list[_Item])
+        for number, item in enumerate(items, self.first_item):
+            if isinstance(item, _Bad):
+                yield BadRecord(_place(number).__str__, item.problem, item.remedy)
+            else:
+                yield Repaired(item.text) if isinstance(item, _Repaired) else item
+
+
+def _place(number: int) -> str:
+    return f"{NAME}, item {number + 1:,}"
+
+
+class Spool:
+    """An iterable as pieces. It is iterated once, and no further than anyone has asked, so it may be endless.
+
+    `piece_bytes` gives the size of the next piece from the size of all before it.
+    """
+
+    def __init__(self, data: Any, reading: Reading, scratch: Path | None, piece_bytes: Callable[[int], int]) -> None:
+        if is_instance(data, "datasets", "IterableDataset"):
+            data = data.with_format(None)
+        self._data = data
+        self._items: Iterator[Any] | None = None
+        self._reading = reading
+        self._scratch = scratch
+        self._folder: str | None = None
+        self._piece_bytes = piece_bytes
+        self._pieces: list[SpooledPiece] = []
+        self._item_count = 0
+        self._total_bytes = 0
+        self._documents_left = reading.max_documents or math.inf
+        self._is_finished = False
+        self._failure: BaseException | None = None
+
+    def __iter__(self) -> Iterator[SpooledPiece]:
+        number = 0
+        while number < len(self._pieces) or self._spool_piece():
+            yield self._pieces[number]
+            number += 1
+
+    def _spool_piece(self) -> bool:
+        """False if nothing is left."""
+        if self._failure:  # a generator that has raised looks like one that has ended
+            raise self._failure
+        try:
+            items, size = self._take_items()
+            if items:
+                path = self._write(items)
+                self._pieces.append(SpooledPiece(path, size, self._item_count - len(items)))
+                self._total_bytes += size
+        except BaseException as error:
+            self._failure = error
+            raise
+        return bool(items)
+
+    def _take_items(self) -> tuple[list[_Item], int]:
+        if self._items is None:
+            self._items = iter(self._data)
+        items: list[_Item] = []
+        size = 0
+        wanted_bytes = self._piece_bytes(self._total_bytes)
+        while size < wanted_bytes and self._documents_left and not self._is_finished:
+            try:
+                value = next(self._items)
+            except StopIteration:
+                self._is_finished = True
+                break
+            try:
+                text = _text_of(value, self._reading)
+            except UnreadableError as error:
+                items.append(_Bad(*error.args))
+                size += len(error.args[0])
+                self._is_finished = self._reading.on_bad_record == "error"
+            else:
+                if len(text) > records.MAX_DOCUMENT_BYTES:
+                    raise too_large(_place(self._item_count))
+                items.append(_Repaired(bytes(text)) if isinstance(text, Repaired) else text)
+                size += len(text) + 1
+                if self._reading.max_documents and text.decode().strip():
+                    self._documents_left -= 1
+            self._item_count += 1
+        return items, size
+
+    def _write(self, items: list[_Item]) -> str:
+        if self._folder is None:
+            if self._scratch:
+                self._scratch.mkdir(parents=True, exist_ok=True)
+            self._folder = tempfile.mkdtemp(prefix="spool-", dir=self._scratch)
+            if not self._scratch:
+                weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        path = Path(self._folder, f"{len(self._pieces)}.msgpack").absolute()
+        path.write_bytes(msgspec.msgpack.encode(items))
+        return str(path)
+
+
+def _text_of(item: Any, reading: Reading) -> bytes:
+    """An item is a text, or a record that has one in `text_column`."""
+    if isinstance(item, str):
+        return to_utf8(item, reading.encoding_errors)
+    value = item.as_py() if is_instance(item, "pyarrow", "Scalar") else item
+    is_record = isinstance(value, Mapping)
+    if is_record:
+        value, _ = find_field(value, reading.text_column)
+    if isinstance(value, str):
+        return to_utf8(value, reading.encoding_errors)
+    if isinstance(value, bytes):
+        return _checked(bytes(value), reading)
+    is_nan = isinstance(value, float) and math.isnan(value)  # how pandas writes a missing text
+    if value is None or is_nan or is_instance(value, "pandas.api.typing", "NAType"):
+        return b""
+    if is_record:
+        raise not_text(reading.text_column, value)
+    raise UnreadableError(f"the item is {value_name(value)}, not a str", "Give one str for each document")
+
+
+def _checked(text: bytes, reading: Reading) -> bytes:
+    try:
+        text.decode()
+    except UnicodeDecodeError:
+        if reading.encoding_errors == "strict":
+            raise UnreadableError("not valid UTF-8", REPAIR_REMEDY) from None
+        return repair(text, reading.encoding_errors)
+    return text

@@ -1,0 +1,59 @@
+"""What the planned files are: said in the log, and held against the reading arguments."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from ..errors import TokenmillError
+from .detection import split_suffixes
+from .files import SKIPPED_KINDS, InputFile
+from .spec import Reading
+
+logger = logging.getLogger(__name__)
+DATASET = "dataset"  # stands beside the kinds of file, for an input that is not files
+_TEXT_KINDS = ("text", "jsonl", "json", "csv", "tsv")
+# The arguments that act on some kinds of input only, and those kinds.
+_USED_BY = {
+    "text_column": ("jsonl", "json", "csv", "tsv", "parquet", "arrow", DATASET),
+    "json_field": ("json",),
+    "delimiter": ("csv", "tsv"),
+    "quoting": ("csv", "tsv"),
+    "sample_by": ("text",),
+    "document_separator": ("text",),
+    "text_encoding": _TEXT_KINDS,
+}
+
+
+def log_files(name: str, files: Sequence[InputFile]) -> None:
+    """Count the files by name and kind, so that a stray README shows."""
+    labels: Counter[str] = Counter()
+    for file in files:
+        if file.kind not in SKIPPED_KINDS:
+            labels[f"{''.join(split_suffixes(file.path)) or 'unsuffixed'} as {file.kind}"] += 1
+    if labels:
+        listing = ", ".join(f"{count:,} {label}" for label, count in labels.most_common())
+        logger.info("%s: reading %s file(s): %s.", name, f"{labels.total():,}", listing)
+    for kind in SKIPPED_KINDS:
+        if paths := [file.path for file in files if file.kind == kind]:
+            logger.warning("%s: skipped %s %s file(s), such as %s.", name, f"{len(paths):,}", kind, paths[0])
+
+
+def refuse_idle_arguments(sources: Iterable[tuple[Reading, set[str]]]) -> None:
+    """A reading argument that does nothing means that the files are not what the user takes them for.
+
+    `sources` gives each one's arguments and its kinds of input. What several inherit need only act on one.
+    """
+    sources = [(reading, kinds) for reading, kinds in sources if kinds.difference(SKIPPED_KINDS)]
+    for name, used_by in _USED_BY.items():
+        given = {getattr(reading, name) for reading, _ in sources} - {getattr(Reading(), name)}
+        for value in sorted(given):
+            found = {kind for reading, kinds in sources if getattr(reading, name) == value for kind in kinds}
+            if found.isdisjoint(used_by):
+                raise TokenmillError(
+                    f"--{name} would do nothing: it applies to {_listing(used_by)} files, and these are read as "
+                    f"{_listing(sorted(found.difference(SKIPPED_KINDS)))}. Leave it out, or pass --file_type."
+                )
+
+
+def _listing(kinds: Iterable[str]) -> str:
+    return ", ".join(kind for kind in kinds if kind != DATASET) or "a dataset"
