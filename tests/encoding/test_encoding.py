@@ -163,14 +163,12 @@ def test_stored_truncation_padding_dropout_and_templates_change_nothing(tmp_path
     "change",
     [
         lambda config: config.update(normalizer={"type": "Lowercase"}),
-        lambda config: config["pre_tokenizer"].update(use_regex=False),
         lambda config: config["model"].update(end_of_word_suffix="</w>"),
         lambda config: config["added_tokens"][0].update(single_word=True),
-        lambda config: config.update(pre_tokenizer=None),
         lambda config: config.update(
             pre_tokenizer={
                 "type": "Sequence",
-                "pretokenizers": [{"type": "Digits", "individual_digits": False}, config["pre_tokenizer"]],
+                "pretokenizers": [{"type": "Whitespace"}, config["pre_tokenizer"]],
             }
         ),
     ],

@@ -13,8 +13,8 @@ from tokenizers import AddedToken, Tokenizer
 from tokenmill import TrainArguments
 from tokenmill.arguments.vocabulary import resolve_vocabulary
 from tokenmill.kernels.encode import WordEncoder
+from tokenmill.kernels.merge_table import new_model
 from tokenmill.kernels.ragged import Ragged
-from tokenmill.kernels.ranks import new_model
 from tokenmill.tokenizer import bpe
 from tokenmill.tokenizer.building import untrained_tokenizer
 from tokenmill.tokenizer.recognise import NotNativeError, recognise

@@ -92,6 +92,7 @@ def test_a_failed_upload_can_be_repeated_and_a_model_s_own_card_stays(hub, push)
 
 
 EXPRESSIBLE = PIPELINES[:6] + [{"superword_fraction": 0.2, **options} for options in PIPELINES[:4]]
+EXPRESSIBLE += [{"split_pattern": r" ?[a-z]++|[0-9]{1,2}|[^a-z]"}]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +118,9 @@ def test_tiktoken_gives_the_same_ids(tmp_path, corpus, documents, options, monke
     [
         ({"normalizer": "nfc"}, "normalizer"),
         ({"add_prefix_space": True}, "prefix space"),
-        ({"split_pattern": r"\w+"}, "split pattern"),
+        ({"split_pattern": r"\w+"}, "leave text unmatched"),
+        ({"split_pattern": r"\d{1,3}+|\D"}, "reads the pattern differently"),
+        ({"split_pattern": r"\d+|\D", "individual_digits": True}, "a single pattern"),
         ({"extend_tokenizer": "FacebookAI/roberta-base", "vocab_size": 51_000}, "order of its merges"),
         ({"extend_tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct", "vocab_size": 51_000}, "bytes have no token"),
     ],

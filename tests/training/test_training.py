@@ -103,12 +103,27 @@ def test_max_document_chars_cuts_after_the_split_is_decided(tmp_path, corpus, do
     assert files(tmp_path / "ours") == library_files(tmp_path / "theirs", kept, 700)
 
 
-def test_another_pattern_runs_on_the_reference_and_says_why(tmp_path, corpus, caplog):
+@pytest.mark.parametrize("individual_digits", [False, True])
+@pytest.mark.parametrize("pattern", [r" ?[a-z]+|[0-9]{2}", r"(?=[A-Z ])", r"[^\n]{1,9}|\n+$"])
+def test_any_split_pattern_trains_natively_with_the_reference_s_merges(tmp_path, corpus, pattern, individual_digits):
+    options = {"train_file": corpus, "split_pattern": pattern, "individual_digits": individual_digits}
+    assert train(tmp_path / "a", vocab_size=700, sweep_vocab_sizes=[500], **options).engine == "native"
+    train(tmp_path / "b", vocab_size=500, engine="tokenizers", **options)
+    train(tmp_path / "c", vocab_size=700, engine="tokenizers", **options)
+    train(tmp_path / "d", train_file=corpus, vocab_size=700, extend_tokenizer=tmp_path / "b")
+    swept, small, large, native, extended = (
+        (tmp_path / name / "tokenizer.json").read_bytes() for name in ("a/sweep/500", "b", "c", "a", "d")
+    )
+    assert swept == small
+    assert native == large == extended
+
+
+def test_a_pattern_that_cannot_be_exact_runs_on_the_reference_and_says_why(tmp_path, corpus, caplog):
     caplog.set_level("INFO")
-    assert train(tmp_path, train_file=corpus, vocab_size=400, split_pattern=r"\w+|\W").engine == "tokenizers"
-    assert "because its split pattern" in caplog.text
+    assert train(tmp_path, train_file=corpus, vocab_size=400, split_pattern=r"(\w)\1|\W").engine == "tokenizers"
+    assert "because its pattern has a back-reference" in caplog.text
     with pytest.raises(TokenmillError, match="--engine native cannot"):
-        train(tmp_path, train_file=corpus, split_pattern=r"\w+|\W", engine="native")
+        train(tmp_path, train_file=corpus, split_pattern=r"(\w)\1|\W", engine="native")
     with pytest.raises(TokenmillError, match="not a valid regex"):
         train(tmp_path, train_file=corpus, split_pattern="(")
 

@@ -80,7 +80,7 @@ def _choose_engine(arguments: TrainArguments, vocabulary: Vocabulary, base: Base
     log_engine(config, arguments.engine)
     warn_about_dialect(vocabulary.split_pattern or "")
     if pre_tokenizer is None and (feature := arguments.native_only_feature()):
-        raise TokenmillError(f"--split_pattern runs on the tokenizers engine, which {feature}")
+        raise TokenmillError(f"This --split_pattern runs on the tokenizers engine, which {feature}")
     return pre_tokenizer
 
 

@@ -46,9 +46,7 @@ class VocabularyArguments:
         None, "The pattern that cuts text into words. o200k suits Indic scripts and Thai. (default: gpt2)"
     )
     individual_digits: bool = option(False, "Make every digit a token of its own.")
-    split_pattern: str | None = option(
-        None, "A regex in place of --pre_tokenizer. It runs on the slower library engine."
-    )
+    split_pattern: str | None = option(None, "A regex, in Oniguruma's syntax, in place of --pre_tokenizer.")
     normalizer: Literal["none", "nfc", "nfkc"] | None = option(None, "Unicode normalization. (default: none)")
     add_prefix_space: bool = option(False, "Put a space before each text that has none. With plain gpt2 only.")
     max_token_length: int | None = option(None, "The most bytes that a learned token may have.")

@@ -8,7 +8,7 @@ import numpy as np
 from .chars import SPACE, byte_at, char_classes, previous_char, read_char, skip
 from .jit import inline, kernel
 from .ragged import Array, Ragged
-from .vectors import WINDOW, ZERO, between, first_bit
+from .vectors import WINDOW, first_bit, in_ranges
 
 NONE = -1
 PLAIN_TEXT = -2  # as an id: the match hides others that overlap it, but stays ordinary text
@@ -50,21 +50,21 @@ def new_trie(tokens: Sequence[AddedToken]) -> Trie:
     return trie
 
 
-def cut_out_tokens(texts: Ragged, trie: Trie) -> tuple[Ragged, Array, Array]:
-    """The pieces between the matches, the id after each piece, and the index of each text's first piece.
+def cut_out_tokens(texts: Ragged, trie: Trie) -> tuple[Ragged, Array, Array, Array]:
+    """The pieces between the matches, where each lay, the id after each, and the index of each text's first piece.
 
-    ["a<s>b", "c"] -> ["a", "b", "c"], [id of <s>, NONE, NONE], [0, 2, 3]
+    ["a<s>b", "c"] -> ["a", "b", "c"], [0, 4, 5], [id of <s>, NONE, NONE], [0, 2, 3]
     """
     most_pieces = len(texts) + count_tokens(texts, trie)
     starts = np.empty(most_pieces, np.int64)
     lengths = np.empty(most_pieces, np.int64)
     ids = np.full(most_pieces, NONE, np.int64)
     if most_pieces == len(texts):
-        return texts, ids, np.arange(len(texts) + 1)
+        return texts, texts.offsets[:-1], ids, np.arange(len(texts) + 1)
     first_pieces = np.zeros(len(texts) + 1, np.int64)
     _cut(texts.values, texts.offsets, trie, char_classes(), starts, lengths, ids, first_pieces)
     count = first_pieces[-1]
-    return Ragged.from_ranges(texts.values, starts[:count], lengths[:count]), ids[:count], first_pieces
+    return Ragged.from_ranges(texts.values, starts[:count], lengths[:count]), starts[:count], ids[:count], first_pieces
 
 
 def count_tokens(texts: Ragged, trie: Trie) -> int:
@@ -77,9 +77,7 @@ def _next_match(text: Array, at: int, end: int, trie: Trie) -> tuple[int, int, i
     """The start, end and node of the first match from `at` on. The node is 0 if there is none."""
     while at < end:
         if at + WINDOW <= len(text):
-            candidates = ZERO
-            for i in range(len(trie.first_bytes)):
-                candidates |= between(text, at, trie.first_bytes[i, 0], trie.first_bytes[i, 1])
+            candidates = in_ranges(text, at, trie.first_bytes)
             at += first_bit(candidates)
             if not candidates:
                 continue

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .chars import read_code
 from .jit import helper, inline
+from .merge_table import EDGE, NO_RANK, NO_TOKEN, RANK_BITS, WHOLE_PIECE, Characters, Model, rank_of
 from .ragged import Array
-from .ranks import EDGE, NO_RANK, NO_TOKEN, RANK_BITS, Model, rank_of
 from .vectors import LANES, ONE, ZERO, lowest
 
 PLACE_BITS = 32 - RANK_BITS
@@ -41,18 +42,63 @@ def _set_key(model: Model, chains: Chains, first: np.uint64, cell: np.uint64, le
     chains.keys[cell] = rank_of(model, left, right) << PLACE_BITS | cell - first & PLACE_MASK
 
 
+@inline
+def _append(model: Model, chains: Chains, first: np.uint64, cell: np.uint64, token: int) -> np.uint64:
+    """Put a token after the one in `cell`. Returns its own cell."""
+    _set_key(model, chains, first, cell, chains.ids[cell], token)
+    chains.following[cell] = cell + ONE
+    chains.previous[cell + ONE] = cell
+    chains.ids[cell + ONE] = token
+    return cell + ONE
+
+
+@inline
+def _append_bytes(model: Model, chains: Chains, first: np.uint64, cell: np.uint64, text: Array) -> np.uint64:
+    for byte in text:
+        if model.byte_ids[byte] != NO_TOKEN:
+            cell = _append(model, chains, first, cell, model.byte_ids[byte])
+    return cell
+
+
+@inline
+def _append_characters(
+    model: Model, characters: Characters, chains: Chains, first: np.uint64, word: Array
+) -> np.uint64:
+    """As in the reference, an unknown token waits for the next character with an id, so bytes can overtake it."""
+    cell = first
+    at = np.int64(len(word) > 0 and word[0] == WHOLE_PIECE)
+    unknown_waits = False
+    while at < len(word):
+        code, after = read_code(word, at)
+        token = characters.ids[code]
+        has_bytes = token == NO_TOKEN
+        for i in range(at, after if has_bytes else at):
+            has_bytes &= model.byte_ids[word[i]] != NO_TOKEN
+        if has_bytes:
+            cell = _append_bytes(model, chains, first, cell, word[at:after])
+        else:
+            if unknown_waits and (token != NO_TOKEN or not characters.fuse_unknowns):
+                cell = _append(model, chains, first, cell, characters.unknown)
+            if token != NO_TOKEN:
+                cell = _append(model, chains, first, cell, token)
+            unknown_waits = token == NO_TOKEN and characters.unknown != NO_TOKEN
+        at = after
+    return _append(model, chains, first, cell, characters.unknown) if unknown_waits else cell
+
+
 @helper
-def spell(model: Model, chains: Chains, first: np.uint64, word: Array) -> np.uint64:
-    """Lay out a word's bytes from cell `first` on. Returns the next free cell, a multiple of LANES further."""
-    cell, left = first, EDGE
+def spell(model: Model, characters: Characters | None, chains: Chains, first: np.uint64, word: Array) -> np.uint64:
+    """Lay out a word's first tokens from cell `first` on. Returns the next free cell, a multiple of LANES further.
+
+    `characters` is the model's own. As an argument, it lets numba compile only the branch that applies.
+    """
     chains.ids[first] = EDGE
-    for byte in word:
-        token = model.byte_ids[byte]
-        if token != NO_TOKEN:
-            _set_key(model, chains, first, cell, left, token)
-            chains.following[cell], chains.previous[cell + ONE], chains.ids[cell + ONE] = cell + ONE, cell, token
-            cell, left = cell + ONE, token
-    chains.following[cell], chains.ids[cell + ONE] = cell + ONE, EDGE
+    if characters is None:
+        cell = _append_bytes(model, chains, first, first, word)
+    else:
+        cell = _append_characters(model, characters, chains, first, word)
+    chains.following[cell] = cell + ONE
+    chains.ids[cell + ONE] = EDGE
     for i in range(np.uint64(LANES + 1)):
         chains.keys[cell + i] = NO_MERGE
     return first + np.uint64((np.int64(cell - first) + 1) // LANES * LANES + LANES)

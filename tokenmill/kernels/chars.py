@@ -43,18 +43,25 @@ def byte_at(text: Array, at: int) -> int:
 
 
 @inline
-def read_char(text: Array, at: int, classes: Array) -> tuple[int, int]:
-    """The flags of the character at `at`, and where the next one starts."""
+def read_code(text: Array, at: int) -> tuple[int, int]:
+    """The code point of the character at `at`, and where the next one starts."""
     lead = byte_at(text, at)
     if lead < 0x80:
-        return byte_at(classes, lead), at + 1
+        return lead, at + 1
     code = byte_at(text, at + 1) & 0x3F
     if lead < 0xE0:
-        return byte_at(classes, (lead & 0x1F) << 6 | code), at + 2
+        return (lead & 0x1F) << 6 | code, at + 2
     code = code << 6 | byte_at(text, at + 2) & 0x3F
     if lead < 0xF0:
-        return byte_at(classes, (lead & 0x0F) << 12 | code), at + 3
-    return byte_at(classes, (lead & 0x07) << 18 | code << 6 | byte_at(text, at + 3) & 0x3F), at + 4
+        return (lead & 0x0F) << 12 | code, at + 3
+    return (lead & 0x07) << 18 | code << 6 | byte_at(text, at + 3) & 0x3F, at + 4
+
+
+@inline
+def read_char(text: Array, at: int, classes: Array) -> tuple[int, int]:
+    """The flags of the character at `at`, and where the next one starts."""
+    code, after = read_code(text, at)
+    return byte_at(classes, code), after
 
 
 @inline

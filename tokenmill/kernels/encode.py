@@ -11,8 +11,8 @@ import numpy as np
 from .bpe import SHORT_BYTES, Chains, merge_long_word, merge_short_words, new_chains, new_tree, spell
 from .intrinsics import copy, load64, store64
 from .jit import helper, inline, kernel
+from .merge_table import EDGE, Model
 from .ragged import Array, Ragged
-from .ranks import EDGE, Model
 from .vectors import LANES, ONE, ZERO
 from .words import (
     BLOCK_WORDS,
@@ -132,7 +132,9 @@ def _find_slots(model: Model, cache: Cache, text: Array, bounds: Array, longest:
             claim_slot(table, slot, key, text, start, length)
             block[NEW_SLOTS, new] = slot
             block[FIRSTS, new] = block[OPEN_FIRSTS, new] = cell
-            block[OPEN_ENDS, new] = cell = spell(model, cache.chains, cell, text[start : start + length])
+            block[OPEN_ENDS, new] = cell = spell(
+                model, model.characters, cache.chains, cell, text[start : start + length]
+            )
             new += 1
         table.block[SLOTS + key] = slot
     return len(bounds) - 1, new
@@ -207,7 +209,7 @@ def _encode(
         id_ends[0] = out
         key = _write_cached(cache, np.int64(0), count, output)
         while key < count:
-            end = spell(model, scratch.chains, ZERO, text[block[key] : block[key + 1]])
+            end = spell(model, model.characters, scratch.chains, ZERO, text[block[key] : block[key + 1]])
             merge_long_word(model, scratch.chains, scratch.tree, end)
             id_ends[key + 1] = _write_chain(scratch.chains, ZERO, output, np.int64(id_ends[key]), cache.id_bytes)
             key = _write_cached(cache, key + 1, count, output)

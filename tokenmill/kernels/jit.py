@@ -22,7 +22,7 @@ _settings: Any = config  # numba fills this module at run time
 
 
 @functools.cache
-def _cache_folder() -> str | None:
+def cache_folder() -> str | None:
     """A folder of the user's own, named for the source of all kernels; None if it cannot be written.
 
     numba notices a change to a kernel's own file only, not to a helper inlined from another file.
@@ -41,7 +41,7 @@ def _cache_folder() -> str | None:
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls, and keep the machine code on disk."""
-    folder = _cache_folder()
+    folder = cache_folder()
     usual, _settings.CACHE_DIR = _settings.CACHE_DIR, folder or ""
     try:
         return cast(Function, numba.njit(cache=folder is not None, **_OPTIONS)(function))
@@ -68,7 +68,7 @@ class _CompileNotice(event.Listener):
         if self.shown or not started.data["dispatcher"].py_func.__module__.startswith(__package__):
             return
         self.shown = True
-        if _cache_folder():
+        if cache_folder():
             logger.info("Compiling the kernels. This takes some seconds, the first time only.")
         else:
             logger.warning(

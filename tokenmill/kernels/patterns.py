@@ -35,6 +35,7 @@ class Splitter(NamedTuple):
     max_digits: int = 3  # the longest group of digits, in cl100k and o200k
     digits_before: bool = False  # a Digits step isolates digits before the pattern runs
     digits_after: bool = False  # or after it
+    contractions: bool = True  # Tekken is o200k without them
 
 
 @inline
@@ -128,7 +129,7 @@ def cased_word_end(text: Array, at: int, end: int, classes: Array) -> int:
 
 
 @inline
-def o200k_word_end(text: Array, at: int, end: int, classes: Array, max_digits: int) -> int:
+def o200k_word_end(text: Array, at: int, end: int, classes: Array, splitter: Splitter) -> int:
     r"""`[^\r\n\p{L}\p{N}]?`, a cased word and perhaps a contraction, or else a non-word.
 
     A leading mark could be that prefix or part of the word; the match ends at the same place either way.
@@ -138,10 +139,10 @@ def o200k_word_end(text: Array, at: int, end: int, classes: Array, max_digits: i
         start = at if flags & (UPPER | LOWER) else after
         stop = cased_word_end(text, start, end, classes)
         if stop > start:
-            if stop < end and byte_at(text, stop) == APOSTROPHE:
+            if splitter.contractions and stop < end and byte_at(text, stop) == APOSTROPHE:
                 return contraction_end(text, stop, end, True)
             return stop
-    return non_word_end(text, at, end, classes, max_digits, True)
+    return non_word_end(text, at, end, classes, splitter.max_digits, True)
 
 
 @inline

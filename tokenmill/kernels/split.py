@@ -42,7 +42,7 @@ def _word_end(text: Array, at: int, end: int, classes: Array, splitter: Splitter
     if splitter.family == CL100K:
         return cl100k_word_end(text, at, end, classes, splitter.max_digits)
     if splitter.family == O200K:
-        return o200k_word_end(text, at, end, classes, splitter.max_digits)
+        return o200k_word_end(text, at, end, classes, splitter)
     return phrase_end(text, at, end, classes, splitter)
 
 

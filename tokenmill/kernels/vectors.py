@@ -13,6 +13,7 @@ from numba.extending import intrinsic
 
 from .intrinsics import I8, I32, I64, address
 from .jit import inline
+from .ragged import Array
 
 WINDOW = 64
 LANES = 32  # of `lowest`
@@ -96,6 +97,15 @@ def equal(typing: Any, text: Any, at: Any, byte: Any) -> Any:
         return builder.bitcast(builder.icmp_unsigned("==", window, _in_every_lane(builder, args[2])), I64)
 
     return types.uint64(text, types.int64, types.int64), emit
+
+
+@inline
+def in_ranges(text: Array, at: int, ranges: Array) -> np.uint64:
+    """The mask of the bytes from `text[at]` on that lie in one of the rows of (lowest, highest)."""
+    mask = ZERO
+    for row in range(len(ranges)):
+        mask |= between(text, at, ranges[row, 0], ranges[row, 1])
+    return mask
 
 
 @inline

@@ -122,7 +122,7 @@ def window_ends(text: Array, at: int, end: int, classes: Array, splitter: Splitt
         candidates = masks.letter << 1
     else:
         candidates = starts
-    apostrophes = equal(text, at, APOSTROPHE) & candidates & inside
+    apostrophes = equal(text, at, APOSTROPHE) & candidates & inside if splitter.contractions else ZERO
     while apostrophes:
         place = first_bit(apostrophes)
         apostrophes &= apostrophes - ONE

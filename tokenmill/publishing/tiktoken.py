@@ -5,14 +5,15 @@ import itertools
 from pathlib import Path
 
 from ..errors import TokenmillError
-from ..kernels.patterns import CL100K, GPT2, GPT2_PHRASES, O200K
+from ..kernels.patterns import GPT2, GPT2_PHRASES, Splitter
 from ..storage.folder import Folder
-from ..tokenizer import patterns
 from ..tokenizer.alphabet import SYMBOLS, to_bytes
+from ..tokenizer.building import dialect_warnings
 from ..tokenizer.files import Json
+from ..tokenizer.patterns import SCANNERS
 from ..tokenizer.recognise import NotNativeError, missing_bytes, recognise
 from ..tokenizer.samples import EDGE_CASES
-from ..tokenizer.steps import Normalize, Scan
+from ..tokenizer.steps import Normalize, Prepend, Replace, Scan, Split
 from ..tokenizer.tokenizer import Tokenizer
 
 TIKTOKEN_FILES = RANKS_FILE, SETTINGS_FILE = "tokenizer.tiktoken", "tokenizer.tiktoken.json"
@@ -28,21 +29,53 @@ def _refusal(reason: str) -> TokenmillError:
 def tiktoken_pattern(config: Json) -> str:
     """The one regex that cuts text as the whole pipeline does. `config` may be trained or not."""
     try:
-        *others, scan = recognise(config).steps
+        pre_tokenizer = recognise(config)
     except NotNativeError as reason:
         raise _refusal(str(reason)) from None
+    if not pre_tokenizer.yields_bytes:
+        raise _refusal("it is not byte-level")
     _require_plain_model(config)
-    if others or not isinstance(scan, Scan):
-        raise _refusal("it has a normalizer" if isinstance(others[0], Normalize) else "it adds a prefix space")
-    splitter = scan.splitter
+    match pre_tokenizer.steps:
+        case [Scan(splitter)]:
+            return _scanner_pattern(splitter)
+        case [Split() as split]:
+            return _own_pattern(split)
+        case [Normalize() | Replace(), *_]:
+            raise _refusal("it has a normalizer")
+        case [Prepend(), *_]:
+            raise _refusal("it adds a prefix space")
+    raise _refusal("it does not split by a single pattern")
+
+
+def _scanner_pattern(splitter: Splitter) -> str:
+    """Digits that a step of their own isolates become a part of the pattern."""
     has_digits = splitter.digits_before or splitter.digits_after
-    if splitter.family in (GPT2, GPT2_PHRASES):
-        pattern = patterns.GPT2_PATTERN if splitter.family == GPT2 else patterns.GPT2_PHRASE_PATTERN
+    is_gpt2 = splitter.family in (GPT2, GPT2_PHRASES)
+    plain = splitter._replace(digits_before=False, digits_after=False)
+    if has_digits and not is_gpt2:
+        plain = plain._replace(max_digits=1)
+    pattern = next(pattern for pattern, scanner in SCANNERS.items() if scanner == plain)
+    if has_digits and is_gpt2:
         before_digit = r"\s+(?=\p{N})" if splitter.digits_before else r" (?=\p{N})"
-        return pattern.replace(r" ?\p{N}+", rf"\p{{N}}|{before_digit}") if has_digits else pattern
-    digits = r"\p{N}" if has_digits or splitter.max_digits == 1 else rf"\p{{N}}{{1,{splitter.max_digits}}}"
-    families = {CL100K: patterns.cl100k_pattern, O200K: patterns.o200k_pattern}
-    return families.get(splitter.family, patterns.cl100k_phrase_pattern)(digits)
+        return pattern.replace(r" ?\p{N}+", rf"\p{{N}}|{before_digit}")
+    return pattern
+
+
+def _own_pattern(split: Split) -> str:
+    import tiktoken
+
+    keeps_matches = split.behavior == "Isolated" or (split.behavior == "Removed" and split.invert)
+    if split.pattern.kind != "regex" or split.pattern.on_symbols or not keeps_matches:
+        raise _refusal("its split is not a plain regex")
+    if not split.automaton.leaves_no_gaps:
+        raise _refusal("its pattern may leave text unmatched, which tiktoken would drop")
+    if dialect_warnings(split.pattern.text):
+        raise _refusal("it reads the pattern differently")
+    try:
+        tiktoken.Encoding("trial", pat_str=split.pattern.text, mergeable_ranks={b"a": 0}, special_tokens={})
+    except ValueError as error:
+        raise _refusal(f"it cannot read the pattern ({error})") from None
+    return split.pattern.text
 
 
 def _require_plain_model(config: Json) -> None:

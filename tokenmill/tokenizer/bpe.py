@@ -1,16 +1,21 @@
 """The last step: byte-pair encoding on the kernels, through caches that threads borrow."""
 
 import functools
+import itertools
 import os
 import queue
 
 import numpy as np
 
 from ..kernels.encode import WordEncoder
+from ..kernels.merge_table import NO_TOKEN, WHOLE_PIECE, Characters, Model, new_model
 from ..kernels.ragged import Array, Ragged
-from ..kernels.ranks import NO_TOKEN, Model, new_model
-from .alphabet import SYMBOLS, to_bytes
+from ..kernels.safe_cuts import cut_safely, cut_table
+from .alphabet import FALLBACK_TOKENS, NEVER_IN_UTF8, SYMBOLS, spelled_bytes
 from .files import Json
+from .pieces import with_prefix
+
+WholeWords = tuple[Ragged, Array]  # words that are one token each, whatever the merges would make, and their ids
 
 
 def id_dtype(vocab_size: int) -> np.dtype:
@@ -24,25 +29,34 @@ def usable_cores() -> int:
     return int(loky.cpu_count())
 
 
-def word_model(model: Json) -> tuple[Model, tuple[Ragged, Array] | None]:
-    """What a `WordEncoder` needs of a BPE model: its merges, and the words that skip them."""
+def word_model(model: Json) -> tuple[Model, WholeWords | None]:
+    """What a `WordEncoder` needs of a byte-level BPE model."""
     vocab = model["vocab"]
-    ids = [vocab[token] for left, right in model["merges"] for token in (left, right, left + right)]
-    byte_ids = np.array([vocab.get(symbol, NO_TOKEN) for symbol in SYMBOLS])
-    merges = new_model(byte_ids, np.array(ids, np.int64).reshape(-1, 3))
+    merges = new_model(np.array([vocab.get(symbol, NO_TOKEN) for symbol in SYMBOLS]), _merge_ids(model))
     if not model["ignore_merges"]:
         return merges, None
-    spelled = {text: token_id for token, token_id in vocab.items() if (text := to_bytes(token))}
-    return merges, (Ragged.from_bytes(list(spelled)), np.array(list(spelled.values())))
+    words, is_spelled = spelled_bytes(list(vocab))
+    return merges, (words, np.fromiter(vocab.values(), np.int64)[is_spelled])
+
+
+def _merge_ids(model: Json) -> Array:
+    """A row of (left id, right id, new id) for each merge."""
+    id_of = model["vocab"].__getitem__
+    halves = np.fromiter(map(id_of, itertools.chain.from_iterable(model["merges"])), np.int64)
+    new_ids = np.fromiter(map(id_of, map("".join, model["merges"])), np.int64)
+    return np.column_stack((halves.reshape(-1, 2), new_ids))
 
 
 class BPE:
-    """Words into ids. Threads may share it: there is at most one cache for each core, however many threads call."""
+    """Words into ids, byte by byte. Threads may share it: however many call, there is at most a cache for each core."""
 
     def __init__(self, model: Json, dtype: np.dtype) -> None:
-        self._merges, self._whole_words = word_model(model)
+        self._merges, self._whole_words = self._tables(model)
         self._dtype = dtype
         self._renew_caches()
+
+    def _tables(self, model: Json) -> tuple[Model, WholeWords | None]:
+        return word_model(model)
 
     def _renew_caches(self) -> None:
         idle: queue.LifoQueue[WordEncoder | None] = queue.LifoQueue()  # the last one back is the warmest
@@ -65,3 +79,38 @@ class BPE:
         finally:
             idle.put(returned)
         return ids
+
+
+class CharacterBPE(BPE):
+    """BPE over characters, as in SentencePiece. A piece may be a whole document, so it is cut where that is safe."""
+
+    def __init__(self, model: Json, dtype: np.dtype) -> None:
+        super().__init__(model, dtype)
+        byte_ids = self._merges.byte_ids
+        self._spells_all = all(byte_ids[byte] != NO_TOKEN for byte in range(256) if byte not in NEVER_IN_UTF8)
+        self._longest_word = int(self._whole_words[0].lengths.max(initial=0)) if self._whole_words else 0
+        self._may_cut = cut_table({left[-1:] + right[:1] for left, right in model["merges"]})
+        # These tokens do not spell the text that they stand for, so nothing tells where their merges reach.
+        stand_ins = {model["unk_token"], *(FALLBACK_TOKENS if model["byte_fallback"] else ())}
+        if not stand_ins.isdisjoint(itertools.chain.from_iterable(model["merges"])):
+            self._may_cut[:] = False
+
+    def _tables(self, model: Json) -> tuple[Model, WholeWords | None]:
+        vocab = model["vocab"]
+        singles = {ord(token): token_id for token, token_id in vocab.items() if len(token) == 1}
+        self._char_ids = np.full(0x110000, NO_TOKEN, np.int32)
+        self._char_ids[list(singles)] = list(singles.values())
+        byte_ids = [vocab.get(token, NO_TOKEN) if model["byte_fallback"] else NO_TOKEN for token in FALLBACK_TOKENS]
+        characters = Characters(self._char_ids, vocab.get(model["unk_token"], NO_TOKEN), model["fuse_unk"])
+        merges = new_model(np.array(byte_ids), _merge_ids(model), characters)
+        if not model["ignore_merges"]:
+            return merges, None
+        words = Ragged.from_bytes([bytes([WHOLE_PIECE]) + token.encode() for token in vocab])
+        return merges, (words, np.fromiter(vocab.values(), np.int64))
+
+    def encode(self, words: Ragged, first_words: Array) -> Ragged:
+        if self._whole_words:  # only a whole piece skips the merges, never a part that we cut from one
+            may_be_token = (words.lengths > 0) & (words.lengths < self._longest_word)
+            words = with_prefix(words, bytes([WHOLE_PIECE]), may_be_token)
+        parts, firsts = cut_safely(words, self._may_cut, self._char_ids, only_known=not self._spells_all)
+        return super().encode(parts, firsts[first_words])

@@ -23,29 +23,27 @@ _PATTERN_PARTS = re.compile(r"\\[pPx]\{.*?\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|(\{(
 
 
 def warn_about_dialect(pattern: str) -> None:
+    for warning in dialect_warnings(pattern):
+        logger.warning("--split_pattern has %s", warning)
+
+
+def dialect_warnings(pattern: str) -> list[str]:
     """Patterns are often pasted from tiktoken, whose regex engine reads a few things differently."""
-    for part in _PATTERN_PARTS.finditer(pattern):
-        count, mark = part.groups()
+    differences = []  # what the pattern has, what it means to tokenizers, and how to write tiktoken's meaning
+    for count, mark in _PATTERN_PARTS.findall(pattern):
         if mark == "+":
-            logger.warning(
-                "--split_pattern has %s+, which tokenizers reads as any number of such repeats, and tiktoken as one "
-                "that gives nothing back. For tiktoken's pieces write %s without the +.",
-                *(count, count),
-            )
+            differences.append((f"{count}+", "any number of such repeats", count))
         elif mark == "?" and "," not in count:
-            logger.warning(
-                "--split_pattern has %s?, which tokenizers reads as optional, and tiktoken does not. "
-                "For tiktoken's pieces write %s.",
-                *(count, count),
-            )
+            differences.append((f"{count}?", "optional", count))
     outside_classes = _PATTERN_PARTS.sub("", pattern)
-    for anchor, edge, spelling in (("^", "start", r"\A"), ("$", "end", r"\z")):
-        if anchor in outside_classes:
-            logger.warning(
-                "--split_pattern has %s, which tokenizers reads as the %s of any line, and tiktoken as that of the "
-                "text. For tiktoken's pieces write %s.",
-                *(anchor, edge, spelling),
-            )
+    if "^" in outside_classes:
+        differences.append(("^", "the start of any line", r"\A"))
+    if "$" in outside_classes:
+        differences.append(("$", "the end of any line", r"\z"))
+    return [
+        f"{found}, which tokenizers reads as {meaning}, and tiktoken does not. For tiktoken's pieces, write {other}."
+        for found, meaning, other in dict.fromkeys(differences)
+    ]
 
 
 def untrained_tokenizer(vocabulary: Vocabulary) -> ByteLevelBPETokenizer:

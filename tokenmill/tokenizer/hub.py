@@ -1,12 +1,15 @@
 """Fetch a tokenizer's files from the Hugging Face Hub. Only the Hub's own "not found" means that a file is absent."""
 
+import logging
 from pathlib import Path
 
-from huggingface_hub import _CACHED_NO_EXIST, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import _CACHED_NO_EXIST, constants, errors, hf_hub_download, list_repo_tree
 from huggingface_hub import try_to_load_from_cache as look_in_cache
 
 from ..errors import TokenmillError
 from .names import CONFIG_FILE, OLDER_FILES, SETTINGS_FILES, TEMPLATE_FILE, TEMPLATE_FOLDER, TOKENIZER_FILE
+
+logger = logging.getLogger(__name__)
 
 
 def download(repository: str, cache_dir: str | None, flag: str) -> Path:
@@ -18,9 +21,8 @@ def download(repository: str, cache_dir: str | None, flag: str) -> Path:
             paths |= {name: _fetch(repository, name, cache_dir) for name in OLDER_FILES}
         folders = [path.parent for path in paths.values() if path]
         if paths[TEMPLATE_FILE] and not constants.HF_HUB_OFFLINE:
-            snapshot_download(
-                repository, revision=folders[0].name, cache_dir=cache_dir, allow_patterns=f"{TEMPLATE_FOLDER}/*.jinja"
-            )
+            for name in _other_templates(repository):
+                _fetch(repository, name, cache_dir)
     except Exception as error:  # the client lets its HTTP library's own errors through
         cause = "is gated" if isinstance(error, errors.GatedRepoError) else "could not be fetched from the Hub"
         raise TokenmillError(
@@ -35,14 +37,27 @@ def download(repository: str, cache_dir: str | None, flag: str) -> Path:
     return folders[0]
 
 
+def _other_templates(repository: str) -> list[str]:
+    """They change no id, so a machine that cannot reach the Hub goes on with those in its cache."""
+    try:
+        return [entry.path for entry in list_repo_tree(repository, TEMPLATE_FOLDER) if entry.path.endswith(".jinja")]
+    except Exception as error:
+        if not _is_not_found(error):
+            logger.warning("The Hub did not list %s of %s, so only cached ones are used.", TEMPLATE_FOLDER, repository)
+        return []
+
+
+def _is_not_found(error: BaseException | None) -> bool:
+    return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
+
+
 def _fetch(repository: str, name: str, cache_dir: str | None) -> Path | None:
     try:
         return Path(hf_hub_download(repository, name, cache_dir=cache_dir))
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.LocalEntryNotFoundError as error:  # the fetch failed, and the cache lacks the file
-        cause = error.__cause__
-        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+        if _is_not_found(error.__cause__):
             return None  # a mirror's, which lacks the header that the client looks for
         if look_in_cache(repository, name, cache_dir) is _CACHED_NO_EXIST:
             return None

@@ -3,6 +3,8 @@
 They have no possessive quantifiers, because the reference reads `{1,3}+` as a repeat.
 """
 
+from ..kernels.patterns import CL100K, CL100K_PHRASES, GPT2, GPT2_PHRASES, O200K, Splitter
+
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -19,8 +21,9 @@ def cl100k_pattern(digits: str = r"\p{N}{1,3}") -> str:
     return rf"{_CONTRACTION}|{_PREFIX}\p{{L}}+|{digits}|{_SYMBOLS}[\r\n]*|{_SPACES}"
 
 
-def o200k_pattern(digits: str = r"\p{N}{1,3}") -> str:
-    words = f"{_PREFIX}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_PREFIX}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
+def o200k_pattern(digits: str = r"\p{N}{1,3}", *, contractions: bool = True) -> str:
+    ending = f"{_CONTRACTION}?" if contractions else ""
+    words = f"{_PREFIX}{_UPPER}*{_LOWER}+{ending}|{_PREFIX}{_UPPER}+{_LOWER}*{ending}"
     return rf"{words}|{digits}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 
 
@@ -30,3 +33,16 @@ GPT2_PHRASE_PATTERN = r" ?\p{N}+|[\r\n]*[^\p{N}\r\n]+(?:(?<! )|(?!\p{N}))|[\r\n]
 
 def cl100k_phrase_pattern(digits: str = r"\p{N}{1,3}") -> str:
     return rf"{digits}|[^\p{{N}}\r\n]+[\r\n]*|[\r\n]+"
+
+
+def _scanners() -> dict[str, Splitter]:
+    scanners = {GPT2_PATTERN: Splitter(GPT2), GPT2_PHRASE_PATTERN: Splitter(GPT2_PHRASES)}
+    for digits, longest in DIGIT_GROUPS.items():
+        scanners[cl100k_pattern(digits)] = Splitter(CL100K, longest)
+        scanners[cl100k_phrase_pattern(digits)] = Splitter(CL100K_PHRASES, longest)
+        scanners[o200k_pattern(digits)] = Splitter(O200K, longest)
+        scanners[o200k_pattern(digits, contractions=False)] = Splitter(O200K, longest, contractions=False)
+    return scanners
+
+
+SCANNERS = _scanners()

@@ -4,31 +4,21 @@ This is an allow-list: a key or a value that is not named here sends the tokeniz
 """
 
 import logging
-from collections.abc import Mapping
-from typing import Any, Literal
-
-from tokenizers import normalizers
+from typing import Literal
 
 from ..errors import TokenmillError
 from ..kernels.added import PLAIN_TEXT, AddedToken
-from ..kernels.patterns import CL100K, CL100K_PHRASES, GPT2, GPT2_PHRASES, O200K, Splitter
-from ..kernels.ranks import MAX_IDS, MAX_MERGES
-from .alphabet import NEVER_IN_UTF8, SYMBOLS
+from ..kernels.merge_table import MAX_IDS, MAX_MERGES
+from ..kernels.ragged import Ragged
+from .alphabet import FALLBACK_TOKENS, NEVER_IN_UTF8, SYMBOLS
 from .files import Json
-from .patterns import (
-    DIGIT_GROUPS,
-    GPT2_PATTERN,
-    GPT2_PHRASE_PATTERN,
-    cl100k_pattern,
-    cl100k_phrase_pattern,
-    o200k_pattern,
-)
-from .steps import AddedTokens, Normalize, PrefixSpace, PreTokenizer, Scan, Step
+from .pieces import Pieces
+from .stages import ANY, BOOL, allow, normalizer_steps, pre_tokenizer_steps
+from .stages import NotNativeError as NotNativeError
+from .steps import AddedTokens, Normalize, Prepend, PreTokenizer, Replace, Scan, Split, Step
 
 logger = logging.getLogger(__name__)
 Engine = Literal["auto", "native", "tokenizers"]
-ANY = None
-BOOL = (True, False)
 
 _TOP_LEVEL = {
     "version": ("1.0",),
@@ -52,15 +42,6 @@ _ADDED_TOKEN = {
     "single_word": (False,),
     **dict.fromkeys(("lstrip", "rstrip", "normalized", "special"), BOOL),
 }
-_SCANNERS = {GPT2_PATTERN: Splitter(GPT2), GPT2_PHRASE_PATTERN: Splitter(GPT2_PHRASES)} | {
-    pattern(digits): Splitter(family, longest)
-    for family, pattern in ((CL100K, cl100k_pattern), (O200K, o200k_pattern), (CL100K_PHRASES, cl100k_phrase_pattern))
-    for digits, longest in DIGIT_GROUPS.items()
-}
-
-
-class NotNativeError(Exception):
-    """Says which part of a tokenizer the kernels do not cover."""
 
 
 def choose_engine(config: Json, engine: Engine, *, parse_special_tokens: bool = False) -> PreTokenizer | None:
@@ -92,45 +73,77 @@ def log_engine(config: Json, engine: Engine) -> None:
 
 def recognise(config: Json, *, parse_special_tokens: bool = False) -> PreTokenizer:
     """`config` is a tokenizer as the reference serializes it, with every default spelled out."""
-    _allow("tokenizer", config, _TOP_LEVEL)
+    allow("tokenizer", config, _TOP_LEVEL)
     model = config["model"]
-    _allow("model", model, _MODEL)
-    splits = _pre_tokenizer(flatten(config["pre_tokenizer"]))
-    if (model["unk_token"] is not None or model["byte_fallback"]) and missing_bytes(config):
-        raise NotNativeError("its vocabulary lacks some bytes, and it has a fallback for them")
+    allow("model", model, _MODEL)
     if max(model["vocab"].values(), default=0) >= MAX_IDS or len(model["merges"]) > MAX_MERGES:
         raise NotNativeError(f"it has over {MAX_IDS:,} ids or {MAX_MERGES:,} merges")
-    for token in config["added_tokens"]:
-        _allow(f"added token {token['content']!r}", token, _ADDED_TOKEN)
-    form = _normal_form(config)
-    _require_unambiguous(config["added_tokens"], form)
-    raw = [token for token in config["added_tokens"] if not token["normalized"]]
-    normalized = [token for token in config["added_tokens"] if token["normalized"]]
-    if form:
-        normalize = getattr(normalizers, form)().normalize_str
-        normalized = [token | {"content": normalize(token["content"])} for token in normalized]
-    steps = (
-        *_added_tokens(raw, parse_special_tokens),
-        *([Normalize(form)] if form else []),
-        *_added_tokens(normalized, parse_special_tokens),
-        *splits,
-    )
-    return PreTokenizer(steps)
+    if "" in model["vocab"]:
+        raise NotNativeError("it has an empty token")
+    lacks_bytes = bool(missing_bytes(config))
+    if lacks_bytes and model["unk_token"] is not None and model["unk_token"] not in model["vocab"]:
+        raise NotNativeError("its unknown token is not in its vocabulary")
+    has_fallback = model["unk_token"] is not None or model["byte_fallback"]
+    keep_bytes = is_byte_level(config) and not (lacks_bytes and has_fallback)
+    normalizers = normalizer_steps(flatten(config["normalizer"]))
+    raw_tokens, normalized_tokens = _added_tokens(config["added_tokens"], normalizers, parse_special_tokens)
+    splits = pre_tokenizer_steps(flatten(config["pre_tokenizer"]), keep_bytes=keep_bytes)
+    steps = (*_step_for(raw_tokens), *normalizers, *_step_for(normalized_tokens), *splits)
+    _require_known_start(steps)
+    return PreTokenizer(steps, yields_bytes=keep_bytes)
 
 
-def _added_tokens(tokens: list[Json], parse_special_tokens: bool) -> list[Step]:
-    ids = [PLAIN_TEXT if token["special"] and not parse_special_tokens else token["id"] for token in tokens]
-    if all(token_id == PLAIN_TEXT for token_id in ids):
-        return []
-    matched = (
-        AddedToken(token["content"].encode(), token_id, strip_left=token["lstrip"], strip_right=token["rstrip"])
-        for token, token_id in zip(tokens, ids, strict=True)
-    )
-    return [AddedTokens(tuple(matched))]
+def _added_tokens(
+    entries: list[Json], normalizers: list[Step], parse_special_tokens: bool
+) -> tuple[list[AddedToken], list[AddedToken]]:
+    """Those that are looked for before the normalizers run, and those looked for after."""
+    raw: list[AddedToken] = []
+    normalized: list[AddedToken] = []
+    for entry in entries:
+        allow(f"added token {entry['content']!r}", entry, _ADDED_TOKEN)
+        token_id = PLAIN_TEXT if entry["special"] and not parse_special_tokens else entry["id"]
+        token = AddedToken(entry["content"].encode(), token_id, strip_left=entry["lstrip"], strip_right=entry["rstrip"])
+        (normalized if entry["normalized"] else raw).append(token)
+    if normalized and normalizers:
+        pieces = Pieces.whole(Ragged.from_bytes([token.text for token in normalized]))
+        for step in normalizers:
+            pieces = step.apply(pieces)
+        texts = pieces.texts
+        normalized = [token._replace(text=text) for token, text in zip(normalized, texts.to_bytes(), strict=True)]
+    for tokens in (raw, normalized):
+        _require_unambiguous(tokens)
+    return raw, normalized
+
+
+def _step_for(tokens: list[AddedToken]) -> list[Step]:
+    return [AddedTokens(tuple(tokens))] if any(token.id != PLAIN_TEXT for token in tokens) else []
+
+
+def _require_unambiguous(tokens: list[AddedToken]) -> None:
+    """Where two added tokens can claim the same text, the reference's result is an accident."""
+    if len({token.text for token in tokens if token.text}) < len(tokens):
+        raise NotNativeError("two of its added tokens are the same once normalized, or one is empty")
+    swallows_space = any(token.strip_right and token.id != PLAIN_TEXT for token in tokens)
+    if swallows_space and any(token.text.decode()[0].isspace() and token.id != PLAIN_TEXT for token in tokens):
+        raise NotNativeError("one added token swallows the whitespace that another starts with")
+
+
+def _require_known_start(steps: tuple[Step, ...]) -> None:
+    """Normalizing can make several characters of a document's first, and only the reference knows which they are."""
+    is_normalized = is_cut = False
+    for step in steps:
+        if is_cut and isinstance(step, Prepend) and step.only_first:
+            raise NotNativeError("its Metaspace marks the first piece, and the text is normalized and cut before that")
+        replaces_one_char = isinstance(step, Replace) and step.pattern.text == " " and step.content
+        if is_normalized and isinstance(step, AddedTokens | Replace | Split | Scan) and not replaces_one_char:
+            is_cut = True
+        is_normalized |= isinstance(step, Normalize)
 
 
 def is_byte_level(config: Json) -> bool:
-    return any(step["type"] == "ByteLevel" for step in flatten(config["pre_tokenizer"]))
+    """Whether the model sees nothing but the symbols that stand for bytes."""
+    kinds = [step["type"] for step in flatten(config["pre_tokenizer"]) if step["type"] in ("ByteLevel", "Metaspace")]
+    return kinds[-1:] == ["ByteLevel"]
 
 
 def is_lossless(config: Json, *, parse_special_tokens: bool) -> bool:
@@ -148,8 +161,9 @@ def missing_bytes(config: Json) -> list[int]:
     possible = [byte for byte in range(256) if byte not in NEVER_IN_UTF8]
     if is_byte_level(config):
         return [byte for byte in possible if SYMBOLS[byte] not in vocab]
-    spelled = [byte for byte in possible if model.get("byte_fallback") and f"<0x{byte:02X}>" in vocab]
-    return [byte for byte in possible if byte not in spelled and not (byte < 0x80 and chr(byte) in vocab)]
+    if model.get("byte_fallback"):
+        possible = [byte for byte in possible if FALLBACK_TOKENS[byte] not in vocab]
+    return [byte for byte in possible if byte >= 0x80 or chr(byte) not in vocab]
 
 
 def flatten(stage: Json | None) -> list[Json]:
@@ -160,49 +174,3 @@ def flatten(stage: Json | None) -> list[Json]:
         if stage.keys() == {"type", key}:
             return [step for member in stage[key] for step in flatten(member)]
     return [stage]
-
-
-def _allow(part: str, found: Json, allowed: Mapping[str, tuple[Any, ...] | None]) -> None:
-    for key, value in found.items():
-        if key not in allowed or (allowed[key] is not None and value not in (allowed[key] or ())):
-            raise NotNativeError(f"its {part} has {key} {str(value)[:60]}")
-
-
-def _normal_form(config: Json) -> str | None:
-    steps = flatten(config["normalizer"])
-    if len(steps) > 1:
-        raise NotNativeError("it has several normalizers")
-    for step in steps:
-        _allow("normalizer", step, {"type": ("NFC", "NFKC", "NFD", "NFKD")})
-    return steps[0]["type"] if steps else None
-
-
-def _require_unambiguous(added_tokens: list[Json], form: str | None) -> None:
-    """Where two added tokens can claim the same text, the reference's result is an accident."""
-    texts = [token["content"] for token in added_tokens if token["normalized"]]
-    if form and len(set(map(getattr(normalizers, form)().normalize_str, texts))) < len(texts):
-        raise NotNativeError("two of its added tokens are the same once normalized")
-    if any(token["rstrip"] for token in added_tokens) and any(token["content"][:1].isspace() for token in added_tokens):
-        raise NotNativeError("one added token swallows the whitespace that another starts with")
-
-
-def _pre_tokenizer(steps: list[Json]) -> list[Step]:
-    kinds = [step["type"] for step in steps]
-    if kinds not in (["ByteLevel"], ["Digits", "ByteLevel"], ["Split", "ByteLevel"], ["Split", "Digits", "ByteLevel"]):
-        raise NotNativeError(f"its pre-tokenizer is {' + '.join(kinds) or 'missing'}")
-    has_split, has_digits = "Split" in kinds, "Digits" in kinds
-    prefix_space = BOOL if len(steps) == 1 else (False,)
-    byte_level = {"type": ANY, "trim_offsets": BOOL, "add_prefix_space": prefix_space, "use_regex": (not has_split,)}
-    _allow("ByteLevel step", steps[-1], byte_level)
-    if has_digits:
-        _allow("Digits step", steps[-2], {"type": ANY, "individual_digits": (True,)})
-    if not has_split:
-        scan = Scan(Splitter(GPT2, digits_before=has_digits))
-        return [PrefixSpace(), scan] if steps[-1]["add_prefix_space"] else [scan]
-    # These patterns match every character, so keeping only the matches drops nothing.
-    behaviours = ("Isolated", "Removed") if steps[0]["invert"] else ("Isolated",)
-    _allow("Split step", steps[0], {"type": ANY, "pattern": ANY, "invert": BOOL, "behavior": behaviours})
-    scanner = _SCANNERS.get(steps[0]["pattern"].get("Regex"))
-    if scanner is None:
-        raise NotNativeError("its split pattern is not gpt2, cl100k or o200k")
-    return [Scan(scanner._replace(digits_after=has_digits))]

@@ -18,14 +18,14 @@ HIDDEN = "\U0010ffff\ufdd0\U000ffffe\ufdef"
 
 
 @contextlib.contextmanager
-def library_errors(problem: str, remedy: str, kind: type[TokenmillError] = TokenmillError) -> Iterator[None]:
+def library_errors(problem: str, remedy: str, kind: type[Exception] = TokenmillError) -> Iterator[None]:
     """The library raises a bare Exception, or for a Rust panic a BaseException whose class cannot be imported."""
     try:
         yield
     except BaseException as error:
         if type(error) is not Exception and type(error).__name__ not in ("PanicException", "ValueError"):
             raise
-        raise kind(f"{problem} ({error}). {remedy}") from None
+        raise kind(f"{problem} ({error}). {remedy}" if remedy else problem) from None
 
 
 def load_reference(files: TokenizerFiles) -> tokenizers.Tokenizer:

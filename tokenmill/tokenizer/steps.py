@@ -2,53 +2,42 @@
 
 import unicodedata
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal
 
 import msgspec
 import numpy as np
 from tokenizers import normalizers
 
-from ..kernels.added import NONE, AddedToken, Trie, cut_out_tokens, new_trie
-from ..kernels.chars import BLANK
+from ..kernels.added import AddedToken, Trie, cut_out_tokens, new_trie
+from ..kernels.automaton import GAP, MATCH, Automaton, split_matches
 from ..kernels.patterns import Splitter
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..kernels.split import split_words
+from ..kernels.translate import MAX_REPLACEMENT_BYTES, translate, translation_table
+from .alphabet import SYMBOLS
+from .pieces import Pieces, first_char_bytes, starts_with, visible_bytes, with_prefix
+from .regex import Pattern, automaton_of
 
-
-class Pieces(NamedTuple):
-    """A batch of documents on its way to the model. Added tokens cut a document into spans, and splits cut those.
-
-    ["a b<s>c", "d"] ends as: texts ["a", " b", "c", "d"], first_pieces [0, 2, 3, 4], first_spans [0, 2, 3]
-    and ids_after [the id of <s>, NONE, NONE].
-    """
-
-    texts: Ragged
-    first_pieces: Array  # of each span, closed by the number of pieces
-    first_spans: Array | None = None  # of each document, likewise; None while each document is one span
-    ids_after: Array | None = None  # the added token that follows each span
-
-    @classmethod
-    def whole(cls, documents: Ragged) -> "Pieces":
-        return cls(documents, np.arange(len(documents) + 1))
-
-    def cut(self, texts: Ragged, firsts: Array) -> "Pieces":
-        """`texts` in place of the present pieces, of which number i has become `texts[firsts[i] : firsts[i + 1]]`."""
-        return Pieces(texts, firsts[self.first_pieces], self.first_spans, self.ids_after)
-
-    def join(self, ids: Ragged) -> Ragged:
-        """The ids of each document, given those of each span."""
-        if self.first_spans is None or self.ids_after is None:
-            return ids
-        has_token = self.ids_after != NONE
-        values = np.insert(ids.values, ids.offsets[1:][has_token], self.ids_after[has_token])
-        return Ragged(values, (ids.offsets + offsets_of(has_token))[self.first_spans])
+Behavior = Literal["Isolated", "Removed", "Contiguous", "MergedWithPrevious", "MergedWithNext"]
+# The kinds of neighbour that a split's behaviour keeps in one piece.
+_JOINED = {
+    "Contiguous": [(GAP, GAP), (MATCH, MATCH)],
+    "MergedWithPrevious": [(GAP, MATCH)],
+    "MergedWithNext": [(MATCH, GAP)],
+}
+_EVERY_CUT = np.ones((2, 2), np.bool_)
 
 
 class Step(msgspec.Struct, frozen=True, tag=True, dict=True):
     @property
     def lossless(self) -> bool:
         """Whether the text that went in can be told from what comes out."""
-        return True
+        return not self.drops_text
+
+    @property
+    def drops_text(self) -> bool:
+        """Whether it can add to `Pieces.dropped_bytes`."""
+        return False
 
     def apply(self, pieces: Pieces) -> Pieces:
         raise NotImplementedError
@@ -68,14 +57,15 @@ class AddedTokens(Step, frozen=True):
         return new_trie(self.tokens)
 
     def apply(self, pieces: Pieces) -> Pieces:
-        texts, ids_after, firsts = cut_out_tokens(pieces.texts, self._trie)
+        texts, starts, ids_after, firsts = cut_out_tokens(pieces.texts, self._trie)
         if len(texts) == len(pieces.texts):
             return pieces
         first_spans = firsts
         if pieces.first_spans is not None:
             ids_after[firsts[1:] - 1] = pieces.ids_after
             first_spans = firsts[pieces.first_spans]
-        return Pieces(texts, np.arange(len(texts) + 1), first_spans, ids_after)
+        cut = pieces.cut(texts, firsts, starts)
+        return cut._replace(first_pieces=np.arange(len(texts) + 1), first_spans=first_spans, ids_after=ids_after)
 
 
 class Normalize(Step, frozen=True):
@@ -95,7 +85,9 @@ class Normalize(Step, frozen=True):
         if pieces.texts.values.max(initial=0) < 0x80:
             return pieces
         rows = [row if row.isascii() else self._normalize(row.decode()).encode() for row in pieces.texts.to_bytes()]
-        return pieces._replace(texts=Ragged.from_bytes(rows))
+        texts = Ragged.from_bytes(rows)
+        heads = None if pieces.heads is None else first_char_bytes(texts) * (pieces.heads > 0)
+        return pieces._replace(texts=texts, heads=heads)
 
     def _normalize(self, text: str) -> str:
         if unicodedata.is_normalized(self.form, text):  # type: ignore[arg-type]
@@ -105,23 +97,109 @@ class Normalize(Step, frozen=True):
         return str(getattr(normalizers, self.form)().normalize_str(text))
 
 
-class PrefixSpace(Step, frozen=True):
-    """Puts a space before each piece that has none."""
+class Prepend(Step, frozen=True):
+    """Puts a prefix before each piece that is not empty."""
+
+    prefix: str
+    unless_present: bool = False
+    only_first: bool = False  # only where a document starts
+
+    @property
+    def lossless(self) -> bool:
+        return not self.unless_present
+
+    def apply(self, pieces: Pieces) -> Pieces:
+        prefix = self.prefix.encode()
+        chosen = pieces.texts.lengths > 0
+        if self.unless_present:
+            chosen &= ~starts_with(pieces.texts, prefix)
+        heads = pieces.heads
+        if heads is not None:
+            chosen &= (heads > 0) | (not self.only_first)
+            heads = heads + len(prefix) * (chosen & (heads > 0))
+        return pieces._replace(texts=with_prefix(pieces.texts, prefix, chosen), heads=heads)
+
+
+class Replace(Step, frozen=True):
+    """Puts `content` in place of each match. The pattern matches no empty text."""
+
+    pattern: Pattern
+    content: str
 
     @property
     def lossless(self) -> bool:
         return False
 
+    @property
+    def drops_text(self) -> bool:
+        return not self.content
+
+    @cached_property
+    def _table(self) -> Array | None:
+        """For one byte with a short replacement, which is what SentencePiece does to every space."""
+        old = self.pattern.text.encode()
+        new = self.content.encode()
+        is_simple = self.pattern.kind == "string" and len(old) == 1 and 0 < len(new) <= MAX_REPLACEMENT_BYTES
+        return translation_table({old[0]: new}) if is_simple else None
+
     def apply(self, pieces: Pieces) -> Pieces:
-        texts = pieces.texts
-        lacking = texts.lengths > 0
-        lacking[lacking] = texts.values[texts.offsets[:-1][lacking]] != BLANK
-        spaced = np.insert(texts.values, texts.offsets[:-1][lacking], BLANK)
-        return pieces._replace(texts=Ragged(spaced, texts.offsets + offsets_of(lacking)))
+        if self._table is not None:
+            return _translated(pieces, self._table)
+        content = self.content.encode()
+        parts, firsts, is_gap = split_matches(pieces.texts, automaton_of(self.pattern), _EVERY_CUT)
+        if is_gap.all():
+            return pieces
+        heads = pieces.cut(parts, firsts).heads
+        if heads is not None:  # to the reference, a replacement stems from the last character that it replaces
+            heads = np.where(is_gap, heads, len(content) * (heads == parts.lengths))
+            heads = np.diff(offsets_of(heads)[firsts])
+        replaced = with_prefix(parts, content, ~is_gap, replace=True)
+        dropped = visible_bytes(parts.take(~is_gap)) if self.drops_text else 0
+        texts = Ragged(replaced.values, replaced.offsets[firsts])
+        return pieces._replace(texts=texts, heads=heads, dropped_bytes=pieces.dropped_bytes + dropped)
+
+
+class SpellBytes(Step, frozen=True):
+    """Writes each byte as its printable symbol, as ByteLevel does. Most pipelines skip this, and keep the bytes."""
+
+    @cached_property
+    def _table(self) -> Array:
+        return translation_table({byte: symbol.encode() for byte, symbol in enumerate(SYMBOLS)})
+
+    def apply(self, pieces: Pieces) -> Pieces:
+        return _translated(pieces, self._table)
+
+
+class Split(Step, frozen=True):
+    """Cuts at the matches of any pattern. With `invert`, the behaviour applies to the gaps between them."""
+
+    pattern: Pattern
+    behavior: Behavior = "Isolated"
+    invert: bool = False
+
+    @property
+    def drops_text(self) -> bool:
+        return self.behavior == "Removed" and not (self.invert and self.automaton.leaves_no_gaps)
+
+    @cached_property
+    def automaton(self) -> Automaton:
+        return automaton_of(self.pattern)
+
+    @cached_property
+    def _cuts(self) -> Array:
+        cuts = _EVERY_CUT.copy()
+        for before, after in _JOINED.get(self.behavior, ()):
+            cuts[before ^ self.invert, after ^ self.invert] = False
+        return cuts
+
+    def apply(self, pieces: Pieces) -> Pieces:
+        texts, firsts, is_gap = split_matches(pieces.texts, self.automaton, self._cuts)
+        cut = pieces.cut(texts, firsts)
+        return cut.without(is_gap == self.invert) if self.drops_text else cut
 
 
 class Scan(Step, frozen=True):
-    """Splits by one of the common patterns, which have scanners of their own."""
+    """A split by one of the common patterns, which have faster scanners of their own."""
 
     splitter: Splitter
 
@@ -129,17 +207,37 @@ class Scan(Step, frozen=True):
         return pieces.cut(*split_words(pieces.texts, self.splitter))
 
 
-class PreTokenizer(msgspec.Struct, frozen=True):
+class PreTokenizer(msgspec.Struct, frozen=True, dict=True):
     """All that comes before the model: added tokens, normalizers and splits, in the order in which they run."""
 
     steps: tuple[Step, ...]
+    yields_bytes: bool = True  # the model spells its words byte by byte, not character by character
+
+    @cached_property
+    def _steps_with_heads(self) -> int:
+        """How many of the first steps must keep track of `Pieces.heads`."""
+        users = [number for number, step in enumerate(self.steps, 1) if isinstance(step, Prepend) and step.only_first]
+        return max(users, default=0)
 
     def apply(self, documents: Ragged) -> Pieces:
         pieces = Pieces.whole(documents)
-        for step in self.steps:
+        if self._steps_with_heads:
+            pieces = pieces._replace(heads=first_char_bytes(documents))
+        for number, step in enumerate(self.steps, 1):
             pieces = step.apply(pieces)
-        return pieces
+            if number == self._steps_with_heads:
+                pieces = pieces._replace(heads=None)
+        if self.steps and isinstance(self.steps[-1], Scan | Split):  # which leave no piece empty
+            return pieces
+        return pieces.without(pieces.texts.lengths == 0)
 
     def words(self, documents: Ragged) -> Ragged:
         """The pieces that reach the model, which added tokens do not: ["a cat<s>"] -> ["a", " cat"]."""
         return self.apply(documents).texts
+
+
+def _translated(pieces: Pieces, table: Array) -> Pieces:
+    heads = pieces.heads
+    if heads is not None:
+        heads = translate(Ragged.from_ranges(pieces.texts.values, pieces.texts.offsets[:-1], heads), table).lengths
+    return pieces._replace(texts=translate(pieces.texts, table), heads=heads)

@@ -10,9 +10,12 @@ import tokenizers
 
 from ..kernels.added import AddedToken, Trie, count_tokens, new_trie
 from ..kernels.ragged import Ragged
+from .alphabet import FALLBACK_TOKENS
 from .files import Json
+from .pieces import visible_bytes
 from .recognise import flatten, is_byte_level, missing_bytes
 from .reference import HIDDEN, load_model
+from .steps import Normalize, Prepend, PreTokenizer, Replace, SpellBytes
 
 logger = logging.getLogger(__name__)
 # Normalizers that turn no character into nothing.
@@ -49,46 +52,70 @@ class Surprises(msgspec.Struct, frozen=True):
 
 
 class SurpriseCounter:
-    """For a byte-level tokenizer, counting is a vector scan. Others may need the reference to read the text again."""
+    """For most tokenizers, counting is one vector scan. Those that can drop text must read it a second time."""
 
-    def __init__(self, config: Json, reference: tokenizers.Tokenizer) -> None:
+    def __init__(self, config: Json, reference: tokenizers.Tokenizer, pre_tokenizer: PreTokenizer | None) -> None:
         self._config = config
         self._reference = reference
+        self._pre_tokenizer = pre_tokenizer
         model = config["model"]
-        self._unknown_id = model["unk_id"] if model["type"] == "Unigram" else model["vocab"].get(model["unk_token"])
         special = [token["content"].encode() for token in config["added_tokens"] if token["special"]]
-        self._special = _trie_of(special) if reference.encode_special_tokens else None
-        self._missing: Trie | None = None
-        self._model_drops = model["type"] == "BPE" and model["unk_token"] is None
-        if model["type"] == "BPE" and not (model["continuing_subword_prefix"] or model["end_of_word_suffix"]):
-            missing = missing_bytes(config)
-            if not missing:
-                self._unknown_id = None
-                self._model_drops = False
-            elif self._model_drops and is_byte_level(config) and not (config["normalizer"] or model["byte_fallback"]):
-                self._missing = _trie_of([bytes([byte]) for byte in missing])
-                self._model_drops = False
-        self._normalizer_drops = any(
-            step["type"] not in _KEEPING and not step.get("content") for step in flatten(config["normalizer"])
-        )
-        self._splits_drop = any(
-            step["type"] == "CharDelimiterSplit" or step.get("behavior") == "Removed"
-            for step in flatten(config["pre_tokenizer"])
-        )
+        self._special = _trie_of(special) if special and reference.encode_special_tokens else None
+        is_bpe = model["type"] == "BPE"
+        has_affixes = is_bpe and (model["continuing_subword_prefix"] or model["end_of_word_suffix"])
+        spells_all = is_bpe and not has_affixes and not missing_bytes(config)
+        self._model_drops = is_bpe and not spells_all and model["unk_token"] is None
+        unknown_id = model["unk_id"] if model["type"] == "Unigram" else model["vocab"].get(model["unk_token"])
+        self._unknown_id = None if spells_all else unknown_id
 
-    def count(self, documents: Ragged, ids: Ragged, *, splits_are_lossless: bool) -> Surprises:
-        lost = count_tokens(documents, self._missing) if self._missing else 0
-        if self._normalizer_drops:
-            lost += self._dropped_by_normalizer(documents.values.tobytes().decode())
-        if self._splits_drop and not splits_are_lossless:
-            lost += sum(map(self._dropped_by_splits, documents.to_strings()))
-        if self._model_drops:
-            lost += self._dropped_by_model(documents.to_strings())
+    def count(self, documents: Ragged, ids: Ragged) -> Surprises:
+        steps = self._pre_tokenizer
         return Surprises(
-            bytes_without_token=lost,
+            bytes_without_token=self._lost_natively(documents, steps) if steps else self._lost_by_reference(documents),
             unknown_tokens=0 if self._unknown_id is None else int(np.count_nonzero(ids.values == self._unknown_id)),
             special_tokens_as_text=count_tokens(documents, self._special) if self._special else 0,
         )
+
+    def _lost_natively(self, documents: Ragged, pre_tokenizer: PreTokenizer) -> int:
+        steps = pre_tokenizer.steps
+        changes_text = any(isinstance(step, Normalize | Prepend | Replace | SpellBytes) for step in steps)
+        texts = documents
+        lost = 0
+        if any(step.drops_text for step in steps) or (self._model_drops and changes_text):
+            pieces = pre_tokenizer.apply(documents)
+            texts = pieces.texts
+            lost = pieces.dropped_bytes
+        if not self._model_drops:
+            return lost
+        if pre_tokenizer.yields_bytes:
+            return lost + count_tokens(texts, self._missing_bytes)
+        codes = np.frombuffer(texts.values.tobytes().decode().encode("utf-32-le"), "<u4")
+        occurrences = np.bincount(codes)
+        return lost + sum(int(occurrences[code]) * self._lost_of(chr(code)) for code in np.flatnonzero(occurrences))
+
+    @cached_property
+    def _missing_bytes(self) -> Trie:
+        return _trie_of([bytes([byte]) for byte in missing_bytes(self._config)])
+
+    def _lost_of(self, char: str) -> int:
+        """The bytes that are lost each time that a model with no unknown token meets a character."""
+        model = self._config["model"]
+        has_bytes = model["byte_fallback"] and all(FALLBACK_TOKENS[byte] in model["vocab"] for byte in char.encode())
+        if has_bytes or char in model["vocab"]:
+            return 0
+        return 1 if is_byte_level(self._config) else len(char.encode())
+
+    def _lost_by_reference(self, documents: Ragged) -> int:
+        normalizers = flatten(self._config["normalizer"])
+        splits = flatten(self._config["pre_tokenizer"])
+        lost = 0
+        if any(step["type"] not in _KEEPING and not step.get("content") for step in normalizers):
+            lost += self._dropped_by_normalizer(documents.values.tobytes().decode())
+        if any(step["type"] == "CharDelimiterSplit" or step.get("behavior") == "Removed" for step in splits):
+            lost += sum(map(self._dropped_by_splits, documents.to_strings()))
+        if self._model_drops:
+            lost += self._dropped_by_model(documents.to_strings())
+        return lost
 
     def _dropped_by_normalizer(self, text: str) -> int:
         normalize = self._reference.normalizer.normalize_str
@@ -105,7 +132,7 @@ class SurpriseCounter:
             gaps.append(text[reached:start])
             reached = end
         gaps.append(text[reached:])
-        return len("".join("".join(gaps).split()).encode())
+        return visible_bytes(Ragged.from_bytes(["".join(gaps).encode()]))
 
     def _dropped_by_model(self, texts: list[str]) -> int:
         marking, marker = self._marking_reference
@@ -131,5 +158,5 @@ class SurpriseCounter:
         return marking, marker
 
 
-def _trie_of(texts: list[bytes]) -> Trie | None:
-    return new_trie([AddedToken(text, 0, strip_left=False, strip_right=False) for text in texts]) if texts else None
+def _trie_of(texts: list[bytes]) -> Trie:
+    return new_trie([AddedToken(text, 0, strip_left=False, strip_right=False) for text in texts])

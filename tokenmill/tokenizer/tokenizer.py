@@ -17,8 +17,9 @@ import tokenizers
 from ..errors import TokenmillError
 from ..kernels.ragged import Array, Ragged
 from .alphabet import to_bytes
-from .bpe import BPE, id_dtype, usable_cores
-from .files import Json, TokenizerFiles, find_files
+from .bpe import BPE, CharacterBPE, id_dtype, usable_cores
+from .files import Json, TokenizerFiles
+from .finding import find_files
 from .names import CONFIG_FILE, TOKENIZER_FILE
 from .recognise import Engine, choose_engine, is_byte_level, is_lossless, log_engine
 from .reference import encode_by_reference, library_errors, load_model, load_reference, without_tokens
@@ -179,25 +180,25 @@ class Tokenizer:
     def count_surprises(self, documents: Ragged, ids: Ragged) -> Surprises:
         """What was lost, or may not be what the user meant, when `documents` became `ids`."""
         with library_errors(f"{self.name} cannot encode this text", "Use another tokenizer."):
-            return self._surprise_counter.count(documents, ids, splits_are_lossless=self._splits_are_lossless)
+            return self._surprise_counter.count(documents, ids)
 
     @cached_property
     def _surprise_counter(self) -> SurpriseCounter:
-        return SurpriseCounter(self.config, self.reference)
-
-    @cached_property
-    def _splits_are_lossless(self) -> bool:
-        return self.pre_tokenizer is not None
+        return SurpriseCounter(
+            self.config,
+            self.reference,
+            choose_engine(self.config, "auto", parse_special_tokens=self.parse_special_tokens),
+        )
 
     def drop_caches(self) -> None:
         """Free the memory that encoding took, about 100 MB for each thread."""
         self._built_bpe = None
 
     def _bpe(self) -> BPE:
-        if self._built_bpe is None:
-            with self._building:
-                self._built_bpe = self._built_bpe or BPE(self._parsed().model, self.dtype)
-        return self._built_bpe
+        with self._building:
+            kind = BPE if self.pre_tokenizer and self.pre_tokenizer.yields_bytes else CharacterBPE
+            self._built_bpe = self._built_bpe or kind(self._parsed().model, self.dtype)
+            return self._built_bpe
 
     # What the tokenizer is.
 

@@ -26,15 +26,17 @@ class Base:
         self._cache_dir = cache_dir
         self.tokenizer = base = Tokenizer.from_pretrained(name, cache_dir=self._cache_dir, flag="--extend_tokenizer")
         try:
-            recognise(base.config)
+            if not recognise(base.config).yields_bytes:
+                raise NotNativeError("its model does not start from bytes")
         except NotNativeError as reason:
             raise TokenmillError(
                 f"--extend_tokenizer {name} cannot be extended: {reason}. "
-                "Pass a byte-level BPE tokenizer with the gpt2, cl100k or o200k pattern, such as GPT-2's."
+                "Pass a byte-level BPE tokenizer that runs natively, such as GPT-2's."
             ) from None
         if base.folder and base.folder.resolve() == output_dir.resolve():
             raise TokenmillError(f"--extend_tokenizer {name} would be overwritten. Choose another --output_dir.")
-        if (smallest := min(vocabulary.vocab_size for vocabulary in vocabularies)) <= base.vocab_size:
+        smallest = min(vocabulary.vocab_size for vocabulary in vocabularies)
+        if smallest <= base.vocab_size:
             raise TokenmillError(
                 f"A vocabulary of {smallest:,} adds nothing to the {base.vocab_size:,} ids of {name}. "
                 "--vocab_size and --sweep_vocab_sizes count the old ids too, so raise them."
@@ -47,17 +49,18 @@ class Base:
         self.model = base.config["model"] | {"vocab": base.vocab}
 
     def save_extended(self, merges: Merges, vocabulary: Vocabulary, folder: Path) -> None:
-        base, vocab, spellings = self.tokenizer, dict(self.model["vocab"]), dict[int, list[int]]()
+        """Write the base's files with `merges` appended, and new_tokens.json, which spells each new id in old ones."""
+        base = self.tokenizer
+        vocab = dict(self.model["vocab"])
+        spellings: dict[int, list[int]] = {}
         for new, (left, right) in enumerate(merges, base.vocab_size):
             vocab[left + right] = new
             spellings[new] = [old for half in (left, right) for old in spellings.get(vocab[half], [vocab[half]])]
-        model = self.model | {"vocab": vocab, "merges": self.model["merges"] + merges}
-        config: Json = json.loads(tokenizers.Tokenizer.from_buffer(base.files.contents[TOKENIZER_FILE]).to_str()) | {
-            "model": model
-        }
-        save_tokenizer(
-            BaseTokenizer(tokenizers.Tokenizer.from_str(json.dumps(config))), self._settings(vocabulary), folder
-        )
+        # Not `base.config`, which has lost the post-processor and the other settings that encoding ignores.
+        config: Json = json.loads(base.files.contents[TOKENIZER_FILE])
+        config["model"] = self.model | {"vocab": vocab, "merges": self.model["merges"] + merges}
+        extended = BaseTokenizer(tokenizers.Tokenizer.from_str(json.dumps(config)))
+        save_tokenizer(extended, self._settings(vocabulary), folder)
         for name, template in base.files.templates.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(template)
@@ -68,14 +71,11 @@ class Base:
         base = self.tokenizer
         stored = base.files.read_settings(CONFIG_FILE)
         roles = named_roles(base.files)
-        if stored.get("tokenizer_class", base.files.read_settings("config.json")) not in (
-            "PreTrainedTokenizerFast",
-            {},
-        ):
+        names_class = stored.get("tokenizer_class", base.files.read_settings("config.json"))
+        if names_class and names_class != "PreTrainedTokenizerFast":
             roles = self._class_roles() | roles
-        return portable_settings(base.files) | transformers_config(
-            base.config, base.roles | roles | vocabulary.roles, vocabulary.model_max_length
-        )
+        roles = base.roles | roles | vocabulary.roles
+        return portable_settings(base.files) | transformers_config(base.config, roles, vocabulary.model_max_length)
 
     def _class_roles(self) -> dict[str, str]:
         """Many tokenizers leave some roles to their transformers class, which the new files do not name."""

@@ -8,10 +8,12 @@ from ..corpus.spec import DatasetSplit
 from ..corpus.version_1 import reading_of, was_read_rightly
 from ..storage.spec import fingerprint
 from ..tokenizer.names import CONFIG_FILE
-from ..tokenizer.steps import Normalize, PrefixSpace, PreTokenizer, Scan
+from ..tokenizer.steps import Normalize, Prepend, PreTokenizer, Scan
 from ..tokenizer.tokenizer import Tokenizer
 from .count_store import CountsKey
 from .spec import TrainSpec
+
+_SPACE = Prepend(" ", unless_present=True)
 
 
 def fingerprint_of(spec: TrainSpec, plans: list[SourcePlan], base: Tokenizer | None) -> str:
@@ -29,10 +31,13 @@ def was_right(spec: TrainSpec, plans: list[SourcePlan]) -> bool:
 def counts_key(spec: TrainSpec, plan: SourcePlan, pre_tokenizer: PreTokenizer) -> CountsKey | None:
     """Of a whole source's counts; None where that release made none that can be used."""
     steps: dict[type, Any] = {type(step): step for step in pre_tokenizer.steps}
-    is_known = len(steps) == len(pre_tokenizer.steps) and {Scan} <= steps.keys() <= {Scan, Normalize, PrefixSpace}
+    is_known = len(steps) == len(pre_tokenizer.steps) and {Scan} <= steps.keys() <= {Scan, Normalize, Prepend}
     if not is_known or not was_read_rightly(plan):
         return None
-    pipeline = [steps[Normalize].form if Normalize in steps else None, PrefixSpace in steps, steps[Scan].splitter]
+    *splitter, has_contractions = steps[Scan].splitter
+    if not has_contractions or pre_tokenizer.steps[-1] != steps[Scan] or steps.get(Prepend, _SPACE) != _SPACE:
+        return None
+    pipeline = [steps[Normalize].form if Normalize in steps else None, Prepend in steps, splitter]
     dataset = plan.source.train.name if isinstance(plan.source.train, DatasetSplit) else None
     paths = [stamp.path for stamp in plan.train.stamps]
     place = [1, [pipeline, []], paths, dataset, plan.train.remote, _text_of(spec, plan)]

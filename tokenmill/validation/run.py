@@ -21,7 +21,8 @@ from ..report.pieces import token_text
 from ..storage.folder import Folder
 from ..storage.manifests import SPLITS, TokenManifest, TrainingManifest
 from ..storage.spec import fingerprint
-from ..tokenizer.files import BrokenTokenizerError, find_files
+from ..tokenizer.files import BrokenTokenizerError
+from ..tokenizer.finding import find_files
 from ..tokenizer.names import TOKENIZER_FILES
 from ..tokenizer.recognise import Engine
 from ..tokenizer.samples import EXAMPLE, edge_cases, random_texts

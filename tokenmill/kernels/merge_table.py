@@ -17,11 +17,21 @@ EDGE = (1 << ID_BITS) - 1  # stands before and after a word, and merges with not
 NO_RANK = np.uint64((1 << RANK_BITS) - 1)
 MAX_IDS, MAX_MERGES = EDGE, int(NO_RANK)
 NO_TOKEN = -1
+WHOLE_PIECE = 0xFF  # no byte of UTF-8; it may lead a word of characters, and is then not spelled
 _FREE = ~np.uint64(0)
 _BUCKET_BITS = 3  # a bucket for every eight rows
 
 
+class Characters(NamedTuple):
+    """How a model spells a word if it starts from characters. For one with no id, it tries `Model.byte_ids`."""
+
+    ids: Array  # by code point
+    unknown: int  # the id of a character that cannot be spelled; with NO_TOKEN, the reference drops it
+    fuse_unknowns: bool
+
+
 class Model(NamedTuple):
+    characters: Characters | None  # None where it starts from bytes
     byte_ids: Array  # NO_TOKEN for a byte that the vocabulary lacks: the reference drops those
     new_ids: Array  # by rank
     rows: Array
@@ -29,12 +39,13 @@ class Model(NamedTuple):
     shift: np.uint64  # turns a hash into a row number
 
 
-def new_model(byte_ids: Array, merges: Array) -> Model:
+def new_model(byte_ids: Array, merges: Array, characters: Characters | None = None) -> Model:
     """`merges` has a row of (left id, right id, new id) for each rank. Of two for one pair, the later stands."""
     pairs, from_end = np.unique((merges[::-1, 0] << ID_BITS | merges[::-1, 1]).astype(np.uint64), return_index=True)
     ranks = (len(merges) - 1 - from_end).astype(np.uint64)
     bits = max((len(pairs) * 5 // 4).bit_length(), _BUCKET_BITS + 1)
     model = Model(
+        characters=None,
         byte_ids=byte_ids.astype(np.int32),
         new_ids=merges[:, 2].astype(np.uint32),
         rows=np.full(1 << bits, _FREE),
@@ -45,7 +56,7 @@ def new_model(byte_ids: Array, merges: Array) -> Model:
     sizes = np.bincount(buckets, minlength=len(model.salts))
     entries = (pairs << np.uint64(RANK_BITS) | ranks)[np.argsort(buckets)]
     _place(model, entries, offsets_of(sizes), np.argsort(-sizes))  # the fullest go first, while there is most room
-    return model
+    return model._replace(characters=characters)
 
 
 @inline

@@ -1,0 +1,150 @@
+"""Make a tokenizer.json out of what else a tokenizer may be saved as, through the libraries' own converters."""
+
+import json
+import logging
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tokenizers
+
+from .alphabet import BYTE_OF
+from .files import BrokenTokenizerError, Json, TokenizerFiles
+from .names import CONFIG_FILE, SENTENCEPIECE_FILE, TOKENIZER_FILE
+from .reference import library_errors
+from .settings import ALL_ROLES
+
+logger = logging.getLogger(__name__)
+_BRACKETED = re.compile(r"<.+>|\[.+\]")  # how special tokens are spelled
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def is_sentencepiece(content: bytes) -> bool:
+    """Such a model is a protocol buffer that starts with its first piece, which starts with its text."""
+    return content[:1] == content[2:3] == b"\n" and not content.lstrip().startswith(b"{")
+
+
+def from_sentencepiece(name: str, content: bytes) -> dict[str, bytes]:
+    """With no class named, transformers follows the model's own settings, and so gives SentencePiece's ids."""
+    from transformers import TokenizersBackend
+
+    if not is_sentencepiece(content):
+        raise BrokenTokenizerError(f"{name} has no SentencePiece model. Pass the tokenizer's {TOKENIZER_FILE}.")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, SENTENCEPIECE_FILE).write_bytes(content)
+        converted = _through_transformers(name, TokenizersBackend, folder)
+    roles = {role: token for role in ("bos_token", "eos_token", "unk_token") if (token := getattr(converted, role))}
+    return {TOKENIZER_FILE: converted.backend_tokenizer.to_str().encode(), CONFIG_FILE: json.dumps(roles).encode()}
+
+
+def from_class(name: str, cache_dir: str | None) -> bytes:
+    """For older files, such as vocab.txt, beside settings that name a transformers class."""
+    from transformers import AutoTokenizer
+
+    converted = _through_transformers(name, AutoTokenizer, name, cache_dir=cache_dir, trust_remote_code=False)
+    return str(converted.backend_tokenizer.to_str()).encode()
+
+
+def _through_transformers(name: str, kind: Any, location: str, **options: Any) -> Any:
+    try:
+        converted = kind.from_pretrained(location, **options)
+        backend = converted.backend_tokenizer
+    except Exception as error:
+        cause = " ".join(str(error).split())[:200]
+        raise BrokenTokenizerError(
+            f"{name} has no {TOKENIZER_FILE}, and transformers cannot build one ({cause}). "
+            "Pass a tokenizer that has that file."
+        ) from None
+    if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):
+        raise BrokenTokenizerError(f"{name} has no {TOKENIZER_FILE} and no vocabulary. Check the name.")
+    return converted
+
+
+def from_vocab_and_merges(folder: Path, *, add_prefix_space: bool) -> bytes:
+    """The two files say nothing of a pipeline, so it is GPT-2's. Bracketed tokens that no merge makes are special."""
+    problem = f"vocab.json and merges.txt in {folder} are not a usable tokenizer"
+    with library_errors(problem, "Fetch them again.", BrokenTokenizerError):
+        vocab, merges = tokenizers.models.BPE.read_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
+        tokenizer = tokenizers.ByteLevelBPETokenizer(vocab, merges, add_prefix_space=add_prefix_space)
+    made = {left + right for left, right in merges}
+    if "Ġ" not in vocab or not BYTE_OF.keys() >= set("".join(made)) or "a</w>" in vocab.keys() - made:
+        raise BrokenTokenizerError(f"vocab.json in {folder} is not byte-level BPE. Pass a {TOKENIZER_FILE}.")
+    unmade = sorted(vocab.keys() - made, key=vocab.__getitem__)
+    tokenizer.add_special_tokens(list(filter(_BRACKETED.fullmatch, unmade)))
+    return str(tokenizer.to_str()).encode()
+
+
+class _AddedToken(msgspec.Struct):
+    content: str
+
+
+class _AddedTokens(msgspec.Struct):
+    added_tokens: list[_AddedToken] = []
+
+
+def with_settings_tokens(files: TokenizerFiles) -> bytes:
+    """tokenizer.json, with the tokens that only the settings beside it add. If there are none, it is unchanged.
+
+    They get the next free ids, in the order in which transformers adds them.
+    """
+    stored = files.contents[TOKENIZER_FILE]
+    try:
+        known = {token.content for token in msgspec.json.decode(stored, type=_AddedTokens).added_tokens}
+        wanted = _settings_tokens(files)
+    except (msgspec.DecodeError, BrokenTokenizerError):  # whatever needs the broken file will say so
+        return stored
+    except (TypeError, ValueError, KeyError, AttributeError) as error:
+        raise BrokenTokenizerError(
+            f"The settings of {files.name} list an added token that cannot be read ({error}). Mend {CONFIG_FILE}."
+        ) from None
+    new = []
+    for token in wanted:
+        if token.content not in known:
+            known.add(token.content)
+            new.append(token)
+    if not new:
+        return stored
+    with library_errors(f"{files.name} is not a usable tokenizer", "Train or fetch it again.", BrokenTokenizerError):
+        tokenizer = tokenizers.Tokenizer.from_buffer(stored)
+    # An ordinary token, such as a newline, may have a role and still be ordinary text.
+    new = [token for token in new if not token.special or not _is_ordinary(token.content, tokenizer)]
+    if not new:
+        return stored
+    tokenizer.add_tokens(new)
+    logger.info("The settings of %s add %d token(s), such as %r.", files.name, len(new), new[0].content)
+    return str(tokenizer.to_str()).encode()
+
+
+def _is_ordinary(content: str, tokenizer: tokenizers.Tokenizer) -> bool:
+    return tokenizer.token_to_id(content) is not None and not _BRACKETED.fullmatch(content)
+
+
+def _settings_tokens(files: TokenizerFiles) -> list[tokenizers.AddedToken]:
+    """Those that are listed by id, then those with a role, then the other special ones."""
+    settings = files.read_settings(CONFIG_FILE)
+    if "added_tokens_decoder" not in settings:
+        settings |= files.read_settings("special_tokens_map.json")
+    keys = dict.fromkeys([*ALL_ROLES, *(key for key in settings if key.endswith("_token"))])
+    roles = [settings[key] for key in keys if isinstance(settings.get(key), str | dict)]
+    others = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    entries = [*roles, *(others.values() if isinstance(others, dict) else others)]
+    special = [_added_token(entry, special=True) for entry in entries]
+    names = {token.content for token in special}
+    by_id = {int(token_id): entry for token_id, entry in (settings.get("added_tokens_decoder") or {}).items()}
+    if "added_tokens_decoder" not in settings:
+        older = files.read_settings("added_tokens.json")
+        by_id = {token_id: {"content": content, "special": content in names} for content, token_id in older.items()}
+    has_role = {token.content for token in special[: len(roles)]}
+    listed = [_added_token(by_id[each], special=by_id[each]["content"] in has_role) for each in sorted(by_id)]
+    if files.folder and (files.folder / "training.json").exists():
+        special = special[len(roles) :]  # training gave each role a token, so one that has none is a slip
+    return [token for token in (*listed, *special) if token.content]
+
+
+def _added_token(entry: str | Json, *, special: bool) -> tokenizers.AddedToken:
+    if isinstance(entry, str):
+        return tokenizers.AddedToken(entry, special=special)
+    flags = {flag: entry[flag] for flag in _FLAGS if flag in entry}
+    return tokenizers.AddedToken(entry["content"], **flags | {"special": special or flags.get("special", False)})

@@ -1,0 +1,67 @@
+"""Find a tokenizer's files and read them: from a folder, a lone file or the Hub. No remote code is run."""
+
+import os
+import re
+from pathlib import Path
+
+from ..errors import TokenmillError
+from . import converting
+from .files import TokenizerFiles, read_file
+from .names import CONFIG_FILE, SENTENCEPIECE_FILE, SETTINGS_FILES, TEMPLATE_FILE, TEMPLATE_FOLDER, TOKENIZER_FILE
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILE_SUFFIXES = (".json", ".model")
+
+
+def find_files(name: str | os.PathLike[str], cache_dir: str | None = None, flag: str = "name") -> TokenizerFiles:
+    """`name` is a folder, a file or, if it is a str, a Hub id. Messages call it `flag`."""
+    if not isinstance(name, str | os.PathLike) or not name:
+        raise TokenmillError(f"{flag} must be a folder, a {TOKENIZER_FILE} or a Hub id, not {name!r:.60}.")
+    path = Path(name).expanduser().absolute()
+    if os.path.isfile(path):
+        return _read_folder(str(path.parent), path.parent, cache_dir, flag) if _stands_for_folder(path) else _lone(path)
+    may_be_hub_id = isinstance(name, str) and _HUB_ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES)
+    if may_be_hub_id and not os.path.exists(path):
+        from .hub import download
+
+        return _read_folder(str(name), download(str(name), cache_dir, flag), cache_dir, flag)
+    return _read_folder(str(path), path, cache_dir, flag)
+
+
+def _stands_for_folder(path: Path) -> bool:
+    """Whether the folder's tokenizer is the one that this file holds."""
+    if path.name in (SENTENCEPIECE_FILE, "vocab.json", "merges.txt"):
+        return not path.with_name(TOKENIZER_FILE).exists()
+    return path.name == TOKENIZER_FILE
+
+
+def _lone(path: Path) -> TokenizerFiles:
+    content = read_file(path)
+    if converting.is_sentencepiece(content):
+        return TokenizerFiles(str(path), None, converting.from_sentencepiece(str(path), content))
+    return TokenizerFiles(str(path), None, {TOKENIZER_FILE: content})
+
+
+def _read_folder(name: str, folder: Path, cache_dir: str | None, flag: str) -> TokenizerFiles:
+    templates = [f"{TEMPLATE_FOLDER}/{each.name}" for each in sorted(folder.glob(f"{TEMPLATE_FOLDER}/*.jinja"))]
+    wanted = [TOKENIZER_FILE, *SETTINGS_FILES, TEMPLATE_FILE, *templates]
+    contents = {each: read_file(folder / each) for each in wanted if os.path.lexists(folder / each)}
+    if TOKENIZER_FILE not in contents:
+        contents = _convert(TokenizerFiles(name, folder, contents), folder, cache_dir, flag) | contents
+    contents[TOKENIZER_FILE] = converting.with_settings_tokens(TokenizerFiles(name, folder, contents))
+    return TokenizerFiles(name, folder, contents)
+
+
+def _convert(files: TokenizerFiles, folder: Path, cache_dir: str | None, flag: str) -> dict[str, bytes]:
+    if not (folder / "training.json").exists():  # one of ours that has lost the file is damaged, not older
+        if "tokenizer_class" in files.read_settings(CONFIG_FILE) or "model_type" in files.read_settings("config.json"):
+            return {TOKENIZER_FILE: converting.from_class(files.name, cache_dir)}
+        if (folder / SENTENCEPIECE_FILE).is_file():
+            return converting.from_sentencepiece(files.name, read_file(folder / SENTENCEPIECE_FILE))
+        if (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
+            add_prefix_space = files.read_settings(CONFIG_FILE).get("add_prefix_space") is True
+            return {TOKENIZER_FILE: converting.from_vocab_and_merges(folder, add_prefix_space=add_prefix_space)}
+    raise TokenmillError(
+        f"There is no {TOKENIZER_FILE} in {folder}. Train a tokenizer into that folder first, "
+        f"or pass {flag} with a folder, a tokenizer.json, a SentencePiece model or a Hub id."
+    )
