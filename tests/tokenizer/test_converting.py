@@ -48,7 +48,7 @@ def test_a_sentencepiece_model_gives_sentencepiece_s_ids(tmp_path, documents, na
 @pytest.mark.parametrize("content", [b"", b"IQ== 0\n", b"\n\x05\n\xff\xff\xff"])
 def test_another_file_of_that_name_is_refused(tmp_path, content):
     (tmp_path / "tokenizer.model").write_bytes(content)
-    with pytest.raises(TokenmillError, match="tokenizer.json"):
+    with pytest.raises(TokenmillError, match=r"tokenizer\.json"):
         Tokenizer.from_pretrained(tmp_path)
 
 

@@ -38,7 +38,6 @@ def build_automaton(pattern: Node, *, on_symbols: bool) -> Automaton:
     char_rows, char_classes = (symbol_tables if on_symbols else utf8_tables)(builder.classes.of_code)
     begins_match = ((moves[starts] != DEAD) | accepts[starts]).any(axis=0)  # by class
     can_start = begins_match[char_classes] if on_symbols else _lead_bytes(begins_match[builder.classes.of_code])
-    after_one = moves[starts][:, EDGE + 1 :]
     return Automaton(
         char_rows=char_rows,
         char_classes=char_classes,
@@ -50,7 +49,7 @@ def build_automaton(pattern: Node, *, on_symbols: bool) -> Automaton:
         can_start=can_start,
         first_bytes=_ranges(can_start),
         looks_behind=len(set(builder.starts)) > 1,
-        leaves_no_gaps=bool(accepts[after_one][..., EDGE:].all() and not accepts[starts].any()),
+        leaves_no_gaps=_always_matches(moves, accepts, starts),
     )
 
 
@@ -126,6 +125,18 @@ def _run_tables(moves: Array, accepts: Array, starts: Array, states: list[State]
     run_moves[:, PARTIAL] = np.arange(len(states))
     cuts[:, PARTIAL] = False
     return run_moves, cuts
+
+
+def _always_matches(moves: Array, accepts: Array, starts: Array) -> bool:
+    """Whether a match of one character or more starts at every character of every text."""
+    unmatched = set(moves[starts, EDGE + 1 :].ravel().tolist())  # the states that a scan can be in with no match yet
+    waiting = list(unmatched)
+    while waiting:
+        state = waiting.pop()
+        reached = set(moves[state, EDGE:][~accepts[state, EDGE:]].tolist())
+        waiting += reached - unmatched
+        unmatched |= reached
+    return DEAD not in unmatched and not accepts[starts].any()
 
 
 def _lead_bytes(chosen: Array) -> Array:
