@@ -147,3 +147,9 @@ def test_a_repeated_header_of_one_column_is_asked_about(file):
         read(file("text\na\ntext\nb\n", "a.csv"))
     assert read(file("text\na\n\ufefftext\nb\n", "a.csv")) == ["a", "b"]
     assert read(file('text\na\n"text"\nb\n', "a.csv")) == ["a", "text", "b"]
+
+
+def test_the_rest_of_a_skipped_row_is_not_a_document(file):
+    path = file('id,text\n1,"he said "hi"\nand, then\nleft, at last"\n2,b\n', "a.csv")
+    with pytest.raises(TokenmillError, match=r"line 2: .*may go on to line 4"):
+        read(path, on_bad_record="skip")

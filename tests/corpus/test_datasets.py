@@ -2,6 +2,7 @@
 
 import io
 import json
+import lzma
 import os
 
 import datasets
@@ -190,3 +191,50 @@ def test_an_unreachable_hub_says_so(encode_from):
         pass
     finished = encode_from(endpoint=closed.url)
     assert (finished.returncode, "unreachable" in finished.stderr.splitlines()[-1]) == (2, True)
+
+
+def test_parquet_is_read_by_row_groups_with_no_arrow_copy(tmp_path, file, small_units):
+    rows = [text.encode() for text in TRAIN]
+    rows[700] = b"\xff"
+    for name, part in (("a", rows[:50]), ("b", []), ("c", rows[50:])):
+        table = pa.table({"text": pa.array(part, pa.binary())})
+        pq.write_table(table, file(b"", f"repo/{name}.parquet"), row_group_size=37)
+    options = {"dataset_name": tmp_path / "repo", "cache_dir": tmp_path / "cache"}
+    assert read(on_bad_record="skip", **options) == TRAIN[:700] + TRAIN[701:]
+    assert not list(tmp_path.rglob("*.arrow"))
+    with pytest.raises(TokenmillError, match="shard 3, row 651: not valid UTF-8"):
+        read(**options)
+
+
+@pytest.mark.parametrize("options", [{}, {"streaming": True}, {"dataset_split": "train[:90%]"}])
+def test_a_parquet_page_must_pass_its_checksum(tmp_path, file, options):
+    path = file(b"", "repo/a.parquet")
+    pq.write_table(pa.table({"text": TRAIN}), path, compression="none", write_page_checksum=True)
+    path.write_bytes(path.read_bytes().replace(b"train-1 150", b"trAin-1 150"))
+    with pytest.raises(TokenmillError, match="checksum"):
+        read(dataset_name=tmp_path / "repo", cache_dir=tmp_path / "cache", **options)
+
+
+def test_local_files_that_the_library_would_read_in_part_are_refused(tmp_path, file):
+    first = lzma.compress(b"first\n")
+    for name, data, message in (
+        ("padded.txt.xz", first + bytes(4) + first, "only the start"),
+        ("damaged.txt.xz", first + b"X" + first[1:], "cut off or damaged"),
+        ("a.txt", f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 5\n", "Git LFS pointer"),
+    ):
+        with pytest.raises(TokenmillError, match=message):
+            read(dataset_name="text", data_files=file(data, name), cache_dir=tmp_path / "cache")
+    datasets.Dataset.from_dict({"text": TRAIN}).save_to_disk(tmp_path / "saved")
+    (shard,) = (tmp_path / "saved").glob("*.arrow")
+    shard.write_bytes(shard.read_bytes()[:-8])
+    with pytest.raises(TokenmillError, match="no end mark"):
+        read(dataset_name=tmp_path / "saved")
+
+
+def test_a_card_s_filters_hold(tmp_path, file):
+    file(parquet("a"), "repo/a.parquet")
+    file(
+        "---\nconfigs:\n- {config_name: default, data_files: a.parquet, filters: [[[id, '<', 2]]]}\n---\n",
+        "repo/README.md",
+    )
+    assert read(dataset_name=tmp_path / "repo", cache_dir=tmp_path / "cache") == ["a 0", "a 1"]

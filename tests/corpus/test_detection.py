@@ -214,3 +214,18 @@ def test_an_inherited_flag_need_only_act_on_one_source(tmp_path, file):
 def test_arguments_that_cannot_work(options, message):
     with pytest.raises(TokenmillError, match=message):
         read(**options)
+
+
+def test_unnamed_records_whose_first_line_is_long_or_bad(file):
+    lines = '{"text":"a"}\n{"text":"b"}\n'
+    assert read(file(json.dumps({"meta": {}, "page": "x" * 99_000, "text": "0"}) + "\n" + lines, "a")) == [
+        "0",
+        "a",
+        "b",
+    ]
+    assert read(file("the end of a cut line\n" + lines, "a"), on_bad_record="skip") == ["a", "b"]
+
+
+def test_a_file_of_zeros_is_not_text(file):
+    with pytest.raises(TokenmillError, match="nothing but zeros"):
+        read(file(bytes(5000)))

@@ -1,6 +1,7 @@
 import io
 import os
 import sys
+import threading
 import tracemalloc
 
 import pyarrow as pa
@@ -9,7 +10,10 @@ import pytest
 from corpus_samples import COMPRESS, CONTENTS, TEXTS, table_bytes
 from helpers import encode, read, read_with_tally, train, validate, write_jsonl
 
-from tokenmill import TokenmillError
+from tokenmill import EncodeArguments, TokenmillError
+from tokenmill.arguments.sources import source_specs
+from tokenmill.corpus.plan import plan_corpus
+from tokenmill.corpus.units import read_unit
 
 
 @pytest.mark.parametrize("name", CONTENTS)
@@ -154,3 +158,17 @@ def test_an_endless_document_is_refused_without_being_read(file, monkeypatch, na
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a file name that is not UTF-8")
 def test_a_file_name_that_is_not_utf8(tmp_path, file):
     assert train(tmp_path / "out", train_file=file("a b\n", os.fsdecode(b"caf\xe9.txt"))).num_documents == 1
+
+
+def test_reading_part_of_a_compressed_file_leaves_no_thread_behind(file, small_units):
+    assert read(file(COMPRESS[".gz"](CONTENTS["a.jsonl"]), "a.jsonl.gz"), max_documents=5) == TEXTS[:5]
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("tokenmill-inflate")]
+
+
+@pytest.mark.parametrize("lines", [1, 50_000])
+def test_a_file_that_changes_after_planning_is_an_error(tmp_path, file, lines):
+    sources = source_specs(EncodeArguments(train_file=file("old\n" * lines)))
+    (plan,) = plan_corpus(sources, tmp_path / "out", show_progress=False)
+    os.utime(file("new\n" * lines), (1, 1))
+    with pytest.raises(TokenmillError, match="changed during the run"):
+        list(read_unit(plan.train.units[0]))

@@ -141,6 +141,7 @@ FRAME = pandas.DataFrame({"id": [1, 2], "text": ["a", "b"]})
         ({"data": [{"body": "a"}]}, "Pass --json_field data, and --text_column with one of: body"),
         (FRAME.to_dict("list"), "Pass --json_field text"),
         (json.loads(FRAME.to_json()), 'default "columns" layout.*orient="records"'),
+        (FRAME.set_axis(["x", "y"]).to_dict(), 'default "columns" layout'),
         (json.loads(FRAME.to_json(orient="index")), '"index" layout'),
         (json.loads(FRAME.to_json(orient="split")), '"split" layout'),
         (json.loads(FRAME.to_json(orient="table")), "Pass --json_field data"),

@@ -17,7 +17,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-__all__ = ["SUFFIXES", "compression_of", "damaged", "decompressed", "zstd"]
+__all__ = ["SUFFIXES", "compression_of", "damaged", "decompressed", "has_padding_between_streams", "zstd"]
 SUFFIXES = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
 _MAGIC = re.compile(
     rb"(?P<gz>\x1f\x8b\x08)|(?P<zst>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<xz>\xfd7zXZ\x00)"
@@ -46,6 +46,13 @@ def decompressed(stored: IO[bytes], compression: str, path: str) -> IO[bytes]:
     return io.BufferedReader(_Decompressed(stored, compression, path))
 
 
+def has_padding_between_streams(stored: IO[bytes], compression: str, path: str) -> bool:
+    """Reads it all, so damage raises too."""
+    streams = _Decompressed(stored, compression, path)
+    streams.seek(0, io.SEEK_END)
+    return streams.has_padding_between
+
+
 def damaged(path: str, cause: object) -> TokenmillError:
     return TokenmillError(f"{path} is cut off or damaged ({cause}). Fetch or compress it again.")
 
@@ -60,6 +67,7 @@ class _Decompressed(io.RawIOBase):
         self._stored = stored
         self._new_decompressor = _DECOMPRESSORS[compression]
         self._path = path
+        self.has_padding_between = False
         self._rewind()
 
     def _rewind(self) -> None:
@@ -110,13 +118,14 @@ class _Decompressed(io.RawIOBase):
         return output
 
     def _start_next_stream(self, limit: int) -> bytes:
-        data = self._decompressor.unused_data.lstrip(b"\0")
-        while not data:
-            data = self._stored.read(_INPUT_BYTES)
-            if not data:
-                self._is_finished = True
-                return b""
-            data = data.lstrip(b"\0")
+        data = self._decompressor.unused_data or self._stored.read(_INPUT_BYTES)
+        is_padded = data.startswith(b"\0")
+        while data.startswith(b"\0"):
+            data = data.lstrip(b"\0") or self._stored.read(_INPUT_BYTES)
+        if not data:
+            self._is_finished = True
+            return b""
+        self.has_padding_between |= is_padded
         self._decompressor = self._new_decompressor()
         return self._decompress(data, limit)
 

@@ -113,13 +113,15 @@ def detect_format(path: str, head: bytes, reading: Reading, *, was_compressed: b
         )
     is_whole = reading.sample_by == "document"
     kind = reading.file_type or ("text" if is_whole else named or "text")
-    if named in ARCHIVE_KINDS and not reading.file_type:
+    if named in ARCHIVE_KINDS:
         kind = named  # the oldest tar format has no signature
     if kind in COLUMN_KINDS or kind in ARCHIVE_KINDS:
         refuse_web_page(path, head)
         _refuse_unsupported(path, head, suffix)
         return Format(kind)
 
+    if named and not is_whole and not head.strip(b"\0"):
+        raise TokenmillError(f"{path} starts with nothing but zeros, as an unfinished download does. Fetch it again.")
     encoding, bom_bytes = _text_encoding(path, head, reading)
     text = head[bom_bytes:] if encoding == "utf-8" else b"".join(transcode([head], encoding)).rstrip(b"\xff")
     if _is_binary(text):
@@ -148,7 +150,9 @@ def _is_plain_text(head: bytes, named: str | None, reading: Reading) -> bool:
         return False
     if reading.sample_by == "document":
         return named not in ARCHIVE_KINDS
-    return named in (None, "text") and b"\n" in head and not sniffing.table_kind(head, reading)
+    if named not in (None, "text") or b"\n" not in head or sniffing.LATER_JSON_LINE in head:
+        return False
+    return not sniffing.table_kind(head, reading)
 
 
 def _signed_kind(path: str, kind: str, suffix: str, reading: Reading) -> str:
@@ -229,7 +233,8 @@ def _kind_by_content(path: str, head: bytes, kind: str, suffix: str, reading: Re
     found = found or sniffing.table_kind(head, reading)
     if found and suffix in _PROSE_SUFFIXES:
         raise _misnamed(path, "plain text", found)
-    if found in ("json", "jsonl") and b"}" in head and not sniffing.has_text_key(head, reading):
+    is_json = found in ("json", "jsonl")
+    if is_json and not sniffing.has_text_key(head, reading) and not sniffing.ends_in_first_line(head):
         raise TokenmillError(
             f'{path} holds JSON records with no "{reading.text_column}" field. '
             "Pass --text_column with the field that holds the text, or --file_type text to read the file as it stands."

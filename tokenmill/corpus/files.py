@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import IO
 
 from msgspec import Struct, structs
@@ -13,7 +13,7 @@ from .compression import compression_of, decompressed
 from .detection import detect_format
 from .filesystem import HEAD_BYTES, Stamp
 from .spec import Reading
-from .streams import transcode
+from .streams import read_ahead, transcode
 
 SKIPPED_KINDS = ("binary", "empty", "link")
 MAX_COMPRESSIONS = 3  # a download is sometimes compressed twice; a file that holds itself would never end
@@ -55,14 +55,17 @@ class InputFile(Struct, frozen=True):
             return iter([self.content[self.bom_bytes :]])
         if end is None:
             end = sys.maxsize if self.compression else self.size
-        chunks = self._read(max(start, self.bom_bytes), end)
+        stored = self._read(max(start, self.bom_bytes), end)
+        # A member shares its archive's stream, which only one thread may move.
+        is_worth_a_thread = self.compression and self.size > records.BATCH_BYTES and not self.opener
+        chunks = read_ahead(stored) if is_worth_a_thread else stored
         if self.encoding != "utf-8":
             chunks = transcode(chunks, self.encoding)
         if self.lines_end_in_cr:
             chunks = (chunk.replace(b"\r", b"\n") for chunk in chunks)
         return chunks
 
-    def _read(self, start: int, end: int) -> Iterator[bytes]:
+    def _read(self, start: int, end: int) -> Generator[bytes, None, None]:
         with self.open() as stream:
             if start:
                 stream.seek(start)

@@ -1,22 +1,21 @@
-"""Datasets from `datasets.load_dataset`: on the Hub, in a folder, or saved with `save_to_disk`."""
+"""A `dataset_name`, cut into pieces. A piece holds no data: each process loads the dataset for itself, once."""
 
-import contextlib
-import os
-import re
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
-from datasets.data_files import DataFilesDict
+import numpy as np
 
 from ..errors import TokenmillError
 from ..kernels.ragged import Ragged
 from ..storage.spec import fingerprint
 from .arrow_dataset import BATCH_ROWS, row_ranges, texts_in
-from .filesystem import Stamp, stamp_file
+from .hub_errors import explained
+from .hub_loading import Loaded, load
 from .pieces import Piece
+from .readers.arrow import RowGroup
 from .readers.columns import checked_records, column_texts, find_column
 from .records import Record
 from .spec import DatasetSplit, Reading
@@ -24,36 +23,42 @@ from .spec import DatasetSplit, Reading
 _NOMINAL_SHARD_BYTES = 1 << 30  # a stream does not tell its size; this keeps each shard a unit of its own
 
 
+class Shard(NamedTuple):
+    """One of a stream's shards; or of a Parquet file's row groups cut into `parts` runs, one run."""
+
+    number: int
+    part: int = 0
+    parts: int = 1
+    first_row: int = 0
+
+
 @dataclass(frozen=True)
 class DatasetPiece:
-    """Some rows of a prepared dataset, or one shard of a stream."""
-
     spec: DatasetSplit
     version: str  # so that another machine can tell that it has opened the same data
     size: int
-    rows: range | None = None
-    shard: int = 0
-
-    @property
-    def size_is_of_text(self) -> bool:
-        return self.rows is not None
+    place: range | Shard  # the rows of a prepared dataset, or a part of a stream
+    size_is_of_text: bool = True
 
     def read(self, reading: Reading) -> Iterator[Record]:
         where = _where(self.spec)
         dataset = _reopened(self.spec, reading, self.version)
-        with _explained(self.spec):
-            if self.rows:
+        with explained(self.spec):
+            if isinstance(self.place, range):
                 path = find_column(dataset.data.schema, reading.text_column, where)
-                texts = texts_in(dataset, path, self.rows)
-                yield from checked_records(texts, where, self.rows.start, reading.encoding_errors)
+                texts = texts_in(dataset, path, self.place)
+                first_row = self.place.start
             else:
-                where += f", shard {self.shard + 1}"
-                shard = dataset.shard(dataset.num_shards, self.shard)
-                texts = _streamed_texts(shard, reading.text_column, where)
-                yield from checked_records(texts, where, 0, reading.encoding_errors)
+                where += f", shard {self.place.number + 1}"
+                texts = _streamed_texts(dataset, self.place, reading.text_column, where)
+                first_row = self.place.first_row
+            yield from checked_records(texts, where, first_row, reading.encoding_errors)
 
 
-def _streamed_texts(dataset: Any, column: str, where: str) -> Iterator[Ragged]:
+def _streamed_texts(dataset: Any, shard: Shard, column: str, where: str) -> Iterator[Ragged]:
+    dataset = dataset.shard(dataset.num_shards, shard.number)
+    if shard.parts > 1:
+        dataset = dataset.reshard().shard(shard.parts, shard.part, contiguous=True)
     for table in dataset.with_format("arrow").iter(BATCH_ROWS):
         yield from column_texts([table], find_column(table.schema, column, where))
 
@@ -62,167 +67,69 @@ def _where(spec: DatasetSplit) -> str:
     return f"{spec.name} ({spec.split})"
 
 
-@dataclass(frozen=True)
-class OpenDataset:
-    dataset: Any
-    spec: DatasetSplit
-    size: int
-    stamps: list[Stamp]  # of its local files
-    identity: Any  # of the rest: addresses, which hold the Hub's commit
+class NamedDataset:
+    """The text column of a loaded dataset."""
 
-    @property
-    def version(self) -> str:
-        return fingerprint([self.stamps, self.identity])
+    def __init__(self, spec: DatasetSplit, reading: Reading, loaded: Loaded) -> None:
+        self._spec = spec
+        self._row_groups = loaded.row_groups
+        self.dataset = loaded.dataset
+        self.stamps = loaded.stamps
+        self.identity = loaded.identity
+        self.version = fingerprint([self.stamps, self.identity])
+        if self._row_groups is not None:
+            self.size = sum(group.size for groups in self._row_groups for group in groups)
+        elif isinstance(self.dataset, datasets.IterableDataset):
+            self.size = self.dataset.num_shards * _NOMINAL_SHARD_BYTES
+        else:
+            column = find_column(self.dataset.features.arrow_schema, reading.text_column, _where(spec))[0]
+            with explained(spec):
+                self.dataset = self.dataset.select_columns(column).with_format("arrow")
+            self.size = self.dataset.data.nbytes
 
     def cut(self, piece_bytes: int) -> list[Piece]:
-        version = self.version
+        if self._row_groups is not None:
+            files = enumerate(self._row_groups)
+            return [piece for number, groups in files for piece in self._cut_file(number, groups, piece_bytes)]
         if isinstance(self.dataset, datasets.IterableDataset):
-            shards = range(self.dataset.num_shards)
-            return [DatasetPiece(self.spec, version, _NOMINAL_SHARD_BYTES, shard=shard) for shard in shards]
+            return [
+                DatasetPiece(self._spec, self.version, _NOMINAL_SHARD_BYTES, Shard(number), size_is_of_text=False)
+                for number in range(self.dataset.num_shards)
+            ]
         total = len(self.dataset)
         ranges = row_ranges(total, self.size, piece_bytes)
-        return [DatasetPiece(self.spec, version, self.size * len(rows) // total, rows) for rows in ranges]
+        return [DatasetPiece(self._spec, self.version, self.size * len(rows) // total, rows) for rows in ranges]
+
+    def _cut_file(self, number: int, groups: list[RowGroup], piece_bytes: int) -> Iterator[Piece]:
+        if not any(group.rows for group in groups):
+            return
+        parts = min(max(sum(group.size for group in groups) // piece_bytes, 1), len(groups))
+        first_row = 0
+        for part, run in enumerate(np.array_split(np.array(groups), parts)):  # as `IterableDataset.shard` cuts
+            rows, size = run.sum(axis=0).tolist()
+            yield DatasetPiece(self._spec, self.version, size, Shard(number, part, parts, first_row))
+            first_row += rows
 
 
-_opened: dict[tuple[DatasetSplit, Reading], tuple[str, Any]] = {}  # in this process: the latest version of each
+_opened: dict[tuple[DatasetSplit, Reading], NamedDataset] = {}  # in this process: the latest version of each
 _opening = threading.Lock()
-
-
-def _reopened(spec: DatasetSplit, reading: Reading, wanted_version: str) -> Any:
-    with _opening:
-        if (spec, reading) not in _opened or _opened[spec, reading][0] != wanted_version:
-            open_dataset(spec, reading, show_progress=False)
-        version, dataset = _opened[spec, reading]
-    if version != wanted_version:
-        raise TokenmillError(
-            f"{_where(spec)} changed during the run, or differs between machines. Pass --dataset_revision."
-        )
-    return dataset
 
 
 def open_dataset(
     spec: DatasetSplit, reading: Reading, *, show_progress: bool, flag: str = "dataset_split"
-) -> OpenDataset:
-    """`flag` is the argument that named the split."""
-    name = os.path.expanduser(spec.name)
-    if os.path.isfile(name):
-        raise TokenmillError(f"--dataset_name {name} is a file. Pass it as --train_file.")
-    is_saved = any(os.path.isfile(os.path.join(name, marker)) for marker in ("state.json", "dataset_dict.json"))
-    with _explained(spec), _library_settings(show_progress):
-        dataset, stamps, identity = _load_saved(name, spec, flag) if is_saved else _load(name, spec, reading, flag)
-        if isinstance(dataset, datasets.IterableDataset):
-            size = dataset.num_shards * _NOMINAL_SHARD_BYTES
-        else:
-            column = find_column(dataset.features.arrow_schema, reading.text_column, _where(spec))[0]
-            dataset = dataset.select_columns(column).with_format("arrow")
-            size = dataset.data.nbytes
-    opened = OpenDataset(dataset, spec, size, stamps, identity)
-    _opened[spec, reading] = opened.version, dataset
-    return opened
+) -> NamedDataset:
+    """Load it afresh. `flag` is the argument that named the split."""
+    _opened[spec, reading] = NamedDataset(spec, reading, load(spec, reading, show_progress=show_progress, flag=flag))
+    return _opened[spec, reading]
 
 
-def _load_saved(folder: str, spec: DatasetSplit, flag: str) -> tuple[Any, list[Stamp], Any]:
-    split = spec.split
-    given = {"dataset_config_name": spec.config_name, "dataset_revision": spec.revision, "data_files": spec.data_files}
-    for name, value in given.items():
-        if value:
-            raise TokenmillError(f"--{name} does not apply to {folder}, which save_to_disk wrote. Leave it out.")
-    saved = datasets.load_from_disk(folder)
-    splits = saved if isinstance(saved, dict) else {"train": saved, str(saved.split or "train"): saved}
-    _require_split(split, list(splits), spec, flag)
-    return splits[split], [stamp_file(file["filename"])[0] for file in splits[split].cache_files], split
-
-
-def _load(name: str, spec: DatasetSplit, reading: Reading, flag: str) -> tuple[Any, list[Stamp], Any]:
-    split = spec.split
-    options: dict[str, Any] = {
-        "name": spec.config_name,
-        "revision": spec.revision,
-        "cache_dir": spec.cache_dir,
-    }
-    if spec.data_files:
-        options["data_files"] = {_split_names(spec.data_files_split)[0]: list(spec.data_files)}
-    builder = datasets.load_dataset_builder(name, **options)
-    if builder.name == "pandas":
-        raise TokenmillError(f"--dataset_name {name} would load pickles, which can run code. Convert them to Parquet.")
-    if not builder.config.data_files:  # the Hub is out of reach, and this is the copy in the cache
-        dataset = datasets.load_dataset(name, split=split, streaming=spec.streaming, **options)
-        return dataset, [], [split, builder.cache_dir]
-    for part in _split_names(split):
-        _require_split(part, list(builder.config.data_files), spec, flag)
-    # Naming the files keeps load_dataset from fetching the other splits too.
-    files = options["data_files"] = DataFilesDict(
-        {part: builder.config.data_files[part] for part in _split_names(split)}
-    )
-    paths = [str(path) for listed in files.values() for path in listed]
-    stamps = [stamp_file(path)[0] for path in paths if "://" not in path]
-    remote = [[list(listed), listed.origin_metadata] for listed in files.values() if "://" in listed[0]]
-    if stamps:  # the library's cache would go by modification times alone
-        options["description"] = fingerprint(stamps)
-    if builder.name == "parquet":
-        features = builder.info.features or datasets.load_dataset(name, streaming=True, **options)[part].features
-        options["columns"] = find_column(features.arrow_schema, reading.text_column, name)[:1]
-    elif builder.name == "csv":  # or NA would be no text, and 007 a number
-        options |= {"converters": {reading.text_column: str}, "na_filter": False}
-    dataset = datasets.load_dataset(name, split=split, streaming=spec.streaming, **options)
-    return dataset, stamps, [split, builder.name, builder.config.name, remote]
-
-
-def _split_names(split: str) -> list[str]:
-    """The splits that an expression draws on: train[:10%]+test -> train, test."""
-    return [re.sub(r"\[.*", "", part).strip() for part in split.split("+")]
-
-
-def _require_split(split: str, known: list[str], spec: DatasetSplit, flag: str) -> None:
-    if split not in known:
-        found = ", ".join(map(str, known))
-        raise TokenmillError(f'{spec.name} has no split "{split}" (found: {found}). Pass another --{flag}.')
-
-
-@contextlib.contextmanager
-def _library_settings(shown: bool) -> Iterator[None]:
-    """No download count, which even a local file would send, and no call to the dataset viewer's host."""
-    with contextlib.ExitStack() as stack:
-        for name in ("HF_UPDATE_DOWNLOAD_COUNTS", "USE_PARQUET_EXPORT"):
-            stack.callback(setattr, datasets.config, name, getattr(datasets.config, name))
-            setattr(datasets.config, name, False)
-        if not shown and not datasets.are_progress_bars_disabled():
-            datasets.disable_progress_bars()
-            stack.callback(datasets.enable_progress_bars)
-        yield
-
-
-@contextlib.contextmanager
-def _explained(spec: DatasetSplit) -> Iterator[None]:
-    """The library raises many kinds of error, for the network, the Hub and the data. Each gets one message."""
-    try:
-        yield
-    except TokenmillError:
-        raise
-    except Exception as error:
-        raise TokenmillError(f"--dataset_name {spec.name}{_diagnose(error)}") from error
-
-
-def _diagnose(error: BaseException) -> str:
-    chain = [error]
-    while (cause := chain[-1].__cause__) is not None:
-        chain.append(cause)
-    kinds = {kind.__name__ for link in chain for kind in type(link).__mro__}
-    said = " ".join(str(chain[-1] if "DatasetGenerationError" in kinds else error).split())[:400].rstrip(".")
-    if "GatedRepoError" in kinds or "gated dataset" in said:
-        return " is gated. Ask for access on its Hub page, then run `hf auth login`."
-    if "RevisionNotFoundError" in kinds:
-        return " has no such revision. Check --dataset_revision."
-    if kinds & {"RepositoryNotFoundError", "DatasetNotFoundError"}:
-        return (
-            " was not found: it is no local folder, and no public Hub dataset. Check the name, or run `hf auth login`."
+def _reopened(spec: DatasetSplit, reading: Reading, version: str) -> Any:
+    with _opening:
+        opened = _opened.get((spec, reading))
+        if opened is None or opened.version != version:
+            opened = open_dataset(spec, reading, show_progress=False)
+    if opened.version != version:
+        raise TokenmillError(
+            f"{_where(spec)} changed during the run, or differs between machines. Pass --dataset_revision."
         )
-    if (
-        kinds & {"ConnectionError", "TransportError", "LocalEntryNotFoundError", "HfHubHTTPError"}
-        or "LocalEntry" in said
-    ):
-        return " is no local folder, and the Hub is unreachable. Check the network, HF_ENDPOINT and HF_HUB_OFFLINE."
-    return (
-        f" could not be read: {said}. Check --dataset_config_name and --data_files. "
-        "Local files can also go in --train_file, which names the line at fault."
-    )
+    return opened.dataset

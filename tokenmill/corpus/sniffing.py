@@ -7,9 +7,11 @@ import json
 import re
 
 from .fields import USUAL_TEXT_NAMES, match_name, plain_name
+from .filesystem import HEAD_BYTES
 from .spec import Reading
 
 DELIMITERS = ",;\t|"
+LATER_JSON_LINE = b'\n{"'
 _INDENTED_OBJECT = re.compile(rb'\s*\{[ \t]*\r?\n\s*"')
 _ARRAY_OF_RECORDS = re.compile(rb"\s*\[\s*(\{|\r?\n|\]\s*\Z)")
 _JSON_START = re.compile(rb'\s*(?P<array>\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
@@ -26,18 +28,27 @@ def spans_lines(head: bytes, is_named_json: bool) -> bool:
 def json_kind(head: bytes, suffix: str, reading: Reading) -> str | None:
     """jsonl if most lines are objects, json if records span lines or share one, and otherwise None."""
     start = _JSON_START.match(head)
-    if not start:
+    if not start and LATER_JSON_LINE not in head:
         return None
+    if start and not start["array"] and ends_in_first_line(head):
+        return "jsonl"
     lines = [line for line in head.splitlines()[:_SAMPLED_LINES] if line.strip()]
     if len(lines) > 1 and not head.endswith(b"\n"):
         del lines[-1]  # the head may end inside it
     if 2 * sum(map(_is_json_object, lines)) > len(lines):
         return "jsonl"
+    if not start:
+        return None
     if not start["array"] and not _INDENTED_OBJECT.match(head) and len(lines) > 1:
         return None  # prose that opens with an example
     # One object without the text is more likely a program's settings than a corpus, and a notebook is no corpus.
     holds_records = start["array"] or (has_text_key(head, reading) and suffix != ".ipynb")
     return "json" if holds_records else None
+
+
+def ends_in_first_line(head: bytes) -> bool:
+    """Whether the first line is too long to be judged by the head."""
+    return len(head) > HEAD_BYTES // 4 and b"\n" not in head.strip() and not head.rstrip().endswith(b"}")
 
 
 def _is_json_object(line: bytes) -> bool:

@@ -1,11 +1,15 @@
 """Chunks of text: turned into UTF-8, and regrouped in blocks that end where a record does."""
 
 import codecs
-from collections.abc import Callable, Iterable, Iterator
+import collections
+import contextlib
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from . import records
 
 Block = bytes | bytearray
+_CHUNKS_AHEAD = 4
 _MARK = "\udcff"
 codecs.register_error("tokenmill.mark", lambda error: (_MARK, error.end))
 
@@ -22,6 +26,18 @@ def transcode(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
     mark = _MARK.encode(errors="surrogatepass")
     for text in codecs.iterdecode(chunks, encoding, "tokenmill.mark"):
         yield text.encode(errors="surrogatepass").replace(mark, b"\xff")
+
+
+def read_ahead(chunks: Generator[bytes, None, None]) -> Iterator[bytes]:
+    """The same chunks, each made by another thread while the caller works on the one before.
+
+    Decompressors release the GIL, so one compressed file keeps two cores busy.
+    """
+    with contextlib.closing(chunks), ThreadPoolExecutor(1, "tokenmill-inflate") as pool:
+        coming = collections.deque(pool.submit(next, chunks, b"") for _ in range(_CHUNKS_AHEAD))
+        while chunk := coming.popleft().result():
+            coming.append(pool.submit(next, chunks, b""))
+            yield chunk
 
 
 def after_last_newline(data: bytearray, new_from: int) -> int:

@@ -5,7 +5,7 @@ import io
 import shutil
 import tempfile
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,13 +13,15 @@ import pyarrow.parquet as pq
 from ...errors import TokenmillError
 from ...kernels.ragged import Ragged
 from .. import records
-from ..files import InputFile
+from ..files import InputFile, inspect_file
+from ..filesystem import open_file
 from ..records import Record
 from ..spec import Reading
 from .columns import checked_records, column_texts, find_column
 
 MAX_BATCH_ROWS = 16384
 _MESSAGE_MARK = b"\xff" * 4  # streams from before Arrow 0.15 have none
+_END_MARK = _MESSAGE_MARK + bytes(4)
 _SCAN_BYTES = 1 << 20
 
 
@@ -53,6 +55,21 @@ def part_sizes(file: InputFile, column: str) -> list[int]:
         return [file.size // count for _ in range(count)]
 
 
+class RowGroup(NamedTuple):
+    rows: int
+    size: int  # of its text column
+
+
+def row_groups_of(path: str, column: str) -> list[RowGroup]:
+    """For a Parquet file that something else will read."""
+    file = inspect_file(path, Reading(file_type="parquet"))
+    with _opened(file) as stream:
+        parquet = pq.ParquetFile(stream)
+        _refuse_joined_parquet(file, stream, parquet.metadata)
+        sizes = _text_bytes(parquet, find_column(parquet.schema_arrow, column, path))
+        return [RowGroup(parquet.metadata.row_group(group).num_rows, size) for group, size in enumerate(sizes)]
+
+
 def _text_bytes(parquet: pq.ParquetFile, path: list[str]) -> list[int]:
     """The size of the text column in each row group."""
     leaf = [parquet.schema.column(i).path for i in range(len(parquet.schema))].index(".".join(path))
@@ -67,8 +84,7 @@ def read_parquet(file: InputFile, reading: Reading, start: int, end: int | None)
             stream, buffer_size=records.BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
         )
         if start == 0:
-            footer_start = stream.seek(0, io.SEEK_END) - parquet.metadata.serialized_size
-            _refuse_joined(file, stream, b"PAR1", _data_end(parquet.metadata), footer_start)
+            _refuse_joined_parquet(file, stream, parquet.metadata)
         path = find_column(parquet.schema_arrow, reading.text_column, file.path)
         first_row = sum(parquet.metadata.row_group(group).num_rows for group in range(start))
         texts = _row_groups(parquet, path, start, end)
@@ -86,6 +102,11 @@ def _row_groups(parquet: pq.ParquetFile, path: list[str], start: int, end: int |
             yield texts
         if rows_left:
             raise pa.ArrowInvalid(f"row group {group + 1} does not hold the number of rows that it states")
+
+
+def _refuse_joined_parquet(file: InputFile, stream: IO[bytes], metadata: pq.FileMetaData) -> None:
+    footer_start = stream.seek(0, io.SEEK_END) - metadata.serialized_size
+    _refuse_joined(file, stream, b"PAR1", _data_end(metadata), footer_start)
 
 
 def _data_end(metadata: pq.FileMetaData) -> int:
@@ -119,6 +140,15 @@ def read_arrow(file: InputFile, reading: Reading, start: int, end: int | None) -
         yield from checked_records(texts, where, 0, reading.encoding_errors)
 
 
+def require_end_mark(path: str, head: bytes, size: int) -> None:
+    """For a file that something else will read, and that may be an Arrow stream."""
+    if head.startswith(_MESSAGE_MARK):
+        with open_file(path) as file:
+            file.seek(max(size - len(_END_MARK), 0))
+            if file.read() != _END_MARK:
+                raise TokenmillError(f"{path} is cut off (the stream has no end mark). Fetch or save it again.")
+
+
 def _is_arrow_file(stream: IO[bytes]) -> bool:
     magic = stream.read(6)
     stream.seek(0)
@@ -143,7 +173,7 @@ def _stream_batches(file: InputFile, stream: IO[bytes], column: str) -> Iterator
     """Every stream in the file. pyarrow takes a file that is cut off between two batches for a whole one."""
     start = 0
     while first_bytes := stream.read(len(_MESSAGE_MARK)):
-        end_mark = (_MESSAGE_MARK if first_bytes == _MESSAGE_MARK else b"") + bytes(4)
+        end_mark = _END_MARK if first_bytes == _MESSAGE_MARK else bytes(4)
         stream.seek(start)
         schema = pa.ipc.open_stream(stream).schema
         path = find_column(schema, column, file.path)

@@ -17,6 +17,7 @@ from .csv_layout import MAX_TITLE_LINES, Layout, Row, depends_on_guess, find_hea
 
 logger = logging.getLogger(__name__)
 _BOM = "\ufeff"
+_MAX_CELL_LINES = 200  # how far to look for the end of a cell that a misplaced quote has broken
 
 
 def read_csv(file: InputFile, reading: Reading) -> Iterator[Record]:
@@ -42,6 +43,7 @@ class _Table:
         self._header = header.strip()
         self._name = reading.text_column.strip().casefold()
         self._line = layout.header_line + 1  # where the current row starts
+        self._open_quote_line: int | None = None  # of the latest skipped row that left a quote open
         is_tabbed = layout.delimiter == "\t" or file.kind == "tsv"
         self._is_guessed = is_tabbed and not reading.quoting and '"' not in header
         if self._is_guessed:
@@ -89,8 +91,12 @@ class _Table:
             if "field limit" in str(cells):
                 raise too_large(self._place())
             self._require_one_row(row, lines[1:])
+            if _has_odd_quotes(lines):
+                self._open_quote_line = self._line
             remedy = "Double each quote in a quoted cell; if quotes are plain text in this file, pass --quoting none"
             raise UnreadableError(f"a quote is misplaced or never closed ({cells})", remedy)
+        if self._open_quote_line is not None:
+            self._require_not_rest_of_row(self._open_quote_line, lines)
         if not any(cell.strip() for cell in cells):
             return b""
         if len(cells) < width or any(cells[width:]):
@@ -122,6 +128,20 @@ class _Table:
                 f"{self._line + len(row.lines):,}, so this row cannot be skipped alone. Close or double the quote; "
                 "if quotes are plain text in this file, pass --quoting none."
             )
+
+    def _require_not_rest_of_row(self, skipped_line: int, lines: list[str]) -> None:
+        """If a quote soon closes that of a skipped row, the lines between were the rest of that row, not rows."""
+        if self._line - skipped_line > _MAX_CELL_LINES:
+            self._open_quote_line = None
+        elif _has_odd_quotes(lines):
+            raise TokenmillError(
+                f"{self._file.place(0, skipped_line)}: a quote is misplaced in a cell that may go on to line "
+                f"{self._line + 1:,}, so this row cannot be skipped alone. Double each quote in a quoted cell."
+            )
+
+
+def _has_odd_quotes(lines: list[str]) -> bool:
+    return sum(line.count('"') for line in lines) % 2 == 1
 
 
 def _after_last_line_end(data: bytearray, new_from: int) -> int:

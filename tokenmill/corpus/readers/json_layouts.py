@@ -22,12 +22,14 @@ def describe_layout(value: Any, column: str) -> str | None:
     """If a value that is no record holds many, says how, and what to do."""
     if isinstance(value, list):
         is_array = any(_has_column(item, column) for item in value)
-        return "this is an array of records among JSON lines. Put it in a file of its own" if is_array else None
+        return (
+            "this is an array of records, where one record should be. Give it a file of its own" if is_array else None
+        )
     if not isinstance(value, dict):
         return None
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         return f'this is pandas\' "split" layout, with the names apart from the rows. {_PANDAS_REMEDY}'
-    if value and all(_is_indexed(inner) for inner in value.values()):
+    if _is_by_columns(value, column):
         return f'this is pandas\' default "columns" layout, with an object for each column. {_PANDAS_REMEDY}'
     if value and all(_has_column(inner, column) for inner in value.values()) and (len(value) > 1 or _is_indexed(value)):
         return f'the records lie under keys of their own, as in pandas\' "index" layout. {_PANDAS_REMEDY}'
@@ -48,6 +50,15 @@ def describe_layout(value: Any, column: str) -> str | None:
 
 def _has_column(value: Any, column: str) -> bool:
     return isinstance(value, dict) and match_path(column, value) is not None
+
+
+def _is_by_columns(value: dict[str, Any], column: str) -> bool:
+    """Whether each value is an object with the same row labels."""
+    if not value or not all(isinstance(inner, dict) for inner in value.values()):
+        return False
+    first = next(iter(value.values()))
+    has_same_labels = all(inner.keys() == first.keys() for inner in value.values())
+    return has_same_labels and (_is_indexed(first) or (column in value and len(value) > 1))
 
 
 def _is_indexed(value: Any) -> bool:
