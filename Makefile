@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL ?= install -q
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-all environments lint
 
@@ -10,17 +11,18 @@ demo: .venv/.installed data/demo
 	$(BIN)/python run_validate.py args/demo.json
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m 'not slow'
 
-# With these environments in place, and Chromium on PATH, `make test` skips nothing.
-test-all: environments
-	$(MAKE) test
+# The slow tests need these environments, and Chromium on PATH.
+test-all: environments test
+	$(PYTEST) -m slow
 
 environments: .venv/.installed-dev .envs/full/.installed .envs/space/.installed .envs/transformers4/.installed
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 .venv/.installed: pyproject.toml

@@ -40,6 +40,13 @@ def small_units(monkeypatch):
     monkeypatch.setattr("tokenmill.corpus.records.BATCH_BYTES", 257)
 
 
+def pytest_collection_modifyitems(items):
+    """`make test` needs no browser and no environment but its own."""
+    for item in items:
+        if {"full_python", "transformers4_python", "space_python", "browser"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 def missing(what):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 

@@ -6,6 +6,7 @@ import tomllib
 import pytest
 from helpers import ROOT
 
+import tokenmill
 from tokenmill import EncodeArguments, TokenmillError, TrainArguments, ValidateArguments
 from tokenmill.arguments.data import resolve_sources
 from tokenmill.arguments.parsing import parse_arguments
@@ -179,3 +180,49 @@ def test_requirements_txt_is_in_step_with_pyproject():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     listed = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if re.match(r"\w", line)]
     assert sorted(listed) == sorted(project["dependencies"] + project["optional-dependencies"]["distributed"])
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("train", "tokenizer_name"),
+        ("train", "tokens_dir"),
+        ("encode", "max_document_chars"),
+        ("validate", "max_document_chars"),
+    ],
+)
+def test_what_a_script_has_no_use_for_is_refused_as_a_flag_alone(json_file, name, key):
+    with pytest.raises(TokenmillError, match=f"--{key} belongs to another script"):
+        parse("--train_file", "a", f"--{key}", 100, kind=KINDS[name])
+    value = 100 if key == "max_document_chars" else "shared"
+    assert getattr(parse(json_file(**{key: value}), kind=KINDS[name]), key) == value
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--text_column", "title", "--text-column", "body"],
+        ["--vocab_size=500", "--vocab_size", "600"],
+        ["--show_progress", "--no_show_progress"],
+        ["--individual_digits", "--individual_digits", "false"],
+    ],
+)
+def test_a_flag_with_two_values_is_refused(words):
+    with pytest.raises(TokenmillError, match="is given twice"):
+        parse("--train_file", "a", *words)
+    assert parse("--train_file", "a", "--seed", 1, "--seed", 1).seed == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "given", "message"),
+    [
+        ("train_tokenizer", iter(["text"]), "takes TrainArguments first, not list_iterator.*dataset="),
+        ("encode_corpus", TrainArguments(), "takes EncodeArguments first, not TrainArguments"),
+        ("validate", {"output_dir": "out"}, "takes ValidateArguments first, not dict"),
+        ("load_tokens", ["a", "b"], "one folder, not list"),
+        ("load_tokens", __file__, "is a file"),
+    ],
+)
+def test_a_function_that_is_given_the_wrong_thing_says_what_it_takes(function, given, message):
+    with pytest.raises(TokenmillError, match=message):
+        getattr(tokenmill, function)(given)

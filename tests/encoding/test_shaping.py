@@ -1,5 +1,6 @@
 import gzip
 import itertools
+import json
 
 import numpy as np
 import pytest
@@ -148,3 +149,17 @@ def test_budgets_with_a_validation_file(tmp_path, options):
     held = write_jsonl(tmp_path / "held.jsonl", make_documents(80, seed=7))
     assert encoded(tmp_path / "a", validation_file=held, max_train_tokens=900, **options).val.num_documents == 80
     assert just_meets(encoded(tmp_path / "b", validation_file=held, val_tokens=900, **options).val, 900)
+
+
+def test_natural_shares_follow_the_text_however_it_is_stored(tmp_path, trained, small_units, monkeypatch):
+    monkeypatch.setattr("tokenmill.encoding.budgets.PROBE_TOKENS", 3000)
+    texts = make_documents(300)
+    plain = write_jsonl(tmp_path / "plain.jsonl", texts)
+    (tmp_path / "padded.jsonl").write_text(
+        "".join(json.dumps({"text": text, "x": "x" * 3000}) + "\n" for text in texts)
+    )
+    (tmp_path / "packed.jsonl.gz").write_bytes(gzip.compress(plain.read_bytes()))
+    sources = [{"name": path.name, "train_file": str(path)} for path in sorted(tmp_path.iterdir())]
+    meta = encoded(tmp_path / "out", tokenizer_name=trained, sources=sources, max_train_tokens=30_000).meta
+    (tokens,) = {source["train"]["tokens"] for source in meta["sources"].values()}
+    assert 10_000 <= tokens < 10_600

@@ -31,6 +31,7 @@ def install(what, target):
     return os.environ | {"PYTHONPATH": str(target), "PYTHONDONTWRITEBYTECODE": "1"}
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_all_three_and_writes_nothing_into_its_install(tmp_path, source, corpus):
     run_ok([sys.executable, "-m", "build", "--outdir", tmp_path, source])
     (wheel,) = tmp_path.glob("*.whl")
@@ -43,10 +44,11 @@ def test_the_wheel_runs_all_three_and_writes_nothing_into_its_install(tmp_path, 
         said.append(run_ok(words, env=environment, cwd=tmp_path))
     assert snapshot(site) == before
     assert ["Compiling the kernels" in finished.stderr for finished in said[::3]] == [True, False]
-    assert all("B/s" in finished.stderr for finished in said)
+    assert ["s of compiling" in finished.stdout for finished in said[::3]] == [True, False]
     assert "checks passed" in said[2].stdout
 
 
+@pytest.mark.slow
 def test_a_git_url_installs(tmp_path, source):
     environment = install(f"git+{source.as_uri()}", tmp_path)
     script = "import sys, tokenmill; tokenmill.load_tokens; print(tokenmill.__file__, 'numba' in sys.modules)"

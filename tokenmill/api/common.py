@@ -10,7 +10,8 @@ from ..corpus.spec import Source
 from ..errors import TokenmillError
 from ..executors.environment import launched_rank
 from ..executors.launching import Workers
-from ..storage.folder import Folder, local_path
+from ..storage.folder import Folder
+from ..storage.locations import local_path
 from ..storage.output import Destination
 
 logger = logging.getLogger(__name__)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from ..errors import TokenmillError
+from ..storage.locations import local_path
 from .checks import Texts, check_types, option, require, require_range
 from .data import DataArguments, resolve_sources
 from .vocabulary import VocabularyArguments, check_vocabulary
@@ -41,6 +42,8 @@ class RunArguments(DataArguments):
     def __post_init__(self) -> None:
         check_types(self)
         self.check_data()
+        for name in ("output_dir", "tokens_dir", "cache_dir"):
+            local_path(getattr(self, name) or "", f"--{name}")
         require_range(self, 1, "num_workers", high=4096)
         require(
             not self.ray_address or self.executor in ("auto", "ray"),

@@ -8,7 +8,8 @@ import msgspec
 import numpy as np
 
 from ..errors import TokenmillError
-from ..storage.folder import Folder, is_inside, local_path
+from ..storage.folder import Folder, is_inside
+from ..storage.locations import local_path
 from ..storage.manifests import FORMAT_VERSION, SPLITS, ListedSplit, TokenManifest
 from . import FORMATS
 from .bin import BinFormat, DamagedFileError, Shard

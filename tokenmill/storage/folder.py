@@ -7,7 +7,6 @@ import contextlib
 import hashlib
 import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,19 +15,9 @@ from typing import IO, Any
 import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
-from ..errors import TokenmillError
 from .syncing import sync
 
-_URL = re.compile(r"([a-z0-9]+::)*[a-z][a-z0-9+.-]+:/", re.IGNORECASE)  # pathlib makes s3:/bucket of s3://bucket
 CHUNK_BYTES = 1 << 20
-
-
-def local_path(location: str | os.PathLike[str], what: str) -> Path:
-    """Refuses a URL, which would otherwise become a local folder named `s3:`. `what` names it in the message."""
-    text = os.fspath(location).removeprefix("file://")
-    if _URL.match(text):
-        raise TokenmillError(f"{what} {text} is a URL, and must be local. Use a local or mounted folder.")
-    return Path(text).expanduser()
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from typing import Self
 from ..corpus.plan import SourcePlan
 from ..executors.base import Executor
 from ..kernels.count import WordCounts
-from ..storage.folder import Folder, local_path
+from ..storage.folder import Folder
+from ..storage.locations import local_path
 from ..storage.manifests import COUNTS_FOLDER
 from ..storage.output import Output
 from ..storage.work import open_work

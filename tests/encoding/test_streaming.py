@@ -1,0 +1,54 @@
+"""Every way through the pipeline gives the same files."""
+
+import gzip
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from helpers import encode, ragged, snapshot, write_jsonl
+
+from tokenmill.corpus.batch import Batch
+from tokenmill.kernels.ragged import Ragged
+
+
+def token_files(folder):
+    return {name: digest for name, digest in snapshot(folder).items() if "meta.json" not in name}
+
+
+@pytest.mark.parametrize("options", [{}, {"shard_tokens": 7000, "output_format": "llmc"}, {"output_format": "npy"}])
+def test_streamed_and_spilled_ids_and_an_archive_read_for_all_agree(
+    tmp_path, trained, corpus, documents, small_units, monkeypatch, options
+):
+    options |= {"tokenizer_name": trained, "val_fraction": 0.2, "num_workers": 3}
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(corpus.read_bytes()))
+    encode(tmp_path / "streamed", train_file=corpus, **options)
+    encode(tmp_path / "archive", train_file=tmp_path / "a.jsonl.gz", **options)
+    monkeypatch.setattr("tokenmill.executors.local.Local.shares_memory", False)
+    encode(tmp_path / "spilled", train_file=corpus, **options)
+    assert snapshot(tmp_path / "streamed") == snapshot(tmp_path / "spilled")
+    assert token_files(tmp_path / "streamed") == token_files(tmp_path / "archive")
+
+
+def test_a_plain_run_writes_each_id_once(tmp_path, trained, corpus, monkeypatch):
+    monkeypatch.setattr("tokenmill.storage.work.WorkFile.store", None)
+    assert encode(tmp_path, tokenizer_name=trained, train_file=corpus, shard_tokens=9000).train_tokens > 0
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_units_with_no_document_are_counted(tmp_path, trained, documents, small_units, shuffle):
+    corpus = write_jsonl(tmp_path / "a.jsonl", [""] * 300 + documents[:9] + [" "] * 300)
+    folder = encode(tmp_path, tokenizer_name=trained, train_file=corpus, shuffle=shuffle).tokens_dir
+    assert '"empty_documents": 600' in (folder / "meta.json").read_text()
+
+
+def test_a_batch_goes_to_arrow_and_back_without_a_copy():
+    ids = Ragged(np.array([1, 2, 3], np.uint16), np.array([0, 0, 3]))
+    batch = Batch({"text": ragged(["é", "b"]), "ids": ids, "hash": np.array([7, 2**63], np.uint64)})
+    table = batch.to_arrow()
+    table.validate(full=True)
+    assert table.to_pylist() == [
+        {"text": "é".encode(), "ids": [], "hash": 7},
+        {"text": b"b", "ids": [1, 2, 3], "hash": 2**63},
+    ]
+    assert table["ids"].type == pa.large_list(pa.uint16())
+    assert np.shares_memory(Batch.from_arrow(table)["ids"].values, ids.values)

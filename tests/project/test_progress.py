@@ -1,0 +1,24 @@
+import os
+import pty
+import subprocess
+
+from helpers import command_line, run_ok
+
+from tokenmill.progress import Progress
+
+
+def test_bars_are_drawn_on_a_terminal_and_never_in_a_log(tmp_path, corpus):
+    command = command_line("train", train_file=corpus, vocab_size=300, output_dir=tmp_path / "a")
+    assert not {"\r", "|"} & set(run_ok(command).stderr)
+    reader, terminal = pty.openpty()
+    command = command_line("train", train_file=corpus, vocab_size=300, output_dir=tmp_path / "b")
+    subprocess.run(command, stderr=terminal, env=os.environ | {"TQDM_NCOLS": "80", "TQDM_NROWS": "24"}, check=True)
+    assert b"B/s" in os.read(reader, 1 << 16)
+
+
+def test_a_log_gets_a_line_now_and_then(monkeypatch, caplog):
+    caplog.set_level("INFO")
+    monkeypatch.setattr("tokenmill.progress.LOG_EVERY_SECONDS", 0)
+    with Progress("Encoding", 9_000_000, shown=True) as progress:
+        progress.advance(2_000_000)
+    assert caplog.messages == ["Encoding: 2 of 9 MB."]
