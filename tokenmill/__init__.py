@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api.encoding import encode_corpus
     from .api.training import train_tokenizer
+    from .api.validation import validate
     from .arguments import EncodeArguments, TrainArguments, ValidateArguments
     from .encoding.run import EncodeResult
     from .errors import TokenmillError
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from .tokenizer.tokenizer import Tokenizer
     from .training.run import TrainResult
     from .validation.report import ValidateResult
-    from .validation.run import validate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,7 +48,7 @@ _MODULES = {
     "tokenizer.tokenizer": ("Tokenizer",),
     "training.run": ("TrainResult",),
     "validation.report": ("ValidateResult",),
-    "validation.run": ("validate",),
+    "api.validation": ("validate",),
 }
 
 

@@ -25,6 +25,7 @@ from helpers import (
     run_ok,
     snapshot,
     train,
+    validate,
     watched,
     write_jsonl,
 )
@@ -99,6 +100,13 @@ def test_two_ranks_give_the_local_result(tmp_path, job, full_python, launcher):
         assert shares(finished.stderr).keys() == {"rank 0", "rank 1"}
         assert finished.stdout.count(summary) == finished.stderr.count("Engine: native") == 1
     assert snapshot(tmp_path) == job[1]
+
+
+def test_two_ranks_share_a_validation(tmp_path, job, full_python):
+    shutil.copytree(job[0].with_name("local"), tmp_path / "out")
+    finished = run_ok([*torchrun(full_python), *script("validate", job, tmp_path / "out")], env=LOOPBACK)
+    assert shares(finished.stderr).keys() == {"rank 0", "rank 1"}
+    assert finished.stdout.count("All 18 checks passed") == 1
 
 
 def test_a_killed_local_run_resumes_on_two_ranks(tmp_path, job, full_python):
@@ -243,6 +251,7 @@ def processes(monkeypatch):
     return workers
 
 
+@pytest.mark.slow
 def test_processes_give_the_result_of_threads(tmp_path, job, processes):
     options = json.loads(job[0].read_text())
     shared = {"sources": options["sources"], "val_fraction": 0.1, "num_workers": 2}
@@ -250,6 +259,7 @@ def test_processes_give_the_result_of_threads(tmp_path, job, processes):
     encode(tmp_path, **shared, shuffle=True, shard_tokens=200_000)
     assert snapshot(tmp_path) == job[1]
     assert len(processes) > 2
+    assert validate(tmp_path, **shared).passed
     assert not any(Path("/proc", worker.split()[1]).exists() for worker in processes)
 
 

@@ -133,19 +133,16 @@ def test_advice_about_scripts(tmp_path, pattern, expected):
     assert {advice["topic"] for advice in validate(tmp_path, sources=sources).figures["advice"]} == expected
 
 
-def test_a_rerun_keeps_the_report_and_mends_its_page(tmp_path, trained, corpus):
-    options = {"tokenizer_name": trained, "train_file": corpus}
-    (tmp_path / "report.html").write_text("mine")
+@pytest.mark.parametrize("name", ["report.html", "report.json"])
+def test_a_report_replaces_ours_and_nobody_else_s(tmp_path, trained, name):
+    (tmp_path / name).write_text("{}")
     with pytest.raises(TokenmillError, match="did not write"):
-        validate(tmp_path, **options)
-    first, page = validate(tmp_path, overwrite_output_dir=True, **options), (tmp_path / "report.html").read_bytes()
-    (tmp_path / "report.html").unlink()
-    again = validate(tmp_path, **options)
-    assert (again.up_to_date, again.figures, (tmp_path / "report.html").read_bytes()) == (True, first.figures, page)
-    with pytest.raises(TokenmillError, match="--overwrite_output_dir"):
-        validate(tmp_path, compare_with=trained, **options)
+        validate(tmp_path, tokenizer_name=trained)
+    assert (tmp_path / name).read_text() == "{}"
+    validate(tmp_path, tokenizer_name=trained, overwrite_output_dir=True)
+    assert len(validate(tmp_path, tokenizer_name=trained, compare_with=trained).figures["tokenizers"]) == 2
     with pytest.raises(TokenmillError, match="pass --compare_with with"):
-        validate(tmp_path, compare_with=tmp_path / "nowhere", **options)
+        validate(tmp_path, tokenizer_name=trained, compare_with=tmp_path / "nowhere")
 
 
 def test_the_terminal_has_the_sweep_and_the_comparison_as_text(full, capsys):
@@ -164,7 +161,7 @@ def test_the_page_in_a_browser(full, browser, width, scheme):
     page.on("request", lambda request: requests.append(request.url))
     page.goto((full[0] / "report.html").as_uri())
     assert (len(requests), page.title(), page.locator("script, img").count()) == (1, "Tokenizer report: passed", 0)
-    assert page.inner_text("main").startswith("✓ All 14 checks passed")
+    assert page.inner_text("main").startswith("✓ All 18 checks passed")
     for section in ("#compression", "#sweep", "#samples .sample", "#samples .chips", "#token-files"):
         assert ATTACK[:37] in page.locator(section).first.inner_text()
     assert page.locator("#advice code").first.inner_text().startswith("--")

@@ -1,4 +1,5 @@
 import hashlib
+import json
 import shutil
 
 import numpy as np
@@ -15,8 +16,8 @@ from helpers import (
     validate,
     write_jsonl,
 )
+from tokenizers.processors import TemplateProcessing
 
-from tokenmill import TokenmillError
 from tokenmill.cli.commands import run_command
 
 
@@ -45,7 +46,7 @@ def test_a_sound_folder_passes_and_the_figures_are_right(folder, tokens, corpus,
     report, held = read_json(folder / "report.json"), [text for text in documents if is_held_out(text, 0.1)]
     count, size = sum(map(len, reference_ids(folder / "tokenizer.json", held))), len("".join(held).encode())
     assert result.passed
-    assert (report["passed"], len(report["checks"]), report["info"]["fits_uint16"]) == (True, 14, True)
+    assert (report["passed"], len(report["checks"]), report["info"]["fits_uint16"]) == (True, 18, True)
     assert report["domains"]["default"] == {
         "documents": len(held),
         "bytes": size,
@@ -76,6 +77,7 @@ def test_intended_changes_are_no_failure(tmp_path, corpus, options):
     assert not failed_checks(tmp_path, train_file=corpus, max_eval_documents=50)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -91,7 +93,15 @@ def test_published_tokenizers_pass(tmp_path, corpus, name):
     encode(tmp_path, **options, **({"eos_token": "[SEP]"} if "uncased" in name else {}))
     checks = {check.name: check for check in validate(tmp_path, **options).checks}
     assert [check for check in checks.values() if not check.passed] == []
-    assert ("lossy by design" in checks["round_trip_tokenizers"].detail) == name.startswith("google")
+    moot = {
+        "round_trip_tokenizers",
+        "round_trip_transformers",
+        "byte_coverage",
+        "documents_decode",
+        "reference_same_ids",
+    }
+    assert {key for key in checks if checks[key].status == "not_applicable"} <= moot
+    assert checks["round_trip_tokenizers"].applies != name.startswith("google")
 
 
 def drop_byte(config):
@@ -131,6 +141,57 @@ def drop_byte(config):
 def test_a_broken_tokenizer_fails_its_check(folder, file, change, check):
     edit_json(folder / file, change)
     assert check in failed_checks(folder)
+
+
+TEMPLATE = json.loads(TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)]).__getstate__())
+ROBERTA = {
+    "type": "RobertaProcessing",
+    "sep": ["</s>", 2],
+    "cls": ["<s>", 1],
+    "trim_offsets": True,
+    "add_prefix_space": False,
+}
+PADDING = {"strategy": "BatchLongest", "direction": "Right", "pad_to_multiple_of": None, "pad_type_id": 0}
+
+
+@pytest.mark.parametrize(
+    ("file", "values", "cause"),
+    [
+        (
+            "tokenizer.json",
+            {"post_processor": TEMPLATE | {"special_tokens": {"<s>": {"id": "<s>", "ids": [800], "tokens": ["<s>"]}}}},
+            "post-processor in tokenizer.json has the id 800",
+        ),
+        (
+            "tokenizer.json",
+            {"post_processor": {"type": "Sequence", "processors": [ROBERTA]}},
+            "gives '<s>' the id 1, and the vocabulary 0",
+        ),
+        ("tokenizer.json", {"padding": PADDING | {"pad_id": 9999, "pad_token": "<pad>"}}, "padding in tokenizer.json"),
+        ("tokenizer_config.json", {"added_tokens_decoder": {"7": {"content": "<s>"}}}, "gives '<s>' the id 7"),
+        (
+            "config.json",
+            {"eos_token_id": [5, 50256], "pad_token_id": -1},
+            "eos_token_id in config.json has the id 50256",
+        ),
+        ("generation_config.json", {"bos_token_id": 800}, "generation_config.json has the id 800"),
+        ("new_tokens.json", {"new_tokens": {"799": [3, 801]}}, "new_tokens.json has the id 801"),
+        ("tokenizer.tiktoken.json", {"special_tokens": {"<s>": 4}}, "gives '<s>' the id 4"),
+    ],
+)
+def test_an_id_that_any_file_mentions_must_be_the_vocabulary_s(folder, file, values, cause):
+    stored = read_json(folder / file) if (folder / file).exists() else {}
+    (folder / file).write_text(json.dumps(stored | values))
+    checks = {check.name: check for check in validate(folder).checks}
+    assert (checks["ids_in_vocabulary"].passed, cause in checks["ids_in_vocabulary"].detail) == (False, True)
+
+
+@pytest.mark.parametrize("token_id", [40, 4_000_000_000])
+def test_a_wrong_id_is_blamed_on_its_token_and_not_on_a_missing_byte(folder, token_id):
+    edit_json(folder / "tokenizer.json", lambda config: config["model"]["vocab"].update({"ā": token_id}))
+    failed = {check.name: check.detail for check in validate(folder).checks if not check.passed}
+    assert "'ā'" in failed["ids_unique_and_dense"]
+    assert "byte_coverage" not in failed
 
 
 def test_a_missing_tokenizer_file_fails(folder):
@@ -200,16 +261,13 @@ def test_documents_that_are_not_in_the_corpus_fail(tmp_path, folder, tokens):
     assert failed_checks(folder, train_file=other) == {"documents_in_corpus"}
 
 
-def test_a_rerun_repeats_the_verdict_until_any_byte_changes(folder, tokens, capsys):
+def test_no_verdict_is_reused(folder, tokens, capsys):
     words = ["--output_dir", str(folder), "--no_show_progress"]
     assert run_command("validate", words, "test") == 0
-    assert run_command("validate", words, "test") == 0
-    assert capsys.readouterr().out.count("Nothing to do") == 1
-    with pytest.raises(TokenmillError, match="--overwrite_output_dir"):
-        validate(folder, seed=1)
-    rewrite(tokens, "train.bin", "<u2", lambda ids: ids.put(1, 800))
-    assert [run_command("validate", words, "test") for _ in range(2)] == [1, 1]
-    assert "FAILED: token_id_range" in capsys.readouterr().out
+    assert "Not checked: that the token files hold the corpus" in capsys.readouterr().out
+    (folder / "generation_config.json").write_text('{"eos_token_id": 800}')
+    assert run_command("validate", words, "test") == 1
+    assert "FAILED: ids_in_vocabulary" in capsys.readouterr().out
     assert read_json(folder / "report.json")["passed"] is False
 
 

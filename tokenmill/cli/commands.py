@@ -64,29 +64,29 @@ def _encode(arguments: EncodeArguments) -> int:
 
 
 def _validate(arguments: ValidateArguments) -> int:
-    from ..validation.table import print_result
+    from .table import print_result
 
     result = tokenmill.validate(arguments)
     print_result(result)
-    if result.up_to_date:
-        _say("Nothing to do: every file is as it was, so the report is already up to date.")
-    failed = [check.name for check in result.checks if not check.passed]
-    verdict = f"FAILED: {', '.join(failed)}" if failed else f"All {len(result.checks)} checks passed"
-    _say(f"{verdict}. The report is in {result.report_path.with_suffix('.html')} and .json.")
-    return CHECK_FAILED if failed else DONE
+    for what in result.not_checked:
+        _say(f"Not checked: {what}.")
+    if failed := [check.name for check in result.checks if not check.passed]:
+        _say(f"FAILED: {', '.join(failed)}.")
+    _say(f"{result.verdict}. The report is in {result.report_path.with_suffix('.html')} and .json.")
+    return DONE if result.passed else CHECK_FAILED
 
 
 class Command(NamedTuple):
     arguments: Any
     run: Callable[[Any], int]
     description: str
-    function: str | None = None  # what the other ranks call, under a launcher
+    function: str  # what the other ranks call, under a launcher
 
 
 COMMANDS = {
     "train": Command(TrainArguments, _train, "Train a byte-level BPE tokenizer.", "train_tokenizer"),
     "encode": Command(EncodeArguments, _encode, "Encode a corpus into token files.", "encode_corpus"),
-    "validate": Command(ValidateArguments, _validate, "Check a tokenizer and its token files."),
+    "validate": Command(ValidateArguments, _validate, "Check a tokenizer and its token files.", "validate"),
 }
 
 
@@ -117,8 +117,7 @@ def run_command(name: str, argv: Sequence[str], prog: str) -> int:
             arguments.executor = "ray" if arguments.ray_address else "accelerate"
         if not rank or arguments.executor != "accelerate":
             return command.run(arguments)
-        if command.function:  # validation is the main rank's alone
-            getattr(tokenmill, command.function)(arguments)
+        getattr(tokenmill, command.function)(arguments)
         return DONE
     except MainRankError:
         return DONE  # a launcher that saw this rank fail first would end the main one before it has said why

@@ -17,6 +17,12 @@ def hash_documents(documents: Ragged, seed: int) -> Array:
     return np.fromiter(digests, np.uint64, len(documents))
 
 
+def wide_hashes(documents: Ragged) -> tuple[Array, Array]:
+    """XXH3-128 of each document's bytes, as two halves. Among ten billion documents, no two share one by chance."""
+    halves = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, documents.to_bytes())), np.uint64).reshape(-1, 2)
+    return halves[:, 0].copy(), halves[:, 1].copy()
+
+
 def held_out(hashes: Array, fraction: float) -> Array:
     """Which hashes are under `fraction` x 2^64."""
     return hashes < np.uint64(math.ceil(fraction * 2**64))

@@ -89,8 +89,8 @@ def _count_until(parts: LazyParts, selection: Selection, *, train: float, val: f
     with contextlib.closing(parts.batches(expected)) as batches:
         for batch in batches:
             in_val = selection.in_val(batch)
-            train_found += int(batch["ids"].lengths[~in_val].sum())
-            val_found += int(batch["ids"].lengths[in_val].sum())
+            train_found += int(batch["tokens"][~in_val].sum())
+            val_found += int(batch["tokens"][in_val].sum())
             if len(batch) and train_found >= train and val_found >= val:
                 break
     return train_found, val_found
@@ -100,8 +100,8 @@ def _first_documents(parts: LazyParts, tokens: float) -> Iterator[Batch]:
     """An input's documents, up to the one that brings them to `tokens`."""
     with contextlib.closing(parts.batches(tokens)) as batches:
         for batch in batches:
-            ends = np.cumsum(batch["ids"].lengths)
-            yield batch.take(ends - batch["ids"].lengths < tokens)
+            ends = np.cumsum(batch["tokens"])
+            yield batch.take(ends - batch["tokens"] < tokens)
             tokens -= int(ends[-1]) if len(ends) else 0
             if tokens <= 0:
                 return
@@ -144,7 +144,7 @@ def _smallest_fraction(parts: LazyParts, train: int, val: int) -> float:
     edges = np.array([math.ceil(fraction * 2**64) for fraction in FRACTIONS], np.uint64)
     gained: Array = np.zeros(len(edges) + 1, np.int64)
     for batch in _first_documents(parts, train + val):
-        np.add.at(gained, edges.searchsorted(batch["hash"], "right"), batch["ids"].lengths)
+        np.add.at(gained, edges.searchsorted(batch["hash"], "right"), batch["tokens"])
     return FRACTIONS[min(int(np.cumsum(gained).searchsorted(val)), len(FRACTIONS) - 1)]
 
 
@@ -162,7 +162,7 @@ def _estimate_tokens(share: SourceShare, executor: Executor) -> float:
     tokens = 0
     text_bytes = 0
     for batch in _first_documents(share.train, probe_tokens):
-        tokens += int(batch["ids"].lengths.sum())
+        tokens += int(batch["tokens"].sum())
         text_bytes += int(batch["bytes"].sum())
     if tokens < probe_tokens:
         return tokens

@@ -12,9 +12,8 @@ from ..corpus.batch import Batch, Tally
 from ..corpus.split import hash_documents
 from ..corpus.units import Unit, read_unit
 from ..executors.base import Advance, Executor
-from ..kernels.ragged import Ragged, copy_ranges, offsets_of
+from ..kernels.ragged import Array, Ragged, copy_ranges, offsets_of
 from ..progress import Progress
-from ..storage.manifests import Delimiters
 from ..tokenizer.tokenizer import Tokenizer
 from .spec import Encoding
 
@@ -28,7 +27,10 @@ Numbered = tuple[int, Batch]  # a batch of text, and its place in its unit
 
 @dataclass(frozen=True)
 class Encoder:
-    """Turns a batch's `text` into `ids` with their delimiters, `bytes` and, if the spec has a seed, `hash`."""
+    """Turns a batch's `text` into `ids` with their delimiters, their number as `tokens`, and the text's `bytes`.
+
+    Where the spec has a seed, the text's `hash` comes too.
+    """
 
     tokenizer: Tokenizer
     spec: Encoding
@@ -37,15 +39,34 @@ class Encoder:
         number, batch = numbered
         texts = batch["text"]
         ids = self.tokenizer.encode_documents(texts)
-        columns = {"ids": _add_delimiters(ids, self.spec.delimiters, self.spec.dtype), "bytes": texts.lengths}
+        columns = self.columns(unit, number, texts, ids)
+        columns["tokens"] = ids.lengths + self.spec.delimiters.count
+        columns["bytes"] = texts.lengths
         if self.spec.hash_seed is not None:
             columns["hash"] = hash_documents(texts, self.spec.hash_seed)
-        if number % CHECK_EVERY_BATCHES == 0:
-            hashes = hash_documents(texts, 0)
-            self.tokenizer.cross_check(texts, ids, hashes, max_bytes=CHECKED_BYTES, where=f"Source {unit.source}")
         surprises = Tally(**msgspec.structs.asdict(self.tokenizer.count_surprises(texts, ids)))
         advance(len(texts.values))
         return Batch(columns, batch.tally + surprises, unit.source, split_of(unit))
+
+    def columns(self, unit: Unit, number: int, texts: Ragged, ids: Ragged) -> dict[str, Array | Ragged]:
+        """What is kept of the ids of a unit's batch, once they are checked."""
+        if number % CHECK_EVERY_BATCHES == 0:
+            hashes = hash_documents(texts, 0)
+            self.tokenizer.cross_check(texts, ids, hashes, max_bytes=CHECKED_BYTES, where=f"Source {unit.source}")
+        return {"ids": self.with_delimiters(ids)}
+
+    def with_delimiters(self, ids: Ragged) -> Ragged:
+        """The documents as they stand in a token file."""
+        delimiters = self.spec.delimiters
+        offsets = offsets_of(ids.lengths + delimiters.count)
+        starts = offsets[:-1]
+        values = np.empty(offsets[-1], ids.values.dtype)
+        copy_ranges(ids.values, ids.offsets[:-1], ids.lengths, values, starts + (delimiters.before is not None))
+        if delimiters.before is not None:
+            values[starts] = delimiters.before
+        if delimiters.after is not None:
+            values[offsets[1:] - 1] = delimiters.after
+        return Ragged(values.astype(self.spec.dtype, copy=False), offsets)
 
 
 def split_of(unit: Unit) -> str:
@@ -53,20 +74,13 @@ def split_of(unit: Unit) -> str:
     return "val" if unit.is_validation else "train"
 
 
-def _add_delimiters(ids: Ragged, delimiters: Delimiters, dtype: str) -> Ragged:
-    offsets = offsets_of(ids.lengths + delimiters.count)
-    starts = offsets[:-1]
-    values = np.empty(offsets[-1], ids.values.dtype)
-    copy_ranges(ids.values, ids.offsets[:-1], ids.lengths, values, starts + (delimiters.before is not None))
-    if delimiters.before is not None:
-        values[starts] = delimiters.before
-    if delimiters.after is not None:
-        values[offsets[1:] - 1] = delimiters.after
-    return Ragged(values.astype(dtype, copy=False), offsets)
-
-
 def encode_in_memory(
-    units: Iterable[Unit], encoder: Encoder, executor: Executor, progress: Progress, *, after_unit: Callable[[], None]
+    units: Iterable[Unit],
+    encoder: Encoder,
+    executor: Executor,
+    progress: Progress,
+    *,
+    after_unit: Callable[[], None] = lambda: None,
 ) -> Generator[Batch, None, None]:
     """The units' batches in order, from workers that are threads.
 

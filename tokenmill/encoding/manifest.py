@@ -2,16 +2,17 @@
 
 import hashlib
 import logging
+import math
 from collections.abc import Mapping
 
 from ..corpus.plan import SourcePlan
 from ..errors import TokenmillError
 from ..storage.folder import Folder
-from ..storage.manifests import EncodedSource, ListedFile, ListedSplit, TokenManifest
+from ..storage.manifests import EncodedSource, ListedFile, ListedSplit, RecordedBudget, TokenManifest
 from ..tokenizer.surprises import Surprises
 from .select import Selected, Selection
 from .shards import Listing
-from .spec import EncodeSpec
+from .spec import Budget, EncodeSpec
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ def describe_output(
     tokenizer_files: list[ListedFile],
 ) -> TokenManifest:
     fractions = [each.val_fraction for each in selections.values() if each.val_fraction is not None]
+    budget = spec.budget or Budget()
     manifest = TokenManifest(
         format=spec.layout.format,
         dtype=spec.encoding.dtype,
@@ -44,17 +46,22 @@ def describe_output(
         val_fraction=fractions[0] if fractions else None,
         split_seed=spec.split_seed,
         shuffle_seed=spec.shuffle_seed,
+        budget=RecordedBudget(budget.train_tokens, budget.val_tokens, budget.allow_short_corpus),
         tokenizer_sha256=spec.encoding.tokenizer_sha256,
         tokenizer_files=tokenizer_files,
-        sources={plan.source.name: _describe_source(plan, selected[plan.source.name]) for plan in plans},
+        sources={plan.source.name: _describe_source(plan, selections, selected) for plan in plans},
         splits={split: ListedSplit.of(listed) for split, listed in shards.items()},
     )
     _check_splits(manifest, in_both_splits=sum(each.in_both_splits for each in selected.values()))
     return manifest
 
 
-def _describe_source(plan: SourcePlan, selected: Selected) -> EncodedSource:
+def _describe_source(
+    plan: SourcePlan, selections: Mapping[str, Selection], by_source: Mapping[str, Selected]
+) -> EncodedSource:
     name = plan.source.name
+    selection = selections[name]
+    selected = by_source[name]
     tally = selected.tally
     plan.require_documents(tally)
     if selected.val_surplus.documents:
@@ -71,6 +78,10 @@ def _describe_source(plan: SourcePlan, selected: Selected) -> EncodedSource:
         val_surplus=selected.val_surplus,
         **plan.describe(tally),
         **surprises,
+        max_documents=plan.source.reading.max_documents,
+        held_out_by="name" if plan.source.validation else "hash",
+        train_quota=None if selection.train_tokens == math.inf else int(selection.train_tokens),
+        val_quota=None if selection.val_tokens == math.inf else int(selection.val_tokens),
     )
 
 

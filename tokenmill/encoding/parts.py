@@ -75,7 +75,7 @@ def _make_part(encoder: Encoder, request: PartRequest, advance: Advance) -> Cont
         for numbered in enumerate(read_unit(request.unit)):
             batch = encoder.encode(request.unit, numbered, advance)
             contents.tallies.append(batch.tally)
-            contents.tokens += len(batch["ids"].values)
+            contents.tokens += int(batch["tokens"].sum())
             yield batch
             if contents.tokens >= request.enough_tokens:
                 contents.is_whole = False

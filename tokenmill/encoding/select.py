@@ -41,7 +41,10 @@ class Selected(msgspec.Struct):
 
 
 def select(
-    batches: Iterable[Batch], selections: Mapping[str, Selection], selected: Mapping[str, Selected], named_val: Array
+    batches: Iterable[Batch],
+    selections: Mapping[str, Selection],
+    selected: Mapping[str, Selected],
+    named_val: Array | None = None,
 ) -> Iterator[Batch]:
     """Batches of one split each, none of them empty. Both mappings go by source, and `selected` is kept up to date.
 
@@ -50,18 +53,20 @@ def select(
     for batch in batches:
         selection = selections[batch.source]
         so_far = selected[batch.source]
-        if so_far.tally.documents and _is_full(selection, so_far, batch.split):
+        if is_full(selection, so_far, batch.split):
             continue  # it was read ahead, by an amount that must leave no trace in the figures
         so_far.tally += batch.tally
         for split, chosen in _choose(batch, selection, so_far).items():
-            if split == "train" and len(named_val):
+            if split == "train" and named_val is not None and len(named_val):
                 so_far.in_both_splits += count_known(batch["hash"][chosen], named_val)
             if chosen.any():
-                yield replace(batch.without("hash", "bytes").take(chosen), split=split)
+                yield replace(batch.without("hash", "bytes", "tokens").take(chosen), split=split)
 
 
-def _is_full(selection: Selection, so_far: Selected, split: str) -> bool:
-    """Whether no more is wanted of the source's input for that split."""
+def is_full(selection: Selection, so_far: Selected, split: str) -> bool:
+    """Whether no more is wanted of the source's input for that split. Every source is read up to its first document."""
+    if not so_far.tally.documents:
+        return False
     train_is_full = so_far.train.tokens >= selection.train_tokens
     val_is_full = so_far.val.tokens >= selection.val_tokens
     if not selection.val_fraction:
@@ -71,7 +76,7 @@ def _is_full(selection: Selection, so_far: Selected, split: str) -> bool:
 
 def _choose(batch: Batch, selection: Selection, so_far: Selected) -> dict[str, Array]:
     """A mask of the batch's documents for each split."""
-    tokens = batch["ids"].lengths
+    tokens = batch["tokens"]
     in_val = selection.in_val(batch)
     train_is_open = so_far.train.tokens + _sum_before(tokens * ~in_val) < selection.train_tokens
     val_is_open = so_far.val.tokens + _sum_before(tokens * in_val) < selection.val_tokens

@@ -142,7 +142,7 @@ def join_small_last_shard(shards: list[ListedShard], spec: EncodeSpec, staging: 
     if last.num_tokens >= (spec.layout.shard_tokens or 0) // 2:
         return shards
     with ShardWriter(kind, before) as writer:
-        for documents in read_documents(kind, last):
+        for documents in read_documents(kind, last, range(last.num_documents)):
             writer.append(documents)
         return [*shards[:-2], writer.finish(spec.layout.tokenizer_name)]
 

@@ -34,7 +34,9 @@ class EncodedCorpus:
         self.key = fingerprint([spec, keys])
         looks_twice = spec.budget is not None or spec.shuffle_seed is not None
         has_parts = count_finished(work) > 0
-        self.is_spilled = looks_twice or has_parts or not executor.shares_memory or self._has_large_archives()
+        self.is_spilled = (
+            looks_twice or has_parts or not executor.shares_memory or has_large_archives(self._inputs, executor)
+        )
 
     def choose_documents(self) -> dict[str, Selection]:
         """Each source's selection. Under a budget, finding it encodes all that will be written."""
@@ -93,11 +95,12 @@ class EncodedCorpus:
         units = list(self._units())[skipped_units:]
         return sum(unit.size for unit in units) if all(unit.size_is_of_text for unit in units) else None
 
-    def _has_large_archives(self) -> bool:
-        """Several units that are too large for memory go faster with a worker each than one after another."""
-        units = (unit for each in self._inputs for unit in _known_units(each))
-        sizes = (unit.size if unit.size_is_of_text else TYPICAL_EXPANSION * unit.size for unit in units)
-        return self._executor.workers > 1 and sum(size > MAX_HELD_BYTES for size in sizes) > 1
+
+def has_large_archives(inputs: list[Input], executor: Executor) -> bool:
+    """Several units that are too large for memory go faster with a worker each than one after another."""
+    units = (unit for each in inputs for unit in _known_units(each))
+    sizes = (unit.size if unit.size_is_of_text else TYPICAL_EXPANSION * unit.size for unit in units)
+    return executor.workers > 1 and sum(size > MAX_HELD_BYTES for size in sizes) > 1
 
 
 def _known_units(side: Input) -> Iterable[Unit]:

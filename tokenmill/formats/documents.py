@@ -1,4 +1,4 @@
-"""Read a shard's documents from first to last, in bounded memory."""
+"""Read a shard's documents in order, in bounded memory."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,23 +6,24 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..kernels.ragged import Ragged
-from .bin import BinFormat, DamagedFileError, Shard, chunks_of
+from .bin import CHUNK_ITEMS, BinFormat, DamagedFileError, Shard
 
-BATCH_TOKENS = 1 << 22
+BATCH_TOKENS = 1 << 19
 
 
-def read_documents(kind: BinFormat, shard: Shard) -> Iterator[Ragged]:
-    """Batches of documents with their delimiters, cut as the index says. An index that cannot be right is an error."""
+def read_documents(kind: BinFormat, shard: Shard, documents: range) -> Iterator[Ragged]:
+    """Batches of those documents, cut as the index says. An index that cannot be right is an error."""
     index = kind.companions(shard)[0]
-    start = 0
-    for chunk in chunks_of(shard.num_documents):
-        bounds = np.concatenate(([start], kind.open_ends(shard)[chunk]))
+    for start in documents[::CHUNK_ITEMS]:
+        stop = min(start + CHUNK_ITEMS, documents.stop)
+        bounds = np.array(kind.open_ends(shard)[max(start - 1, 0) : stop])
+        if start == 0:
+            bounds = np.concatenate(([0], bounds))
         if bounds.max() > shard.num_tokens or bounds.min() < 0 or (np.diff(bounds) < 0).any():
             raise DamagedFileError(shard.folder, index, "is out of order, or points outside its shard")
-        cuts = bounds.searchsorted(np.arange(start + BATCH_TOKENS, bounds[-1], BATCH_TOKENS))
+        if stop == shard.num_documents and bounds[-1] != shard.num_tokens:
+            raise DamagedFileError(shard.folder, index, f"ends at {bounds[-1]:,} of {shard.num_tokens:,} tokens")
+        cuts = bounds.searchsorted(np.arange(bounds[0] + BATCH_TOKENS, bounds[-1], BATCH_TOKENS))
         for first, last in itertools.pairwise(np.unique([0, *cuts, len(bounds) - 1])):
             ids = kind.read_ids(shard, int(bounds[first]), int(bounds[last]))
             yield Ragged(ids, bounds[first : last + 1] - bounds[first])
-        start = int(bounds[-1])
-    if start != shard.num_tokens:
-        raise DamagedFileError(shard.folder, index, f"ends at {start:,} of {shard.num_tokens:,} tokens")

@@ -1,6 +1,6 @@
 """Gather the figures that report.json and report.html give beside the checks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,22 +39,13 @@ def load_others(tokenizer: Tokenizer, names: Sequence[str], cache_dir: str | Non
     )
 
 
-def gather(
-    tokenizer: Tokenizer,
-    encode: Callable[[Sequence[str]], list[list[int]]],
-    corpus: Corpus,
-    others: Others,
-) -> dict[str, Any]:
-    """`encode` gives the reference's ids under `tokenizer`, which the checks already have."""
-
+def gather(tokenizer: Tokenizer, corpus: Corpus, others: Others) -> dict[str, Any]:
     def measured(name: str, other: Tokenizer) -> dict[str, Any]:
         counts = count_ids(other, corpus)
         other.drop_caches()
         return measure(name, other, corpus, counts)
 
-    ids = {name: np.fromiter((i for row in encode(texts) for i in row), np.int64) for name, texts in corpus.items()}
-    counts = {name: np.bincount(each, minlength=tokenizer.vocab_size) for name, each in ids.items()}
-    own = measure(OWN_NAME, tokenizer, corpus, counts)
+    own = measure(OWN_NAME, tokenizer, corpus, count_ids(tokenizer, corpus))
     by_size = {each["vocab_size"]: each for each in [*(measured("", other) for other in others.swept), own]}
     figures = {
         "tokenizers": [own, *(measured(name, other) for name, other in others.compared.items())],

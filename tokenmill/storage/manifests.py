@@ -5,7 +5,7 @@ keep opening, so a field is never removed or renamed, and a new one has a defaul
 """
 
 import re
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 
@@ -137,6 +137,17 @@ class EncodedSource(Amount, kw_only=True):
     bytes_without_token: int = 0
     unknown_tokens: int = 0
     special_tokens_as_text: int = 0
+    # What chose its documents, from which validation can choose them again.
+    max_documents: int | None = None
+    held_out_by: Literal["hash", "name"] | None = None
+    train_quota: int | None = None
+    val_quota: int | None = None
+
+
+class RecordedBudget(msgspec.Struct):
+    train_tokens: int | None
+    val_tokens: int | None
+    allow_short_corpus: bool
 
 
 class TokenManifest(Manifest, kw_only=True):
@@ -155,6 +166,7 @@ class TokenManifest(Manifest, kw_only=True):
     val_fraction: float | None = None  # None where every source names its held-out data
     split_seed: int = 0
     shuffle_seed: int | None = None
+    budget: RecordedBudget | None = None  # None in files from the first release, which did not record it
     tokenizer_sha256: str = ""
     tokenizer_files: list[ListedFile] = []
     sources: dict[str, EncodedSource] = {}

@@ -1,40 +1,17 @@
-"""The result of a validation, as report.json holds it."""
+"""The result of a validation, and report.json and report.html, which hold it."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import TokenmillError
+from ..report.page import GENERATOR, render_report
+from ..storage.folder import Folder
+from ..storage.manifests import REPORT_FILES
+from .checks import Check
 
 FORMAT_VERSION = 1
-_OWN_KEYS = ("format_version", "passed", "checks", "domains", "info", "subject", "fingerprint")
-
-
-class CheckFailedError(Exception):
-    """Its message is the failed check's detail."""
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    passed: bool
-    detail: str
-
-
-def run_check(name: str, check: Callable[[], str], *, only_a_figure: str | None = None) -> Check:
-    """`check` returns what it found, or raises. With `only_a_figure`, a failure passes, for the reason given."""
-    try:
-        return Check(name, True, check())
-    except (CheckFailedError, TokenmillError) as failure:
-        if only_a_figure:
-            return Check(name, True, f"{failure} (a figure, not a failure: {only_a_figure})")
-        return Check(name, False, str(failure))
-
-
-def verify(condition: object, failure: str) -> None:
-    if not condition:
-        raise CheckFailedError(failure)
+JSON_FILE, PAGE_FILE = REPORT_FILES
 
 
 @dataclass(frozen=True)
@@ -57,23 +34,55 @@ class ValidateResult:
     domains: dict[str, Domain]
     info: dict[str, Any]
     figures: dict[str, Any] = field(default_factory=dict)  # the rest of report.json: comparisons, audit, advice
-    up_to_date: bool = False  # the report already covered these very files, so nothing was checked again
+    up_to_date: bool = False  # never true, since no verdict is reused
+    not_checked: list[str] = field(default_factory=list)  # what the verdict does not cover, and why
 
     @property
     def passed(self) -> bool:
         return all(check.passed for check in self.checks)
 
+    @property
+    def verdict(self) -> str:
+        """Such as "All 15 checks passed; 2 more do not apply"."""
+        applied = [check for check in self.checks if check.applies]
+        failed = sum(not check.passed for check in applied)
+        verdict = f"{failed} of {len(applied)} checks failed" if failed else f"All {len(applied)} checks passed"
+        moot = len(self.checks) - len(applied)
+        return f"{verdict}; {moot} more {'does' if moot == 1 else 'do'} not apply" if moot else verdict
 
-def to_json(result: ValidateResult, keys: dict[str, str]) -> dict[str, Any]:
-    body = {name: value for name, value in asdict(result).items() if name in ("checks", "domains", "info")}
-    return {"format_version": FORMAT_VERSION, "passed": result.passed, **body, **result.figures, **keys}
+
+def remove_report(folder: Folder, *, overwrite: bool) -> None:
+    """Called before anything else, so that no earlier verdict outlives a run that fails or is stopped."""
+    is_ours = {
+        JSON_FILE: {"format_version", "checks"} <= (folder.read_json(JSON_FILE) or {}).keys(),
+        PAGE_FILE: folder.is_file(PAGE_FILE) and GENERATOR.encode() in folder.read_bytes(PAGE_FILE),
+    }
+    for name in filter(folder.exists, sorted(REPORT_FILES, key=is_ours.__getitem__, reverse=True)):
+        if not is_ours[name] and not overwrite:
+            raise TokenmillError(
+                f"tokenmill did not write {folder / name}. Pass --overwrite_output_dir to replace it, or move it."
+            )
+        if is_ours[name]:
+            folder.remove(name)
 
 
-def from_json(report: dict[str, Any], path: Path) -> ValidateResult | None:
-    try:
-        checks = [Check(**check) for check in report["checks"]]
-        domains = {name: Domain(**domain) for name, domain in report["domains"].items()}
-        figures = {name: value for name, value in report.items() if name not in _OWN_KEYS}
-        return ValidateResult(path, checks, domains, dict(report["info"]), figures, up_to_date=True)
-    except (KeyError, TypeError, AttributeError, ValueError):
-        return None
+def write_report(result: ValidateResult, folder: Folder, *, subject: str, fingerprint: str) -> None:
+    """`subject` is a digest of the tokenizer and the token files, and `fingerprint` of those and the corpus."""
+    report = {
+        "format_version": FORMAT_VERSION,
+        "passed": result.passed,
+        "verdict": result.verdict,
+        "not_checked": result.not_checked,
+        "checks": [
+            {"name": check.name, "passed": check.passed, "status": check.status, "detail": check.detail}
+            for check in result.checks
+        ],
+        "domains": {name: asdict(domain) for name, domain in result.domains.items()},
+        "info": result.info,
+        **result.figures,
+        "subject": subject,
+        "fingerprint": fingerprint,
+    }
+    page = render_report(report).encode(errors="backslashreplace")
+    folder.write_json(JSON_FILE, report)
+    folder.write_bytes(PAGE_FILE, page)

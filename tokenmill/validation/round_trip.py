@@ -1,102 +1,147 @@
-"""Encode and decode through `tokenizers` and through `transformers`, and compare."""
+"""Encode and decode sample texts through `tokenizers`, through `transformers` and natively, and compare."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+from ..kernels.ragged import Ragged
 from ..tokenizer.recognise import flatten
 from ..tokenizer.reference import library_errors, load_reference
+from ..tokenizer.samples import edge_cases, random_texts
 from ..tokenizer.tokenizer import Tokenizer
-from .report import Check, CheckFailedError, run_check, verify
+from .checks import Check, CheckFailedError, run_check, verify
 
-LOSSY = "this tokenizer is not byte-level, so it is lossy by design"
-Texts = dict[str, Sequence[str]]  # by what they are: "edge cases", ...
+LOSSY = "this tokenizer is lossy by design"
+MAX_DOCUMENT_CHARS = 1 << 18  # for all documents together, since the libraries do about 2 MB a second
+MIN_CHARS_EACH = 256
+SPACE_MARK = "\u2581"  # SentencePiece's
+Ids = list[list[int]]
+
+
+def has_byte_fallback(tokenizer: Tokenizer) -> bool:
+    return bool(tokenizer.config["model"].get("byte_fallback")) and not tokenizer.is_byte_level
 
 
 class RoundTrip:
-    def __init__(self, tokenizer: Tokenizer, cache_dir: str | None) -> None:
-        self._tokenizer, self._cache_dir = tokenizer, cache_dir
-        self.reference = tokenizer.reference
-        self._normalizer = self.reference.normalizer
-        steps = flatten(tokenizer.config["pre_tokenizer"])
-        self.adds_space = any(step["type"] == "ByteLevel" and step["add_prefix_space"] for step in steps)
-        self.keeps_text = tokenizer.is_byte_level and not self.adds_space and self._normalizer is None
-        self._ids: dict[str, list[int]] = {}
-        self._auto_ids: dict[str, list[int]] = {}
+    """`documents` are from the corpus, and there may be none. A long one's start stands in for it."""
 
-    def expected(self, text: str) -> str:
-        """The text with the changes that the tokenizer is meant to make."""
-        if self._normalizer is not None and self._tokenizer.is_byte_level:
-            text = self._normalizer.normalize_str(text)
-        return f" {text}" if self.adds_space and text and not text.startswith(" ") else text
+    def __init__(self, tokenizer: Tokenizer, documents: Sequence[str], *, seed: int, cache_dir: str | None) -> None:
+        self._tokenizer = tokenizer
+        self._cache_dir = cache_dir
+        # Given a special token's text, the libraries can make its id unless they are byte-level. We never do.
+        special = tokenizer.special_tokens if tokenizer.is_byte_level else []
+        self._groups = {"edge cases": edge_cases(special), "random texts": random_texts(seed)}
+        if documents:
+            chars = max(MAX_DOCUMENT_CHARS // len(documents), MIN_CHARS_EACH)
+            self._groups = {"documents": [text[:chars] for text in documents]} | self._groups
+        self._texts = [text for group in self._groups.values() for text in group]
 
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """The reference's ids, with special tokens read as text. Each text is encoded once."""
-        new = list(set(texts) - self._ids.keys())
-        with library_errors(f"{self._tokenizer.name} cannot encode every text", "Use a tokenizer that can."):
-            encodings = self.reference.encode_batch_fast(new, add_special_tokens=False)
-        self._ids.update(zip(new, (encoding.ids for encoding in encodings), strict=True))
-        return [self._ids[text] for text in texts]
-
-    def checks(self, groups: Texts) -> list[Check]:
-        lossy = None if self._tokenizer.is_byte_level else LOSSY
+    def checks(self) -> list[Check]:
+        lossy = None if self._tokenizer.is_byte_level or self._is_sentencepiece_bpe else LOSSY
         return [
-            run_check("round_trip_tokenizers", lambda: self._through_tokenizers(groups), only_a_figure=lossy),
-            run_check("round_trip_transformers", lambda: self._through_transformers(groups), only_a_figure=lossy),
-            run_check("transformers_same_ids", lambda: self._same_ids(groups), only_a_figure=lossy),
+            run_check("round_trip_tokenizers", self._through_tokenizers, moot_because=lossy),
+            run_check("round_trip_transformers", self._through_transformers, moot_because=lossy),
+            run_check("transformers_same_ids", self._same_in_transformers),
         ]
+
+    def compare_engines(self) -> int:
+        """Raise unless the native engine gives the reference's ids. Returns the number of texts."""
+        encoded = self._tokenizer.encode_documents(Ragged.from_bytes([text.encode() for text in self._texts]))
+        self._require_same("the native engine", [encoded[row].tolist() for row in range(len(encoded))], self._texts)
+        return len(self._texts)
+
+    @cached_property
+    def _is_sentencepiece_bpe(self) -> bool:
+        """BPE over characters that falls back on bytes, and changes nothing but how spaces are written."""
+        config = self._tokenizer.config
+        steps = flatten(config["normalizer"]) + flatten(config["pre_tokenizer"])
+        return has_byte_fallback(self._tokenizer) and all(map(_only_marks_spaces, steps))
+
+    @cached_property
+    def _ids(self) -> dict[str, list[int]]:
+        """The reference's, by text."""
+        with library_errors(f"{self._tokenizer.name} cannot encode every text", "Use a tokenizer that can."):
+            encodings = self._tokenizer.reference.encode_batch_fast(self._texts, add_special_tokens=False)
+        return {text: encoding.ids for text, encoding in zip(self._texts, encodings, strict=True)}
 
     @cached_property
     def _auto(self) -> Any:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-        tokenizer = self._tokenizer
-        has_config = tokenizer.files.read_settings("tokenizer_config.json") or tokenizer.files.read_settings(
-            "config.json"
-        )
+        files = self._tokenizer.files
         try:
-            if has_config:
-                return AutoTokenizer.from_pretrained(tokenizer.name, cache_dir=self._cache_dir, trust_remote_code=False)
-            return PreTrainedTokenizerFast(tokenizer_object=load_reference(tokenizer.files))
+            if files.read_settings("tokenizer_config.json") or files.read_settings("config.json"):
+                return AutoTokenizer.from_pretrained(files.name, cache_dir=self._cache_dir, trust_remote_code=False)
+            return PreTrainedTokenizerFast(tokenizer_object=load_reference(files))
         except Exception as error:
             raise CheckFailedError(f"transformers cannot load it: {' '.join(str(error).split())[:200]}") from None
 
-    def _encode_by_transformers(self, texts: Sequence[str]) -> list[list[int]]:
-        if new := list(set(texts) - self._auto_ids.keys()):
-            encoded = self._auto(new, add_special_tokens=False, split_special_tokens=True, verbose=False)
-            self._auto_ids.update(zip(new, encoded["input_ids"], strict=True))
-        return [self._auto_ids[text] for text in texts]
+    @cached_property
+    def _auto_ids(self) -> Ids:
+        auto = self._auto
+        with library_errors("transformers cannot encode every text", "Use a tokenizer that it can."):
+            return auto(self._texts, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
 
-    def _through_tokenizers(self, groups: Texts) -> str:
-        decode = self.reference.decode_batch
+    def _through_tokenizers(self) -> str:
+        decode = self._tokenizer.reference.decode
         return self._compare(
-            groups, [decode(self.encode(texts), skip_special_tokens=False) for texts in groups.values()]
+            map(self._ids.__getitem__, self._texts), lambda ids: decode(ids, skip_special_tokens=False)
         )
 
-    def _through_transformers(self, groups: Texts) -> str:
-        encoded = map(self._encode_by_transformers, groups.values())
-        return self._compare(groups, [[self._auto.decode(ids) for ids in rows] for rows in encoded])
+    def _through_transformers(self) -> str:
+        return self._compare(self._auto_ids, self._auto.decode)
 
-    def _compare(self, groups: Texts, decoded: list[list[str]]) -> str:
-        counts, example = [], ""
-        for (name, texts), results in zip(groups.items(), decoded, strict=True):
-            pairs = zip(map(self.expected, texts), results, strict=True)
-            wrong = [(wanted, result) for wanted, result in pairs if wanted != result]
+    def _compare(self, rows: Iterable[list[int]], decode: Callable[[list[int]], str]) -> str:
+        with library_errors("Some ids cannot be decoded", "Check the tokenizer's decoder."):
+            decoded = dict(zip(self._texts, map(decode, rows), strict=True))
+        counts = []
+        example = ""
+        for name, texts in self._groups.items():
+            wrong = [text for text in texts if decoded[text] not in self._acceptable(text)]
             counts.append(f"{len(texts) - len(wrong):,} of {len(texts):,} {name}")
             if wrong and not example:
-                at = max(len(os.path.commonprefix(wrong[0])) - 10, 0)
-                example = f"; {wrong[0][0][at : at + 30]!r} came back as {wrong[0][1][at : at + 30]!r}"
+                wanted = self._acceptable(wrong[0])[0]
+                result = decoded[wrong[0]]
+                at = max(len(os.path.commonprefix([wanted, result])) - 10, 0)
+                example = f"; {wanted[at : at + 30]!r} came back as {result[at : at + 30]!r}"
         detail = f"exact for {', '.join(counts)}{example}"
         verify(not example, detail)
         return detail
 
-    def _same_ids(self, groups: Texts) -> str:
-        texts = [text for group in groups.values() for text in group]
-        pairs = zip(texts, self.encode(texts), self._encode_by_transformers(texts), strict=True)
-        if differing := [text for text, ours, theirs in pairs if ours != theirs]:
+    def _acceptable(self, text: str) -> list[str]:
+        """The text with the changes that the tokenizer is meant to make."""
+        if self._is_sentencepiece_bpe:  # a mark is a space, and one at the start may be the tokenizer's own
+            text = text.replace(SPACE_MARK, " ")
+            return [text, text.removeprefix(" ")]
+        normalizer = self._tokenizer.reference.normalizer
+        if normalizer is not None and self._tokenizer.is_byte_level:
+            text = normalizer.normalize_str(text)
+        return [f" {text}" if self._adds_space and text and not text.startswith(" ") else text]
+
+    @cached_property
+    def _adds_space(self) -> bool:
+        steps = flatten(self._tokenizer.config["pre_tokenizer"])
+        return any(step["type"] == "ByteLevel" and step["add_prefix_space"] for step in steps)
+
+    def _same_in_transformers(self) -> str:
+        rows = dict(zip(self._texts, self._auto_ids, strict=True))
+        if not self._tokenizer.is_byte_level:
+            special = self._tokenizer.special_tokens
+            rows = {text: ids for text, ids in rows.items() if not any(token in text for token in special)}
+        self._require_same(f"transformers ({type(self._auto).__name__})", list(rows.values()), list(rows))
+        return f"{len(rows):,} texts get the same ids from both libraries"
+
+    def _require_same(self, who: str, rows: Ids, texts: list[str]) -> None:
+        differing = [text for text, ids in zip(texts, rows, strict=True) if ids != self._ids[text]]
+        if differing:
             raise CheckFailedError(
-                f"transformers ({type(self._auto).__name__}) gives other ids than tokenizer.json for "
+                f"{who} gives other ids than tokenizer.json does in the tokenizers library, for "
                 f"{len(differing):,} of {len(texts):,} texts, such as {min(differing, key=len)[:40]!r}"
             )
-        return f"{len(texts):,} texts get the same ids from both libraries"
+
+
+def _only_marks_spaces(step: dict[str, Any]) -> bool:
+    if step["type"] == "Replace":
+        return bool(step["content"] == SPACE_MARK and step["pattern"] in ({"String": " "}, {"Regex": " "}))
+    return step["type"] in ("Prepend", "Metaspace", "Split", "Digits") and step.get("behavior") != "Removed"

@@ -1,183 +1,170 @@
-"""`validate`, from the arguments to report.json and report.html."""
+"""The validation job, from the tokenizer, the token files and the corpus to the report."""
 
-import logging
+import contextlib
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..api.common import output_folder, require_arguments, tokens_folder
-from ..arguments.checks import as_list
-from ..arguments.scripts import ValidateArguments
-from ..arguments.sources import source_specs
-from ..corpus.plan import SourcePlan, plan_corpus
+from ..corpus.plan import SourcePlan, plan_corpus, require_inputs_unchanged
+from ..corpus.spec import Source
+from ..encoding.encode import UNIT_BYTES
 from ..errors import TokenmillError
-from ..executors.cores import usable_cores
+from ..executors.base import Executor
 from ..formats import FORMATS
 from ..formats.bin import DamagedFileError
-from ..formats.reading import read_token_folder
-from ..progress import Progress
-from ..report.figures import Others, describe_token_files, gather, load_others
-from ..report.page import GENERATOR, render_report
+from ..formats.reading import META_FILE, TokenFolder, read_token_folder
+from ..report.figures import describe_token_files, gather, load_others
 from ..report.pieces import token_text
 from ..storage.folder import Folder
-from ..storage.manifests import SPLITS, TokenManifest, TrainingManifest
+from ..storage.lock import locked
+from ..storage.manifests import SPLITS, TrainingManifest
+from ..storage.output import Destination
 from ..storage.spec import fingerprint
 from ..tokenizer.files import BrokenTokenizerError
 from ..tokenizer.finding import find_files
-from ..tokenizer.names import TOKENIZER_FILES
 from ..tokenizer.recognise import Engine
-from ..tokenizer.samples import EXAMPLE, edge_cases, random_texts
+from ..tokenizer.samples import EXAMPLE
 from ..tokenizer.tokenizer import Tokenizer
-from .documents import EvalDocuments, choose_documents
-from .provenance import find_in_corpus
-from .report import FORMAT_VERSION, Check, Domain, ValidateResult, from_json, run_check, to_json
-from .round_trip import LOSSY, RoundTrip, Texts
-from .token_files import TokenFileChecks
+from .checks import Check, not_applicable, run_check
+from .eval_documents import EvalDocuments, Evaluation, choose_documents
+from .proof import Proof, as_encoded
+from .report import JSON_FILE, Domain, ValidateResult, remove_report, write_report
+from .round_trip import RoundTrip
 from .vocabulary import check_vocabulary
 
-logger = logging.getLogger(__name__)
-Checksums = dict[str, str | None]
+MAX_IDS_FOR_EACH_TOKEN = 16  # past this, a stray id would make tables by id take all memory
 
 
-def validate(arguments: ValidateArguments) -> ValidateResult:
-    """Check a tokenizer, and its token files if there are any. A failed check is in the result, not raised."""
-    require_arguments(arguments, ValidateArguments, "validate")
-    path = output_folder(arguments) / "report.json"
-    try:
-        return _validate(arguments, path)
-    except OSError as error:
-        raise TokenmillError(
-            f"{error.filename or path}: {error.strerror}. Mend that, or choose another folder."
-        ) from error
+@dataclass(frozen=True)
+class ValidateJob:
+    sources: tuple[Source, ...]  # none to check the tokenizer and the token files alone
+    tokenizer_name: str | Path
+    tokens: Folder
+    evaluation: Evaluation
+    compare_with: tuple[str, ...]
+    engine: Engine
+    cache_dir: str | None
+    destination: Destination
 
 
-def _validate(arguments: ValidateArguments, path: Path) -> ValidateResult:
-    files = find_files(arguments.tokenizer_name or output_folder(arguments), arguments.cache_dir, "--tokenizer_name")
-    tokenizer = Tokenizer(files, engine="tokenizers")  # one that is broken fails a check, so it is not parsed yet
-    folder = _find_token_files(arguments)
-    page = path.with_suffix(".html")
-    if page.exists() and GENERATOR.encode() not in page.read_bytes() and not arguments.overwrite_output_dir:
-        raise TokenmillError(f"tokenmill did not write {page}. Pass --overwrite_output_dir to replace it, or move it.")
-    engine: Engine = "tokenizers" if arguments.engine == "tokenizers" else "auto"
-    others = load_others(tokenizer, as_list(arguments.compare_with), arguments.cache_dir, engine)
-    plans = plan_corpus(source_specs(arguments), path.parent, show_progress=False)
-    # Every byte of what is validated is read, even to learn that it has not changed.
-    tokenizer_sums = _checksums(tokenizer.folder, [*TOKENIZER_FILES, TrainingManifest.file_name], shown=False)
-    listed = manifest.checksums() if folder and (manifest := TokenManifest.read(Folder(folder))) else {}
-    token_sums = _checksums(folder, [TokenManifest.file_name, *listed], shown=arguments.show_progress)
-    inputs = [[plan.train.identity, plan.validation.identity, plan.source.name, plan.source.reading] for plan in plans]
-    settings = [arguments.val_fraction, arguments.split_seed, arguments.seed, arguments.max_eval_documents]
-    compared = [[name, each.sha256] for name, each in others.compared.items()]
-    keys = {
-        "subject": fingerprint([tokenizer.sha256, tokenizer_sums, token_sums, [each.sha256 for each in others.swept]])
-    }
-    keys["fingerprint"] = fingerprint([FORMAT_VERSION, keys["subject"], inputs, settings, compared])
-    result = _earlier_report(path, keys, overwrite=arguments.overwrite_output_dir)
-    if result is None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+def run_validation(job: ValidateJob, executor: Executor) -> ValidateResult:
+    folder = job.destination.folder
+    with _workspace(job.destination) as scratch:
+        remove_report(folder, overwrite=job.destination.overwrite)
+        files = find_files(job.tokenizer_name, job.cache_dir, "--tokenizer_name")
+        stored = _open_token_files(job.tokens)
+        meta_version = job.tokens.version(META_FILE)
+        sources = as_encoded(job.sources, stored.manifest) if isinstance(stored, TokenFolder) else job.sources
+        plans = plan_corpus(
+            sources, folder.path, scratch=scratch, show_progress=executor.draws_bars, max_unit_bytes=UNIT_BYTES
+        )
+        executor.begin(scratch, sum(plan.train.size for plan in plans))
         try:
-            result = _check(arguments, tokenizer, others, plans, folder, token_sums, path)
+            result = _check(job, Tokenizer(files, engine=job.engine), stored, plans, scratch, executor)
         except BrokenTokenizerError as error:
-            result = ValidateResult(path, [Check("tokenizer_loads", False, str(error))], {}, {})
-        Folder(path.parent).write_json(path.name, to_json(result, keys))
-    html = render_report(to_json(result, keys))
-    if not page.exists() or page.read_bytes() != html.encode():
-        Folder(page.parent).write_bytes(page.name, html.encode(errors="backslashreplace"))
+            checks = [Check("tokenizer_loads", False, str(error))]
+            not_checked = ["anything else, since the tokenizer cannot be loaded"]
+            result = ValidateResult(folder.path / JSON_FILE, checks, {}, {}, not_checked=not_checked)
+        require_inputs_unchanged(plans)
+        if job.tokens.version(META_FILE) != meta_version:
+            raise TokenmillError(f"{job.tokens} was encoded again during the validation. Validate it once more.")
+        subject = fingerprint([files.digest, job.tokens.read_json(META_FILE)])
+        inputs = [[plan.source.name, plan.source.reading, plan.train.marks, plan.validation.marks] for plan in plans]
+        write_report(result, folder, subject=subject, fingerprint=fingerprint([subject, job.evaluation, inputs]))
     return result
 
 
-def _find_token_files(arguments: ValidateArguments) -> Path | None:
-    """The token folder, if there is one to check. Token files that have lost their meta.json count."""
-    folder = tokens_folder(arguments)
+@contextlib.contextmanager
+def _workspace(destination: Destination) -> Iterator[Path]:
+    """A scratch folder that all workers see, and that no other validation is using."""
+    hidden = destination.folder.path / ".tokenmill-validate"
+    scratch = hidden / "scratch"
+    with locked(hidden, wait=destination.waits_for_lock):
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            scratch.mkdir()
+            yield scratch
+        except OSError as error:
+            where = error.filename or destination.folder
+            raise TokenmillError(f"{where}: {error.strerror or error}. Mend that, and validate again.") from error
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _open_token_files(folder: Folder) -> TokenFolder | Check | None:
+    """None if there are no token files; the failed check if they have lost their meta.json, or it is damaged."""
     names = [kind.shard_name(split, number) for kind in FORMATS.values() for split in SPLITS for number in (None, 0)]
-    if any((folder / name).exists() for name in (TokenManifest.file_name, *names)):
-        return folder
-    # One JSON file may drive all three scripts, so validation may come before encoding.
-    log = logger.warning if arguments.tokens_dir else logger.info
-    log("There are no token files in %s, so only the tokenizer is checked.", folder)
-    return None
-
-
-def _checksums(folder: Path | None, names: list[str], *, shown: bool) -> Checksums:
-    sums: Checksums = {}
-    with Progress("Checksums", shown=shown and folder is not None) as progress:
-        for name in names if folder else ():
-            path = Path(folder or "", name)
-            sums[name] = Folder(path.parent).sha256(path.name, progress.advance) if path.is_file() else None
-    return sums
-
-
-def _earlier_report(path: Path, keys: dict[str, str], *, overwrite: bool) -> ValidateResult | None:
-    """A report on files that have since changed is out of date, and is replaced without being asked."""
-    report = Folder(path.parent).read_json(path.name) or {}
-    if report.get("fingerprint") == keys["fingerprint"]:
-        return from_json(report, path)
-    if path.exists() and not overwrite and report.get("subject", keys["subject"]) == keys["subject"]:
-        raise TokenmillError(
-            f"{path} comes from another corpus or other arguments. "
-            "Pass --overwrite_output_dir to replace it, or choose another --output_dir."
-        )
-    return None
+    if not any(map(folder.exists, (META_FILE, *names))):
+        return None  # one JSON file may drive all three scripts, so validation may come before encoding
+    try:
+        return read_token_folder(folder)
+    except TokenmillError as error:
+        if folder.exists(META_FILE) and not isinstance(error, DamagedFileError):
+            raise
+        return Check("token_file_meta", False, str(error))
 
 
 def _check(
-    arguments: ValidateArguments,
+    job: ValidateJob,
     tokenizer: Tokenizer,
-    others: Others,
+    stored: TokenFolder | Check | None,
     plans: list[SourcePlan],
-    folder: Path | None,
-    token_sums: Checksums,
-    path: Path,
+    scratch: Path,
+    executor: Executor,
 ) -> ValidateResult:
-    round_trip, workers = RoundTrip(tokenizer, arguments.cache_dir), arguments.num_workers or usable_cores()
-    training = tokenizer.files.read_settings(TrainingManifest.file_name)
-    with Progress("Finding held-out text", shown=arguments.show_progress and bool(plans)) as progress:
-        chosen = {plan.source.name: choose_documents(plan, arguments, training, workers, progress) for plan in plans}
-    groups: Texts = {"documents": [text for each in chosen.values() for text in each.texts]} if chosen else {}
-    groups |= {"edge cases": edge_cases(tokenizer.special_tokens), "random texts": random_texts(arguments.seed)}
-    checks = [*round_trip.checks(groups), *check_vocabulary(tokenizer)]
+    path = job.destination.folder.path / JSON_FILE
+    others = load_others(tokenizer, job.compare_with, job.cache_dir, job.engine)
+    tokenizer.log_engine()
+    checks = check_vocabulary(tokenizer)
+    if tokenizer.vocab_size > MAX_IDS_FOR_EACH_TOKEN * len(tokenizer.vocab):
+        return ValidateResult(path, checks, {}, {}, not_checked=["anything else, since the ids have such large gaps"])
+    training = TrainingManifest.read(Folder(tokenizer.folder)) if tokenizer.folder else None
+    chosen = {plan.source.name: choose_documents(plan, job.evaluation, training, executor) for plan in plans}
     corpus = {name: each.texts for name, each in chosen.items()}
-    figures = gather(tokenizer, round_trip.encode, corpus, others)
-    figures["token_files"] = None
-    if folder:
-        found = _check_token_files(arguments, folder, token_sums, plans, tokenizer, round_trip, workers)
-        checks += found
-        if all(check.passed for check in found if check.name != "documents_in_corpus"):
-            figures["token_files"] = describe_token_files(read_token_folder(Folder(folder)))
+    documents = [text for texts in corpus.values() for text in texts]
+    round_trip = RoundTrip(tokenizer, documents, seed=job.evaluation.seed, cache_dir=job.cache_dir)
+    checks += round_trip.checks()
+    figures = gather(tokenizer, corpus, others) | {"token_files": None}
+
+    not_checked = [] if plans else ["the tokenizer on your own text, since no corpus was given"]
+    proof = None
+    if isinstance(stored, TokenFolder):
+        proof = Proof(stored, plans, _as_in_encoding(tokenizer, stored, job.engine), scratch, executor)
+        proof.run()
+        if all(check.passed for check in proof.checks if check.name.startswith(("token_", "document_index"))):
+            figures["token_files"] = describe_token_files(stored)
+    checks.append(_check_engines(tokenizer, round_trip, proof))
+    if proof:
+        checks += proof.checks
+        not_checked += proof.not_checked
+    elif isinstance(stored, Check):
+        checks.append(stored)
+        not_checked.append("the token files, since their meta.json cannot be read")
+    else:
+        not_checked.append(f"token files, since there are none in {job.tokens}")
     domains = {name: _measure(each, figures["tokenizers"][0]["sources"][name]) for name, each in chosen.items()}
-    info = _describe(tokenizer) | {"token_files_checked": bool(folder)}
-    return ValidateResult(path, checks, domains, info, figures)
+    info = _describe(tokenizer) | {"token_files_checked": stored is not None}
+    return ValidateResult(path, checks, domains, info, figures, not_checked=not_checked)
 
 
-def _check_token_files(
-    arguments: ValidateArguments,
-    path: Path,
-    checksums: Checksums,
-    plans: list[SourcePlan],
-    tokenizer: Tokenizer,
-    round_trip: RoundTrip,
-    workers: int,
-) -> list[Check]:
-    try:
-        folder = read_token_folder(Folder(path))
-    except TokenmillError as error:
-        if checksums[TokenManifest.file_name] and not isinstance(error, DamagedFileError):
-            raise
-        return [Check("token_file_meta", False, str(error))]
-    files = TokenFileChecks(folder, tokenizer, checksums)
-    with Progress("Checking token files", shown=arguments.show_progress) as progress:
-        checks = files.run(progress, keeps_text=round_trip.keeps_text)
-    if files.is_readable and plans and all(plan.train.units for plan in plans):
-        with Progress("Searching the corpus", shown=arguments.show_progress) as progress:
+def _as_in_encoding(tokenizer: Tokenizer, stored: TokenFolder, engine: Engine) -> Tokenizer:
+    if not stored.manifest.parse_special_tokens:
+        return tokenizer
+    tokenizer.drop_caches()
+    return Tokenizer(tokenizer.files, parse_special_tokens=True, engine=engine)
 
-            def search() -> str:
-                return find_in_corpus(
-                    folder, plans, tokenizer, round_trip, seed=arguments.seed, workers=workers, progress=progress
-                )
 
-            checks.append(
-                run_check("documents_in_corpus", search, only_a_figure=None if tokenizer.is_byte_level else LOSSY)
-            )
-    return checks
+def _check_engines(tokenizer: Tokenizer, round_trip: RoundTrip, proof: Proof | None) -> Check:
+    if tokenizer.pre_tokenizer is None:
+        return not_applicable("reference_same_ids", "the tokenizers library made every id itself")
+
+    def check() -> str:
+        texts = round_trip.compare_engines() + (proof.compare_engines() if proof else 0)
+        return f"{texts:,} texts get the same ids from the native engine and the tokenizers library"
+
+    return run_check("reference_same_ids", check)
 
 
 def _measure(documents: EvalDocuments, figures: dict[str, Any]) -> Domain:
@@ -187,9 +174,8 @@ def _measure(documents: EvalDocuments, figures: dict[str, Any]) -> Domain:
 
 def _describe(tokenizer: Tokenizer) -> dict[str, Any]:
     ids = tokenizer.encode(EXAMPLE)
-    tokens = [token_text(tokenizer, token_id) for token_id in ids]
     return {
         "vocab_size": tokenizer.vocab_size,
         "fits_uint16": tokenizer.vocab_size <= 2**16,
-        "example": {"text": EXAMPLE, "ids": ids, "tokens": tokens},
+        "example": {"text": EXAMPLE, "ids": ids, "tokens": [token_text(tokenizer, token_id) for token_id in ids]},
     }

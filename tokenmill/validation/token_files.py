@@ -1,158 +1,149 @@
-"""Checks of token files, in bounded memory but for one hash of each val document."""
+"""Read every byte of the token files, on all workers: their checksums, their ids and their index."""
 
-import itertools
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from ..corpus.split import count_known, hash_documents
-from ..formats.bin import Shard, chunks_of
+from ..corpus.split import wide_hashes
+from ..executors.base import Advance, Executor
+from ..formats.bin import BinFormat, DamagedFileError, Shard
+from ..formats.documents import read_documents
 from ..formats.reading import TokenFolder
 from ..kernels.ragged import Array, Ragged
-from ..progress import Progress
+from ..storage.manifests import SPLITS, Delimiters, TokenManifest
 from ..tokenizer.tokenizer import Tokenizer
-from .report import Check, CheckFailedError, run_check, verify
+from .checks import verify
+from .hashes import HashBuckets, Side
 
-BATCH_TOKENS = 1 << 22
+RANGE_TOKENS = 1 << 24
+RANGE_DOCUMENTS = 1 << 18
+
+
+class DocumentRange(NamedTuple):
+    split: str
+    shard: Shard
+    documents: range  # within the shard
+    first_in_split: int  # the number of the shard's first document
 
 
 @dataclass
-class _Findings:
-    """What one reading of every file turned up."""
+class Findings:
+    """What reading some documents turned up. A fault is the first of its kind."""
 
-    lowest_id: int = 0
     highest_id: int = 0
+    id_fault: str = ""
     index_fault: str = ""
-    val_hashes: list[Array] = field(default_factory=list)
-    shared_documents: int = 0
+    hashes: list[tuple[Array, Array]] = field(default_factory=list)
 
 
-class TokenFileChecks:
-    def __init__(self, folder: TokenFolder, tokenizer: Tokenizer, checksums: dict[str, str | None]) -> None:
-        """`checksums` has each listed file's SHA-256 as it is now, or None if it is missing."""
-        self._folder, self._tokenizer, self._checksums = folder, tokenizer, checksums
-        self._meta = folder.manifest.to_dict()
-        delimiters = self._meta.get("delimiters") or {}
-        self.before, self.after = delimiters.get("before"), delimiters.get("after")
-        self.is_readable = False
+@dataclass(frozen=True)
+class _Rules:
+    kind: BinFormat
+    vocab_size: int
+    delimiters: Delimiters
+    never_in_text: frozenset[int]  # of the delimiters
 
-    def run(self, progress: Progress, *, keeps_text: bool) -> list[Check]:
-        sizes = run_check("token_file_sizes", self._sizes)
-        checks = [run_check("token_file_checksums", self._same_checksums), sizes]
-        checks.append(run_check("token_file_tokenizer", self._same_tokenizer))
-        if not sizes.passed:
-            return checks
-        found = self._scan(progress)
-        self.is_readable = not found.index_fault and all(check.passed for check in checks[1:])
-        may_coincide = None if keeps_text else "this tokenizer can give different texts the same ids"
-        return [
-            *checks,
-            run_check("token_id_range", lambda: self._id_range(found)),
-            run_check("document_index", lambda: self._index(found)),
-            run_check("splits_disjoint", lambda: self._disjoint(found), only_a_figure=may_coincide),
-        ]
 
-    def _same_checksums(self) -> str:
-        recorded = self._folder.manifest.checksums()
-        verify(recorded, "meta.json lists no checksums")
-        for name, digest in recorded.items():
-            verify(self._checksums[name], f"{name} is missing")
-            verify(self._checksums[name] == digest, f"{name} does not have the SHA-256 in meta.json; encode again")
-        return f"{len(recorded)} files have the SHA-256 in meta.json"
+def check_checksums(stored: TokenFolder, executor: Executor) -> str:
+    recorded = stored.manifest.checksums()
+    for name in recorded:
+        verify(stored.folder.is_file(name), f"{name} is missing")
+    with executor.progress("Checksums", sum(map(stored.folder.size, recorded))) as progress:
+        found = dict(executor.map(stored.folder.sha256, recorded, progress))
+    for name, digest in recorded.items():
+        verify(found[name] == digest, f"{name} does not have the SHA-256 in meta.json; encode again")
+    return f"{len(recorded):,} files have the SHA-256 in meta.json"
 
-    def _sizes(self) -> str:
-        self._folder.check_layout()
-        train, val = self._folder.split("train"), self._folder.split("val")
-        layout = f"{self._folder.dtype.name} in {self._folder.kind.name}"
-        return f"{len(train):,} train and {len(val):,} val tokens, as {layout}"
 
-    def _same_tokenizer(self) -> str:
-        remedy = "encode again, or pass the right --tokenizer_name"
-        verify(
-            self._meta.get("tokenizer_sha256") == self._tokenizer.sha256, f"they come from another tokenizer; {remedy}"
-        )
-        verify(self._meta.get("vocab_size") == self._tokenizer.vocab_size, "meta.json has the wrong vocab_size")
-        roles = (None, self._meta.get("eos_id"), self._meta.get("bos_id"))
-        verify(
-            self.before in roles and self.after in roles, "meta.json has a delimiter that is neither eos_id nor bos_id"
-        )
-        return f"made by this tokenizer (SHA-256 {self._tokenizer.sha256[:12]})"
+def check_sizes(stored: TokenFolder) -> str:
+    stored.check_layout()
+    train, val = (stored.manifest.splits[split].num_tokens for split in SPLITS)
+    return f"{train:,} train and {val:,} val tokens, as {stored.dtype.name} in {stored.kind.name}"
 
-    def _id_range(self, found: _Findings) -> str:
-        size = self._tokenizer.vocab_size
-        outside = found.lowest_id if found.lowest_id < 0 else found.highest_id
-        verify(0 <= outside < size, f"id {outside:,} is outside the vocabulary of {size:,}")
-        return f"the highest id is {found.highest_id:,}, in a vocabulary of {size:,}"
 
-    def _index(self, found: _Findings) -> str:
-        verify(not found.index_fault, found.index_fault)
-        count = sum(shard.num_documents for shard in self._folder.manifest.shards)
-        has_delimiters = (self.before, self.after) != (None, None)
-        return f"{count:,} documents cover every token" + ", each with its delimiters" * has_delimiters
+def scan(stored: TokenFolder, tokenizer: Tokenizer, buckets: HashBuckets, executor: Executor) -> Findings:
+    """Each document's hash goes into `buckets`."""
+    manifest = stored.manifest
+    rules = _Rules(stored.kind, tokenizer.vocab_size, manifest.delimiters, _never_in_text(manifest, tokenizer))
+    total = Findings()
+    size = sum(shard.num_tokens for shard in manifest.shards) * stored.dtype.itemsize
+    with executor.progress("Reading token files", size) as progress:
+        for part, found in executor.map(functools.partial(_scan_range, rules), _ranges(stored), progress):
+            total.highest_id = max(total.highest_id, found.highest_id)
+            total.id_fault = total.id_fault or found.id_fault
+            total.index_fault = total.index_fault or found.index_fault
+            first = part.first_in_split + part.documents.start
+            for high, low in found.hashes:
+                buckets.add(Side[f"FILES_{part.split.upper()}"], np.arange(first, first + len(high)), high, low)
+                first += len(high)
+    return total
 
-    def _disjoint(self, found: _Findings) -> str:
-        verify(not found.shared_documents, f"{found.shared_documents:,} train document(s) are also in val")
-        return "no document is in both splits" if found.val_hashes else "the val split is empty"
 
-    def _scan(self, progress: Progress) -> _Findings:
-        found = _Findings()
-        for split in ("val", "train"):
-            known = np.unique(np.concatenate(found.val_hashes)) if found.val_hashes else None
-            for shard in self._folder.shards(split):
-                for chunk in chunks_of(shard.num_tokens):
-                    ids = self._read(shard, chunk.start, chunk.stop)
-                    found.lowest_id = min(found.lowest_id, int(ids.min()))
-                    found.highest_id = max(found.highest_id, int(ids.max()))
-                    progress.advance(ids.nbytes)
-                check = run_check("", lambda: self._scan_documents(shard, split, known, found))  # noqa: B023
-                found.index_fault = found.index_fault or ("" if check.passed else check.detail)
-        return found
+def _never_in_text(manifest: TokenManifest, tokenizer: Tokenizer) -> frozenset[int]:
+    """The delimiters that are special tokens. Plain text gives none of those but the unknown one."""
+    if manifest.parse_special_tokens:
+        return frozenset()
+    model = tokenizer.config["model"]
+    unknown = {model.get("unk_id"), tokenizer.vocab.get(model.get("unk_token"))}
+    special = {tokenizer.vocab[token] for token in tokenizer.special_tokens} - unknown
+    return frozenset(special & {manifest.delimiters.before, manifest.delimiters.after})
 
-    def _scan_documents(self, shard: Shard, split: str, known: Array | None, found: _Findings) -> str:
-        fault = ""
-        for first, documents in self._documents(shard):
-            fault = fault or self._delimiter_fault(documents, Path(shard.name), first)
-            if split == "val":
-                found.val_hashes.append(hash_documents(documents, 0))
-            elif known is not None:
-                found.shared_documents += count_known(hash_documents(documents, 0), known)
-        verify(not fault, fault)
-        return ""
 
-    def _read(self, shard: Shard, start: int, stop: int) -> Array:
-        """Read, not mapped, so that memory does not grow with the file."""
-        return self._folder.kind.read_ids(shard, start, stop)
+def _ranges(stored: TokenFolder) -> Iterator[DocumentRange]:
+    for split in SPLITS:
+        first = 0
+        for shard in stored.shards(split):
+            step = RANGE_TOKENS * shard.num_documents // max(shard.num_tokens, 1)
+            step = min(max(step, 1), RANGE_DOCUMENTS)
+            for start in range(0, shard.num_documents, step):
+                yield DocumentRange(split, shard, range(start, min(start + step, shard.num_documents)), first)
+            first += shard.num_documents
 
-    def _documents(self, shard: Shard) -> Iterator[tuple[int, Ragged]]:
-        """Batches of documents by the index, each with the number of its first."""
-        start = 0
-        for chunk in chunks_of(shard.num_documents):
-            bounds = np.concatenate(([start], self._folder.kind.open_ends(shard)[chunk]))
-            if bounds.min() < 0 or bounds.max() > shard.num_tokens or (np.diff(bounds) < 0).any():
-                raise CheckFailedError(f"the index of {shard.name} is out of order, or points outside the file")
-            cuts = bounds.searchsorted(np.arange(start + BATCH_TOKENS, bounds[-1], BATCH_TOKENS))
-            for i, j in itertools.pairwise(np.unique([0, *cuts, len(bounds) - 1])):
-                yield chunk.start + i, Ragged(self._read(shard, bounds[i], bounds[j]), bounds[i : j + 1] - bounds[i])
-            start = int(bounds[-1])
-        verify(
-            start == shard.num_tokens,
-            f"the index of {shard.name} ends at {start:,} of {shard.num_tokens:,} tokens",
-        )
 
-    def _delimiter_fault(self, documents: Ragged, path: Path, first: int) -> str:
-        ends = [(self.before, documents.offsets[:-1]), (self.after, documents.offsets[1:] - 1)]
-        wanted = [(token_id, places) for token_id, places in ends if token_id is not None]
-        wrong = documents.lengths < len(wanted)
-        for token_id, places in wanted if not wrong.any() else ():
-            wrong |= documents.values[places] != token_id
-        if wrong.any():
-            return f"document {first + int(wrong.argmax()):,} of {path.name} lacks its delimiter"
-        # Only a special token of a byte-level vocabulary can be sure never to come out of plain text.
-        if self._tokenizer.is_byte_level and not self._meta.get("parse_special_tokens"):
-            ids = [token_id for token_id, _ in wanted]
-            for token_id in set(ids) & {self._tokenizer.vocab[token] for token in self._tokenizer.special_tokens}:
-                if np.count_nonzero(documents.values == token_id) != ids.count(token_id) * len(documents):
-                    return f"{path.name} has a delimiter inside a document, so its index misses a boundary"
-        return ""
+def _scan_range(rules: _Rules, part: DocumentRange, advance: Advance) -> Findings:
+    found = Findings()
+    first = part.documents.start
+    try:
+        for documents in read_documents(rules.kind, part.shard, part.documents):
+            found.highest_id = max(found.highest_id, int(documents.values.max(initial=0)))
+            if not found.id_fault and (found.highest_id >= rules.vocab_size or documents.values.min(initial=0) < 0):
+                found.id_fault = _describe_stray_id(documents, rules.vocab_size, part.shard, first)
+            found.index_fault = found.index_fault or _delimiter_fault(documents, rules, part.shard, first)
+            found.hashes.append(wide_hashes(documents))
+            first += len(documents)
+            advance(documents.values.nbytes)
+    except DamagedFileError as error:
+        found.index_fault = str(error)
+    return found
+
+
+def _describe_stray_id(documents: Ragged, vocab_size: int, shard: Shard, first: int) -> str:
+    place = int(((documents.values >= vocab_size) | (documents.values < 0)).argmax())
+    where = _document_at(place, documents, shard, first)
+    return f"{where} has the id {documents.values[place]:,}, outside the vocabulary of {vocab_size:,}"
+
+
+def _delimiter_fault(documents: Ragged, rules: _Rules, shard: Shard, first: int) -> str:
+    is_wrong = documents.lengths < rules.delimiters.count
+    ends = [(rules.delimiters.before, documents.offsets[:-1]), (rules.delimiters.after, documents.offsets[1:] - 1)]
+    wanted = [(token_id, places) for token_id, places in ends if token_id is not None]
+    if not is_wrong.any():
+        for token_id, places in wanted:
+            is_wrong |= documents.values[places] != token_id
+    if is_wrong.any():
+        return f"document {first + int(is_wrong.argmax()):,} of {shard.name} lacks its delimiter"
+    for token_id in rules.never_in_text:
+        is_stray = documents.values == token_id
+        for _, places in wanted:
+            is_stray[places] = False
+        if is_stray.any():
+            where = _document_at(int(is_stray.argmax()), documents, shard, first)
+            return f"{where} has a delimiter inside it, so the index misses a boundary"
+    return ""
+
+
+def _document_at(place: int, documents: Ragged, shard: Shard, first: int) -> str:
+    return f"document {first + int(documents.offsets.searchsorted(place, 'right')) - 1:,} of {shard.name}"

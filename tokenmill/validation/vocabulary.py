@@ -3,46 +3,39 @@
 import json
 from collections import Counter
 
-from ..storage.manifests import SWEEP_FOLDER
+from ..storage.folder import Folder
+from ..storage.manifests import SWEEP_FOLDER, TrainingManifest
 from ..tokenizer.alphabet import BYTE_OF, SYMBOLS
+from ..tokenizer.files import Json
 from ..tokenizer.names import CONFIG_FILE, TOKENIZER_FILE
 from ..tokenizer.recognise import flatten, missing_bytes
 from ..tokenizer.tokenizer import Tokenizer
-from .report import Check, CheckFailedError, run_check, verify
-from .round_trip import LOSSY
+from .checks import Check, CheckFailedError, run_check, verify
+from .mentioned_ids import check_mentioned_ids
+from .round_trip import LOSSY, has_byte_fallback
+
+Pairs = set[tuple[str, int]]  # of a token and its id
 
 
 def check_vocabulary(tokenizer: Tokenizer) -> list[Check]:
-    lossy = None if tokenizer.is_byte_level else LOSSY
-    return [
-        run_check("byte_coverage", lambda: _byte_coverage(tokenizer), only_a_figure=lossy),
-        run_check("ids_unique_and_dense", lambda: _ids_unique_and_dense(tokenizer)),
-        run_check("special_tokens", lambda: _special_tokens(tokenizer)),
-        run_check("tokenizer_files_agree", lambda: _files_agree(tokenizer)),
-    ]
-
-
-def _byte_coverage(tokenizer: Tokenizer) -> str:
-    vocab = tokenizer.vocab
-    if not tokenizer.is_byte_level:
-        covered = sum(f"<0x{byte:02X}>" in vocab or (byte < 0x80 and chr(byte) in vocab) for byte in range(256))
-        verify(covered == 256, f"{covered} of 256 bytes have a token")
-        return "all 256 bytes have a token"
-    covered, missing = sum(symbol in vocab for symbol in SYMBOLS), missing_bytes(tokenizer.config)
-    listing = " ".join(f"0x{byte:02X}" for byte in missing[:16])
-    verify(not missing, f"{covered} of 256 bytes have a token; text loses the bytes {listing}")
-    # Some published vocabularies leave out bytes that no text can hold. One of ours that does is damaged.
-    training = tokenizer.files.read_settings("training.json")
-    verify(covered == 256 or not training or training.get("base"), f"{covered} of 256 bytes have a token")
-    return "all 256 bytes have a token" if covered == 256 else f"{covered} of 256; the others never occur in UTF-8"
-
-
-def _ids_unique_and_dense(tokenizer: Tokenizer) -> str:
     # From the file as stored: loading keeps only one token for each id, and renumbers added tokens.
     stored = json.loads(tokenizer.files.contents[TOKENIZER_FILE])
     vocab = stored["model"]["vocab"]
-    pairs = set(vocab.items()) if isinstance(vocab, dict) else {(token, i) for i, (token, _) in enumerate(vocab)}
-    pairs |= {(token["content"], token["id"]) for token in stored.get("added_tokens") or []}
+    in_model = set(vocab.items()) if isinstance(vocab, dict) else {(token, i) for i, (token, _) in enumerate(vocab)}
+    pairs = in_model | {(token["content"], token["id"]) for token in stored.get("added_tokens") or []}
+    covers_bytes = tokenizer.is_byte_level or has_byte_fallback(tokenizer)
+    return [
+        run_check("ids_unique_and_dense", lambda: _ids_unique_and_dense(pairs)),
+        run_check("ids_in_vocabulary", lambda: check_mentioned_ids(tokenizer, stored, pairs)),
+        run_check(
+            "byte_coverage", lambda: _byte_coverage(tokenizer, vocab), moot_because=None if covers_bytes else LOSSY
+        ),
+        run_check("special_tokens", lambda: _special_tokens(tokenizer)),
+        run_check("tokenizer_files_agree", lambda: _files_agree(tokenizer, in_model, pairs)),
+    ]
+
+
+def _ids_unique_and_dense(pairs: Pairs) -> str:
     ids = Counter(token_id for _, token_id in pairs)
     if shared := [token_id for token_id, count in ids.items() if count > 1]:
         tokens = " and ".join(sorted(repr(token) for token, token_id in pairs if token_id == min(shared)))
@@ -50,8 +43,21 @@ def _ids_unique_and_dense(tokenizer: Tokenizer) -> str:
     if twice := [token for token, count in Counter(token for token, _ in pairs).items() if count > 1]:
         raise CheckFailedError(f"{len(twice):,} token(s) have two ids, such as {min(twice)!r}")
     if unused := sorted(set(range(len(ids))) - ids.keys()):
-        raise CheckFailedError(f"the ids have gaps: {unused[0]} is unused, and the largest is {max(ids)}")
+        token, largest = max(pairs, key=lambda pair: pair[1])
+        raise CheckFailedError(f"the ids have gaps: {unused[0]} is unused, and {token!r} has {largest}")
     return f"{len(ids):,} tokens have the ids 0 to {len(ids) - 1:,}"
+
+
+def _byte_coverage(tokenizer: Tokenizer, vocab: Json) -> str:
+    missing = missing_bytes(tokenizer.config | {"model": tokenizer.config["model"] | {"vocab": vocab}})
+    listing = " ".join(f"0x{byte:02X}" for byte in missing[:16]) + " ..." * (len(missing) > 16)
+    verify(not missing, f"{len(missing)} byte(s) that text can hold have no token: {listing}")
+    # Some published vocabularies leave out bytes that no text can hold. One of ours that does is damaged.
+    training = _training_of(tokenizer)
+    if training and not training.get("base"):
+        covered = sum(symbol in vocab for symbol in SYMBOLS)
+        verify(covered == len(SYMBOLS), f"{covered} of 256 bytes have a token")
+    return "every byte that text can hold has a token"
 
 
 def _special_tokens(tokenizer: Tokenizer) -> str:
@@ -65,41 +71,51 @@ def _special_tokens(tokenizer: Tokenizer) -> str:
     return f"{len(tokenizer.special_tokens)} special token(s); {roles or 'none has a role'}"
 
 
-def _files_agree(tokenizer: Tokenizer) -> str:
-    folder, model = tokenizer.folder, tokenizer.config["model"]
-    present = [name for name in ("vocab.json", "merges.txt", CONFIG_FILE) if folder and (folder / name).is_file()]
-    if training := tokenizer.files.read_settings("training.json"):
-        for name in training.get("files", ()):
-            if not name.startswith(f"{SWEEP_FOLDER}/"):  # a tokenizer is whole without its sweep
-                verify(folder and (folder / name).is_file(), f"{name} is missing")
-        recorded = training.get("vocab_size")
-        verify(
-            recorded == tokenizer.vocab_size,
-            f"training.json has {recorded} tokens, tokenizer.json {tokenizer.vocab_size}",
-        )
-        trained_with = training.get("vocabulary", {}).get("normalizer")
-        normalizers = [step["type"].lower() for step in flatten(tokenizer.config["normalizer"])]
-        verify(
-            training.get("base") or normalizers == [trained_with] * bool(trained_with),
-            "training.json and tokenizer.json differ in the normalizer",
-        )
-        present.append("training.json")
+def _files_agree(tokenizer: Tokenizer, in_model: Pairs, pairs: Pairs) -> str:
+    if tokenizer.folder is None:
+        return f"{TOKENIZER_FILE} stands alone"
+    folder = Folder(tokenizer.folder)
+    names = ("vocab.json", "merges.txt", CONFIG_FILE, TrainingManifest.file_name)
+    present = list(filter(folder.is_file, names))
+    model = tokenizer.config["model"]
+    if TrainingManifest.file_name in present:
+        _training_agrees(tokenizer, folder, len({token for token, _ in pairs}))
     if "vocab.json" in present and model["type"] == "BPE":
-        vocab = tokenizer.files.read_settings("vocab.json")
-        differing = [token for token, token_id in model["vocab"].items() if vocab.get(token) != token_id]
-        differing += [token for token, token_id in vocab.items() if tokenizer.vocab.get(token) != token_id]
-        verify(not differing, f"vocab.json and tokenizer.json differ, as for {differing[:1]}")
-    if folder and "merges.txt" in present and model["type"] == "BPE":
-        lines = (
-            (folder / "merges.txt").read_bytes().decode(errors="replace").replace("\r\n", "\n").rstrip("\n").split("\n")
-        )
+        listed = tokenizer.files.read_settings("vocab.json")
+        differing = [token for token, token_id in in_model if listed.get(token) != token_id]
+        differing += [
+            token
+            for token, token_id in listed.items()
+            if not isinstance(token_id, int) or (token, token_id) not in pairs
+        ]
+        verify(not differing, f"vocab.json and {TOKENIZER_FILE} differ, as for {min(differing, default='')!r}")
+    if "merges.txt" in present and model["type"] == "BPE":
+        lines = folder.read_bytes("merges.txt").decode(errors="replace").replace("\r\n", "\n").rstrip("\n").split("\n")
         merges = [line.split(" ") for line in lines[lines[0].startswith("#version:") :]]
         verify(
-            merges == model["merges"], f"merges.txt ({len(merges):,} merges) and tokenizer.json list different merges"
+            merges == model["merges"], f"merges.txt ({len(merges):,} merges) and {TOKENIZER_FILE} list different merges"
         )
-    for token_id, token in tokenizer.files.read_settings(CONFIG_FILE).get("added_tokens_decoder", {}).items():
-        content = token.get("content")
-        verify(
-            str(tokenizer.vocab.get(content)) == token_id, f"{CONFIG_FILE} and tokenizer.json differ for {content!r}"
-        )
-    return f"tokenizer.json agrees with {', '.join(present)}" if present else "tokenizer.json stands alone"
+    return f"{TOKENIZER_FILE} agrees with {', '.join(present)}" if present else f"{TOKENIZER_FILE} stands alone"
+
+
+def _training_agrees(tokenizer: Tokenizer, folder: Folder, tokens: int) -> None:
+    training = TrainingManifest.read(folder)
+    if training is None:
+        raise CheckFailedError("training.json is damaged, or was not written by tokenmill")
+    for name in training.checksums():
+        if not name.startswith(f"{SWEEP_FOLDER}/"):  # a tokenizer is whole without its sweep
+            verify(folder.is_file(name), f"{name} is missing")
+    verify(
+        training.vocab_size in (tokens, tokenizer.vocab_size),
+        f"training.json has {training.vocab_size} tokens, {TOKENIZER_FILE} {tokens}",
+    )
+    trained_with = training.vocabulary.get("normalizer")
+    normalizers = [step["type"].lower() for step in flatten(tokenizer.config["normalizer"])]
+    verify(
+        training.base or normalizers == ([trained_with] if trained_with else []),
+        f"training.json and {TOKENIZER_FILE} differ in the normalizer",
+    )
+
+
+def _training_of(tokenizer: Tokenizer) -> Json:
+    return (tokenizer.folder and Folder(tokenizer.folder).read_json(TrainingManifest.file_name)) or {}

@@ -6,7 +6,13 @@ from rich.table import Table
 from rich.text import Text
 
 from ..errors import printable
-from .report import ValidateResult
+from ..validation.report import ValidateResult
+
+_STATUSES = {
+    "pass": Text("pass", "green"),
+    "fail": Text("FAIL", "bold red"),
+    "not_applicable": Text("does not apply", "dim"),
+}
 
 
 def _plain(text: str) -> Text:
@@ -31,8 +37,7 @@ def print_result(result: ValidateResult) -> None:
     checks.add_column("Result", no_wrap=True)
     checks.add_column("Detail", overflow="fold")
     for check in result.checks:
-        verdict = Text("pass", "green") if check.passed else Text("FAIL", "bold red")
-        checks.add_row(check.name, verdict, _plain(check.detail))
+        checks.add_row(check.name, _STATUSES[check.status], _plain(check.detail))
     console.print(checks)
     if result.domains:
         domains = Table("Source", box=box.SIMPLE_HEAD)

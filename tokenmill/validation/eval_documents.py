@@ -1,0 +1,107 @@
+"""Choose the documents to measure the tokenizer on, and say whether training could have seen them."""
+
+import contextlib
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..corpus.batch import Tally
+from ..corpus.plan import Input, SourcePlan
+from ..corpus.spec import Files
+from ..corpus.split import hash_documents, held_out, seeded_order
+from ..corpus.units import Unit, read_unit
+from ..executors.base import Advance, Executor
+from ..storage.manifests import TrainingManifest
+from ..storage.spec import Spec
+
+MAX_EVAL_BYTES = 1 << 20  # of one document
+
+
+class Evaluation(Spec, frozen=True, kw_only=True):
+    max_documents: int  # of each source
+    val_fraction: float | None  # None for what training held out
+    split_seed: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class EvalDocuments:
+    texts: list[str]
+    held_out: bool
+    detail: str
+
+
+def choose_documents(
+    plan: SourcePlan, spec: Evaluation, training: TrainingManifest | None, executor: Executor
+) -> EvalDocuments:
+    data = plan.validation if plan.source.validation else plan.train
+    fraction = spec.val_fraction
+    split_seed = spec.split_seed
+    if fraction is None and training:
+        fraction = training.arguments.get("val_fraction")
+        split_seed = training.arguments.get("split_seed", 0)
+    if plan.source.validation or not fraction:
+        fraction = 0
+    texts, tally = _read(data, spec, fraction, split_seed, executor)
+    plan.require_documents(tally)
+    plan.describe(tally)
+    if not texts:
+        cause = f"no document falls under --val_fraction {fraction}, so this is training text; raise it"
+        return EvalDocuments(_read(data, spec, 0, split_seed, executor)[0], False, cause)
+    if not training:
+        return EvalDocuments(texts, False, "unknown: the tokenizer has no training.json")
+    return EvalDocuments(texts, *_was_held_out(plan, data, fraction, split_seed, training))
+
+
+def _was_held_out(
+    plan: SourcePlan, data: Input, fraction: float, split_seed: int, training: TrainingManifest
+) -> tuple[bool, str]:
+    marks = set(data.marks)
+    readers = [source for source in training.sources.values() if marks.intersection(source.inputs)]
+    has_same_split = fraction and split_seed == training.arguments.get("split_seed", 0)
+    if has_same_split and all(fraction <= source.val_fraction for source in readers or training.sources.values()):
+        return True, f"held out by val_fraction {fraction}"
+    if readers:
+        remedy = "train and validate with the same --val_fraction and --split_seed, or pass another --validation_file"
+        return False, f"training read this text; {remedy}"
+    if plan.source.validation:
+        return True, f"held out by validation_{'file' if isinstance(plan.source.validation, Files) else 'split'}"
+    return False, "unknown: training read other data, which may hold the same text"
+
+
+def _read(
+    data: Input, spec: Evaluation, fraction: float, split_seed: int, executor: Executor
+) -> tuple[list[str], Tally]:
+    """Documents from units in a seeded order: those that `fraction` holds out, or with 0 any."""
+    units: Iterable[Unit] = data.units
+    if data.is_repeatable:  # or else it may never end, and is read in its own order
+        listed = list(units)
+        units = [listed[number] for number in seeded_order(spec.seed, len(listed))]
+    found: list[str] = []
+    total = Tally()
+    task = functools.partial(_read_unit, spec.max_documents, fraction, split_seed)
+    with (
+        executor.progress("Finding held-out text") as progress,
+        contextlib.closing(executor.map(task, units, progress, lead=1)) as results,
+    ):
+        for _, (texts, tally) in results:
+            found += texts
+            total += tally
+            if len(found) >= spec.max_documents:
+                break
+    return found[: spec.max_documents], total
+
+
+def _read_unit(wanted: int, fraction: float, split_seed: int, unit: Unit, advance: Advance) -> tuple[list[str], Tally]:
+    texts: list[str] = []
+    tally = Tally()
+    for batch in read_unit(unit):
+        advance(batch.tally.bytes)
+        tally += batch.tally
+        if fraction:
+            batch = batch.take(held_out(hash_documents(batch["text"], split_seed), fraction))
+        for row in range(min(len(batch), wanted - len(texts))):
+            texts.append(batch["text"][row][:MAX_EVAL_BYTES].tobytes().decode(errors="ignore"))
+        if len(texts) == wanted:
+            break
+    return texts, tally

@@ -1,0 +1,122 @@
+"""Compare the documents that should be in the token files with those that are, by a 128-bit hash of their ids.
+
+The hashes go to bucket files by their leading bits, so equal documents meet in one file, and each file fits in
+memory however large the corpus is.
+"""
+
+import functools
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..executors.base import Advance, Executor
+from ..kernels.ragged import Array
+
+RECORD = np.dtype([("high", "<u8"), ("low", "<u8"), ("number", "<i8"), ("side", "u1")])
+BUCKET_RECORDS = 1 << 20
+MAX_BUCKET_BITS = 14
+HELD_RECORDS = 1 << 20
+
+
+class Side(IntEnum):
+    CORPUS_TRAIN = 0
+    CORPUS_VAL = 1
+    FILES_TRAIN = 2
+    FILES_VAL = 3
+
+
+class Example(NamedTuple):
+    """One document, by its number among the corpus's or within its split, and how often it is on each side."""
+
+    number: int
+    times: tuple[int, ...]
+
+
+class Difference(NamedTuple):
+    documents: int = 0
+    first: Example | None = None
+
+    def plus(self, other: "Difference") -> "Difference":
+        return Difference(self.documents + other.documents, min(filter(None, (self.first, other.first)), default=None))
+
+
+class Differences(NamedTuple):
+    missing: dict[str, Difference]  # by split: the corpus has them more often than the files do
+    extra: dict[str, Difference]  # the reverse
+    in_both_splits: Difference  # of the files' train documents
+
+
+class HashBuckets:
+    def __init__(self, folder: Path, expected_records: int) -> None:
+        self._folder = folder
+        self._bits = min((expected_records // BUCKET_RECORDS).bit_length(), MAX_BUCKET_BITS)
+        self._held: list[Array] = []
+        self._held_records = 0
+        folder.mkdir()
+
+    def add(self, side: Side, numbers: Array, high: Array, low: Array) -> None:
+        records = np.empty(len(numbers), RECORD)
+        records["high"] = high
+        records["low"] = low
+        records["number"] = numbers
+        records["side"] = side
+        self._held.append(records)
+        self._held_records += len(records)
+        if self._held_records >= HELD_RECORDS:
+            self._flush()
+
+    def compare(self, executor: Executor) -> Differences:
+        self._flush()
+        results = executor.map(_compare_bucket, sorted(self._folder.iterdir()), lead=1)
+        return functools.reduce(_sum, (differences for _, differences in results), _NONE)
+
+    def _flush(self) -> None:
+        records = np.concatenate([np.empty(0, RECORD), *self._held])
+        self._held = []
+        self._held_records = 0
+        buckets = (records["high"] >> np.uint64(48)).astype(np.uint16) >> np.uint16(16 - self._bits)
+        records = records[np.argsort(buckets, kind="stable")]
+        sizes = np.bincount(buckets)
+        for bucket, some in enumerate(np.split(records, np.cumsum(sizes)[:-1])):
+            if len(some):
+                with (self._folder / str(bucket)).open("ab") as file:
+                    file.write(some.tobytes())
+
+
+_NONE = Differences(*[{"train": Difference(), "val": Difference()}] * 2, Difference())
+
+
+def _sum(ours: Differences, theirs: Differences) -> Differences:
+    return Differences(
+        missing={split: each.plus(theirs.missing[split]) for split, each in ours.missing.items()},
+        extra={split: each.plus(theirs.extra[split]) for split, each in ours.extra.items()},
+        in_both_splits=ours.in_both_splits.plus(theirs.in_both_splits),
+    )
+
+
+def _compare_bucket(path: Path, advance: Advance) -> Differences:
+    records = np.fromfile(path, RECORD)
+    records = records[np.lexsort((records["low"], records["high"]))]
+    is_new = (records["high"][1:] != records["high"][:-1]) | (records["low"][1:] != records["low"][:-1])
+    groups = np.concatenate(([0], np.cumsum(is_new)))
+    times = np.bincount(groups * len(Side) + records["side"], minlength=(groups[-1] + 1) * len(Side))
+    times = times.reshape(-1, len(Side))
+
+    def difference(side: Side, excess: Array) -> Difference:
+        """`excess` has a count for each group of equal documents."""
+        rows = np.flatnonzero((excess[groups] > 0) & (records["side"] == side))
+        if not len(rows):
+            return Difference()
+        first = rows[records["number"][rows].argmin()]
+        example = Example(int(records["number"][first]), tuple(times[groups[first]].tolist()))
+        return Difference(int(excess[excess > 0].sum()), example)
+
+    sides = {"train": (Side.CORPUS_TRAIN, Side.FILES_TRAIN), "val": (Side.CORPUS_VAL, Side.FILES_VAL)}
+    lacking = {split: times[:, corpus] - times[:, files] for split, (corpus, files) in sides.items()}
+    return Differences(
+        missing={split: difference(corpus, lacking[split]) for split, (corpus, _) in sides.items()},
+        extra={split: difference(files, -lacking[split]) for split, (_, files) in sides.items()},
+        in_both_splits=difference(Side.FILES_TRAIN, times[:, Side.FILES_TRAIN] * (times[:, Side.FILES_VAL] > 0)),
+    )

@@ -1,0 +1,115 @@
+"""Check the figures in meta.json against each other, and against the tokenizer."""
+
+from collections import Counter
+
+import msgspec
+
+from ..formats.reading import TokenFolder
+from ..storage.manifests import SPLITS, Amount, EncodedSource, RecordedBudget, TokenManifest
+from ..tokenizer.names import TOKENIZER_FILE
+from ..tokenizer.tokenizer import Tokenizer
+from .checks import verify
+
+
+def check_figures(stored: TokenFolder) -> str:
+    manifest = stored.manifest
+    verify(manifest.sources and manifest.fingerprint, "meta.json lacks its sources or its fingerprint")
+    _check_listing(stored)
+    _check_ids(stored)
+    for name, source in manifest.sources.items():
+        _check_source(name, source, manifest)
+    for split in SPLITS:
+        shards = stored.shards(split)
+        in_files = (sum(shard.num_documents for shard in shards), sum(shard.num_tokens for shard in shards))
+        amounts: list[Amount] = [getattr(source, split) for source in manifest.sources.values()]
+        in_sources = (sum(amount.documents for amount in amounts), sum(amount.tokens for amount in amounts))
+        verify(
+            in_files == in_sources,
+            "in meta.json, the {} files have {:,} documents and {:,} tokens, and the sources {:,} and {:,}".format(
+                split, *in_files, *in_sources
+            ),
+        )
+    if manifest.budget:
+        _check_budget(manifest.budget, manifest)
+    return f"the figures of {len(manifest.sources):,} source(s) and {len(manifest.shards):,} shard(s) add up"
+
+
+def check_tokenizer(manifest: TokenManifest, tokenizer: Tokenizer) -> str:
+    remedy = "encode again, or pass the right --tokenizer_name"
+    verify(manifest.tokenizer_sha256 == tokenizer.sha256, f"they come from another tokenizer; {remedy}")
+    verify(
+        manifest.vocab_size == tokenizer.vocab_size,
+        f"meta.json has a vocab_size of {manifest.vocab_size:,}, and the tokenizer {tokenizer.vocab_size:,}",
+    )
+    return f"made by this tokenizer (SHA-256 {tokenizer.sha256[:12]})"
+
+
+def _check_listing(stored: TokenFolder) -> None:
+    manifest = stored.manifest
+    ((name, times),) = Counter(shard.path for shard in manifest.shards).most_common(1) or [("", 0)]
+    verify(times == 1, f"meta.json lists {name} {times} times" if times else "meta.json lists no shard")
+    checksums = manifest.checksums()
+    for shard in (shard for split in SPLITS for shard in stored.shards(split)):
+        for name in (shard.name, *stored.kind.companions(shard)):
+            verify(checksums.get(name), f"meta.json has no checksum for {name}")
+    verify(
+        checksums.get(TOKENIZER_FILE) == manifest.tokenizer_sha256,
+        f"in meta.json, tokenizer_sha256 is not the checksum of the copy of {TOKENIZER_FILE}",
+    )
+
+
+def _check_ids(stored: TokenFolder) -> None:
+    manifest = stored.manifest
+    verify(
+        manifest.vocab_size <= stored.kind.capacity[manifest.dtype],
+        f"in meta.json, {manifest.dtype} is too narrow for a vocab_size of {manifest.vocab_size:,}",
+    )
+    for name, token_id in {"eos_id": manifest.eos_id, "bos_id": manifest.bos_id}.items():
+        verify(
+            token_id is None or 0 <= token_id < manifest.vocab_size,
+            f"in meta.json, {name} {token_id} is outside the vocabulary of {manifest.vocab_size:,}",
+        )
+    verify(
+        manifest.delimiters.before in (None, manifest.bos_id, manifest.eos_id)
+        and manifest.delimiters.after in (None, manifest.eos_id),
+        "meta.json has a delimiter that is neither eos_id nor bos_id",
+    )
+    verify(0 <= (manifest.val_fraction or 0) < 1, f"meta.json has a val_fraction of {manifest.val_fraction}")
+    verify(0 <= manifest.split_seed < 2**64, f"meta.json has a split_seed of {manifest.split_seed}")
+
+
+def _check_source(name: str, source: EncodedSource, manifest: TokenManifest) -> None:
+    for figure in Amount.__struct_fields__:
+        total = getattr(source, figure)
+        both = getattr(source.train, figure) + getattr(source.val, figure)
+        verify(total == both, f"in meta.json, {name} has {total:,} {figure}, and its two splits {both:,}")
+    for amount in (source.train, source.val, source.val_surplus):
+        is_possible = min(msgspec.structs.astuple(amount)) >= 0 and amount.bytes >= amount.documents
+        verify(
+            is_possible and amount.tokens >= manifest.delimiters.count * amount.documents,
+            f"in meta.json, {name} has {amount.documents:,} documents in {amount.bytes:,} bytes "
+            f"and {amount.tokens:,} tokens",
+        )
+    counts = [*source.files.values(), *source.skipped.values(), source.bytes_without_token, source.unknown_tokens]
+    verify(min(counts) >= 0, f"in meta.json, {name} has a negative count")
+    verify(
+        source.held_out_by != "hash" or manifest.val_fraction or not source.val.documents,
+        f"in meta.json, {name} has val documents, though val_fraction holds none out",
+    )
+
+
+def _check_budget(budget: RecordedBudget, manifest: TokenManifest) -> None:
+    """The quotas must add up to the budget. That each source has met its own is for the corpus to show."""
+    for split, wanted in (("train", budget.train_tokens), ("val", budget.val_tokens)):
+        quotas = [getattr(source, f"{split}_quota") for source in manifest.sources.values()]
+        verify(
+            all((quota is None) == (wanted is None) for quota in quotas),
+            f"in meta.json, the sources' {split} quotas do not go with the budget",
+        )
+        if wanted is not None:
+            found = [getattr(source, split).tokens for source in manifest.sources.values()]
+            met = sum(map(min, quotas, found))
+            verify(
+                met == wanted or (met < wanted <= sum(quotas) and budget.allow_short_corpus),
+                f"in meta.json, the {split} budget is {wanted:,} tokens, and the sources meet {met:,} of it",
+            )

@@ -1,0 +1,50 @@
+"""Say which document a check failed on, so that its owner can find it."""
+
+import bisect
+import contextlib
+
+from ..corpus.units import Unit, read_unit
+from ..executors.base import Advance, Executor
+from ..formats.reading import TokenFolder
+from ..tokenizer.tokenizer import Tokenizer
+from .expected import Expected
+
+QUOTED_CHARS = 80
+
+
+def name_in_corpus(number: int, expected: Expected, executor: Executor) -> str:
+    """This reads the document's input again, up to the document."""
+    first, source, data = expected.inputs[bisect.bisect_right(expected.inputs, number, key=lambda each: each[0]) - 1]
+    left = number - first
+    with contextlib.closing(executor.map(_count_documents, data.units, lead=1)) as counts:
+        for unit, count in counts:
+            if left < count:
+                label = f"held-out data of {source}" if unit.is_validation else f"source {source}"
+                return f"document {number - first + 1:,} of the {label}, {_describe(unit, left)}"
+            left -= count
+    return f"document {number - first + 1:,} of the source {source}"
+
+
+def _count_documents(unit: Unit, advance: Advance) -> int:
+    return sum(map(len, read_unit(unit)))
+
+
+def _describe(unit: Unit, row: int) -> str:
+    for batch in read_unit(unit):
+        if row < len(batch):
+            return _quoted(batch["text"][row][: 4 * QUOTED_CHARS + 4].tobytes().decode(errors="ignore"))
+        row -= len(batch)
+    return "which has changed since it was read"
+
+
+def name_in_files(split: str, number: int, stored: TokenFolder, tokenizer: Tokenizer) -> str:
+    """`number` is as `TokenSplit.document` takes it."""
+    ids = stored.split(split).document(number)
+    delimiters = stored.manifest.delimiters
+    body = ids[delimiters.before is not None : len(ids) - (delimiters.after is not None)][: QUOTED_CHARS + 1]
+    known = [token_id for token_id in body.tolist() if 0 <= token_id < tokenizer.vocab_size]
+    return f"{split} document {number:,}, {_quoted(tokenizer.reference.decode(known, skip_special_tokens=False))}"
+
+
+def _quoted(text: str) -> str:
+    return repr(text[:QUOTED_CHARS]) + "..." * (len(text) > QUOTED_CHARS)
