@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from ..api.training import train_tokenizer
+from ..api.validation import validate
 from ..arguments import TrainArguments, ValidateArguments
 from ..corpus.files import inspect_file
 from ..corpus.spec import Reading
@@ -19,7 +20,6 @@ from ..errors import TokenmillError
 from ..report.pieces import Piece, pieces_of
 from ..tokenizer.names import TOKENIZER_FILES
 from ..tokenizer.tokenizer import Tokenizer
-from ..validation.run import validate
 
 MAX_UPLOAD_MB, MAX_VOCAB_SIZE, MAX_JOBS, MAX_WAITING = 20, 65_536, 1, 16
 MAX_TEXT_CHARS, MAX_SPECIAL_TOKENS, MAX_TOKEN_CHARS = 10_000, 32, 64

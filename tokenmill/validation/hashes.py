@@ -13,6 +13,7 @@ import numpy as np
 
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
+from ..storage.manifests import SPLITS
 
 RECORD = np.dtype([("high", "<u8"), ("low", "<u8"), ("number", "<i8"), ("side", "u1")])
 BUCKET_RECORDS = 1 << 20
@@ -85,7 +86,7 @@ class HashBuckets:
                     file.write(some.tobytes())
 
 
-_NONE = Differences(*[{"train": Difference(), "val": Difference()}] * 2, Difference())
+_NONE = Differences(dict.fromkeys(SPLITS, Difference()), dict.fromkeys(SPLITS, Difference()), Difference())
 
 
 def _sum(ours: Differences, theirs: Differences) -> Differences:

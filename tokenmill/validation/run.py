@@ -126,7 +126,8 @@ def _check(
     documents = [text for texts in corpus.values() for text in texts]
     round_trip = RoundTrip(tokenizer, documents, seed=job.evaluation.seed, cache_dir=job.cache_dir)
     checks += round_trip.checks()
-    figures = gather(tokenizer, corpus, others) | {"token_files": None}
+    figures = gather(tokenizer, corpus, others)
+    figures["token_files"] = None
 
     not_checked = [] if plans else ["the tokenizer on your own text, since no corpus was given"]
     proof = None
