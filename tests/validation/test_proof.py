@@ -120,7 +120,7 @@ def test_what_the_arguments_promised_is_proved_from_meta_json(tmp_path, trained,
 
 @pytest.mark.parametrize("weights", [(None, None), (1, 3)])
 def test_a_mixture_with_named_held_out_data(tmp_path, trained, weights):
-    files = [str(write_jsonl(tmp_path / f"{seed}.jsonl", make_documents(150, seed))) for seed in range(3)]
+    files = [str(write_jsonl(tmp_path / f"{seed}.jsonl", make_documents(150, seed))) for seed in range(4)]
     sources = [{"name": name, "train_file": files[i], "weight": weights[i]} for i, name in enumerate("ab")]
     without = json.loads(json.dumps(sources))
     sources[1]["validation_file"] = files[2]
@@ -128,7 +128,7 @@ def test_a_mixture_with_named_held_out_data(tmp_path, trained, weights):
     assert not failures(tmp_path, tokenizer_name=trained, sources=sources)
     result = validate(tmp_path, tokenizer_name=trained, sources=without)
     assert (result.passed, "the val split's documents" in result.not_checked[0]) == (True, True)
-    sources[1]["validation_file"] = files[0]
+    sources[1]["validation_file"] = files[3]
     assert (
         "of the held-out data of b"
         in failures(tmp_path, tokenizer_name=trained, sources=sources)["documents_in_corpus"]

@@ -32,9 +32,8 @@ from .eval_documents import EvalDocuments, Evaluation, choose_documents
 from .proof import Proof, as_encoded
 from .report import JSON_FILE, Domain, ValidateResult, remove_report, write_report
 from .round_trip import RoundTrip
-from .vocabulary import check_vocabulary
+from .vocabulary import StoredVocabulary, check_vocabulary
 
-MAX_IDS_FOR_EACH_TOKEN = 16  # past this, a stray id would make tables by id take all memory
 
 
 @dataclass(frozen=True)
@@ -115,11 +114,13 @@ def _check(
     executor: Executor,
 ) -> ValidateResult:
     path = job.destination.folder.path / JSON_FILE
+    vocabulary = StoredVocabulary.of(tokenizer)
+    if not vocabulary.can_be_run:
+        not_checked = ["anything else, since a tokenizer with such ids cannot be run"]
+        return ValidateResult(path, [vocabulary.check_ids()], {}, {}, not_checked=not_checked)
     others = load_others(tokenizer, job.compare_with, job.cache_dir, job.engine)
     tokenizer.log_engine()
-    checks = check_vocabulary(tokenizer)
-    if tokenizer.vocab_size > MAX_IDS_FOR_EACH_TOKEN * len(tokenizer.vocab):
-        return ValidateResult(path, checks, {}, {}, not_checked=["anything else, since the ids have such large gaps"])
+    checks = check_vocabulary(tokenizer, vocabulary)
     training = TrainingManifest.read(Folder(tokenizer.folder)) if tokenizer.folder else None
     chosen = {plan.source.name: choose_documents(plan, job.evaluation, training, executor) for plan in plans}
     corpus = {name: each.texts for name, each in chosen.items()}

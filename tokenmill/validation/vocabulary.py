@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from typing import NamedTuple
 
 from ..storage.folder import Folder
 from ..storage.manifests import SWEEP_FOLDER, TrainingManifest
@@ -9,29 +10,50 @@ from ..tokenizer.alphabet import BYTE_OF, SYMBOLS
 from ..tokenizer.files import Json
 from ..tokenizer.names import CONFIG_FILE, TOKENIZER_FILE
 from ..tokenizer.recognise import flatten, missing_bytes
+from ..tokenizer.reference import load_reference
 from ..tokenizer.tokenizer import Tokenizer
 from .checks import Check, CheckFailedError, run_check, verify
 from .mentioned_ids import check_mentioned_ids
 from .round_trip import LOSSY, has_byte_fallback
 
+MAX_IDS_FOR_EACH_TOKEN = 16
 Pairs = set[tuple[str, int]]  # of a token and its id
 
 
-def check_vocabulary(tokenizer: Tokenizer) -> list[Check]:
-    # From the file as stored: loading keeps only one token for each id, and renumbers added tokens.
-    stored = json.loads(tokenizer.files.contents[TOKENIZER_FILE])
-    vocab = stored["model"]["vocab"]
-    in_model = set(vocab.items()) if isinstance(vocab, dict) else {(token, i) for i, (token, _) in enumerate(vocab)}
-    pairs = in_model | {(token["content"], token["id"]) for token in stored.get("added_tokens") or []}
-    covers_bytes = tokenizer.is_byte_level or has_byte_fallback(tokenizer)
+class StoredVocabulary(NamedTuple):
+    """From the file as it is: loading keeps only one token for each id, and renumbers added tokens."""
+
+    config: Json
+    in_model: Pairs
+    pairs: Pairs  # added tokens too
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "StoredVocabulary":
+        load_reference(tokenizer.files)  # so that the file is known to have its usual shape
+        config = json.loads(tokenizer.files.contents[TOKENIZER_FILE])
+        vocab = config["model"]["vocab"]
+        in_model = set(vocab.items()) if isinstance(vocab, dict) else {(token, i) for i, (token, _) in enumerate(vocab)}
+        added = {(token["content"], token["id"]) for token in config.get("added_tokens") or []}
+        return cls(config, in_model, in_model | added)
+
+    @property
+    def can_be_run(self) -> bool:
+        """Not if the model's tokens share an id, or a stray id would make tables by id take all memory."""
+        ids = {token_id for _, token_id in self.in_model}
+        return len(ids) == len(self.in_model) and max(ids, default=0) <= MAX_IDS_FOR_EACH_TOKEN * len(ids)
+
+    def check_ids(self) -> Check:
+        return run_check("ids_unique_and_dense", lambda: _ids_unique_and_dense(self.pairs))
+
+
+def check_vocabulary(tokenizer: Tokenizer, stored: StoredVocabulary) -> list[Check]:
+    lossy = None if tokenizer.is_byte_level or has_byte_fallback(tokenizer) else LOSSY
     return [
-        run_check("ids_unique_and_dense", lambda: _ids_unique_and_dense(pairs)),
-        run_check("ids_in_vocabulary", lambda: check_mentioned_ids(tokenizer, stored, pairs)),
-        run_check(
-            "byte_coverage", lambda: _byte_coverage(tokenizer, vocab), moot_because=None if covers_bytes else LOSSY
-        ),
+        stored.check_ids(),
+        run_check("ids_in_vocabulary", lambda: check_mentioned_ids(tokenizer, stored.config, stored.pairs)),
+        run_check("byte_coverage", lambda: _byte_coverage(tokenizer), moot_because=lossy),
         run_check("special_tokens", lambda: _special_tokens(tokenizer)),
-        run_check("tokenizer_files_agree", lambda: _files_agree(tokenizer, in_model, pairs)),
+        run_check("tokenizer_files_agree", lambda: _files_agree(tokenizer, stored.in_model, stored.pairs)),
     ]
 
 
@@ -48,14 +70,14 @@ def _ids_unique_and_dense(pairs: Pairs) -> str:
     return f"{len(ids):,} tokens have the ids 0 to {len(ids) - 1:,}"
 
 
-def _byte_coverage(tokenizer: Tokenizer, vocab: Json) -> str:
-    missing = missing_bytes(tokenizer.config | {"model": tokenizer.config["model"] | {"vocab": vocab}})
+def _byte_coverage(tokenizer: Tokenizer) -> str:
+    missing = missing_bytes(tokenizer.config)
     listing = " ".join(f"0x{byte:02X}" for byte in missing[:16]) + " ..." * (len(missing) > 16)
     verify(not missing, f"{len(missing)} byte(s) that text can hold have no token: {listing}")
     # Some published vocabularies leave out bytes that no text can hold. One of ours that does is damaged.
     training = _training_of(tokenizer)
     if training and not training.get("base"):
-        covered = sum(symbol in vocab for symbol in SYMBOLS)
+        covered = sum(symbol in tokenizer.vocab for symbol in SYMBOLS)
         verify(covered == len(SYMBOLS), f"{covered} of 256 bytes have a token")
     return "every byte that text can hold has a token"
 
