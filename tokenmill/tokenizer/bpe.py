@@ -9,7 +9,7 @@ import numpy as np
 
 from ..kernels.encode import WordEncoder
 from ..kernels.merge_table import NO_TOKEN, WHOLE_PIECE, Characters, Model, new_model
-from ..kernels.ragged import Array, Ragged
+from ..kernels.ragged import Array, Ragged, offsets_of
 from ..kernels.safe_cuts import cut_safely, cut_table
 from .alphabet import FALLBACK_TOKENS, NEVER_IN_UTF8, SYMBOLS, spelled_bytes
 from .files import Json
@@ -41,10 +41,21 @@ def word_model(model: Json) -> tuple[Model, WholeWords | None]:
 
 def _merge_ids(model: Json) -> Array:
     """A row of (left id, right id, new id) for each merge."""
-    id_of = model["vocab"].__getitem__
-    halves = np.fromiter(map(id_of, itertools.chain.from_iterable(model["merges"])), np.int64)
-    new_ids = np.fromiter(map(id_of, map("".join, model["merges"])), np.int64)
-    return np.column_stack((halves.reshape(-1, 2), new_ids))
+    vocab = model["vocab"]
+    halves = _utf8(list(itertools.chain.from_iterable(model["merges"])))
+    joined = Ragged(halves.values, halves.offsets[::2].copy())
+    # With no merges and every token a whole word, the encoder is a dictionary, and far faster than Python's.
+    no_merges = new_model(np.full(256, NO_TOKEN), np.empty((0, 3), np.int64))
+    tokens = (_utf8(list(vocab)), np.fromiter(vocab.values(), np.int64))
+    dictionary = WordEncoder(no_merges, np.dtype(np.uint32), tokens, slot_bits=8)
+    half_ids, new_ids = (dictionary.encode(words, np.array([0, len(words)])).values for words in (halves, joined))
+    return np.column_stack((half_ids.reshape(-1, 2), new_ids)).astype(np.int64)
+
+
+def _utf8(tokens: list[str]) -> Ragged:
+    values = np.frombuffer("".join(tokens).encode(), np.uint8)
+    char_starts = np.append(np.flatnonzero(values & 0xC0 != 0x80), len(values))
+    return Ragged(values, char_starts[offsets_of(np.fromiter(map(len, tokens), np.int64, len(tokens)))])
 
 
 class BPE:

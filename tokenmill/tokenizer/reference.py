@@ -17,6 +17,15 @@ from .names import TOKENIZER_FILE
 HIDDEN = "\U0010ffff\ufdd0\U000ffffe\ufdef"
 
 
+class _StoredModel(msgspec.Struct):
+    vocab: dict[str, int]
+    merges: list[list[str] | str]  # older files have "a b"
+
+
+class _StoredTokenizer(msgspec.Struct):
+    model: _StoredModel
+
+
 @contextlib.contextmanager
 def library_errors(problem: str, remedy: str, kind: type[Exception] = TokenmillError) -> Iterator[None]:
     """The library raises a bare Exception, or for a Rust panic a BaseException whose class cannot be imported."""
@@ -38,6 +47,29 @@ def load_reference(files: TokenizerFiles) -> tokenizers.Tokenizer:
     if getattr(reference.model, "dropout", None) is not None:
         reference.model.dropout = None
     return reference
+
+
+def describe(reference: tokenizers.Tokenizer, files: TokenizerFiles) -> Json:
+    """tokenizer.json as the reference writes it, with old spellings brought up to date and every default given.
+
+    Writing out a large BPE model and reading it back takes most of a second, so that part comes from the file.
+    """
+    model = reference.model
+    try:
+        stored = msgspec.json.decode(files.contents[TOKENIZER_FILE], type=_StoredTokenizer).model
+    except msgspec.DecodeError:
+        stored = None
+    if stored is None or not isinstance(model, tokenizers.models.BPE):
+        return msgspec.json.decode(reference.to_str())
+    reference.model = tokenizers.models.BPE()
+    config = msgspec.json.decode(reference.to_str())
+    reference.model = model
+    settings = {key: getattr(model, key) for key in config["model"].keys() - {"type", "vocab", "merges"}}
+    merges = stored.merges
+    if merges and isinstance(merges[0], str):
+        merges = [str(line).split(" ") for line in merges if not str(line).startswith("#version")]
+    config["model"] |= settings | {"vocab": stored.vocab, "merges": merges}
+    return config
 
 
 def load_model(model: Json) -> tokenizers.models.Model:

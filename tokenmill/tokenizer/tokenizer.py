@@ -22,7 +22,7 @@ from .files import Json, TokenizerFiles
 from .finding import find_files
 from .names import CONFIG_FILE, TOKENIZER_FILE
 from .recognise import Engine, choose_engine, is_byte_level, is_lossless, log_engine
-from .reference import encode_by_reference, library_errors, load_model, load_reference, without_tokens
+from .reference import describe, encode_by_reference, library_errors, load_model, load_reference, without_tokens
 from .settings import ALL_ROLES, find_roles, named_roles, portable_settings, transformers_config
 from .steps import PreTokenizer
 from .surprises import SurpriseCounter, Surprises
@@ -277,7 +277,7 @@ class Tokenizer:
 
 def _parse(files: TokenizerFiles, parse_special_tokens: bool) -> _Parsed:
     reference = load_reference(files)
-    config = msgspec.json.decode(reference.to_str())
+    config = describe(reference, files)
     model = config["model"]
     if not parse_special_tokens and not is_byte_level(config):
         model = without_tokens(model, [token["content"] for token in config["added_tokens"] if token["special"]])
