@@ -157,6 +157,12 @@ def _split(
     for row in range(len(offsets) - 1):
         start = at = gap_start = offsets[row]
         end = offsets[row + 1]
+        if start < end <= candidate:  # a later split mostly meets whole words in which nothing can match
+            is_gap[np.uint64(count)] = True
+            count += 1
+            bounds[np.uint64(count)] = end
+            firsts[row + 1] = count
+            continue
         matched_to = NO_MATCH
         while at < end:
             if may_run and at == gap_start and at + REREAD_BYTES >= run_reached:

@@ -4,8 +4,9 @@ Words lie side by side in `Chains`, each a linked list of tokens between two EDG
 
     " cats" as [" c", "at", "s"]:   EDGE  " c"  .  "at"  .  "s"  EDGE
 
-A short word finds its next merge by a vector minimum over its keys. One merge must wait for the one before,
-so many words take turns, and the processor overlaps their waits. A long word keeps those minima in a tree.
+A short word finds its next merge by a vector minimum over its keys. A merge must wait for the one before, and
+for three reads that miss the processor's cache. So many words take turns, in passes that each prefetch what the next
+will read. A long word keeps its minima in a tree.
 """
 
 from typing import NamedTuple
@@ -13,8 +14,22 @@ from typing import NamedTuple
 import numpy as np
 
 from .chars import read_code
+from .intrinsics import prefetch
 from .jit import helper, inline
-from .merge_table import EDGE, NO_RANK, NO_TOKEN, RANK_BITS, WHOLE_PIECE, Characters, Model, rank_of
+from .merge_table import (
+    EDGE,
+    NO_RANK,
+    NO_TOKEN,
+    RANK_BITS,
+    WHOLE_PIECE,
+    Characters,
+    Model,
+    bucket_of,
+    pair_of,
+    rank_in,
+    rank_of,
+    row_of,
+)
 from .ragged import Array
 from .vectors import LANES, ONE, ZERO, lowest
 
@@ -31,6 +46,21 @@ class Chains(NamedTuple):
     keys: Array  # `rank << PLACE_BITS | place in the word`, for the merge of each token with the next
     previous: Array
     following: Array
+
+
+class Turns(NamedTuple):
+    """The short words that are being merged together."""
+
+    firsts: Array  # a word has the cells from here
+    ends: Array  # to here
+    keys: Array  # of its next merge
+    cells: Array  # two entries for each word: where the merge made a new pair,
+    pairs: Array  # which pair that is,
+    rows: Array  # and where to look for it in the model
+
+
+def new_turns(words: int) -> Turns:
+    return Turns(*np.empty((6, 2 * words + LANES), np.uint64))
 
 
 def new_chains(cells: int) -> Chains:
@@ -105,28 +135,65 @@ def spell(model: Model, characters: Characters | None, chains: Chains, first: np
 
 
 @inline
-def _merge_at(model: Model, chains: Chains, first: np.uint64, cell: np.uint64, rank: np.uint64) -> None:
-    absorbed, new = chains.following[cell], model.new_ids[rank]
-    before, after = np.uint64(chains.previous[cell]), chains.following[absorbed]
-    chains.ids[cell], chains.following[cell], chains.previous[after] = new, after, cell
+def _relink(chains: Chains, cell: np.uint64, new: int) -> tuple[np.uint64, np.uint64]:
+    """Put token `new` in place of that in `cell` and the next. Returns the cells before and after it."""
+    absorbed = chains.following[cell]
+    after = chains.following[absorbed]
+    chains.ids[cell] = new
+    chains.following[cell] = after
+    chains.previous[after] = cell
     chains.keys[absorbed] = NO_MERGE
+    return np.uint64(chains.previous[cell]), np.uint64(after)
+
+
+@inline
+def _merge_at(model: Model, chains: Chains, first: np.uint64, cell: np.uint64, rank: np.uint64) -> None:
+    new = model.new_ids[rank]
+    before, after = _relink(chains, cell, new)
     _set_key(model, chains, first, before, chains.ids[before], new)
     _set_key(model, chains, first, cell, new, chains.ids[after])
 
 
+@inline
+def _choose_merges(model: Model, chains: Chains, turns: Turns, count: np.uint64) -> np.uint64:
+    """Find each word's next merge, and drop the words that have none. Returns how many are left."""
+    left = ZERO
+    for word in range(count):
+        first = turns.firsts[word]
+        end = turns.ends[word]
+        key = lowest(chains.keys, first, end - first)
+        prefetch(model.new_ids, np.int64(key >> PLACE_BITS))
+        turns.firsts[left] = first
+        turns.ends[left] = end
+        turns.keys[left] = key
+        left += np.uint64(key < NO_MERGE)
+    return left
+
+
+@inline
+def _note_pair(model: Model, turns: Turns, number: np.uint64, cell: np.uint64, pair: np.uint64) -> None:
+    turns.cells[number] = cell
+    turns.pairs[number] = pair
+    prefetch(model.salts, np.int64(bucket_of(model, pair)))
+
+
 @helper
-def merge_short_words(model: Model, chains: Chains, firsts: Array, ends: Array) -> None:
-    """Word i has the cells from `firsts[i]` to `ends[i]`. Both arrays are overwritten."""
-    unfinished = np.uint64(len(firsts))
-    while unfinished:
-        count, unfinished = unfinished, np.uint64(0)
-        for i in range(count):
-            first, end = firsts[i], ends[i]
-            key = lowest(chains.keys, first, end - first)
-            if key < NO_MERGE:
-                _merge_at(model, chains, first, first + (key & PLACE_MASK), key >> PLACE_BITS)
-                firsts[unfinished], ends[unfinished] = first, end
-                unfinished += ONE
+def merge_short_words(model: Model, chains: Chains, turns: Turns, count: np.uint64) -> None:
+    """Merge the first `count` words of `turns` to the end. In each round, every unfinished word makes one merge."""
+    while count:
+        count = _choose_merges(model, chains, turns, count)
+        for word in range(count):
+            cell = turns.firsts[word] + (turns.keys[word] & PLACE_MASK)
+            new = model.new_ids[turns.keys[word] >> PLACE_BITS]
+            before, after = _relink(chains, cell, new)
+            _note_pair(model, turns, word + word, before, pair_of(chains.ids[before], new))
+            _note_pair(model, turns, word + word + ONE, cell, pair_of(new, chains.ids[after]))
+        for number in range(count + count):
+            turns.rows[number] = row_of(model, turns.pairs[number])
+            prefetch(model.rows, np.int64(turns.rows[number]))
+        for number in range(count + count):
+            rank = rank_in(model, turns.rows[number], turns.pairs[number])
+            chains.keys[turns.cells[number]] = rank << PLACE_BITS | turns.cells[number] - turns.firsts[number >> ONE]
 
 
 def new_tree(cells: int) -> Array:

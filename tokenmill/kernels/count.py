@@ -100,7 +100,7 @@ def _count(table: WordTable, text: Array, all_bounds: Array, counts: Array, firs
     while first < len(all_bounds) - 1:
         bounds = all_bounds[first : first + BLOCK_WORDS + 1]
         placed = len(bounds) - 1
-        for i in range(look_up_block(table, text, bounds)):
+        for i in range(look_up_block(table, text, bounds[:-1], bounds[1:])):
             word = table.block[ODD + i]
             start, length = bounds[word], bounds[word + ONE] - bounds[word]
             slot = table.block[SLOTS + word] = find_slot(table, word, text, start)

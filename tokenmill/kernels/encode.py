@@ -1,4 +1,4 @@
-"""Turn words into ids, through a cache of fixed size. When any part of the cache is full, it is emptied.
+"""Turn words into ids: from the front table, else from a large cache, else by merging. A full cache is emptied.
 
 Ids are handled as the bytes that they will be in the output, two or four each. A slot's two values hold
 up to 15 such bytes, with their number in the last byte; or SPILLED there, and a range of `Cache.pool`.
@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .bpe import SHORT_BYTES, Chains, merge_long_word, merge_short_words, new_chains, new_tree, spell
+from .bpe import SHORT_BYTES, Chains, Turns, merge_long_word, merge_short_words, new_chains, new_tree, new_turns, spell
+from .front import Block, look_up_front, new_block, new_front, remember
 from .intrinsics import copy, load64, store64
-from .jit import helper, inline, kernel
+from .jit import inline, kernel
 from .merge_table import EDGE, Model
 from .ragged import Array, Ragged
 from .vectors import LANES, ONE, ZERO
@@ -34,18 +35,22 @@ from .words import (
 )
 
 SPILLED = np.uint64(0xFF)
-UNCACHED = ~ZERO  # as a slot: a long word, which seldom comes again
+UNCACHED = np.uint64(0xFE)  # in place of a slot or a size: a long word, which seldom comes again
 SLACK = 16  # a value is written whole, and the next word's ids overwrite what was too much
-NEW_SLOTS, FIRSTS, OPEN_FIRSTS, OPEN_ENDS, ID_ENDS = range(5)  # rows of `Cache.block`
+WORD, ROW, OUT = range(3)  # entries of `progress`: the next word, the next row, and the bytes written
 
 
 class Cache(NamedTuple):
+    front: Array
     table: WordTable
     pool: Array
     pool_used: Array
     id_bytes: int
-    chains: Chains  # scratch for a block's new words
-    block: Array
+    block: Block
+    chains: Chains  # of a block's new words
+    turns: Turns
+    new_slots: Array
+    new_firsts: Array  # the first cell of each
 
 
 class LongScratch(NamedTuple):
@@ -64,80 +69,97 @@ class WordEncoder:
     def __init__(
         self, model: Model, dtype: np.dtype[Any], fixed: tuple[Ragged, Array] | None = None, slot_bits: int = 21
     ) -> None:
-        self._model, self._dtype = model, dtype
-        self._fixed = words, _ = fixed or (Ragged.from_bytes([]), np.empty(0))
-        slot_bits = max(slot_bits, (4 * len(words)).bit_length())
+        self._model = model
+        self._dtype = dtype
+        self._fixed_words, self._fixed_ids = fixed or (Ragged.from_bytes([]), np.empty(0))
+        slot_bits = max(slot_bits, (4 * len(self._fixed_words)).bit_length())
+        self._scratch = _long_scratch(1 << 12)
         self._cache = Cache(
-            table=new_table(slot_bits, arena_bytes=(16 << slot_bits) + len(words.values) + SHORT_BYTES),
+            front=new_front(),
+            table=new_table(slot_bits, arena_bytes=(16 << slot_bits) + len(self._fixed_words.values) + SHORT_BYTES),
             pool=np.empty((8 << slot_bits) + 4 * SHORT_BYTES + SLACK, np.uint8),
             pool_used=np.zeros(1, np.int64),
             id_bytes=dtype.itemsize,
+            block=new_block(),
             chains=new_chains(BLOCK_WORDS * (SHORT_BYTES + LANES)),
-            block=np.zeros((5, BLOCK_WORDS + 1), np.uint64),
+            turns=new_turns(BLOCK_WORDS),
+            new_slots=np.empty(BLOCK_WORDS, np.uint64),
+            new_firsts=np.empty(BLOCK_WORDS, np.uint64),
         )
         self._add_fixed_words()
 
     def encode(self, words: Ragged, first_words: Array) -> Ragged:
-        """The ids of each text, given what `split_words` returns."""
-        width, cache = self._dtype.itemsize, self._cache
-        output, ends = np.empty(len(words.values) * width + SLACK, np.uint8), np.zeros(len(first_words), np.int64)
-        state, scratch = (0, 0, 0), _long_scratch(1 << 12)
+        """Row i has the ids of `words[first_words[i] : first_words[i + 1]]`. No word is empty."""
+        width = self._dtype.itemsize
+        output = np.empty(len(words.values) * width + SLACK, np.uint8)
+        ends = np.zeros(len(first_words), np.int64)
+        progress = np.zeros(3, np.int64)
+        scratch = self._scratch
         while True:
-            state = _encode(self._model, cache, scratch, words.values, words.offsets, first_words, output, ends, state)
-            if state[0] == len(words):
+            _encode(self._model, self._cache, scratch, words.values, words.offsets, first_words, output, ends, progress)
+            if progress[WORD] == len(words):
                 # A copy, so that the room for the worst case goes back to the allocator while it is still warm.
                 return Ragged(output[: ends[-1]].view(self._dtype).copy(), ends // width)
-            if len(words[state[0]]) > SHORT_BYTES:
+            if len(words[progress[WORD]]) > SHORT_BYTES:
                 scratch = _long_scratch(int(words.lengths.max()))
             else:
-                cache.table.slots[:] = cache.table.used[:] = cache.pool_used[:] = 0
-                self._add_fixed_words()
+                self._empty_cache()
+
+    def _empty_cache(self) -> None:
+        for array in (self._cache.table.slots, self._cache.table.used, self._cache.pool_used):
+            array[:] = 0
+        self._add_fixed_words()
 
     def _add_fixed_words(self) -> None:
-        words, ids = self._fixed
+        words = self._fixed_words
         if len(words):
-            _add_single_tokens(self._cache, words.values, words.offsets, ids.astype(np.uint64))
+            size = np.uint64(self._dtype.itemsize) << TOP_BYTE
+            _add_single_tokens(self._cache.table, words.values, words.offsets, self._fixed_ids.astype(np.uint64), size)
 
 
 @kernel
-def _add_single_tokens(cache: Cache, text: Array, bounds: Array, ids: Array) -> None:
-    table = cache.table
-    for word in range(len(ids)):
-        look_up_block(table, text, bounds[word : word + 2])
-        slot = find_slot(table, ZERO, text, bounds[word])
-        claim_slot(table, slot, ZERO, text, bounds[word], bounds[word + 1] - bounds[word])
-        table.slots[slot + VALUE], table.slots[slot + VALUE_2] = ids[word], np.uint64(cache.id_bytes) << TOP_BYTE
+def _add_single_tokens(table: WordTable, text: Array, bounds: Array, ids: Array, size: np.uint64) -> None:
+    for first in range(0, len(ids), BLOCK_WORDS):
+        block = bounds[first : first + BLOCK_WORDS + 1]
+        look_up_block(table, text, block[:-1], block[1:])
+        for word in range(np.uint64(len(block) - 1)):
+            slot = find_slot(table, word, text, block[word])
+            claim_slot(table, slot, word, text, block[word], block[word + ONE] - block[word])
+            table.slots[slot + VALUE] = ids[np.uint64(first) + word]
+            table.slots[slot + VALUE_2] = size
 
 
-@helper
-def _find_slots(model: Model, cache: Cache, text: Array, bounds: Array, longest: int) -> tuple[int, int]:
-    """Give each word of a block its slot, and spell out the new ones.
+@inline
+def _find_slots(model: Model, cache: Cache, text: Array, missed: np.uint64, longest: int) -> tuple[int, int]:
+    """Give a slot to each word that the front table missed, and spell out the new ones.
 
     Returns how many words there was room for, and how many of those are new.
     """
-    table, block, new, cell = cache.table, cache.block, 0, ZERO
+    table = cache.table
+    block = cache.block
+    new = 0
+    cell = ZERO
     pool_left = len(cache.pool) - SLACK - cache.pool_used[0]
-    for i in range(look_up_block(table, text, bounds)):
-        key = table.block[ODD + i]
-        start = bounds[key]
-        slot = find_slot(table, key, text, start)
+    for i in range(look_up_block(table, text, block.starts[:missed], block.ends[:missed])):
+        miss = table.block[ODD + i]
+        start = block.starts[miss]
+        slot = find_slot(table, miss, text, start)
         if table.slots[slot + HIGH] == ZERO:
-            length = bounds[key + ONE] - start
+            length = block.ends[miss] - start
             if SHORT_BYTES < length <= longest:
-                table.block[SLOTS + key] = UNCACHED
+                table.block[SLOTS + miss] = UNCACHED
                 continue
             pool_left -= length * cache.id_bytes
             if length > SHORT_BYTES or pool_left < 0 or not has_room(table, length):
-                return np.int64(key), new
-            claim_slot(table, slot, key, text, start, length)
-            block[NEW_SLOTS, new] = slot
-            block[FIRSTS, new] = block[OPEN_FIRSTS, new] = cell
-            block[OPEN_ENDS, new] = cell = spell(
-                model, model.characters, cache.chains, cell, text[start : start + length]
-            )
+                return np.int64(miss), new
+            claim_slot(table, slot, miss, text, start, length)
+            cache.new_slots[new] = slot
+            cache.new_firsts[new] = cache.turns.firsts[new] = cell
+            cell = spell(model, model.characters, cache.chains, cell, text[start : start + length])
+            cache.turns.ends[new] = cell
             new += 1
-        table.block[SLOTS + key] = slot
-    return len(bounds) - 1, new
+        table.block[SLOTS + miss] = slot
+    return np.int64(missed), new
 
 
 @inline
@@ -145,17 +167,19 @@ def _write_chain(chains: Chains, first: np.uint64, output: Array, out: int, id_b
     cell = chains.following[first]
     while chains.ids[cell] != EDGE:
         store64(output, out, np.uint64(chains.ids[cell]))
-        cell, out = chains.following[cell], out + id_bytes
+        cell = chains.following[cell]
+        out += id_bytes
     return out
 
 
-@helper
-def _fill_slots(model: Model, cache: Cache, new: int) -> None:
-    block, slots = cache.block, cache.table.slots
-    merge_short_words(model, cache.chains, block[OPEN_FIRSTS, :new], block[OPEN_ENDS, :new])
+@inline
+def _fill_slots(cache: Cache, new: int) -> None:
+    """Store the ids of the new words, once they are merged."""
+    slots = cache.table.slots
     for i in range(new):
-        slot, start = block[NEW_SLOTS, i], cache.pool_used[0]
-        size = _write_chain(cache.chains, block[FIRSTS, i], cache.pool, start, cache.id_bytes) - start
+        slot = cache.new_slots[i]
+        start = cache.pool_used[0]
+        size = _write_chain(cache.chains, cache.new_firsts[i], cache.pool, start, cache.id_bytes) - start
         if size <= INLINE_BYTES:
             slots[slot + VALUE] = load64(cache.pool, start)
             slots[slot + VALUE_2] = load64(cache.pool, start + 8) << 8 >> 8 | np.uint64(size) << TOP_BYTE
@@ -165,23 +189,39 @@ def _fill_slots(model: Model, cache: Cache, new: int) -> None:
             cache.pool_used[0] += size
 
 
-@helper
+@inline
+def _read_slots(cache: Cache, placed: int) -> None:
+    """Hand the ids of the words that the front table missed to the block, and to that table."""
+    block = cache.block
+    for miss in range(np.uint64(placed)):
+        slot = cache.table.block[SLOTS + miss]
+        word = block.missed[miss]
+        if slot == UNCACHED:
+            block.tails[word] = UNCACHED << TOP_BYTE
+            continue
+        head = block.heads[word] = cache.table.slots[slot + VALUE]
+        tail = block.tails[word] = cache.table.slots[slot + VALUE_2]
+        remember(cache.front, block.keys[miss], head, tail)
+
+
+@inline
 def _write_cached(cache: Cache, first: int, count: int, output: Array) -> int:
     """Write the ids of a block's words from number `first` on. Returns the first that is uncached, or `count`."""
-    out = np.int64(cache.block[ID_ENDS, first])
-    for key in range(np.uint64(first), np.uint64(count)):
-        slot = cache.table.block[SLOTS + key]
-        if slot == UNCACHED:
-            return np.int64(key)
-        head, tail = cache.table.slots[slot + VALUE], cache.table.slots[slot + VALUE_2]
-        if tail >> TOP_BYTE != SPILLED:
+    block = cache.block
+    out = block.id_ends[first]
+    for word in range(np.uint64(first), np.uint64(count)):
+        head = block.heads[word]
+        tail = block.tails[word]
+        if tail >> TOP_BYTE < UNCACHED:
             store64(output, out, head)
             store64(output, out + 8, tail)
             out += np.int64(tail >> TOP_BYTE)
-        else:
+        elif tail >> TOP_BYTE == SPILLED:
             copy(output, out, cache.pool, np.int64(head >> HALF), np.int64(head & LOW_HALF))
             out += np.int64(head & LOW_HALF)
-        cache.block[ID_ENDS, key + ONE] = out
+        else:
+            return np.int64(word)
+        block.id_ends[word + ONE] = out
     return count
 
 
@@ -191,32 +231,38 @@ def _encode(
     cache: Cache,
     scratch: LongScratch,
     text: Array,
-    bounds: Array,
+    all_bounds: Array,
     first_words: Array,
     output: Array,
     ends: Array,
-    state: tuple[int, int, int],
-) -> tuple[int, int, int]:
-    """Go on from `state`: the next word, the next entry of `ends`, and the bytes in `output`.
-
-    Returns the state at the end, or at the first word with no room in the cache or the scratch.
-    """
-    (word, row, out), id_ends = state, cache.block[ID_ENDS]
-    while word < len(bounds) - 1:
-        block = bounds[word : word + BLOCK_WORDS + 1]
-        count, new = _find_slots(model, cache, text, block, scratch.word_bytes)
-        _fill_slots(model, cache, new)
-        id_ends[0] = out
-        key = _write_cached(cache, np.int64(0), count, output)
-        while key < count:
-            end = spell(model, model.characters, scratch.chains, ZERO, text[block[key] : block[key + 1]])
-            merge_long_word(model, scratch.chains, scratch.tree, end)
-            id_ends[key + 1] = _write_chain(scratch.chains, ZERO, output, np.int64(id_ends[key]), cache.id_bytes)
-            key = _write_cached(cache, key + 1, count, output)
-        while row < len(ends) and first_words[row] <= word + count:
-            ends[row] = id_ends[first_words[row] - word]
+    progress: Array,
+) -> None:
+    """Go on from `progress` to the end, or to the first word with no room in the cache or the scratch."""
+    id_ends = cache.block.id_ends
+    while progress[WORD] < len(all_bounds) - 1:
+        first = progress[WORD]
+        bounds = all_bounds[first : first + BLOCK_WORDS + 1]
+        missed = look_up_front(cache.front, cache.block, text, bounds)
+        placed, new = _find_slots(model, cache, text, missed, scratch.word_bytes)
+        merge_short_words(model, cache.chains, cache.turns, np.uint64(new))
+        _fill_slots(cache, new)
+        _read_slots(cache, placed)
+        count = len(bounds) - 1 if placed == np.int64(missed) else np.int64(cache.block.missed[placed])
+        id_ends[0] = progress[OUT]
+        word = np.int64(0)
+        while word < count:
+            word = _write_cached(cache, word, count, output)
+            if word < count:
+                end = spell(model, model.characters, scratch.chains, ZERO, text[bounds[word] : bounds[word + 1]])
+                merge_long_word(model, scratch.chains, scratch.tree, end)
+                id_ends[word + 1] = _write_chain(scratch.chains, ZERO, output, id_ends[word], cache.id_bytes)
+                word += 1
+        row = progress[ROW]
+        while row < len(ends) and first_words[row] <= first + count:
+            ends[row] = id_ends[first_words[row] - first]
             row += 1
-        word, out = word + count, np.int64(id_ends[count])
-        if count < len(block) - 1:
-            break
-    return word, row, out
+        progress[WORD] = first + count
+        progress[ROW] = row
+        progress[OUT] = id_ends[count]
+        if count < len(bounds) - 1:
+            return

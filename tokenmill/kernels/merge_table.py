@@ -60,15 +60,31 @@ def new_model(byte_ids: Array, merges: Array, characters: Characters | None = No
 
 
 @inline
-def _row_of(model: Model, pair: np.uint64) -> np.uint64:
-    mixed = pair * MIX_A
-    return (mixed ^ np.uint64(model.salts[mixed >> model.shift >> _BUCKET_BITS]) << 24) * MIX_B >> model.shift
+def pair_of(left: int, right: int) -> np.uint64:
+    return np.uint64(left) << ID_BITS | np.uint64(right)
+
+
+@inline
+def bucket_of(model: Model, pair: np.uint64) -> np.uint64:
+    return pair * MIX_A >> model.shift >> _BUCKET_BITS
+
+
+@inline
+def row_of(model: Model, pair: np.uint64) -> np.uint64:
+    salt = np.uint64(model.salts[bucket_of(model, pair)])
+    return (pair * MIX_A ^ salt << 24) * MIX_B >> model.shift
+
+
+@inline
+def rank_in(model: Model, row: np.uint64, pair: np.uint64) -> np.uint64:
+    """NO_RANK if the row is another pair's."""
+    return min(model.rows[row] ^ pair << RANK_BITS, NO_RANK)
 
 
 @inline
 def rank_of(model: Model, left: int, right: int) -> np.uint64:
-    pair = np.uint64(left) << ID_BITS | np.uint64(right)
-    return min(model.rows[_row_of(model, pair)] ^ pair << RANK_BITS, NO_RANK)
+    pair = pair_of(left, right)
+    return rank_in(model, row_of(model, pair), pair)
 
 
 @kernel
@@ -76,12 +92,12 @@ def _place(model: Model, entries: Array, starts: Array, order: Array) -> None:
     for bucket in order:
         placed = starts[bucket]
         while placed < starts[bucket + 1]:
-            row = _row_of(model, entries[placed] >> RANK_BITS)
+            row = row_of(model, entries[placed] >> RANK_BITS)
             if model.rows[row] == _FREE:
                 model.rows[row] = entries[placed]
                 placed += 1
                 continue
             while placed > starts[bucket]:
                 placed -= 1
-                model.rows[_row_of(model, entries[placed] >> RANK_BITS)] = _FREE
+                model.rows[row_of(model, entries[placed] >> RANK_BITS)] = _FREE
             model.salts[bucket] += 1

@@ -23,14 +23,15 @@ from .vectors import ONE, ZERO
 LOW, HIGH, VALUE, VALUE_2, SLOT_SIZE = map(np.uint64, range(5))
 WORDS, ARENA_BYTES = range(2)  # entries of `used`
 INLINE_BYTES = 15
-BLOCK_WORDS = 256
+BLOCK_WORDS = 2040  # enough for many new words to merge together; no power of two, or the lists would share cache sets
 CACHE_LINE = 64
 # Where each list begins in `WordTable.block`: the words' keys, their slots, and the numbers of the odd ones.
 LOWS, HIGHS, SLOTS, ODD = (np.uint64(row * BLOCK_WORDS) for row in range(4))
 
 LONG = np.uint64(1 << 63)
 UNPLACED = ~ZERO  # as HIGH: a long word whose place in the arena is not known
-HALF, TOP_BYTE = np.uint64(32), np.uint64(56)
+HALF = np.uint64(32)
+TOP_BYTE = np.uint64(56)
 LOW_HALF = np.uint64(0xFFFFFFFF)
 MIX_A, MIX_B = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)  # odd, with well-spread bits
 # By length: what to keep of the first eight bytes, what of the next eight, and what to add to those.
@@ -77,7 +78,8 @@ def _careful_key(text: Array, start: int, length: int) -> tuple[np.uint64, np.ui
             digest = digest_of(digest ^ digest >> HALF ^ load64(text, start), load64(text, start + 8))
             start += 16
         return digest & ~LOW_HALF | np.uint64(length), UNPLACED
-    low, high = ZERO, np.uint64(length) << TOP_BYTE
+    low = ZERO
+    high = np.uint64(length) << TOP_BYTE
     for i in range(length):
         shifted = np.uint64(text[start + i]) << np.uint64(8 * (i & 7))
         if i < 8:
@@ -88,30 +90,33 @@ def _careful_key(text: Array, start: int, length: int) -> tuple[np.uint64, np.ui
 
 
 @inline
-def _make_keys(block: Array, text: Array, bounds: Array) -> None:
-    loadable, odd = len(bounds) - 1, ODD
-    while loadable and bounds[loadable - 1] + 16 > len(text):
+def _make_keys(block: Array, text: Array, starts: Array, ends: Array) -> None:
+    loadable = len(starts)
+    odd = ODD
+    while loadable and starts[loadable - 1] + 16 > len(text):
         loadable -= 1
         block[odd] = loadable
         odd += ONE
-    end = bounds[0]
     for word in range(np.uint64(loadable)):
-        start, end = end, bounds[word + ONE]
-        size = np.uint64(min(end - start, INLINE_BYTES + 1))
+        start = starts[word]
+        size = np.uint64(min(ends[word] - start, INLINE_BYTES + 1))
         block[LOWS + word] = load64(text, start) & _KEY_PARTS[size, 0]
         block[HIGHS + word] = load64(text, start + 8) & _KEY_PARTS[size, 1] | _KEY_PARTS[size, 2]
         block[odd] = word
         odd += size // np.uint64(INLINE_BYTES + 1)
     for i in range(ODD, odd):
         word = block[i]
-        block[LOWS + word], block[HIGHS + word] = _careful_key(text, bounds[word], bounds[word + ONE] - bounds[word])
+        block[LOWS + word], block[HIGHS + word] = _careful_key(text, starts[word], ends[word] - starts[word])
 
 
 @helper
-def look_up_block(table: WordTable, text: Array, bounds: Array) -> np.uint64:
-    """Give each word between `bounds` its key and home slot. Lists those not found there, and returns their number."""
-    block, slots, count, odd = table.block, table.slots, np.uint64(len(bounds) - 1), ODD
-    _make_keys(block, text, bounds)
+def look_up_block(table: WordTable, text: Array, starts: Array, ends: Array) -> np.uint64:
+    """Give each word its key and home slot. Lists those not found there, and returns their number."""
+    block = table.block
+    slots = table.slots
+    count = np.uint64(len(starts))
+    odd = ODD
+    _make_keys(block, text, starts, ends)
     for word in range(count):
         block[SLOTS + word] = (digest_of(block[LOWS + word], block[HIGHS + word]) >> table.shift) * SLOT_SIZE
     for word in range(count):
@@ -140,7 +145,9 @@ def _same_long_word(arena: Array, place: int, text: Array, start: int, length: i
 @inline
 def find_slot(table: WordTable, word: np.uint64, text: Array, start: int) -> np.uint64:
     """The slot that holds a word of the block, or the empty one where it belongs."""
-    low, high, slot = table.block[LOWS + word], table.block[HIGHS + word], table.block[SLOTS + word]
+    low = table.block[LOWS + word]
+    high = table.block[HIGHS + word]
+    slot = table.block[SLOTS + word]
     while True:
         stored = table.slots[slot + HIGH]
         if stored == ZERO:
@@ -164,7 +171,8 @@ def has_room(table: WordTable, length: int) -> bool:
 
 @inline
 def claim_slot(table: WordTable, slot: np.uint64, word: np.uint64, text: Array, start: int, length: int) -> None:
-    table.slots[slot + LOW], table.slots[slot + HIGH] = table.block[LOWS + word], table.block[HIGHS + word]
+    table.slots[slot + LOW] = table.block[LOWS + word]
+    table.slots[slot + HIGH] = table.block[HIGHS + word]
     table.used[WORDS] += 1
     if length > INLINE_BYTES:
         place = table.used[ARENA_BYTES]

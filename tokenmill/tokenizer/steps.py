@@ -82,10 +82,20 @@ class Normalize(Step, frozen=True):
         return False
 
     def apply(self, pieces: Pieces) -> Pieces:
-        if pieces.texts.values.max(initial=0) < 0x80:
+        texts = pieces.texts
+        rows = np.flatnonzero(texts.lengths)
+        highest_bytes = np.maximum.reduceat(texts.values, texts.offsets[rows])
+        changed = {}
+        for row in rows[highest_bytes >= (0xCC if self.form == "NFC" else 0x80)].tolist():  # NFC begins at U+0300
+            text = str(texts[row].data, "utf-8")
+            normal = self._normalize(text)
+            if normal != text:
+                changed[row] = normal.encode()
+        if not changed:
             return pieces
-        rows = [row if row.isascii() else self._normalize(row.decode()).encode() for row in pieces.texts.to_bytes()]
-        texts = Ragged.from_bytes(rows)
+        order = np.arange(len(texts))
+        order[list(changed)] = len(texts) + np.arange(len(changed))
+        texts = Ragged.join([texts, Ragged.from_bytes(list(changed.values()))]).take(order)
         heads = None if pieces.heads is None else first_char_bytes(texts) * (pieces.heads > 0)
         return pieces._replace(texts=texts, heads=heads)
 
