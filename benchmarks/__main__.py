@@ -4,12 +4,12 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from . import peers, scaling, shapes, vocabularies
+from . import batches, families, peers, scaling, shapes, vocabularies
 from .chart import draw
 from .harness import Bench
 
 _ALL = (
-    *(peers.training, peers.encoding, peers.kernels),
+    *(peers.training, peers.encoding, peers.kernels, batches.batches, families.families),
     *(scaling.workers, scaling.sizes, scaling.unrepeating, scaling.startup, shapes.reading, shapes.shapes),
     *(vocabularies.counting_once, vocabularies.extension, vocabularies.superwords),
 )

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).parent.parent
-PEERS = ("gigabpe", "gigatoken", "ffbpe", "rustbpe", "fastokens")
+PEERS = ("gigabpe", "gigatoken", "ffbpe", "rustbpe", "fastokens", "snaptokens")
 VOCAB_SIZE, EOS = 32768, "<|endoftext|>"
 VOCABULARY = {"vocab_size": VOCAB_SIZE, "special_tokens": EOS, "num_reserved_tokens": 0}
 
@@ -156,8 +156,9 @@ def _as_list(value: object) -> list[object]:
 def _peers_python() -> Path:
     """An environment of their own, so that they are no dependency of the project."""
     folder = ROOT / ".envs/peers"
-    if not (folder / ".installed").exists():
+    installed = folder / f".installed-{'-'.join(PEERS)}"
+    if not installed.exists():
         subprocess.check_call([sys.executable, "-m", "venv", folder])
         subprocess.check_call([folder / "bin/pip", "install", "-q", "numpy", *PEERS], stdout=sys.stderr)
-        (folder / ".installed").touch()
+        installed.touch()
     return folder / "bin/python"

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from . import peer_jobs
 from .harness import EOS, texts_of
 
 
@@ -57,6 +58,10 @@ def kernel(tokenizer: str, threads: str, *files: str) -> dict[str, Any]:
     seconds = time.perf_counter() - started
     digest = hashlib.sha256(np.concatenate([batch.values for batch in batches]).astype(np.uint32).data)
     return {"mb_per_second": ends[-1] / 1e6 / seconds, "ids": digest.hexdigest()}
+
+
+def time_batch(*words: str) -> dict[str, Any]:
+    return peer_jobs.time_batch(*words)
 
 
 def read(*files: str) -> float:

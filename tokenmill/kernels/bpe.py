@@ -198,7 +198,8 @@ def merge_short_words(model: Model, chains: Chains, turns: Turns, count: np.uint
 
 def new_tree(cells: int) -> Array:
     """Node n has the least `rank << 32 | cell` of nodes LANES * n and up; a leaf, that of LANES cells."""
-    blocks, first_leaf = cells // LANES + 2, 1
+    blocks = cells // LANES + 2
+    first_leaf = 1
     while first_leaf < blocks:
         first_leaf *= LANES
     return np.empty(first_leaf + blocks + LANES, np.uint64)
@@ -213,7 +214,8 @@ def _set_leaf(chains: Chains, tree: Array, first_leaf: np.uint64, block: np.uint
 @helper
 def merge_long_word(model: Model, chains: Chains, tree: Array, end: np.uint64) -> None:
     """The word has the cells from 0 to `end`."""
-    level, size = ONE, end // FAN_OUT
+    level = ONE
+    size = end // FAN_OUT
     while level < size:
         level *= FAN_OUT
     first_leaf = level
@@ -222,25 +224,32 @@ def merge_long_word(model: Model, chains: Chains, tree: Array, end: np.uint64) -
     while level > ONE:
         for node in range(level + size, level + size + FAN_OUT):
             tree[node] = ~ZERO
-        level, size = level // FAN_OUT, (size + FAN_OUT - ONE) // FAN_OUT
+        level = level // FAN_OUT
+        size = (size + FAN_OUT - ONE) // FAN_OUT
         for node in range(level, level + size):
             tree[node] = lowest(tree, node * FAN_OUT, FAN_OUT)
     while tree[1] >> 32 < NO_RANK:
         key = tree[1]
-        rank, middle = key >> 32, (key & CELL_MASK) // FAN_OUT
+        rank = key >> 32
+        middle = (key & CELL_MASK) // FAN_OUT
         left = right = middle
         # A run such as "aaaa" has its next merge in the same block, so the rest of the tree can wait.
         while left == right and key >> 32 <= rank:
             cell = key & CELL_MASK
-            left, right = np.uint64(chains.previous[cell]) // FAN_OUT, np.uint64(chains.following[cell]) // FAN_OUT
+            left = np.uint64(chains.previous[cell]) // FAN_OUT
+            right = np.uint64(chains.following[cell]) // FAN_OUT
             _merge_at(model, chains, ZERO, cell, key >> 32)
             _set_leaf(chains, tree, first_leaf, middle)
             key = tree[first_leaf + middle]
         for block in (left, right):
             _set_leaf(chains, tree, first_leaf, block)
-        left, middle, right = left + first_leaf, middle + first_leaf, right + first_leaf
+        left = left + first_leaf
+        middle = middle + first_leaf
+        right = right + first_leaf
         while left > ONE:
-            left, middle, right = left // FAN_OUT, middle // FAN_OUT, right // FAN_OUT
+            left = left // FAN_OUT
+            middle = middle // FAN_OUT
+            right = right // FAN_OUT
             tree[left] = lowest(tree, left * FAN_OUT, FAN_OUT)
             if right != left:
                 tree[middle] = lowest(tree, middle * FAN_OUT, FAN_OUT)

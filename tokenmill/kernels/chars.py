@@ -22,7 +22,8 @@ LOWER = 64  # may end one: any letter but a capital, or a mark
 DIGIT = 128  # isolated by the Digits pre-tokenizer, whose Unicode version is not the regex engine's
 
 BLANK = ord(" ")
-FIRST_SEPARATOR, LAST_SEPARATOR = 0x1C, 0x1F  # whitespace to Python's str.strip, though not to \s
+FIRST_SEPARATOR = 0x1C
+LAST_SEPARATOR = 0x1F  # whitespace to Python's str.strip, though not to \s
 
 
 @functools.cache
@@ -99,7 +100,8 @@ def blank_rows(texts: Ragged) -> Array:
 @kernel
 def _blank_rows(text: Array, offsets: Array, classes: Array, blank: Array) -> None:
     for row in range(len(blank)):
-        at, end = offsets[row], offsets[row + 1]
+        at = offsets[row]
+        end = offsets[row + 1]
         while at < end:
             flags, after = read_char(text, at, classes)
             if not (flags & SPACE or FIRST_SEPARATOR <= text[at] <= LAST_SEPARATOR):

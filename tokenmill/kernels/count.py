@@ -72,16 +72,21 @@ class WordCounter:
         _measure_groups(self._table, sizes)
         firsts, places = map(offsets_of, sizes)
         text = np.empty(places[-1] + 16, np.uint8)
-        offsets, counts = np.zeros(len(self) + 1, np.int64), np.empty(len(self), np.int64)
+        offsets = np.zeros(len(self) + 1, np.int64)
+        counts = np.empty(len(self), np.int64)
         _export(self._table, firsts[:-1].copy(), places, text, offsets, counts)
         return WordCounts(Ragged(text[: offsets[-1]], offsets), counts), firsts
 
     def _insert(self, words: Ragged, counts: Array) -> None:
         done = 0
-        while (done := _count(self._table, words.values, words.offsets, read_only(counts), done)) < len(words):
+        while True:
+            done = _count(self._table, words.values, words.offsets, read_only(counts), done)
+            if done == len(words):
+                return
             self._reserve(1)
             used = self._table.used[ARENA_BYTES]
-            if (needed := used + len(words[done])) > len(self._table.arena):
+            needed = used + len(words[done])
+            if needed > len(self._table.arena):
                 arena = np.empty(2 * needed, np.uint8)
                 arena[:used] = self._table.arena[:used]
                 self._table = self._table._replace(arena=arena)
@@ -102,7 +107,8 @@ def _count(table: WordTable, text: Array, all_bounds: Array, counts: Array, firs
         placed = len(bounds) - 1
         for i in range(look_up_block(table, text, bounds[:-1], bounds[1:])):
             word = table.block[ODD + i]
-            start, length = bounds[word], bounds[word + ONE] - bounds[word]
+            start = bounds[word]
+            length = bounds[word + ONE] - bounds[word]
             slot = table.block[SLOTS + word] = find_slot(table, word, text, start)
             if table.slots[slot + HIGH] == ZERO:
                 if not has_room(table, length):
@@ -139,7 +145,8 @@ def _measure_groups(table: WordTable, sizes: Array) -> None:
 def _export(table: WordTable, words: Array, places: Array, text: Array, offsets: Array, counts: Array) -> None:
     """`words` and `places` say where each group's next word goes, in `counts` and in `text`."""
     for slot in range(ZERO, np.uint64(len(table.slots)), SLOT_SIZE):
-        low, high = table.slots[slot + LOW], table.slots[slot + HIGH]
+        low = table.slots[slot + LOW]
+        high = table.slots[slot + HIGH]
         if high == ZERO:
             continue
         group, length = _group_and_length(low, high, len(words))

@@ -201,7 +201,7 @@ def _read_slots(cache: Cache, placed: int) -> None:
             continue
         head = block.heads[word] = cache.table.slots[slot + VALUE]
         tail = block.tails[word] = cache.table.slots[slot + VALUE_2]
-        remember(cache.front, block.keys[miss], head, tail)
+        remember(cache.front, block.keys[word], head, tail)
 
 
 @inline

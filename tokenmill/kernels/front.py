@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .intrinsics import load64
+from .intrinsics import load64, prefetch
 from .jit import inline
 from .ragged import Array
 from .vectors import ONE, ZERO
 from .words import BLOCK_WORDS, MIX_A, TOP_BYTE
 
-PLACE_BITS = 15
+PLACE_BITS = 14  # 256 KB. It holds some 85% of the words of code, and a larger one was slower
 KEY_BYTES = 8
 NO_KEY = ~ZERO  # of a word that is too long
 _SHIFT = np.uint64(64 - PLACE_BITS)
@@ -30,9 +30,9 @@ class Block(NamedTuple):
     heads: Array  # the first eight bytes of each word's ids
     tails: Array  # the next seven, and the number of bytes
     id_ends: Array  # where each word's ids end in the output, after an entry for where the first word's begin
-    missed: Array  # the numbers of the words that the front table lacks,
-    keys: Array  # their keys in it,
-    starts: Array  # and where they are in the text
+    keys: Array  # each word's key in the front table
+    missed: Array  # the numbers of the words that it lacks,
+    starts: Array  # and where those are in the text
     ends: Array
 
 
@@ -59,22 +59,22 @@ def look_up_front(front: Array, block: Block, text: Array, bounds: Array) -> np.
     loadable = count = len(bounds) - 1
     while loadable and bounds[loadable - 1] + KEY_BYTES > len(text):
         loadable -= 1
-    missed = ZERO
     for word in range(np.uint64(loadable)):
         size = min(bounds[word + ONE] - bounds[word], KEY_BYTES + 1)
-        key = load64(text, bounds[word]) | _PADDING[np.uint64(size)]
+        key = block.keys[word] = load64(text, bounds[word]) | _PADDING[np.uint64(size)]
+        prefetch(front, np.int64(_entry_of(key)))
+    for word in range(np.uint64(loadable), np.uint64(count)):
+        block.keys[word] = NO_KEY
+    missed = ZERO
+    for word in range(np.uint64(count)):
+        key = block.keys[word]
         entry = _entry_of(key)
         is_missing = front[entry] != key
         ids = front[entry + ONE]
         block.heads[word] = ids & _ID_BYTES
         block.tails[word] = ids
         block.missed[missed] = word
-        block.keys[missed] = key
         missed += np.uint64(is_missing)
-    for word in range(np.uint64(loadable), np.uint64(count)):
-        block.missed[missed] = word
-        block.keys[missed] = NO_KEY
-        missed += ONE
     for miss in range(missed):
         block.starts[miss] = bounds[block.missed[miss]]
         block.ends[miss] = bounds[block.missed[miss] + ONE]

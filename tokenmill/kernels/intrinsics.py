@@ -7,7 +7,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+I8 = ir.IntType(8)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
 
 
 def address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, width: int) -> Any:
@@ -70,7 +72,9 @@ def prefetch(typing: Any, array: Any, row: Any) -> Any:
         pointer = builder.gep(builder.bitcast(view.data, I8.as_pointer()), [offset])
         function_type = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
         function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
-        for_reading, keep_close, data_cache = I32(0), I32(3), I32(1)
+        for_reading = I32(0)
+        keep_close = I32(3)
+        data_cache = I32(1)
         builder.call(function, [pointer, for_reading, keep_close, data_cache])
 
     return types.void(array, types.int64), emit

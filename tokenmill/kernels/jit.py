@@ -42,7 +42,8 @@ def cache_folder() -> str | None:
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls, and keep the machine code on disk."""
     folder = cache_folder()
-    usual, _settings.CACHE_DIR = _settings.CACHE_DIR, folder or ""
+    usual = _settings.CACHE_DIR
+    _settings.CACHE_DIR = folder or ""
     try:
         return cast(Function, numba.njit(cache=folder is not None, **_OPTIONS)(function))
     finally:

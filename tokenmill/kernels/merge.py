@@ -71,14 +71,17 @@ def learn_merges(
     neighbours = Neighbours(
         np.zeros((2, max_tokens, 3), np.int64), np.empty((2, max_tokens), np.int64), np.zeros(2, np.int64)
     )
-    min_count, spare_pairs = max(min_count, 1), 4 * max_tokens
+    min_count = max(min_count, 1)
+    spare_pairs = 4 * max_tokens
     tokens = first_id
     if tokens >= max_tokens:
         return merges[:0]
     index = index_pairs(words, min_count, max_token_bytes, spare_pairs)
     while tokens < max_tokens:
-        before, pause_at = tokens, min(tokens + (1 if approve else MERGES_PER_CALL), max_tokens)
-        if approve and (best := _best_row(index)) != EMPTY:
+        before = tokens
+        pause_at = min(tokens + (1 if approve else MERGES_PER_CALL), max_tokens)
+        best = _best_row(index) if approve else EMPTY
+        if approve and best != EMPTY:
             key = int(index.table[best, KEY])
             if not approve(key >> 32, key & RIGHT_MASK, tokens):
                 index.table[best, COUNT] = 0
@@ -108,7 +111,9 @@ def _note(neighbours: Neighbours, side: int, token: int, weight: int) -> None:
 @helper
 def _replace(words: Words, positions: Array, neighbours: Neighbours, left: int, right: int, new: int) -> int:
     """Write `new` over the pair. Moves the positions where it stood to the front, and returns their number."""
-    cells, left_bytes, new_bytes = words.cells, words.token_bytes[left], words.token_bytes[new]
+    cells = words.cells
+    left_bytes = words.token_bytes[left]
+    new_bytes = words.token_bytes[new]
     replaced = band = 0
     for i in range(len(positions)):
         prefetch(cells, np.int64(positions[min(i + PREFETCH_DISTANCE, len(positions) - 1)]))
@@ -134,7 +139,8 @@ def _recount(
     words: Words, index: PairIndex, neighbours: Neighbours, left: int, right: int, new: int, max_token_bytes: int
 ) -> None:
     """Move each neighbour's weight from its pair with the old token to its pair with the new one."""
-    table, used = index.table, index.used
+    table = index.table
+    used = index.used
     for side in range(2):
         old = left if side == LEFT else right
         for neighbour in neighbours.ids[side, : neighbours.sizes[side]]:
@@ -152,7 +158,9 @@ def _recount(
             if weight >= index.floor and words.token_bytes[neighbour] + words.token_bytes[new] <= max_token_bytes:
                 key = _side_key(side, neighbour, new)
                 row = neighbours.seen[side, neighbour, ROW] = find_pair(table, key)
-                table[row, KEY], table[row, COUNT], table[row, START] = key, weight, used[POSITIONS]
+                table[row, KEY] = key
+                table[row, COUNT] = weight
+                table[row, START] = used[POSITIONS]
                 used[POSITIONS] += neighbours.seen[side, neighbour, TIMES]
                 used[PAIRS] += 1
                 used[HEAP_SIZE] = heap_push(index.heap, used[HEAP_SIZE], -weight, key)
@@ -163,7 +171,8 @@ def _list_new_pairs(words: Words, index: PairIndex, neighbours: Neighbours, repl
     for i in range(len(replaced)):
         prefetch(words.cells, np.int64(replaced[min(i + PREFETCH_DISTANCE, len(replaced) - 1)]))
         at = np.int64(replaced[i])
-        before, after = words.cells[at - 1], words.cells[at + words.token_bytes[new]]
+        before = words.cells[at - 1]
+        after = words.cells[at + words.token_bytes[new]]
         if before != GAP and neighbours.seen[LEFT, before, ROW] != UNLISTED:
             add_position(index, np.uint64(neighbours.seen[LEFT, before, ROW]), at - words.token_bytes[before])
         # The pair (new, new) is listed once, by its right half.
@@ -178,7 +187,9 @@ def _list_new_pairs(words: Words, index: PairIndex, neighbours: Neighbours, repl
 @kernel
 def _best_row(index: PairIndex) -> int:
     """Bring the top of the heap up to date. Returns its pair's row, or EMPTY if no pair is left."""
-    table, heap, used = index.table, index.heap, index.used
+    table = index.table
+    heap = index.heap
+    used = index.used
     while used[HEAP_SIZE]:
         key = heap[0, 1]
         row = find_pair(table, key)
@@ -195,7 +206,9 @@ def _merge(
     words: Words, index: PairIndex, neighbours: Neighbours, merges: Array, new: int, pause_at: int, max_token_bytes: int
 ) -> tuple[int, int]:
     """Make tokens from id `new` on. Returns the next free id, and why it stopped."""
-    table, heap, used = index.table, index.heap, index.used
+    table = index.table
+    heap = index.heap
+    used = index.used
     while new < pause_at:
         row = _best_row(index)
         if row == EMPTY:
@@ -203,8 +216,10 @@ def _merge(
         if used[PAIRS] + 2 * (new + 1) > len(heap) or used[POSITIONS] > index.position_limit:
             return new, FULL
         used[HEAP_SIZE] = heap_pop(heap, used[HEAP_SIZE])
-        left, right = table[row, KEY] >> 32, table[row, KEY] & RIGHT_MASK
-        merges[new, 0], merges[new, 1] = left, right
+        left = table[row, KEY] >> 32
+        right = table[row, KEY] & RIGHT_MASK
+        merges[new, 0] = left
+        merges[new, 1] = right
         words.token_bytes[new] = words.token_bytes[left] + words.token_bytes[right]
         positions = index.positions[table[row, START] : table[row, START] + table[row, SIZE]]
         replaced = _replace(words, positions, neighbours, left, right, new)

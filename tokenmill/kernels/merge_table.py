@@ -12,10 +12,12 @@ from .jit import inline, kernel
 from .ragged import Array, offsets_of
 from .words import MIX_A, MIX_B
 
-ID_BITS, RANK_BITS = 21, 22
+ID_BITS = 21
+RANK_BITS = 22
 EDGE = (1 << ID_BITS) - 1  # stands before and after a word, and merges with nothing
 NO_RANK = np.uint64((1 << RANK_BITS) - 1)
-MAX_IDS, MAX_MERGES = EDGE, int(NO_RANK)
+MAX_IDS = EDGE
+MAX_MERGES = int(NO_RANK)
 NO_TOKEN = -1
 WHOLE_PIECE = 0xFF  # no byte of UTF-8; it may lead a word of characters, and is then not spelled
 _FREE = ~np.uint64(0)

@@ -18,7 +18,7 @@ from .pairs import EMPTY, KEY, find_pair, new_pair_table, pair_key
 from .ragged import Array, offsets_of
 
 GAP = -1
-COUNT, START, SIZE = 1, 2, 3  # columns of the pair table, after KEY
+COUNT, START, SIZE = range(1, 4)  # columns of the pair table, after KEY
 PAIRS, HEAP_SIZE, POSITIONS = range(3)  # entries of `PairIndex.used`
 
 
@@ -47,7 +47,8 @@ class PairIndex(NamedTuple):
 def lay_out(counted: WordCounts, byte_ids: Array, max_tokens: int) -> Words:
     """Spell each word in the ids of its bytes. Words of tokens, with each id standing for itself, do as well."""
     order = np.argsort(counted.counts, kind="stable")
-    counts, starts = counted.counts[order], offsets_of(counted.words.lengths[order] + 1) + 1
+    counts = counted.counts[order]
+    starts = offsets_of(counted.words.lengths[order] + 1) + 1
     cells = np.empty(starts[-1], np.int32)
     _spell(counted.words.values, counted.words.offsets, order, byte_ids.astype(np.int32), cells)
     last_of_band = np.flatnonzero(np.diff(counts, append=-1))
@@ -57,11 +58,15 @@ def lay_out(counted: WordCounts, byte_ids: Array, max_tokens: int) -> Words:
 def index_pairs(words: Words, floor: int, max_token_bytes: int, spare_pairs: int) -> PairIndex:
     """Find all pairs by reading every word."""
     capacity = 1 << 16
-    while not _count_pairs(words, table := new_pair_table(np.empty((0, 4)), capacity), capacity, max_token_bytes):
+    while True:
+        table = new_pair_table(np.empty((0, 4)), capacity)
+        if _count_pairs(words, table, capacity, max_token_bytes):
+            break
         capacity *= 4
     rows = table[table[:, COUNT] >= floor]
     starts = offsets_of(rows[:, SIZE])
-    rows[:, START], rows[:, SIZE] = starts[:-1], 0
+    rows[:, START] = starts[:-1]
+    rows[:, SIZE] = 0
     # Each replacement removes a token and adds at most two positions. Pages never written cost no memory.
     positions = np.empty(3 * len(words.cells), np.uint32 if len(words.cells) < 1 << 32 else np.int64)
     index = _new_index(rows, positions, int(starts[-1]), floor, spare_pairs)
@@ -83,7 +88,8 @@ def _new_index(rows: Array, positions: Array, num_positions: int, floor: int, sp
     table = new_pair_table(rows, 2 * len(rows) + spare_pairs)
     heap = np.empty((len(table) // 2, 2), np.int64)
     order = np.lexsort((rows[:, KEY], -rows[:, COUNT]))  # a sorted array is a heap
-    heap[: len(rows), 0], heap[: len(rows), 1] = -rows[order, COUNT], rows[order, KEY]
+    heap[: len(rows), 0] = -rows[order, COUNT]
+    heap[: len(rows), 1] = rows[order, KEY]
     used = np.array([len(rows), len(rows), num_positions], np.int64)
     return PairIndex(table, heap, positions, used, floor, num_positions + len(positions) // 12)
 
@@ -105,7 +111,8 @@ def band_of(words: Words, position: int, low: int) -> int:
 
 @kernel
 def _spell(text: Array, offsets: Array, order: Array, byte_ids: Array, cells: Array) -> None:
-    cells[0], at = GAP, 1
+    cells[0] = GAP
+    at = 1
     for word in order:
         for i in range(offsets[word], offsets[word + 1]):
             cells[at] = byte_ids[text[i]]
@@ -168,7 +175,8 @@ def _close_gaps(rows: Array, positions: Array) -> int:
     """Move the rows' positions to the front, given rows in order of START. Returns how many there are."""
     to = 0
     for row in range(len(rows)):
-        start, size = rows[row, START], rows[row, SIZE]
+        start = rows[row, START]
+        size = rows[row, SIZE]
         for i in range(size):
             positions[to + i] = positions[start + i]
         rows[row, START] = to

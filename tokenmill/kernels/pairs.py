@@ -66,7 +66,8 @@ def heap_push(heap: Array, size: int, priority: int, tie: int) -> int:
         parent = at - 1 >> 1
         heap[at, 0], heap[at, 1] = heap[parent, 0], heap[parent, 1]
         at = parent
-    heap[at, 0], heap[at, 1] = priority, tie
+    heap[at, 0] = priority
+    heap[at, 1] = tie
     return size + 1
 
 
@@ -74,7 +75,8 @@ def heap_push(heap: Array, size: int, priority: int, tie: int) -> int:
 def heap_pop(heap: Array, size: int) -> int:
     """Drop row 0. Returns the new size."""
     size -= 1
-    priority, tie = heap[size, 0], heap[size, 1]
+    priority = heap[size, 0]
+    tie = heap[size, 1]
     at = 0
     while 2 * at + 1 < size:
         child = 2 * at + 1
@@ -84,5 +86,6 @@ def heap_pop(heap: Array, size: int) -> int:
             break
         heap[at, 0], heap[at, 1] = heap[child, 0], heap[child, 1]
         at = child
-    heap[at, 0], heap[at, 1] = priority, tie
+    heap[at, 0] = priority
+    heap[at, 1] = tie
     return size

@@ -46,7 +46,8 @@ def contraction_end(text: Array, at: int, end: int, any_case: bool) -> int:
     second = byte_at(text, at + 2) if at + 2 < end else 0
     if any_case and first == LONG_S_LEAD and second == LONG_S_TAIL:
         return at + 3
-    first, second = first | fold, second | fold
+    first = first | fold
+    second = second | fold
     if first in (S, T, M, D):
         return at + 2
     if (first in (R, V) and second == E) or (first == L and second == L):

@@ -61,7 +61,8 @@ def _split(
 ) -> None:
     count = bounds[0] = first_words[0] = 0
     for row in range(len(offsets) - 1):
-        at, row_end = offsets[row], offsets[row + 1]
+        at = offsets[row]
+        row_end = offsets[row + 1]
         end = at if splitter.digits_before else row_end  # of the text that the pattern sees
         while at < row_end:
             ends = window_ends(text, at, row_end, classes, splitter) if at <= last_window else ZERO

@@ -17,7 +17,8 @@ from .ragged import Array
 
 WINDOW = 64
 LANES = 32  # of `lowest`
-ZERO, ONE = np.uint64(0), np.uint64(1)
+ZERO = np.uint64(0)
+ONE = np.uint64(1)
 _BYTES = ir.VectorType(I8, WINDOW)
 _DEFINED_FOR_ZERO = ir.IntType(1)(0)
 
@@ -55,7 +56,8 @@ def lowest(typing: Any, keys: Any, start: Any, count: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         key = ir.IntType(keys.dtype.bitwidth)
-        vector, suffix = ir.VectorType(key, LANES), f"umin.v{LANES}i{key.width}"
+        vector = ir.VectorType(key, LANES)
+        suffix = f"umin.v{LANES}i{key.width}"
         so_far = cgutils.alloca_once_value(builder, _load(context, builder, keys, args[0], args[1], vector))
         with cgutils.for_range_slice(builder, I64(LANES), args[2], I64(LANES)) as (offset, _):
             more = _load(context, builder, keys, args[0], builder.add(args[1], offset), vector)

@@ -45,9 +45,12 @@ def _flag_bit(flags: int, wanted: int, place: int) -> np.uint64:
 
 @inline
 def _classify(text: Array, at: int, inside: np.uint64, classes: Array, by_case: bool) -> Masks:
-    lower, upper = between(text, at, SMALL_A, SMALL_Z), between(text, at, CAPITAL_A, CAPITAL_Z)
-    letter, rare = lower | upper, ZERO
-    tail, leads = between(text, at, 0x80, 0xBF), between(text, at, 0xC0, 0xFF) & inside
+    lower = between(text, at, SMALL_A, SMALL_Z)
+    upper = between(text, at, CAPITAL_A, CAPITAL_Z)
+    letter = lower | upper
+    rare = ZERO
+    tail = between(text, at, 0x80, 0xBF)
+    leads = between(text, at, 0xC0, 0xFF) & inside
     if leads:
         while leads:
             place = first_bit(leads)
@@ -61,9 +64,12 @@ def _classify(text: Array, at: int, inside: np.uint64, classes: Array, by_case: 
         letter |= spread(letter << 1, tail)
         lower |= spread(lower << 1, tail)
         upper |= spread(upper << 1, tail)
-    blank, digit = equal(text, at, BLANK), between(text, at, DIGIT_0, DIGIT_9)
-    space, mark = blank | between(text, at, TAB, CR), (lower | upper) & ~letter
-    symbol, capital = ~(letter | mark | digit | space), upper & ~lower
+    blank = equal(text, at, BLANK)
+    digit = between(text, at, DIGIT_0, DIGIT_9)
+    space = blank | between(text, at, TAB, CR)
+    mark = (lower | upper) & ~letter
+    symbol = ~(letter | mark | digit | space)
+    capital = upper & ~lower
     # After a symbol, a mark may be one more symbol. After a caseless letter, a capital needs backtracking.
     rare |= mark & symbol << 1 | capital & (lower & upper) << 1
     newline = equal(text, at, LF) | equal(text, at, CR)
@@ -90,7 +96,8 @@ def _gpt2_starts(masks: Masks, inside: np.uint64, splitter: Splitter) -> np.uint
 def _tiktoken_starts(masks: Masks, inside: np.uint64, slash: np.uint64, max_digits: int) -> np.uint64:
     """For cl100k and o200k. `slash` may follow the newlines that end a run of symbols."""
     trailing = spread(masks.symbol << 1 & masks.newline, masks.newline | slash)
-    space, symbol = masks.space & ~trailing, masks.symbol & ~trailing
+    space = masks.space & ~trailing
+    symbol = masks.symbol & ~trailing
     indent = space & ~masks.newline
     # Whitespace breaks after its last newline, and again before its last character if text follows.
     before_newline = mirror(spread(mirror((masks.newline & inside) >> 1), mirror(indent)))

@@ -33,7 +33,8 @@ UNPLACED = ~ZERO  # as HIGH: a long word whose place in the arena is not known
 HALF = np.uint64(32)
 TOP_BYTE = np.uint64(56)
 LOW_HALF = np.uint64(0xFFFFFFFF)
-MIX_A, MIX_B = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)  # odd, with well-spread bits
+MIX_A = np.uint64(0x9E3779B97F4A7C15)
+MIX_B = np.uint64(0xD6E8FEB86659FD93)  # odd, with well-spread bits
 # By length: what to keep of the first eight bytes, what of the next eight, and what to add to those.
 _KEY_PARTS = np.array(
     [((1 << 8 * min(n, 8)) - 1, (1 << 8 * max(n - 8, 0)) - 1, n << 56, 0) for n in range(INLINE_BYTES + 1)]

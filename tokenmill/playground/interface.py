@@ -91,7 +91,8 @@ def build(tokenizers: Sequence[str]) -> gr.Blocks:
         gr.Markdown("# tokenmill playground\nSee how tokenizers cut your text, or train one of your own.")
         with gr.Tab("Compare"):
             text = gr.Textbox(EXAMPLE, label="Text", lines=4, max_lines=12, max_length=limits.MAX_TEXT_CHARS)
-            pickers, panels = [], []
+            pickers = []
+            panels = []
             with gr.Row():
                 for side, label in zip(("left", "right"), choices, strict=False):
                     with gr.Column():

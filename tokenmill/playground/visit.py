@@ -21,13 +21,19 @@ from ..report.pieces import Piece, pieces_of
 from ..tokenizer.names import TOKENIZER_FILES
 from ..tokenizer.tokenizer import Tokenizer
 
-MAX_UPLOAD_MB, MAX_VOCAB_SIZE, MAX_JOBS, MAX_WAITING = 20, 65_536, 1, 16
-MAX_TEXT_CHARS, MAX_SPECIAL_TOKENS, MAX_TOKEN_CHARS = 10_000, 32, 64
+MAX_UPLOAD_MB = 20
+MAX_VOCAB_SIZE = 65_536
+MAX_JOBS = 1
+MAX_WAITING = 16
+MAX_TEXT_CHARS = 10_000
+MAX_SPECIAL_TOKENS = 32
+MAX_TOKEN_CHARS = 64
 KEPT_SECONDS = 3600
 FILE_TYPES = (".txt", ".md", ".jsonl", ".json", ".csv", ".tsv")
 ENGINE: Final = "tokenizers"  # typed texts are short, and the kernels would keep a cache for each visitor
 YOURS = "Your tokenizer"
-HELD_OUT, EVAL_DOCUMENTS = 0.05, 200
+HELD_OUT = 0.05
+EVAL_DOCUMENTS = 200
 
 
 @functools.cache

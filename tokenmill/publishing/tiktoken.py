@@ -94,7 +94,8 @@ def export_tiktoken(folder: Path) -> None:
     import tiktoken
 
     tokenizer = Tokenizer.from_pretrained(folder)
-    pattern, vocab = tiktoken_pattern(tokenizer.config), tokenizer.vocab
+    pattern = tiktoken_pattern(tokenizer.config)
+    vocab = tokenizer.vocab
     special = {token: vocab[token] for token in tokenizer.special_tokens}
     ordinary = sorted(vocab.keys() - special.keys(), key=vocab.__getitem__)
     ranks = {spelled: vocab[token] for token in ordinary if (spelled := to_bytes(token))}

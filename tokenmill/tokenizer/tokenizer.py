@@ -265,9 +265,10 @@ class Tokenizer:
 
     def copy_files(self, roles: Mapping[str, str] | None = None) -> dict[str, bytes]:
         """A whole copy, by file name, that AutoTokenizer loads with these ids. `roles` override the tokenizer's own."""
-        own = {role: token for role, token in (named_roles(self.files) | self.roles).items() if token in self.vocab}
+        own = {role: token for role, token in (self.roles | named_roles(self.files)).items() if token in self.vocab}
         kept = {key: value for key, value in portable_settings(self.files).items() if key not in ALL_ROLES}
-        settings = kept | transformers_config(self.config, own | dict(roles or {}))
+        settings = transformers_config(self.config, own | dict(roles or {}))
+        settings |= {key: value for key, value in kept.items() if key not in settings}
         return {
             TOKENIZER_FILE: self.files.contents[TOKENIZER_FILE],
             CONFIG_FILE: (json.dumps(settings, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace"),

@@ -33,7 +33,8 @@ def spell_words(counted: WordCounts, vocabulary: Vocabulary) -> Words:
 def merge_words(words: Words, min_count: int, vocabulary: Vocabulary, *, show_progress: bool) -> Merges:
     with _bar(len(words.token_bytes) - BYTE_TOKENS, show_progress) as bar:
         pairs = learn_merges(words, min_count, vocabulary.max_token_length or NO_LIMIT, bar.update)
-    tokens, merges = list(BYTE_OF), []
+    tokens = list(BYTE_OF)
+    merges = []
     for left, right in pairs.tolist():
         merges.append((tokens[left], tokens[right]))
         tokens.append(tokens[left] + tokens[right])
@@ -56,7 +57,8 @@ def continue_merges(
     """
     tokens = {token_id: token for token, token_id in model["vocab"].items()}
     taken = {*model["vocab"], *("".join(SYMBOLS[byte] for byte in token.encode()) for token in added_tokens)}
-    first_id, longest = max(tokens) + 1, vocabulary.max_token_length or NO_LIMIT
+    first_id = max(tokens) + 1
+    longest = vocabulary.max_token_length or NO_LIMIT
 
     def approve(left: int, right: int, new: int) -> bool:
         tokens[new] = tokens[left] + tokens[right]

@@ -35,7 +35,6 @@ from .round_trip import RoundTrip
 from .vocabulary import StoredVocabulary, check_vocabulary
 
 
-
 @dataclass(frozen=True)
 class ValidateJob:
     sources: tuple[Source, ...]  # none to check the tokenizer and the token files alone

@@ -1,0 +1,34 @@
+"""`Tokenizer.encode_batch` beside the peers' batch calls: a list of str to flat ids, on one core."""
+
+import functools
+from pathlib import Path
+
+from .chart import Panel
+from .harness import Bench, table
+from .real_tokenizers import config_of, write_tokenizer
+
+TEXT_BYTES = 40e6
+TOOLS = ("tokenmill", "gigatoken", "fastokens", "snaptokens")
+
+
+def batches(bench: Bench) -> list[Panel]:
+    vocabularies = {
+        "32,768": bench.tokenizer,
+        "128,000": write_tokenizer(config_of("Llama 3"), bench.folder / "llama_3.json"),
+    }
+
+    def row(size: str, path: Path) -> str:
+        job = functools.partial(bench.job, "time_batch", files=[bench.part([path], TEXT_BYTES)], RAYON_NUM_THREADS="1")
+        jobs = {tool: functools.partial(job, tool, vocabularies[size], peer=tool != "tokenmill") for tool in TOOLS}
+        answers = [run.answer for run in bench.compare(jobs, by=lambda run: run.answer["cold"]).values()]
+        cells = [path.stem, size]
+        for cache in ("cold", "warm"):
+            ours, *theirs = (answer[cache] for answer in answers)
+            cells += [", ".join(f"{speed:.0f}" for speed in (ours, *theirs)), f"{ours / max(theirs):.2f}x"]
+        verdict = bench.agree(f"ids of {path.name} with {size} ids", len({answer["ids"] for answer in answers}) == 1)
+        return " | ".join([*cells, verdict])
+
+    header = "Text | Vocabulary | Cold cache | Over the best peer | Warm cache | Over the best peer | Ids"
+    rows = (row(size, path) for size in vocabularies for path in bench.files)
+    table(f"encode_batch on one core, in MB/s: {', '.join(TOOLS)}", header, rows)
+    return []
