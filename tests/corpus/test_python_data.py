@@ -10,6 +10,7 @@ import pandas
 import pyarrow as pa
 import pytest
 from helpers import encoded, ids_of, read_json, read_with_tally, run_ok, train
+from msgspec import structs
 
 import tokenmill
 from tokenmill import TokenmillError
@@ -31,14 +32,21 @@ def plan(tmp_path):
     return make
 
 
+def counts(tally):
+    """Without what depends on where a file was cut."""
+    return structs.replace(tally, cut_files=0, cut_file_lines=0)
+
+
+def file_contents(file, rows, **options):
+    path = file("".join(json.dumps(row) + "\n" for row in rows), "a.jsonl")
+    texts, tally = read_with_tally(path, **options)
+    return texts, counts(tally)
+
+
 def contents(units):
     batches = [batch for unit in units for batch in read_unit(unit)]
     texts = [text for batch in batches for text in batch["text"].to_strings()]
-    return texts, Tally.total(batch.tally for batch in batches)
-
-
-def as_file(file, rows):
-    return file("".join(json.dumps(row) + "\n" for row in rows), "a.jsonl")
+    return texts, counts(Tally.total(batch.tally for batch in batches))
 
 
 CHANGES = {
@@ -62,7 +70,7 @@ def test_a_dataset_gives_what_its_rows_in_a_file_give(tmp_path, file, plan, smal
         data = datasets.load_from_disk(tmp_path / "saved")
     data = CHANGES[change](data)
     options = {"text_column": "meta.body", "max_documents": limit}
-    expected = read_with_tally(as_file(file, data), **options)
+    expected = file_contents(file, data, **options)
     units = plan(data, **options).train.units
     assert len(list(units)) > 1
     assert contents(units) == contents(pickle.loads(pickle.dumps(list(units)))) == expected
@@ -99,7 +107,7 @@ def test_a_dataset_s_identity_follows_its_texts(tmp_path, plan, is_saved):
 def test_any_iterable_gives_what_a_file_gives_as_often_as_asked(file, plan, small_units, kind):
     given = plan(kind(TEXTS)).train
     assert (given.is_repeatable, given.is_stream, given.size) == (False, False, 0)
-    expected = read_with_tally(as_file(file, ({"text": text} for text in TEXTS)))
+    expected = file_contents(file, ({"text": text} for text in TEXTS))
     assert contents(given.units) == contents(given.units) == expected
 
 

@@ -6,7 +6,9 @@ import re
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from ..corpus.filters import parse_filters
 from ..corpus.spec import EncodingErrors, FileType
+from ..corpus.template import parse_template
 from ..errors import TokenmillError
 from .checks import Texts, as_list, check_types, option, require, require_range, suggest
 
@@ -51,6 +53,13 @@ class ReadingArguments:
     validation_file: Texts = option(None, "Held-out files, in place of --val_fraction.")
     validation_split: str | None = option(None, "The dataset's held-out split, in place of --val_fraction.")
     text_column: str = option("text", "The field that holds the text. Use dots for a nested one: meta.body.")
+    text_template: str | None = option(
+        None, "Make each document of several fields, in place of --text_column: '{title}\\n\\n{body}'."
+    )
+    filters: str | None | list[Any] = option(
+        None, 'Keep only the records that pass, as JSON and as in pyarrow: [["score", ">", 3]].'
+    )
+    id_column: str | None = option(None, "A field to keep as each document's id.")
     file_type: FileType | None = option(None, "Read the files as this type, whatever their names. (default: detected)")
     json_field: str | None = option(None, 'The key that holds the list of records, as in {"data": [...]}.')
     delimiter: str | None = option(None, "The character between the cells of a CSV or TSV file. (default: detected)")
@@ -69,6 +78,9 @@ class ReadingArguments:
         "error", "Stop at a record that is unreadable, or count and skip it."
     )
     max_documents: int | None = option(None, "Read only the first N documents of each source.")
+    epochs: float | None = option(
+        None, "How many times a source may be used; with no budget, it is written that often. Encoding only."
+    )
     max_document_chars: int | None = option(None, "Train on the first N characters of each document. Training only.")
 
     def check_reading(self) -> None:
@@ -83,6 +95,14 @@ class ReadingArguments:
             self.sample_by != "document" or self.file_type in (None, "text"),
             f"--sample_by document reads each file whole, not as --file_type {self.file_type}. Pass one of them.",
         )
+        require(self.epochs is None or self.epochs > 0, f"--epochs must be above 0, not {self.epochs}.")
+        require(
+            not self.text_template or self.text_column == "text", "Pass --text_column or --text_template, not both."
+        )
+        if self.text_template:
+            parse_template(self.text_template)
+        if self.filters:
+            parse_filters(self.filters)
         if self.delimiter in ("\\t", "tab"):
             self.delimiter = "\t"
         require(
@@ -220,6 +240,8 @@ def _inherited(entry: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
     foreign = set(FILE_FIELDS if entry.get("dataset_name") else DATASET_FIELDS)
     if entry.keys() & _DOCUMENT_FIELDS or entry.get("file_type") not in (None, "text"):
         foreign.update(_DOCUMENT_FIELDS)
+    if entry.keys() & {"text_column", "text_template"}:
+        foreign |= {"text_column", "text_template"}
     if entry.get("sample_by") == "document":
         foreign.add("file_type")
     return {name: value for name, value in shared.items() if name not in foreign}

@@ -1,13 +1,18 @@
 """From the reading arguments to the corpus's specs."""
 
+import re
 from typing import Any
 
 from msgspec import structs
 
+from ..corpus.filters import parse_filters
 from ..corpus.python_data import require_documents_in
 from ..corpus.spec import DatasetSplit, Files, Location, PythonData, Reading, Source
+from ..corpus.template import parse_template
 from .checks import Texts, as_list, require
 from .data import FILE_FIELDS, DataArguments, SourceArguments, default_source, resolve_sources
+
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
 def source_specs(arguments: DataArguments, dataset: Any = None) -> tuple[Source, ...]:
@@ -25,15 +30,25 @@ def source_specs(arguments: DataArguments, dataset: Any = None) -> tuple[Source,
     return (structs.replace(_source_spec(default_source(arguments)), train=PythonData(data=dataset)),)
 
 
+def _reading_spec(given: SourceArguments) -> Reading:
+    values = {name: getattr(given, name) for name in Reading.__struct_fields__}
+    values["filters"] = parse_filters(given.filters) if given.filters else None
+    if given.text_template:
+        # A shell passes \n as two characters.
+        values["text_template"] = re.sub(r"\\([nt\\])", lambda escape: _ESCAPES[escape[1]], given.text_template)
+        values["text_column"] = parse_template(values["text_template"]).fields[0]
+    return Reading(**{name: value for name, value in values.items() if value is not None})
+
+
 def _source_spec(given: SourceArguments) -> Source:
-    reading = {name: getattr(given, name) for name in Reading.__struct_fields__}
     train_split = given.dataset_name and (given.dataset_split or "train")
     return Source(
         name=given.name,
         train=_location(given, given.train_file, train_split),
         validation=_location(given, given.validation_file, given.validation_split),
-        reading=Reading(**{name: value for name, value in reading.items() if value is not None}),
+        reading=_reading_spec(given),
         weight=given.weight,
+        epochs=given.epochs,
         max_document_chars=given.max_document_chars,
         cache_dir=given.cache_dir,
     )

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import ClassVar
 
 from msgspec import Struct, structs
 
@@ -14,7 +15,7 @@ from .detection import ARCHIVE_KINDS, names_data
 from .files import SKIPPED_KINDS, InputFile, identify
 from .filesystem import HEAD_BYTES, require_unchanged
 from .pieces import Piece, group_sizes, read_file
-from .records import Record
+from .records import NextFile, Record
 from .spec import Reading
 
 logger = logging.getLogger(__name__)
@@ -47,21 +48,31 @@ class Archive(Struct, frozen=True):
         for member in self.members:
             yield from Archive(member.file, member.members).files()
 
-    def cut(self, piece_bytes: int) -> list[Piece]:
+    def cut(self, first_number: int, piece_bytes: int) -> list[Piece]:
+        """Its readable files are numbered from `first_number`."""
         members = _readable(self.members)
         if self.file.compression:
-            return [ArchivePiece(self.file, run) for run in _passes(members)]
-        if self.file.kind == "zip":  # each piece has to read the whole list of entries
-            piece_bytes = max(piece_bytes, _ENTRY_BYTES * len(self.members))
-        groups = group_sizes([member.entry.size for member in members], piece_bytes)
-        return [ArchivePiece(self.file, members[start:end]) for start, end in groups]
+            runs = _passes(members)
+        else:
+            if self.file.kind == "zip":  # each piece has to read the whole list of entries
+                piece_bytes = max(piece_bytes, _ENTRY_BYTES * len(self.members))
+            groups = group_sizes([member.entry.size for member in members], piece_bytes)
+            runs = [members[start:end] for start, end in groups]
+        pieces: list[Piece] = []
+        number = first_number
+        for run in runs:
+            pieces.append(ArchivePiece(self.file, number, run))
+            number += sum(file.kind not in SKIPPED_KINDS for file in Archive(self.file, run).files())
+        return pieces
 
 
 class ArchivePiece(Struct, frozen=True):
     """Some members of an archive."""
 
     file: InputFile
+    file_number: int
     members: tuple[Member, ...]
+    counts_from_its_start: ClassVar[bool] = False
 
     @property
     def size(self) -> int:
@@ -94,6 +105,7 @@ def _read_members(file: InputFile, members: tuple[Member, ...], reading: Reading
                     yield from _read_members(inner, run, reading)
             else:
                 yield from read_file(inner, reading)
+                yield NextFile()
 
 
 def _readable(members: tuple[Member, ...]) -> tuple[Member, ...]:

@@ -22,6 +22,10 @@ class Tally(msgspec.Struct, kw_only=True):
     skipped_bad_records: int = 0
     first_bad_record: str = ""
     repaired_documents: int = 0  # by encoding_errors
+    skipped_filtered: int = 0
+    # For `origins.LineCounter`, of the file in which a unit ends: 1 if it began there too, and its lines there.
+    cut_files: int = 0
+    cut_file_lines: int = 0
     # What encoding lost, or what would surprise.
     bytes_without_token: int = 0
     unknown_tokens: int = 0

@@ -18,7 +18,8 @@ from .compression import compression_of, has_padding_between_streams
 from .filesystem import Stamp, open_file, stamp_file
 from .hub_errors import explained
 from .readers.arrow import RowGroup, require_end_mark, row_groups_of
-from .readers.columns import find_column
+from .readers.tables import TableReader
+from .selection import Selection
 from .spec import DatasetSplit, Reading
 from .stand_ins import refuse_pointer
 
@@ -80,17 +81,23 @@ def _load_named(name: str, spec: DatasetSplit, reading: Reading, flag: str) -> L
         options["description"] = fingerprint(stamps)
 
     if builder.name == "csv":  # or NA would be no text, and 007 a number
-        options |= {"converters": {reading.text_column: str}, "na_filter": False}
+        selection = Selection(reading)
+        as_text = [*selection.text_fields, *filter(None, [reading.id_column])]
+        options |= {"converters": dict.fromkeys(as_text, str), "keep_default_na": False}
+        if compared := selection.flags.keys() - as_text:  # an empty cell must not make text of a column of numbers
+            options["na_values"] = {field: [""] for field in sorted(compared)}
+        else:
+            options["na_filter"] = False
     elif builder.name == "parquet":
         features = builder.info.features or datasets.load_dataset(name, streaming=True, **options)[parts[-1]].features
-        options["columns"] = find_column(features.arrow_schema, reading.text_column, name)[:1]
+        options["columns"] = TableReader(features.arrow_schema, reading, name).column_names
         options["fragment_scan_options"] = pyarrow.dataset.ParquetFragmentScanOptions(page_checksum_verification=True)
         is_whole_split = parts == [spec.split]  # only a prepared dataset can be sliced, as in train[:10%]
         is_plain = all(path.endswith(".parquet") for path in paths) and builder.config.on_bad_files == "error"
         if is_whole_split and is_plain and not spec.streaming:
             # The library would convert every file to Arrow first. Streaming from the downloaded files needs no copy.
             local_paths = _download(paths, spec.cache_dir)
-            row_groups = [row_groups_of(path, reading.text_column) for path in local_paths]
+            row_groups = [row_groups_of(path, reading) for path in local_paths]
             dataset = datasets.load_dataset(
                 "parquet",
                 data_files=DataFilesDict(train=DataFilesList(local_paths, files[spec.split].origin_metadata)),

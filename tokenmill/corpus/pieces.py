@@ -30,6 +30,14 @@ class Piece(Protocol):
     def size_is_of_text(self) -> bool:
         """False where `size` says little about the amount of text, as for a compressed file."""
 
+    @property
+    def file_number(self) -> int:
+        """The place of its file, or of its first file, in `Input.file_names`."""
+
+    @property
+    def counts_from_its_start(self) -> bool:
+        """Whether it starts inside a file, at a line whose number it cannot know."""
+
     def read(self, reading: Reading) -> Iterator[Record]: ...
 
 
@@ -40,6 +48,7 @@ class FilePiece(Struct, frozen=True):
     """
 
     file: InputFile
+    file_number: int
     size: int
     start: int = 0
     end: int | None = None
@@ -47,6 +56,10 @@ class FilePiece(Struct, frozen=True):
     @property
     def size_is_of_text(self) -> bool:
         return self.file.is_seekable and (self.file.kind != "parquet" or self.end is not None)
+
+    @property
+    def counts_from_its_start(self) -> bool:
+        return self.start > 0 and self.file.kind != "parquet"
 
     def read(self, reading: Reading) -> Iterator[Record]:
         file = self.file
@@ -80,20 +93,20 @@ def read_file(file: InputFile, reading: Reading, start: int = 0, end: int | None
     return reader(file, reading, start, end)
 
 
-def cut_file(file: InputFile, reading: Reading, piece_bytes: int) -> list[Piece]:
+def cut_file(file: InputFile, number: int, reading: Reading, piece_bytes: int) -> list[Piece]:
     """Pieces of about `piece_bytes`, or the whole file if it can only be read from its start."""
     if file.size > piece_bytes and file.is_seekable:
         if _boundary(file, reading):
             count = -(-file.size // piece_bytes)
             edges = [file.size * i // count for i in range(count + 1)]
-            return [FilePiece(file, end - start, start, end) for start, end in itertools.pairwise(edges)]
+            return [FilePiece(file, number, end - start, start, end) for start, end in itertools.pairwise(edges)]
         if file.kind in COLUMN_KINDS:
             from .readers.arrow import part_sizes
 
-            if sizes := part_sizes(file, reading.text_column):
+            if sizes := part_sizes(file, reading):
                 groups = group_sizes(sizes, piece_bytes)
-                return [FilePiece(file, sum(sizes[start:end]), start, end) for start, end in groups]
-    return [FilePiece(file, file.size)]
+                return [FilePiece(file, number, sum(sizes[start:end]), start, end) for start, end in groups]
+    return [FilePiece(file, number, file.size)]
 
 
 def group_sizes(sizes: list[int], target: int) -> Iterator[tuple[int, int]]:

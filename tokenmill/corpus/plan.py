@@ -1,6 +1,7 @@
 """Plan a run: find each source's inputs, and cut them into work units."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,12 +12,13 @@ from typing import Any
 from ..errors import TokenmillError
 from ..storage.spec import fingerprint
 from . import python_data
-from .archives import Archive, list_archive
+from .archives import list_archive
 from .batch import Tally
 from .detection import ARCHIVE_KINDS
 from .discovery import Exclusions, find_files
 from .files import SKIPPED_KINDS, InputFile, inspect_file
-from .filesystem import Stamp, absolute_paths, real_path, require_unchanged
+from .filesystem import Stamp, absolute_paths, is_folder, real_path, require_unchanged
+from .origins import relative_names, storable
 from .pieces import Piece, cut_file, group_sizes
 from .spec import DatasetSplit, Files, Location, PythonData, Source
 from .summary import DATASET, log_files, refuse_idle_arguments
@@ -38,6 +40,7 @@ class Input:
     size: int = 0  # of all those units; 0 where it is unknown
     stamps: list[Stamp] = field(default_factory=list)
     remote: Any = None  # identifies what has no stamp
+    file_names: list[str] = field(default_factory=list)  # what a batch's `file` column points to; never absolute
     file_kinds: Counter[str] = field(default_factory=Counter)
     is_repeatable: bool = True  # False for an iterable: nothing tells whether another run would get the same data
     is_stream: bool = False  # a streamed `dataset_name`, which may be too large to read whole
@@ -87,6 +90,9 @@ class SourcePlan:
             "binary_files": kinds["binary"],
             "empty_files": kinds["empty"],
         }
+        if self.source.reading.filters:
+            skipped["filtered"] = tally.skipped_filtered
+            logger.info("%s: --filters left out %s record(s).", name, f"{tally.skipped_filtered:,}")
         if kinds["link"]:
             skipped["links"] = kinds["link"]
         return {
@@ -98,6 +104,9 @@ class SourcePlan:
     def require_documents(self, tally: Tally) -> None:
         if tally.documents:
             return
+        if tally.skipped_filtered and not tally.skipped_bad_records:
+            count = f"{tally.skipped_filtered:,}"
+            raise TokenmillError(f"{self.source.name} has no documents: --filters left out {count}. Loosen them.")
         if tally.skipped_bad_records:
             cause = f"all {tally.skipped_bad_records:,} records are bad (the first: {tally.first_bad_record})"
         else:
@@ -172,26 +181,33 @@ class _Planner:
             return self._plan_named_dataset(location)
         if isinstance(location, PythonData):
             return self._plan_python_data(location.data)
-        return self._plan_files(paths)
+        return self._plan_files(paths, _patterns(location))
 
-    def _plan_files(self, paths: list[str]) -> Input:
+    def _plan_files(self, paths: list[str], patterns: tuple[str, ...]) -> Input:
         reading = self.source.reading
         both_paths = zip(paths, absolute_paths(paths), strict=True)
         on_disk = [inspect_file(path, reading, absolute_path) for path, absolute_path in both_paths]
-        found = [list_archive(file, reading) if file.kind in ARCHIVE_KINDS else file for file in on_disk]
+        archives = {file.path: list_archive(file, reading) for file in on_disk if file.kind in ARCHIVE_KINDS}
         files: list[InputFile] = []
-        for item in found:
-            files += item.files() if isinstance(item, Archive) else [item]
-        log_files(self.source.name + " (held out)" * self.is_validation, files)
+        for file in on_disk:
+            files += archives[file.path].files() if file.path in archives else [file]
+        log_files(self.source.name + " (held out)" * self.is_validation, files, reading)
         unit_bytes = self._unit_bytes(sum(file.size for file in files if file.kind not in SKIPPED_KINDS))
-        pieces: list[Piece] = []
-        for item in found:
-            if isinstance(item, Archive):
-                pieces += item.cut(unit_bytes)
-            elif item.kind not in SKIPPED_KINDS:
-                pieces += cut_file(item, reading, unit_bytes)
+
         stamps = [file.stamp for file in on_disk]
-        return self._input(pieces, unit_bytes, stamps=stamps, file_kinds=Counter(file.kind for file in files))
+        named_folders = absolute_paths([path for path in map(os.path.expanduser, patterns) if is_folder(path)])
+        pieces: list[Piece] = []
+        names: list[str] = []
+        for file, name in zip(on_disk, relative_names([stamp.path for stamp in stamps], named_folders), strict=True):
+            if archive := archives.get(file.path):
+                pieces += archive.cut(len(names), unit_bytes)
+                members = (member for member in archive.files() if member.kind not in SKIPPED_KINDS)
+                names += (storable(name + member.path.removeprefix(file.path)) for member in members)
+            elif file.kind not in SKIPPED_KINDS:
+                pieces += cut_file(file, len(names), reading, unit_bytes)
+                names.append(storable(name))
+        kinds = Counter(file.kind for file in files)
+        return self._input(pieces, unit_bytes, stamps=stamps, file_names=names, file_kinds=kinds)
 
     def _plan_named_dataset(self, location: DatasetSplit) -> Input:
         from .hub import open_dataset  # `datasets` is slow to import
@@ -208,12 +224,19 @@ class _Planner:
             return self._dataset_input(GivenDataset(data, self.source.reading), is_stream=False)
         spool = python_data.Spool(data, self.source.reading, self.scratch, self._unit_bytes)
         units = _SpooledUnits(spool, self._unit([]))
-        return Input(units, remote=python_data.NAME, is_repeatable=False)
+        return Input(units, remote=python_data.NAME, file_names=[python_data.FILE_NAME], is_repeatable=False)
 
     def _dataset_input(self, dataset: Any, *, is_stream: bool) -> Input:
         unit_bytes = self._unit_bytes(dataset.size)
         pieces = dataset.cut(unit_bytes)
-        return self._input(pieces, unit_bytes, stamps=dataset.stamps, remote=dataset.identity, is_stream=is_stream)
+        return self._input(
+            pieces,
+            unit_bytes,
+            stamps=dataset.stamps,
+            remote=dataset.identity,
+            file_names=dataset.file_names,
+            is_stream=is_stream,
+        )
 
     def _input(self, pieces: list[Piece], unit_bytes: int, **identity: Any) -> Input:
         sizes = [piece.size for piece in pieces]

@@ -3,6 +3,7 @@
 A `datasets.Dataset` needs no spooling: see `arrow_dataset`.
 """
 
+import functools
 import math
 import os
 import shutil
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,25 @@ import msgspec
 
 from ..errors import TokenmillError
 from . import filesystem, records
-from .fields import find_field, not_text, value_name
-from .records import REPAIR_REMEDY, BadRecord, Record, Repaired, UnreadableError, repair, to_utf8, too_large
+from .fields import value_name
+from .records import (
+    LEFT_OUT,
+    REPAIR_REMEDY,
+    BadRecord,
+    Document,
+    Id,
+    Record,
+    Repaired,
+    UnreadableError,
+    repair,
+    to_utf8,
+    too_large,
+)
+from .selection import Selection
 from .spec import Reading
 
 NAME = "dataset="  # in messages
+FILE_NAME = "dataset"  # as a document's origin
 _KINDS = "a datasets.Dataset, an IterableDataset or an iterable of str"
 
 
@@ -56,28 +72,51 @@ class _Bad(msgspec.Struct, tag=True):
     remedy: str = "Mend it"
 
 
-class _Repaired(msgspec.Struct, tag=True):
+class _Marked(msgspec.Struct, tag=True):
+    """A document of which more than its text is known."""
+
     text: bytes
+    id: bytes
+    id_is_integer: bool
+    is_repaired: bool
+    is_left_out: bool
+
+    @classmethod
+    def of(cls, text: bytes, document_id: Id) -> "_Marked":
+        return cls(
+            text=bytes(text),
+            id=b"%d" % document_id if isinstance(document_id, int) else document_id,
+            id_is_integer=isinstance(document_id, int),
+            is_repaired=isinstance(text, Repaired),
+            is_left_out=text is LEFT_OUT,
+        )
+
+    def document(self, line: int) -> Document:
+        text = Repaired(self.text) if self.is_repaired else self.text
+        return Document(LEFT_OUT if self.is_left_out else text, line, int(self.id) if self.id_is_integer else self.id)
 
 
-_Item = bytes | _Bad | _Repaired
+_Item = bytes | _Bad | _Marked
 
 
-class SpooledPiece(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class SpooledPiece:
     """Consecutive items of an iterable, in a scratch file."""
 
     path: str
     size: int
     first_item: int
-    size_is_of_text: bool = True
+    size_is_of_text = True
+    file_number = 0
+    counts_from_its_start = False
 
     def read(self, reading: Reading) -> Iterator[Record]:
         items = msgspec.msgpack.decode(filesystem.read_file(self.path), type=list[_Item])
         for number, item in enumerate(items, self.first_item):
             if isinstance(item, _Bad):
-                yield BadRecord(_place(number).__str__, item.problem, item.remedy)
+                yield BadRecord(functools.partial(_place, number), item.problem, item.remedy)
             else:
-                yield Repaired(item.text) if isinstance(item, _Repaired) else item
+                yield item.document(number + 1) if isinstance(item, _Marked) else Document(item, number + 1)
 
 
 def _place(number: int) -> str:
@@ -96,6 +135,7 @@ class Spool:
         self._data = data
         self._items: Iterator[Any] | None = None
         self._reading = reading
+        self._selection = Selection(reading)
         self._scratch = scratch
         self._folder: str | None = None
         self._piece_bytes = piece_bytes
@@ -140,7 +180,7 @@ class Spool:
                 self._is_finished = True
                 break
             try:
-                text = _text_of(value, self._reading)
+                text, document_id = _take(value, self._selection)
             except UnreadableError as error:
                 items.append(_Bad(*error.args))
                 size += len(error.args[0])
@@ -148,7 +188,8 @@ class Spool:
             else:
                 if len(text) > records.MAX_DOCUMENT_BYTES:
                     raise too_large(_place(self._item_count))
-                items.append(_Repaired(bytes(text)) if isinstance(text, Repaired) else text)
+                is_plain = type(text) is bytes and document_id == b""
+                items.append(text if is_plain else _Marked.of(text, document_id))
                 size += len(text) + 1
                 if self._reading.max_documents and text.decode().strip():
                     self._documents_left -= 1
@@ -167,24 +208,28 @@ class Spool:
         return str(path)
 
 
-def _text_of(item: Any, reading: Reading) -> bytes:
-    """An item is a text, or a record that has one in `text_column`."""
-    if isinstance(item, str):
-        return to_utf8(item, reading.encoding_errors)
-    value = item.as_py() if is_instance(item, "pyarrow", "Scalar") else item
-    is_record = isinstance(value, Mapping)
-    if is_record:
-        value, _ = find_field(value, reading.text_column)
-    if isinstance(value, str):
-        return to_utf8(value, reading.encoding_errors)
-    if isinstance(value, bytes):
-        return _checked(bytes(value), reading)
-    is_nan = isinstance(value, float) and math.isnan(value)  # how pandas writes a missing text
-    if value is None or is_nan or is_instance(value, "pandas.api.typing", "NAType"):
-        return b""
-    if is_record:
-        raise not_text(reading.text_column, value)
-    raise UnreadableError(f"the item is {value_name(value)}, not a str", "Give one str for each document")
+def _take(item: Any, selection: Selection) -> tuple[bytes, Id]:
+    """The text and the id of an item, which is a text or a record."""
+    reading = selection.reading
+    if not isinstance(item, str) and is_instance(item, "pyarrow", "Scalar"):
+        item = item.as_py()
+    if isinstance(item, Mapping):
+        return selection.take({key: None if _is_missing(value) else value for key, value in item.items()})
+    if not isinstance(item, str | bytes):
+        if _is_missing(item):
+            return b"", b""
+        raise UnreadableError(f"the item is {value_name(item)}, not a str", "Give one str for each document")
+    if not selection.is_text_only:
+        remedy = "Give a dict for each document, or leave out text_template, filters and id_column"
+        raise UnreadableError("the item is text, which has no fields", remedy)
+    return to_utf8(item, reading.encoding_errors) if isinstance(item, str) else _checked(bytes(item), reading), b""
+
+
+def _is_missing(value: Any) -> bool:
+    """None, or what pandas puts in its place."""
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or type(value).__name__ == "NAType"
 
 
 def _checked(text: bytes, reading: Reading) -> bytes:

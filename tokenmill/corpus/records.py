@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from ..errors import TokenmillError
-from ..kernels.ragged import Ragged
+from ..kernels.ragged import Array, Ragged
 from ..kernels.utf8 import invalid_rows
 from .spec import EncodingErrors
 
@@ -42,8 +43,56 @@ class Repaired(bytes):
     """A document that `encoding_errors` has changed."""
 
 
-# One document, several, or an unreadable one. Documents are valid UTF-8, and a null one is empty.
-Record = bytes | list[bytes] | Ragged | BadRecord
+class _LeftOut(bytes):
+    pass
+
+
+LEFT_OUT = _LeftOut()  # the text of a record that `filters` do not keep
+Id = bytes | int
+
+
+class Document(Struct, gc=False):
+    """Its text is valid UTF-8, and empty for a null."""
+
+    text: bytes
+    line: int  # where it starts, from 1; in a table, the row
+    id: Id = b""
+
+
+class Documents(Struct):
+    """Several documents of one file, as columns. None of them was repaired."""
+
+    texts: Ragged | list[bytes]
+    lines: range | Array
+    ids: list[Id] | None = None
+    left_out: Array | None = None  # which of them `filters` do not keep
+
+    def slice(self, start: int, stop: int) -> "Documents":
+        return Documents(
+            texts=self.texts.rows(start, stop) if isinstance(self.texts, Ragged) else self.texts[start:stop],
+            lines=self.lines[start:stop],
+            ids=self.ids and self.ids[start:stop],
+            left_out=None if self.left_out is None else self.left_out[start:stop],
+        )
+
+
+class RuledOut(Struct):
+    """Rows that `filters` do not keep, and that were not even read."""
+
+    rows: int
+
+
+class NextFile(Struct):
+    """Follows each member of an archive."""
+
+
+class LineCount(Struct):
+    """Ends a range of a file whose lines were counted from the start of that range."""
+
+    lines: int
+
+
+Record = Document | Documents | BadRecord | RuledOut | NextFile | LineCount
 
 
 def too_large(place: str, remedy: str = "") -> TokenmillError:
@@ -71,12 +120,18 @@ def to_utf8(text: str, errors: EncodingErrors) -> bytes:
         raise UnreadableError(problem, REPAIR_REMEDY) from None
 
 
-def only_utf8(texts: Ragged, errors: EncodingErrors, bad_row: Callable[[int], BadRecord]) -> Iterator[Record]:
-    """The rows in order. Each that is not UTF-8 is repaired, or gives way to `bad_row(its index)`."""
+def only_utf8(documents: Documents, errors: EncodingErrors, bad_row: Callable[[int], BadRecord]) -> Iterator[Record]:
+    """The documents in order. Each that is not UTF-8 is repaired, or gives way to `bad_row(its index)`."""
+    texts = documents.texts
+    assert isinstance(texts, Ragged)
     start = 0
     for row in np.flatnonzero(invalid_rows(texts)).tolist():
         if row > start:
-            yield texts.rows(start, row)
-        yield bad_row(row) if errors == "strict" else repair(texts[row].tobytes(), errors)
+            yield documents.slice(start, row)
+        if errors == "strict":
+            yield bad_row(row)
+        else:
+            document_id = documents.ids[row] if documents.ids else b""
+            yield Document(repair(texts[row].tobytes(), errors), int(documents.lines[row]), document_id)
         start = row + 1
-    yield texts.rows(start, len(texts))
+    yield documents.slice(start, len(texts)) if start else documents

@@ -11,7 +11,10 @@ EncodingErrors = Literal["strict", "replace", "ignore"]
 class Reading(Spec, frozen=True, kw_only=True):
     """How stored data becomes documents. The fields are the reading arguments of the same names."""
 
-    text_column: str = "text"
+    text_column: str = "text"  # with a template, its first field: the one by which a header or a record is known
+    text_template: str | None = None
+    filters: tuple[tuple[tuple[str, str, Any], ...], ...] | None = None  # see `filters.Filters`
+    id_column: str | None = None
     file_type: FileType | None = None
     json_field: str | None = None
     delimiter: str | None = None
@@ -58,5 +61,6 @@ class Source(Spec, frozen=True, kw_only=True):
     validation: Location | None = None  # held-out data named outright, which turns the hash split off
     reading: Reading = Reading()
     weight: float | None = None
+    epochs: float | None = None  # in encoding
     max_document_chars: int | None = None  # in training
     cache_dir: str | None = None  # for its word counts

@@ -12,9 +12,10 @@ from .spec import Reading
 logger = logging.getLogger(__name__)
 DATASET = "dataset"  # stands beside the kinds of file, for an input that is not files
 _TEXT_KINDS = ("text", "jsonl", "json", "csv", "tsv")
+_RECORD_KINDS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow", DATASET)
 # The arguments that act on some kinds of input only, and those kinds.
 _USED_BY = {
-    "text_column": ("jsonl", "json", "csv", "tsv", "parquet", "arrow", DATASET),
+    **dict.fromkeys(("text_template", "text_column", "filters", "id_column"), _RECORD_KINDS),
     "json_field": ("json",),
     "delimiter": ("csv", "tsv"),
     "quoting": ("csv", "tsv"),
@@ -24,7 +25,7 @@ _USED_BY = {
 }
 
 
-def log_files(name: str, files: Sequence[InputFile]) -> None:
+def log_files(name: str, files: Sequence[InputFile], reading: Reading) -> None:
     """Count the files by name and kind, so that a stray README shows."""
     labels: Counter[str] = Counter()
     for file in files:
@@ -33,6 +34,9 @@ def log_files(name: str, files: Sequence[InputFile]) -> None:
     if labels:
         listing = ", ".join(f"{count:,} {label}" for label, count in labels.most_common())
         logger.info("%s: reading %s file(s): %s.", name, f"{labels.total():,}", listing)
+    if reading.filters and (paths := [file.path for file in files if file.kind == "text"]):
+        message = "%s: --filters do not apply to %s plain text file(s), such as %s. They are read whole."
+        logger.warning(message, name, f"{len(paths):,}", paths[0])
     for kind in SKIPPED_KINDS:
         if paths := [file.path for file in files if file.kind == kind]:
             logger.warning("%s: skipped %s %s file(s), such as %s.", name, f"{len(paths):,}", kind, paths[0])
@@ -46,8 +50,11 @@ def refuse_idle_arguments(sources: Iterable[tuple[Reading, set[str]]]) -> None:
     sources = [(reading, kinds) for reading, kinds in sources if kinds.difference(SKIPPED_KINDS)]
     for name, used_by in _USED_BY.items():
         given = {getattr(reading, name) for reading, _ in sources} - {getattr(Reading(), name)}
-        for value in sorted(given):
-            found = {kind for reading, kinds in sources if getattr(reading, name) == value for kind in kinds}
+        for value in sorted(given, key=repr):
+            users = [(reading, kinds) for reading, kinds in sources if getattr(reading, name) == value]
+            if name == "text_column" and all(reading.text_template for reading, _ in users):
+                continue  # it is only the template's first field
+            found = {kind for _, kinds in users for kind in kinds}
             if found.isdisjoint(used_by):
                 raise TokenmillError(
                     f"--{name} would do nothing: it applies to {_listing(used_by)} files, and these are read as "

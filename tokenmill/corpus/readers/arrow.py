@@ -1,4 +1,4 @@
-"""Parquet and Arrow files. No column but the text is read."""
+"""Parquet and Arrow files. Only the columns that are needed are read."""
 
 import contextlib
 import io
@@ -11,15 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...errors import TokenmillError
-from ...kernels.ragged import Ragged
 from .. import records
 from ..files import InputFile, inspect_file
 from ..filesystem import open_file
-from ..records import Record
+from ..filters import Condition
+from ..records import LineCount, Record, RuledOut
 from ..spec import Reading
-from .columns import checked_records, column_texts, find_column
+from .tables import MAX_BATCH_ROWS, TableReader
 
-MAX_BATCH_ROWS = 16384
 _MESSAGE_MARK = b"\xff" * 4  # streams from before Arrow 0.15 have none
 _END_MARK = _MESSAGE_MARK + bytes(4)
 _SCAN_BYTES = 1 << 20
@@ -45,36 +44,52 @@ def _opened(file: InputFile) -> Iterator[IO[bytes]]:
             ) from None
 
 
-def part_sizes(file: InputFile, column: str) -> list[int]:
+def part_sizes(file: InputFile, reading: Reading) -> list[int]:
     """The size of each part that can be read alone: row groups, or record batches. An Arrow stream has none."""
     with _opened(file) as stream:
         if file.kind == "parquet":
             parquet = pq.ParquetFile(stream)
-            return _text_bytes(parquet, find_column(parquet.schema_arrow, column, file.path))
+            table = TableReader(parquet.schema_arrow, reading, file.path)
+            return [group.size for group in _row_groups(parquet, table, range(parquet.num_row_groups))]
         count = pa.ipc.open_file(stream).num_record_batches if _is_arrow_file(stream) else 0
         return [file.size // count for _ in range(count)]
 
 
 class RowGroup(NamedTuple):
     rows: int
-    size: int  # of its text column
+    size: int  # of its text
+    is_ruled_out: bool  # its statistics show that `filters` keep none of its rows
 
 
-def row_groups_of(path: str, column: str) -> list[RowGroup]:
+def row_groups_of(path: str, reading: Reading) -> list[RowGroup]:
     """For a Parquet file that something else will read."""
     file = inspect_file(path, Reading(file_type="parquet"))
     with _opened(file) as stream:
         parquet = pq.ParquetFile(stream)
         _refuse_joined_parquet(file, stream, parquet.metadata)
-        sizes = _text_bytes(parquet, find_column(parquet.schema_arrow, column, path))
-        return [RowGroup(parquet.metadata.row_group(group).num_rows, size) for group, size in enumerate(sizes)]
+        table = TableReader(parquet.schema_arrow, reading, path)
+        return list(_row_groups(parquet, table, range(parquet.num_row_groups)))
 
 
-def _text_bytes(parquet: pq.ParquetFile, path: list[str]) -> list[int]:
-    """The size of the text column in each row group."""
-    leaf = [parquet.schema.column(i).path for i in range(len(parquet.schema))].index(".".join(path))
-    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-    return [group.column(leaf).total_uncompressed_size for group in groups]
+def _row_groups(parquet: pq.ParquetFile, table: TableReader, numbers: range) -> Iterator[RowGroup]:
+    places = {parquet.schema.column(place).path: place for place in range(len(parquet.schema))}
+    leaves = {field: places.get(".".join(path)) for field, path in table.paths.items()}
+    filters = table.selection.filters
+    for group in map(parquet.metadata.row_group, numbers):
+        size = sum(group.column(leaves[field]).total_uncompressed_size for field in table.selection.text_fields)
+        may_pass = [all(_may_hold(each, group, leaves[each.field]) for each in conditions) for conditions in filters]
+        is_ruled_out = bool(filters) and not any(may_pass)
+        yield RowGroup(group.num_rows, 0 if is_ruled_out else size, is_ruled_out)
+
+
+def _may_hold(condition: Condition, group: pq.RowGroupMetaData, leaf: int | None) -> bool:
+    statistics = None if leaf is None else group.column(leaf).statistics
+    if statistics is None or not statistics.has_min_max:
+        return True
+    try:
+        return condition.may_hold_between(statistics.min, statistics.max)
+    except ValueError:  # a bound of text may be cut inside a character
+        return True
 
 
 def read_parquet(file: InputFile, reading: Reading, start: int, end: int | None) -> Iterator[Record]:
@@ -85,23 +100,26 @@ def read_parquet(file: InputFile, reading: Reading, start: int, end: int | None)
         )
         if start == 0:
             _refuse_joined_parquet(file, stream, parquet.metadata)
-        path = find_column(parquet.schema_arrow, reading.text_column, file.path)
-        first_row = sum(parquet.metadata.row_group(group).num_rows for group in range(start))
-        texts = _row_groups(parquet, path, start, end)
-        yield from checked_records(texts, file.path, first_row, reading.encoding_errors)
+        table = TableReader(parquet.schema_arrow, reading, file.path)
+        columns = list(dict.fromkeys(".".join(path) for path in table.paths.values()))
+        row = sum(parquet.metadata.row_group(number).num_rows for number in range(start))
+        numbers = range(parquet.num_row_groups)[start:end]
+        for number, group in zip(numbers, _row_groups(parquet, table, numbers), strict=True):
+            if group.is_ruled_out:
+                yield RuledOut(group.rows)
+            else:
+                yield from table.records(_batches(parquet, number, group, columns), row)
+            row += group.rows
 
 
-def _row_groups(parquet: pq.ParquetFile, path: list[str], start: int, end: int | None) -> Iterator[Ragged]:
-    sizes = _text_bytes(parquet, path)
-    for group in range(len(sizes))[start:end]:
-        rows_left = parquet.metadata.row_group(group).num_rows
-        batch_rows = min(max(records.BATCH_BYTES * rows_left // max(sizes[group], 1), 1), MAX_BATCH_ROWS)
-        batches = parquet.iter_batches(batch_rows, row_groups=[group], columns=[".".join(path)], use_threads=False)
-        for texts in column_texts(batches, path):
-            rows_left -= len(texts)
-            yield texts
-        if rows_left:
-            raise pa.ArrowInvalid(f"row group {group + 1} does not hold the number of rows that it states")
+def _batches(parquet: pq.ParquetFile, number: int, group: RowGroup, columns: list[str]) -> Iterator[pa.RecordBatch]:
+    batch_rows = min(max(records.BATCH_BYTES * group.rows // max(group.size, 1), 1), MAX_BATCH_ROWS)
+    rows = 0
+    for batch in parquet.iter_batches(batch_rows, row_groups=[number], columns=columns, use_threads=False):
+        rows += len(batch)
+        yield batch
+    if rows != group.rows:
+        raise pa.ArrowInvalid(f"row group {number + 1} does not hold the number of rows that it states")
 
 
 def _refuse_joined_parquet(file: InputFile, stream: IO[bytes], metadata: pq.FileMetaData) -> None:
@@ -133,11 +151,9 @@ def read_arrow(file: InputFile, reading: Reading, start: int, end: int | None) -
     """The records of an Arrow stream, or of an Arrow file's batches from `start` to `end`."""
     with _opened(file) as stream:
         if _is_arrow_file(stream):
-            texts = _file_batches(file, stream, reading.text_column, start, end)
+            yield from _read_arrow_file(file, stream, reading, start, end)
         else:
-            texts = _stream_batches(file, stream, reading.text_column)
-        where = f"{file.path}, from batch {start + 1:,}" if start else file.path
-        yield from checked_records(texts, where, 0, reading.encoding_errors)
+            yield from _read_arrow_streams(file, stream, reading)
 
 
 def require_end_mark(path: str, head: bytes, size: int) -> None:
@@ -155,34 +171,44 @@ def _is_arrow_file(stream: IO[bytes]) -> bool:
     return magic == b"ARROW1"
 
 
-def _only(schema: pa.Schema, path: list[str]) -> pa.ipc.IpcReadOptions:
-    return pa.ipc.IpcReadOptions(included_fields=[schema.names.index(path[0])], use_threads=False)
+def _only_needed(schema: pa.Schema, table: TableReader) -> pa.ipc.IpcReadOptions:
+    places = sorted(schema.names.index(name) for name in table.column_names)
+    return pa.ipc.IpcReadOptions(included_fields=places, use_threads=False)
 
 
-def _file_batches(file: InputFile, stream: IO[bytes], column: str, start: int, end: int | None) -> Iterator[Ragged]:
+def _read_arrow_file(
+    file: InputFile, stream: IO[bytes], reading: Reading, start: int, end: int | None
+) -> Iterator[Record]:
     schema = pa.ipc.open_file(stream).schema
-    path = find_column(schema, column, file.path)
-    reader = pa.ipc.open_file(stream, options=_only(schema, path))
-    yield from column_texts(map(reader.get_batch, range(reader.num_record_batches)[start:end]), path)
+    table = TableReader(schema, reading, f"{file.path}, from batch {start + 1:,}" if start else file.path)
+    reader = pa.ipc.open_file(stream, options=_only_needed(schema, table))
+    row = 0
+    for batch in map(reader.get_batch, range(reader.num_record_batches)[start:end]):
+        yield from table.records([batch], row)
+        row += len(batch)
+    if end is not None:
+        yield LineCount(row)
     if end in (None, reader.num_record_batches):
         data_end = stream.tell()
         _refuse_joined(file, stream, b"ARROW1", data_end, stream.seek(0, io.SEEK_END))
 
 
-def _stream_batches(file: InputFile, stream: IO[bytes], column: str) -> Iterator[Ragged]:
+def _read_arrow_streams(file: InputFile, stream: IO[bytes], reading: Reading) -> Iterator[Record]:
     """Every stream in the file. pyarrow takes a file that is cut off between two batches for a whole one."""
     start = 0
+    row = 0
     while first_bytes := stream.read(len(_MESSAGE_MARK)):
         end_mark = _END_MARK if first_bytes == _MESSAGE_MARK else bytes(4)
         stream.seek(start)
         schema = pa.ipc.open_stream(stream).schema
-        path = find_column(schema, column, file.path)
+        table = TableReader(schema, reading, file.path)
         stream.seek(start)
-        reader = pa.ipc.open_stream(stream, options=_only(schema, path))
+        reader = pa.ipc.open_stream(stream, options=_only_needed(schema, table))
         batch_end = stream.tell()
         for batch in reader:
             batch_end = stream.tell()
-            yield from column_texts([batch], path)
+            yield from table.records([batch], row)
+            row += len(batch)
         start = stream.tell()
         stream.seek(max(start - len(end_mark), batch_end))
         if stream.read(start - stream.tell()) != end_mark:

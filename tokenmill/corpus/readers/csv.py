@@ -9,8 +9,10 @@ from typing import Any
 
 from ...errors import TokenmillError
 from .. import records
+from ..fields import match_name
 from ..files import InputFile
-from ..records import ENCODING_REMEDY, BadRecord, Record, UnreadableError, repair, too_large
+from ..records import ENCODING_REMEDY, BadRecord, Document, Record, UnreadableError, repair, too_large
+from ..selection import Selection
 from ..spec import Reading
 from ..streams import RecordTooLargeError, blocks
 from .csv_layout import MAX_TITLE_LINES, Layout, Row, depends_on_guess, find_header, later_header, quotes_are_syntax
@@ -40,6 +42,8 @@ class _Table:
         self._file = file
         self._reading = reading
         self._layout = layout
+        self._selection = Selection(reading)
+        self._columns = self._find_columns(layout.header_line)
         self._header = header.strip()
         self._name = reading.text_column.strip().casefold()
         self._line = layout.header_line + 1  # where the current row starts
@@ -51,6 +55,20 @@ class _Table:
         else:
             self._has_quotes = reading.quoting != "none"
 
+    def _find_columns(self, header_line: int) -> dict[str, int]:
+        """The place in a row of each field that is needed."""
+        names = self._layout.names
+        columns = {}
+        for field in self._selection.flags:
+            name = match_name(field, names)
+            if name is None:
+                problem, remedy = self._selection.missing(field, names, "column")
+                raise TokenmillError(f"{self._file.place(0, header_line)}: {problem}. {remedy}.")
+            if names.count(name) > 1:
+                raise TokenmillError(f'{self._file.place(0, header_line)}: two columns are named "{name}". Rename one.')
+            columns[field] = names.index(name)
+        return columns
+
     def _rows(self, *, has_quotes: bool) -> Iterator[Row]:
         return _parse(itertools.islice(_lines(self._file), self._line, None), self._layout, has_quotes)
 
@@ -61,7 +79,7 @@ class _Table:
         for row in self._rows(has_quotes=self._has_quotes):
             try:
                 if not self._take_header(row):
-                    yield self._text_of(row)
+                    yield self._document_of(row)
             except UnreadableError as error:
                 yield BadRecord(functools.partial(self._file.place, 0, self._line), *error.args)
             self._line += len(row.lines)
@@ -74,6 +92,7 @@ class _Table:
         layout = later_header(row.cells, self._layout, self._reading.text_column, follows_bom=line.startswith(_BOM))
         if layout:
             self._layout = layout
+            self._columns = self._find_columns(self._line)
         elif line.strip() == self._header:
             raise UnreadableError(
                 "this row repeats the header, so it may start a file that was joined to this one",
@@ -84,7 +103,7 @@ class _Table:
     def _could_be_name(self, cell: str) -> bool:
         return len(cell) < len(self._name) + 16 and self._name in cell.casefold()
 
-    def _text_of(self, row: Row) -> bytes:
+    def _document_of(self, row: Row) -> Document:
         cells, lines = row
         width = self._layout.width
         if isinstance(cells, csv.Error):
@@ -98,20 +117,35 @@ class _Table:
         if self._open_quote_line is not None:
             self._require_not_rest_of_row(self._open_quote_line, lines)
         if not any(cell.strip() for cell in cells):
-            return b""
+            return Document(b"", self._line + 1)
         if len(cells) < width or any(cells[width:]):
             self._require_one_row(row, [line for cell in cells for line in cell.splitlines()[1:]])
             remedy = "Put quotes around text that holds the delimiter or a newline"
             if self._is_guessed and not self._has_quotes:
                 remedy += " and pass --quoting csv"
             raise UnreadableError(f"{len(cells)} cell(s) where the header has {width}", remedy)
-        text = cells[self._layout.column]
-        may_be_quoted = self._is_guessed and '"' in lines[0]
-        if may_be_quoted and depends_on_guess(text, lines, self._layout, has_quotes=self._has_quotes):
+        if self._is_guessed and '"' in lines[0] and self._is_ambiguous(cells, lines):
             raise TokenmillError(
                 f"{self._place()}: it is ambiguous whether these quotes are part of the text. Pass --quoting csv if "
                 "they enclose cells, as spreadsheets and pandas write them, or --quoting none if they are text."
             )
+        if self._selection.is_text_only:
+            return Document(self._encode(cells[self._layout.column]), self._line + 1)
+        record = {field: cells[column] for field, column in self._columns.items()}
+        try:
+            text, document_id = self._selection.take(record, are_cells=True)
+        except UnreadableError:
+            self._encode("".join(record.values()))  # names the encoding, if that is the cause
+            raise
+        return Document(text, self._line + 1, document_id)
+
+    def _is_ambiguous(self, cells: list[str], lines: list[str]) -> bool:
+        return any(
+            depends_on_guess(cells[column], lines, self._layout._replace(column=column), has_quotes=self._has_quotes)
+            for column in self._columns.values()
+        )
+
+    def _encode(self, text: str) -> bytes:
         try:
             return text.encode()
         except UnicodeEncodeError:

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...errors import TokenmillError
-from ..fields import match_name, no_such_field, plain_name
+from ..fields import match_name, plain_name
 from ..files import InputFile
+from ..selection import Selection
 from ..sniffing import DELIMITERS
 from ..spec import Reading
 
@@ -67,15 +68,15 @@ def find_header(file: InputFile, head: list[str], reading: Reading) -> Layout:
                 column=cells.index(name),
                 is_spaced=delimiter != " " and line.count(f"{delimiter} ") == line.count(delimiter) > 0,
             )
-    raise _no_header(file, candidates, delimiters, reading.text_column)
+    raise _no_header(file, candidates, delimiters, reading)
 
 
-def _no_header(file: InputFile, lines: list[str], delimiters: str, column: str) -> TokenmillError:
+def _no_header(file: InputFile, lines: list[str], delimiters: str, reading: Reading) -> TokenmillError:
     """Lists the names in the line that is most likely the header."""
     splits = [(number, split_line(line, delimiter)) for number, line in enumerate(lines) for delimiter in delimiters]
     usual_width = max(_filled(cells) for number, cells in splits if number < 5)
     number, cells = next(split for split in splits if _filled(split[1]) >= min(usual_width, 2))
-    problem, remedy = no_such_field(column, cells, "column")
+    problem, remedy = Selection(reading).missing(reading.text_column, cells, "column")
     return TokenmillError(f"{file.place(0, number)}: {problem}. {remedy}, or --delimiter if the cells are cut wrongly.")
 
 

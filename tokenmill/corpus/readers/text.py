@@ -11,7 +11,7 @@ import numpy as np
 from ...kernels.ragged import Ragged
 from .. import records
 from ..files import InputFile
-from ..records import ENCODING_REMEDY, BadRecord, Record, only_utf8, repair, too_large
+from ..records import ENCODING_REMEDY, BadRecord, Document, Documents, LineCount, Record, only_utf8, repair, too_large
 from ..spec import Reading
 from ..streams import Block, RecordTooLargeError, after_last_newline, blocks
 
@@ -66,20 +66,27 @@ def read_text(file: InputFile, reading: Reading, start: int, end: int | None) ->
     line = 0
     try:
         chunks = file.chunks(start, end)
-        for block in filter(None, chunks) if file.content else blocks(chunks, cut):
+        for block in chunks if file.content else blocks(chunks, cut):
             block = _without_boms(block, boundary)
+            if not block:
+                continue
             if boundary is LINE_END and len(block) < _SMALL_BLOCK_BYTES and _first_invalid(block) is None:
-                yield _split_lines(block)
+                texts = _split_lines(block)
+                yield Documents(texts, range(line + 1, line + 1 + len(texts)))
                 line += block.count(b"\n")
                 continue
             data = np.frombuffer(block, np.uint8)
-            starts, ends = _lines(data) if boundary is LINE_END else _spans(block, boundary)
-            documents = Ragged.from_ranges(data, starts, ends - starts)
+            newlines = np.flatnonzero(data == LF)
+            starts, ends = _lines(data, newlines) if boundary is LINE_END else _spans(block, boundary)
+            offsets = np.arange(len(starts)) if boundary is LINE_END else newlines.searchsorted(starts)
+            documents = Documents(Ragged.from_ranges(data, starts, ends - starts), line + 1 + offsets)
             bad_row = functools.partial(_bad_span, file, start, line, data, starts, ends)
             yield from only_utf8(documents, reading.encoding_errors, bad_row)
-            line += int(np.count_nonzero(data == LF))
+            line += len(newlines)
     except RecordTooLargeError:
         raise too_large(file.place(start, line)) from None
+    if end is not None:
+        yield LineCount(line)
 
 
 def _without_boms(block: Block, boundary: Boundary) -> Block:
@@ -94,9 +101,8 @@ def _split_lines(block: Block) -> list[bytes]:
     return lines if lines[-1] else lines[:-1]
 
 
-def _lines(data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _lines(data: np.ndarray, newlines: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where each line starts and ends, without its LF or CRLF."""
-    newlines = np.flatnonzero(data == LF)
     follows_cr = (newlines > 0) & (data[newlines - 1] == CR)
     starts = np.concatenate(([0], newlines + 1))
     ends = np.append(newlines - follows_cr, len(data))
@@ -148,8 +154,8 @@ def _whole_file(file: InputFile, reading: Reading) -> Record:
         raise too_large(file.path) from None
     fault = _first_invalid(text)
     if fault is None:
-        return text
+        return Document(text, 1)
     if reading.encoding_errors != "strict":
-        return repair(text, reading.encoding_errors)
+        return Document(repair(text, reading.encoding_errors), 1)
     place = functools.partial(file.place, 0, text.count(b"\n", 0, fault))
     return BadRecord(place, f"not valid {file.encoding.upper()}", ENCODING_REMEDY)

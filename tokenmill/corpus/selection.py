@@ -1,0 +1,87 @@
+"""What is taken from a record: whether it is kept, its text and its id. `readers/columns` does the same for tables."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from .fields import find_field, no_such_field, not_text, value_name
+from .filters import Condition
+from .records import LEFT_OUT, Id, UnreadableError, to_utf8
+from .spec import Reading
+from .template import parse_template
+
+
+class Selection:
+    """The fields that the reading arguments name, and what each is for."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
+        self.template = parse_template(reading.text_template) if reading.text_template else None
+        self.filters = [[Condition(*condition) for condition in group] for group in reading.filters or ()]
+        self.text_fields = self.template.fields if self.template else (reading.text_column,)
+        self.flags = {condition.field: "filters" for group in self.filters for condition in group}  # by field
+        if reading.id_column:
+            self.flags[reading.id_column] = "id_column"
+        self.flags |= dict.fromkeys(self.text_fields, "text_template" if self.template else "text_column")
+        self.is_text_only = not (self.template or self.filters or reading.id_column)
+
+    def missing(self, field: str, names: list[str], noun: str) -> tuple[str, str]:
+        """The problem and the remedy for a field that is not among `names`."""
+        problem, remedy = no_such_field(field, names, noun)
+        return problem, remedy if self.flags[field] == "text_column" else f"Check the name in --{self.flags[field]}"
+
+    def take(self, record: Mapping[str, Any], *, are_cells: bool = False) -> tuple[bytes, Id]:
+        """The text, which is `LEFT_OUT` if the filters say so, and the id. With `are_cells`, every value is a str."""
+        # Every condition is tried, so that a wrong type shows whatever the other fields hold.
+        passed = [[self._holds(condition, record, are_cells) for condition in group] for group in self.filters]
+        if passed and not any(map(all, passed)):
+            return LEFT_OUT, b""
+        values = [self._text(field, self._value(record, field)) for field in self.text_fields]
+        text = self.template.fill(values) if self.template else values[0]
+        id_column = self.reading.id_column
+        document_id = as_id(self._value(record, id_column), id_column) if id_column else b""
+        return to_utf8(text, self.reading.encoding_errors), document_id
+
+    def _holds(self, condition: Condition, record: Mapping[str, Any], are_cells: bool) -> bool:
+        value = self._value(record, condition.field)
+        return condition.holds(condition.parse_cell(value) if are_cells else value)
+
+    def _value(self, record: Mapping[str, Any], field: str) -> Any:
+        if field in record:
+            return record[field]
+        try:
+            return find_field(record, field)[0]
+        except UnreadableError as error:
+            if self.flags[field] == "text_column":
+                raise
+            raise UnreadableError(error.args[0], f"Check the name in --{self.flags[field]}") from None
+
+    def _text(self, field: str, value: Any) -> str:
+        if value is None or isinstance(value, str):
+            return value or ""
+        if isinstance(value, bytes):
+            return value.decode(errors="surrogateescape")
+        if not self.template:
+            raise not_text(field, value)
+        if _is_integer(value):  # a fraction or a truth value has no one spelling
+            return str(value)
+        raise UnreadableError(
+            f'"{field}" is {value_name(value)}, not text or a whole number', "Check the name in --text_template"
+        )
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def as_id(value: Any, field: str) -> Id:
+    """A whole number stays one. Null is empty."""
+    if value is None:
+        return b""
+    if _is_integer(value):
+        return int(value)
+    if isinstance(value, bool | list | Mapping):
+        problem = f'"{field}" is {value_name(value)}, not text or a number'
+        raise UnreadableError(problem, "Pass --id_column with a field that holds one")
+    text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+    return text.encode(errors="backslashreplace")
