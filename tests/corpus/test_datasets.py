@@ -124,6 +124,7 @@ def test_no_pickle_is_loaded(file):
         read(dataset_name="pandas", data_files=file("x", "a.pkl"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["train_file", "dataset_name"])
 def test_local_data_uses_no_network(tmp_path, local, flag):
     options = local if flag == "dataset_name" else {"train_file": tmp_path / "repo/data"}
@@ -165,6 +166,7 @@ def test_a_hub_dataset_fetches_only_what_is_asked_for(tmp_path, trained, hub, en
     assert len(hub.downloads - {"README.md"}) == fetched
 
 
+@pytest.mark.slow
 def test_a_new_commit_on_the_hub_is_a_changed_input(hub, encode_from):
     assert encode_from(streaming=True).returncode == 0
     assert "Nothing to do" in encode_from(streaming=True).stdout

@@ -100,6 +100,9 @@ class _Finder:
         matches = sorted((Path(match).parts, match) for match in filesystem.match_glob(pattern))
         real_folders: dict[tuple[str, ...], str] = {}
         for parts, path in matches:
+            if not parts:  # the working folder itself
+                yield from self._walk(path, ())
+                continue
             for depth in range(min(first_wildcard, len(parts) - 1), len(parts)):
                 if parts[:depth] not in real_folders:
                     real_folders[parts[:depth]] = filesystem.real_path(os.path.join("", *parts[:depth]))
@@ -108,10 +111,11 @@ class _Finder:
                     self.skipped_bookkeeping.add(os.path.join(*parts[: depth + 1]))
                     break
             else:
-                yield from self._matched(path)
+                yield from self._matched(path, os.path.join(real_folders[parts[:-1]], parts[-1]))
 
-    def _matched(self, path: str) -> Iterator[_Found]:
-        real_path = filesystem.real_path(path)
+    def _matched(self, path: str, in_real_folder: str) -> Iterator[_Found]:
+        is_real = not filesystem.is_link(path) and not in_real_folder.endswith(os.pardir)
+        real_path = in_real_folder if is_real else filesystem.real_path(path)
         parent = os.path.dirname(real_path)
         self._check_for_output(parent)
         self._check_for_output(os.path.dirname(parent))  # some token formats have a folder for each split

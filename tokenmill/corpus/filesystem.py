@@ -94,6 +94,10 @@ def is_folder(path: str) -> bool:
     return _files.isdir(os.path.abspath(path))
 
 
+def is_link(path: str) -> bool:
+    return os.path.islink(path.rstrip(os.sep))
+
+
 def real_path(path: str) -> str:
     return os.path.realpath(path)
 

@@ -7,11 +7,13 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from ...errors import TokenmillError
 from .. import records
 from ..fields import match_name
 from ..files import InputFile
-from ..records import ENCODING_REMEDY, BadRecord, Document, Record, UnreadableError, repair, too_large
+from ..records import ENCODING_REMEDY, BadRecord, Document, Documents, Record, UnreadableError, repair, too_large
 from ..selection import Selection
 from ..spec import Reading
 from ..streams import RecordTooLargeError, blocks
@@ -45,6 +47,7 @@ class _Table:
         self._selection = Selection(reading)
         self._columns = self._find_columns(layout.header_line)
         self._header = header.strip()
+        self._max_header_chars = 4 * len(header) + 256  # of a later header that has as many cells
         self._name = reading.text_column.strip().casefold()
         self._line = layout.header_line + 1  # where the current row starts
         self._open_quote_line: int | None = None  # of the latest skipped row that left a quote open
@@ -76,20 +79,55 @@ class _Table:
         return self._file.place(0, self._line)
 
     def records(self) -> Iterator[Record]:
+        """Ordinary rows are gathered, and any other is looked at closely."""
+        texts: list[bytes] = []
+        lines: list[int] = []
+        size = 0
         for row in self._rows(has_quotes=self._has_quotes):
-            try:
-                if not self._take_header(row):
-                    yield self._document_of(row)
-            except UnreadableError as error:
-                yield BadRecord(functools.partial(self._file.place, 0, self._line), *error.args)
-            self._line += len(row.lines)
+            _, row_lines = row
+            text = self._ordinary_text(row)
+            if text is not None:
+                texts.append(text)
+                lines.append(self._line + 1)
+                size += len(text) + 1
+            if texts and (text is None or size >= records.BATCH_BYTES // 4):
+                yield Documents(texts, np.array(lines))
+                texts = []
+                lines = []
+                size = 0
+            if text is None:
+                yield from self._read_closely(row)
+            self._line += len(row_lines)
+        if texts:
+            yield Documents(texts, np.array(lines))
+
+    def _ordinary_text(self, row: Row) -> bytes | None:
+        cells, lines = row
+        first = lines[0]
+        if isinstance(cells, csv.Error) or len(cells) != len(self._layout.names) or not self._selection.is_text_only:
+            return None
+        if self._open_quote_line is not None or (self._is_guessed and '"' in first):
+            return None
+        if len(first) < self._max_header_chars and self._name in first.casefold() and self._names_text(cells):
+            return None
+        try:
+            return cells[self._layout.column].encode()
+        except UnicodeEncodeError:
+            return None
+
+    def _read_closely(self, row: Row) -> Iterator[Record]:
+        try:
+            if not self._take_header(row):
+                yield self._document_of(row)
+        except UnreadableError as error:
+            yield BadRecord(functools.partial(self._file.place, 0, self._line), *error.args)
 
     def _take_header(self, row: Row) -> bool:
         """Files joined by `cat` each bring their header, which holds for the rows below it."""
-        line = row.lines[0]
-        if isinstance(row.cells, csv.Error) or not any(map(self._could_be_name, row.cells)):
+        cells, (line, *_) = row
+        if isinstance(cells, csv.Error) or not self._names_text(cells):
             return False
-        layout = later_header(row.cells, self._layout, self._reading.text_column, follows_bom=line.startswith(_BOM))
+        layout = later_header(cells, self._layout, self._reading.text_column, follows_bom=line.startswith(_BOM))
         if layout:
             self._layout = layout
             self._columns = self._find_columns(self._line)
@@ -100,8 +138,9 @@ class _Table:
             )
         return bool(layout)
 
-    def _could_be_name(self, cell: str) -> bool:
-        return len(cell) < len(self._name) + 16 and self._name in cell.casefold()
+    def _names_text(self, cells: list[str]) -> bool:
+        """Whether a cell may be the text column's name."""
+        return any(len(cell) < len(self._name) + 16 and self._name in cell.casefold() for cell in cells)
 
     def _document_of(self, row: Row) -> Document:
         cells, lines = row
@@ -109,7 +148,7 @@ class _Table:
         if isinstance(cells, csv.Error):
             if "field limit" in str(cells):
                 raise too_large(self._place())
-            self._require_one_row(row, lines[1:])
+            self._require_one_row(len(lines), lines[1:])
             if _has_odd_quotes(lines):
                 self._open_quote_line = self._line
             remedy = "Double each quote in a quoted cell; if quotes are plain text in this file, pass --quoting none"
@@ -119,7 +158,7 @@ class _Table:
         if not any(cell.strip() for cell in cells):
             return Document(b"", self._line + 1)
         if len(cells) < width or any(cells[width:]):
-            self._require_one_row(row, [line for cell in cells for line in cell.splitlines()[1:]])
+            self._require_one_row(len(lines), [line for cell in cells for line in cell.splitlines()[1:]])
             remedy = "Put quotes around text that holds the delimiter or a newline"
             if self._is_guessed and not self._has_quotes:
                 remedy += " and pass --quoting csv"
@@ -153,13 +192,13 @@ class _Table:
                 return repair(text, self._reading.encoding_errors)
             raise UnreadableError(f"not valid {self._file.encoding.upper()}", ENCODING_REMEDY) from None
 
-    def _require_one_row(self, row: Row, quoted_lines: list[str]) -> None:
+    def _require_one_row(self, line_count: int, quoted_lines: list[str]) -> None:
         """A bad row may be skipped, but not along with good rows that its open quote has swallowed."""
         delimiters = self._layout.width - 1
         if any(line.strip() and line.count(self._layout.delimiter) >= delimiters for line in quoted_lines):
             raise TokenmillError(
                 f"{self._place()}: a quote is misplaced or never closed, and takes in the rows down to line "
-                f"{self._line + len(row.lines):,}, so this row cannot be skipped alone. Close or double the quote; "
+                f"{self._line + line_count:,}, so this row cannot be skipped alone. Close or double the quote; "
                 "if quotes are plain text in this file, pass --quoting none."
             )
 
@@ -215,5 +254,5 @@ def _parse(lines: Iterable[str], layout: Layout, has_quotes: bool) -> Iterator[R
             return
         except csv.Error as error:
             cells = error
-        yield Row(cells, taken)
+        yield cells, taken
         taken = []

@@ -31,9 +31,7 @@ class Layout(NamedTuple):
         return line.count(self.delimiter) == self.width - 1
 
 
-class Row(NamedTuple):
-    cells: list[str] | csv.Error
-    lines: list[str]  # that it came from
+Row = tuple[list[str] | csv.Error, list[str]]  # its cells, or why it has none; and the lines that it came from
 
 
 def split_line(line: str, delimiter: str) -> list[str]:
