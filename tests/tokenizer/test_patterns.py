@@ -21,9 +21,21 @@ BEHAVIORS = {
     "MergedWithPrevious": "merged_with_previous",
     "MergedWithNext": "merged_with_next",
 }
-CHARS = [*"aaabesSK 1\n", *"é語ſß४\u212a😀_{]"]
+CHARS = [*"aaabesSK 1\n", *"é語ſß४\u212a😀_{]²\r"]
 ATOMS = [*"aabes 1é語😀.{]", r"\n", r"\s", r"\S", r"\w", r"\d", r"\p{L}", r"\P{N}", r"\x61", r"\x{8a9e}", r"\u00e9"]
-ATOMS += ["[ab]", "[^a]", "[]a]", r"[^\s\p{L}]", r"[\p{L}&&[^a-e]]", "[[:upper:]_]", "k"]
+ATOMS += [
+    "[ab]",
+    "[^a]",
+    "[]a]",
+    r"[^\s\p{L}]",
+    r"[\p{L}&&[^a-e]]",
+    "[[:upper:]_]",
+    "k",
+    r"\W",
+    r"[\w]",
+    r"\h",
+    r"\p{Lu}",
+]
 ANCHORS = ["^", "$", r"\A", r"\z", r"\b", r"\B"]
 QUANTIFIERS = [
     *"??**++",

@@ -1,6 +1,5 @@
 """What users hand to `Tokenizer` and get back: Python strings and Arrow arrays, checked on the way in."""
 
-import itertools
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -43,9 +42,9 @@ def encode_in_threads(texts: Any, encode: Callable[[Ragged], Ragged], threads: i
         return encode(_from_arrow(texts[start:stop], start) if is_arrow else _from_strings(texts[start:stop], start))
 
     if threads == 1 or len(cuts) <= 2:
-        return _list_array(list(itertools.starmap(encode_rows, itertools.pairwise(cuts))))
+        return _list_array(map(encode_rows, cuts[:-1], cuts[1:]), capacity=total // 2)
     with ThreadPoolExecutor(threads) as pool:  # one that outlived the call would not survive a fork
-        return _list_array(list(pool.map(encode_rows, cuts[:-1], cuts[1:])))
+        return _list_array(pool.map(encode_rows, cuts[:-1], cuts[1:]), capacity=total // 2)
 
 
 def _listed(texts: Any) -> list[Any]:
@@ -107,9 +106,20 @@ def _from_arrow(texts: pa.ChunkedArray, first_row: int) -> Ragged:
     return rows
 
 
-def _list_array(batches: list[Ragged]) -> pa.Array:
-    offsets = offsets_of(np.concatenate([np.empty(0, np.int64), *(batch.lengths for batch in batches)]))
-    ids = np.concatenate([np.empty(0, np.int32), *(batch.values for batch in batches)], dtype=np.int32)
+def _list_array(batches: Iterable[Ragged], capacity: int) -> pa.Array:
+    """Each batch is copied as it comes, so that its memory serves the next. Room that is never written costs none."""
+    ids = np.empty(capacity, np.int32)
+    lengths = [np.empty(0, np.int64)]
+    used = 0
+    for batch in batches:
+        needed = used + len(batch.values)
+        if needed > len(ids):
+            ids.resize(2 * needed, refcheck=False)
+        ids[used:needed] = batch.values
+        lengths.append(batch.lengths)
+        used = needed
+    ids.resize(used, refcheck=False)
+    offsets = offsets_of(np.concatenate(lengths))
     if len(ids) < 2**31:
         return pa.ListArray.from_arrays(offsets.astype(np.int32), ids)
     return pa.LargeListArray.from_arrays(offsets, ids)

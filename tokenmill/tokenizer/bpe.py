@@ -15,6 +15,7 @@ from .alphabet import FALLBACK_TOKENS, NEVER_IN_UTF8, SYMBOLS, spelled_bytes
 from .files import Json
 from .pieces import with_prefix
 
+MANY_MERGES = 100_000  # from here on, looking up their tokens in a kernel is worth compiling one
 WholeWords = tuple[Ragged, Array]  # words that are one token each, whatever the merges would make, and their ids
 
 
@@ -42,6 +43,9 @@ def word_model(model: Json) -> tuple[Model, WholeWords | None]:
 def _merge_ids(model: Json) -> Array:
     """A row of (left id, right id, new id) for each merge."""
     vocab = model["vocab"]
+    if len(model["merges"]) < MANY_MERGES:
+        ids = [vocab[token] for left, right in model["merges"] for token in (left, right, left + right)]
+        return np.array(ids, np.int64).reshape(-1, 3)
     halves = _utf8(list(itertools.chain.from_iterable(model["merges"])))
     joined = Ragged(halves.values, halves.offsets[::2].copy())
     # With no merges and every token a whole word, the encoder is a dictionary, and far faster than Python's.

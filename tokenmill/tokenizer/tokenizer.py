@@ -195,10 +195,12 @@ class Tokenizer:
         self._built_bpe = None
 
     def _bpe(self) -> BPE:
-        with self._building:
+        bpe = self._built_bpe
+        if bpe is None:
             kind = BPE if self.pre_tokenizer and self.pre_tokenizer.yields_bytes else CharacterBPE
-            self._built_bpe = self._built_bpe or kind(self._parsed().model, self.dtype)
-            return self._built_bpe
+            with self._building:
+                bpe = self._built_bpe = self._built_bpe or kind(self._parsed().model, self.dtype)
+        return bpe
 
     # What the tokenizer is.
 

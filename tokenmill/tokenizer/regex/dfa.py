@@ -18,6 +18,7 @@ from .syntax import Char, Look, Node, UnsupportedRegexError
 MAX_STATES = 4096
 MAX_CELLS = 1 << 21  # states times classes
 MAX_SETS = 4096  # distinct characters and classes in a pattern
+MAX_QUERIES = 200  # of those, the ones that the reference is asked about, which takes a tenth of a second each
 MAX_WORK = 3_000_000  # NFA nodes visited, which is a few seconds
 MAX_BYTE_RANGES = 8  # that the vector search for a match's first byte tests
 
@@ -58,10 +59,11 @@ class _Builder:
         self._nfa = nfa
         tests = dict.fromkeys(node.test for node in nfa.nodes if node.test)
         looks = [test for test in tests if isinstance(test, Look)]
-        chars = dict.fromkeys(test.char if isinstance(test, Look) else test for test in tests)
-        if len(chars) > MAX_SETS:
-            raise UnsupportedRegexError("needs too many states")
-        self.classes = classify([char for char in chars if char])
+        chars = list(filter(None, dict.fromkeys(test.char if isinstance(test, Look) else test for test in tests)))
+        queries = sum(char.kind != "literal" or char.ignore_case for char in chars)
+        if len(chars) > MAX_SETS or queries > MAX_QUERIES:
+            raise UnsupportedRegexError("has too many different characters and classes")
+        self.classes = classify(chars)
         self._behind = self._lookalikes([look for look in looks if look.side == "behind"])
         self._ahead: dict[int, set[int]] = defaultdict(set)
         for number, lookalike in enumerate(self._lookalikes([look for look in looks if look.side == "ahead"])):
