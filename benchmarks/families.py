@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -15,7 +16,7 @@ CHECKED_BYTES = 1e6  # of text on which the reference, and every peer, is compar
 RACED = ("Tekken", "Mistral 7B")  # the families whose files are real and whose pipelines are not Llama 3's
 LARGE_VOCABULARY = 256_000
 # The peers read a special token's text as that token, and add no EOS.
-AS_THE_PEERS = {"parse_special_tokens": True, "append_eos": False, "engine": "native"}
+AS_THE_PEERS: dict[str, Any] = {"parse_special_tokens": True, "append_eos": False, "engine": "native"}
 
 
 def families(bench: Bench) -> list[Panel]:

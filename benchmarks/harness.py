@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -95,7 +95,7 @@ class Bench:
         return self.folder / "tokenizer/tokenizer.json"
 
     def compare(
-        self, runs: dict[str, Callable[[], Run]], by: Callable[[Run], float] = lambda run: run.seconds
+        self, runs: Mapping[str, Callable[[], Run]], by: Callable[[Run], float] = lambda run: run.seconds
     ) -> dict[str, Run]:
         """The median run of each. They take turns, so that a slow spell of the machine falls on all."""
         rounds = [{name: run() for name, run in runs.items()} for _ in range(self.repeats)]

@@ -7,7 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from helpers import edit_json
+from helpers import edit_json, reference_ids
 from huggingface_hub import constants
 from transformers import AutoTokenizer
 
@@ -102,3 +102,12 @@ def test_templates_in_files_are_copied_and_count_in_the_digest(tmp_path, trained
 def test_a_name_that_is_no_tokenizer_gets_a_message(name, message):
     with pytest.raises(TokenmillError, match=message):
         Tokenizer.from_pretrained(name)
+
+
+def test_two_tokens_with_one_id_run_on_the_reference_and_a_huge_id_is_refused(tmp_path, trained, documents):
+    path = shutil.copy(trained / "tokenizer.json", tmp_path / "odd.json")
+    edit_json(path, lambda config: config["model"]["vocab"].update(e=config["model"]["vocab"]["t"]))
+    assert Tokenizer.from_pretrained(path).encode_batch(documents).to_pylist() == reference_ids(path, documents)
+    edit_json(path, lambda config: config["model"]["vocab"].update(e=4_000_000_000))
+    with pytest.raises(TokenmillError, match="has the id 4,000,000,000"):
+        Tokenizer.from_pretrained(path)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from ..errors import TokenmillError
 from ..tokenizer.alphabet import to_bytes
-from ..tokenizer.vocabulary import USUAL_NAMES, Vocabulary
+from ..tokenizer.vocabulary import MAX_VOCAB_SIZE, USUAL_NAMES, Vocabulary
 from .checks import Texts, as_list, option, require, require_range
 
 DEFAULT_VOCAB_SIZE = 50257
@@ -14,7 +14,6 @@ DEFAULT_SPECIAL_TOKENS = (
     *("<s>", "<pad>", "</s>", "<unk>", "<mask>", "<|endoftext|>", "<|startoftext|>"),
     *("<sep>", "<cls>", "<nl>", "<tab>", "<zwnj>"),
 )
-MAX_VOCAB_SIZE = 1 << 24
 DECIDED_BY_BASE = (
     *("special_tokens", "num_reserved_tokens", "pre_tokenizer", "individual_digits", "split_pattern", "normalizer"),
     *("add_prefix_space", "superword_fraction"),

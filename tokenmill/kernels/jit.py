@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import config, event
+from numba.core import caching, config, event
 
 logger = logging.getLogger(__name__)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -39,15 +39,36 @@ def cache_folder() -> str | None:
     return str(folder) if os.access(folder, os.W_OK) else None
 
 
+class _LoadingContext:
+    """numba's target context, for loading a cached kernel: that needs none of the compiler, which `refresh` imports."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def refresh(self) -> None:
+        pass
+
+
+class _QuickCache(caching.FunctionCache):
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        return super().load_overload(sig, _LoadingContext(target_context))
+
+
 def kernel(function: Function) -> Function:
-    """Compile a function that Python calls, and keep the machine code on disk."""
+    """Compile a function that Python calls, when it is first called, and keep the machine code on disk."""
+    compiled: Any = numba.njit(**_OPTIONS)(function)
     folder = cache_folder()
-    usual = _settings.CACHE_DIR
-    _settings.CACHE_DIR = folder or ""
-    try:
-        return cast(Function, numba.njit(cache=folder is not None, **_OPTIONS)(function))
-    finally:
-        _settings.CACHE_DIR = usual
+    if folder:
+        usual = _settings.CACHE_DIR
+        _settings.CACHE_DIR = folder
+        try:
+            compiled._cache = _QuickCache(function)
+        finally:
+            _settings.CACHE_DIR = usual
+    return cast(Function, compiled)
 
 
 def helper(function: Function) -> Function:

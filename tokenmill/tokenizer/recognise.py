@@ -78,8 +78,8 @@ def recognise(config: Json, *, parse_special_tokens: bool = False) -> PreTokeniz
     allow("model", model, _MODEL)
     if max(model["vocab"].values(), default=0) >= MAX_IDS or len(model["merges"]) > MAX_MERGES:
         raise NotNativeError(f"it has over {MAX_IDS:,} ids or {MAX_MERGES:,} merges")
-    if "" in model["vocab"]:
-        raise NotNativeError("it has an empty token")
+    if "" in model["vocab"] or len(set(model["vocab"].values())) < len(model["vocab"]):
+        raise NotNativeError("it has an empty token, or two tokens with one id")
     lacks_bytes = bool(missing_bytes(config))
     if lacks_bytes and model["unk_token"] is not None and model["unk_token"] not in model["vocab"]:
         raise NotNativeError("its unknown token is not in its vocabulary")

@@ -1,5 +1,6 @@
 """The `tokenizers` library, which defines every result, and which runs whatever the kernels cannot."""
 
+import codecs
 import contextlib
 import itertools
 from collections.abc import Collection, Iterator
@@ -12,6 +13,7 @@ from ..errors import TokenmillError
 from ..kernels.ragged import Ragged, offsets_of
 from .files import BrokenTokenizerError, Json, TokenizerFiles
 from .names import TOKENIZER_FILE
+from .vocabulary import MAX_VOCAB_SIZE
 
 # Put before a token's text to make it one that no document holds: noncharacters, which Unicode keeps for such use.
 HIDDEN = "\U0010ffff\ufdd0\U000ffffe\ufdef"
@@ -19,7 +21,7 @@ HIDDEN = "\U0010ffff\ufdd0\U000ffffe\ufdef"
 
 class _StoredModel(msgspec.Struct):
     vocab: dict[str, int]
-    merges: list[list[str] | str]  # older files have "a b"
+    merges: list[list[str] | str] | None = None  # older files have "a b"
 
 
 class _StoredTokenizer(msgspec.Struct):
@@ -40,7 +42,7 @@ def library_errors(problem: str, remedy: str, kind: type[Exception] = TokenmillE
 def load_reference(files: TokenizerFiles) -> tokenizers.Tokenizer:
     """The library's tokenizer, without the stored settings that would cut, pad, wrap or vary a document."""
     with library_errors(f"{files.name} is not a usable tokenizer", "Train or fetch it again.", BrokenTokenizerError):
-        reference = tokenizers.Tokenizer.from_buffer(files.contents[TOKENIZER_FILE].removeprefix(b"\xef\xbb\xbf"))
+        reference = tokenizers.Tokenizer.from_buffer(files.contents[TOKENIZER_FILE].removeprefix(codecs.BOM_UTF8))
     reference.no_truncation()
     reference.no_padding()
     reference.post_processor = None
@@ -56,10 +58,17 @@ def describe(reference: tokenizers.Tokenizer, files: TokenizerFiles) -> Json:
     """
     model = reference.model
     try:
-        stored = msgspec.json.decode(files.contents[TOKENIZER_FILE], type=_StoredTokenizer).model
-    except msgspec.DecodeError:
-        stored = None
-    if stored is None or not isinstance(model, tokenizers.models.BPE):
+        stored = msgspec.json.decode(
+            files.contents[TOKENIZER_FILE].removeprefix(codecs.BOM_UTF8), type=_StoredTokenizer
+        ).model
+    except msgspec.DecodeError:  # a Unigram model, whose vocabulary is a list
+        return msgspec.json.decode(reference.to_str())
+    highest_id = max(stored.vocab.values(), default=0)
+    if highest_id >= MAX_VOCAB_SIZE:  # the reference would walk through every id below it
+        raise BrokenTokenizerError(
+            f"{files.name} has the id {highest_id:,}, and ids must be under {MAX_VOCAB_SIZE:,}. Fetch it again."
+        )
+    if stored.merges is None or not isinstance(model, tokenizers.models.BPE):
         return msgspec.json.decode(reference.to_str())
     reference.model = tokenizers.models.BPE()
     config = msgspec.json.decode(reference.to_str())

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+MAX_VOCAB_SIZE = 1 << 24
 # For each role, the special tokens that take it when nothing else says, the first choice first.
 USUAL_NAMES = {
     "eos_token": ("<|endoftext|>", "<|eos|>", "</s>", "<eos>"),
