@@ -118,7 +118,7 @@ def test_generated_patterns_split_as_in_the_reference(rng):
 
 @pytest.mark.parametrize("behavior", BEHAVIORS)
 @pytest.mark.parametrize("invert", [False, True])
-@pytest.mark.parametrize("pattern", ["a", "e|a+b| ", "a*", "(?=a)", "(?<!a)e+|^b$"])
+@pytest.mark.parametrize("pattern", ["a", "e|a+b| ", "a*", "(?=a)", "(?<!a)e+|^b$", r"\Aa|b\z"])
 def test_every_behavior(pattern, behavior, invert):
     rng = random.Random(0)
     texts = [random_text(rng) for _ in range(200)]

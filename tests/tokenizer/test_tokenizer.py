@@ -141,6 +141,10 @@ def add_ids(batch):
     return batch.append_column("input_ids", tokenizer.encode_batch(batch["text"]))
 dataset = datasets.Dataset.from_dict({"text": ["one", "two words"] * 99})
 dataset = dataset.with_format("arrow").map(add_ids, batched=True, num_proc=2).with_format(None)
+def more_ids(batch):
+    return {"more": tokenizer.encode_batch(batch["text"]).to_numpy(zero_copy_only=False)}
+dataset = dataset.map(more_ids, batched=True)
+assert dataset[197]["more"] == dataset[197]["input_ids"]
 print(dataset._fingerprint, dataset[197]["input_ids"])
 """
 

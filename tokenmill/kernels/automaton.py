@@ -32,7 +32,7 @@ class Automaton(NamedTuple):
     accepts: Array  # [state + class] -> whether a match ends before this character
     run_moves: Array  # as `moves`, but where a match is complete, this character begins the next
     run_cuts: Array  # [state + class] -> whether that happened
-    can_start: Array  # [byte] -> whether a match can start with it
+    can_start: Array  # [byte] -> whether a match can start with it, after some other character
     first_bytes: Array  # rows of (lowest, highest) that cover those bytes
     looks_behind: bool
     leaves_no_gaps: bool  # every character of any text is in a match
@@ -157,7 +157,8 @@ def _split(
     for row in range(len(offsets) - 1):
         start = at = gap_start = offsets[row]
         end = offsets[row + 1]
-        if start < end <= candidate:  # a later split mostly meets whole words in which nothing can match
+        # A later split mostly meets whole words in which nothing can match.
+        if start < end <= candidate and not automaton.looks_behind:
             is_gap[np.uint64(count)] = True
             count += 1
             bounds[np.uint64(count)] = end
@@ -173,7 +174,8 @@ def _split(
                     at = gap_start = matched_to = bounds[count]
             if candidate < at:
                 candidate = _next_candidate(automaton, text, at)
-            at = candidate
+            if at > start or not automaton.looks_behind:
+                at = candidate
             if at >= end:
                 break
             stop = _match_end(automaton, text, at, end, _start_state(automaton, text, start, at), visited)

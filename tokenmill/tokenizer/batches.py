@@ -1,4 +1,4 @@
-"""What users hand to `Tokenizer` and get back: Python strings and Arrow arrays, checked on the way in."""
+"""`Tokenizer.encode_batch`: Python strings or an Arrow array in, checked on the way, and an Arrow array out."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,22 +10,10 @@ import pyarrow as pa
 from ..errors import TokenmillError
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..kernels.utf8 import invalid_rows
+from .inputs import utf8_of
 
 BATCH_BYTES = 1 << 19  # what a thread takes at a time; its text, words and ids then stay in the processor's cache
 MIN_BATCH_BYTES = 1 << 16  # less is not worth starting a thread for
-
-
-def utf8_of(text: object, what: str) -> bytes:
-    """`what` names the text in a message."""
-    if not isinstance(text, str):
-        raise TokenmillError(f"{what} must be a str, not {type(text).__name__}. Convert it, or leave it out.")
-    try:
-        return text.encode()
-    except UnicodeEncodeError as error:
-        raise TokenmillError(
-            f"{what} has a lone surrogate, {text[error.start]!a}, at character {error.start:,}. "
-            'Repair it first, as with text.encode(errors="replace").decode().'
-        ) from None
 
 
 def encode_in_threads(texts: Any, encode: Callable[[Ragged], Ragged], threads: int) -> pa.Array:

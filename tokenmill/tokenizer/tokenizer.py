@@ -20,6 +20,7 @@ from .alphabet import to_bytes
 from .bpe import BPE, CharacterBPE, id_dtype, usable_cores
 from .files import Json, TokenizerFiles
 from .finding import find_files
+from .inputs import utf8_of, whole_numbers
 from .names import CONFIG_FILE, TOKENIZER_FILE
 from .recognise import Engine, choose_engine, is_byte_level, is_lossless, log_engine
 from .reference import describe, encode_by_reference, library_errors, load_model, load_reference, without_tokens
@@ -89,20 +90,18 @@ class Tokenizer:
                 raise
             except BaseException:  # the long way round fails too, and says why
                 pass
-        from .batches import utf8_of
-
         return self.encode_documents(Ragged.from_bytes([utf8_of(text, "The text")])).values.tolist()
 
     def encode_batch(self, texts: "Iterable[str] | pa.Array | pa.ChunkedArray") -> "pa.Array":
         """The ids of each text, as a pyarrow list array of int32. It runs on all cores."""
-        from .batches import encode_in_threads
+        from .batches import encode_in_threads  # which imports pyarrow
 
         threads = usable_cores() if self.pre_tokenizer else 1  # the reference has threads of its own
         return encode_in_threads(texts, self.encode_documents, threads)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of some ids, special tokens included. Bytes that make no whole character become U+FFFD."""
-        numbers = _whole_numbers(ids)
+        numbers = whole_numbers(ids)
         is_known = (numbers >= 0) & (numbers < self.vocab_size)
         is_known[is_known] = self._is_token[numbers[is_known]]
         if not is_known.all():
@@ -294,15 +293,3 @@ def _unpack(packed: bytes) -> Tokenizer:
     name, folder, contents, parse_special_tokens, engine = msgspec.msgpack.decode(zlib.decompress(packed))
     files = TokenizerFiles(os.fsdecode(name), folder and Path(os.fsdecode(folder)), contents)
     return Tokenizer(files, parse_special_tokens, engine)
-
-
-def _whole_numbers(ids: Any) -> Array:
-    """From a list, an iterator, a NumPy or Arrow array, or one row of what `encode_batch` returns."""
-    listed = ids.as_py() if hasattr(ids, "as_py") else ids
-    try:
-        numbers = np.asarray(listed if hasattr(listed, "__array__") else list(listed))
-    except (TypeError, ValueError):
-        numbers = np.asarray(None)
-    if numbers.ndim != 1 or (len(numbers) and numbers.dtype.kind not in "iu"):
-        raise TokenmillError(f"decode takes the ids of one text, as a flat list of whole numbers, not {ids!r:.60}.")
-    return numbers.astype(np.int64)

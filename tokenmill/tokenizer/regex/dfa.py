@@ -37,7 +37,8 @@ def build_automaton(pattern: Node, *, on_symbols: bool) -> Automaton:
     starts = np.array(builder.starts)
     run_moves, run_cuts = _run_tables(moves, accepts, starts, builder.states)
     char_rows, char_classes = (symbol_tables if on_symbols else utf8_tables)(builder.classes.of_code)
-    begins_match = ((moves[starts] != DEAD) | accepts[starts]).any(axis=0)  # by class
+    inner_starts = starts[EDGE + 1 :]
+    begins_match = ((moves[inner_starts] != DEAD) | accepts[inner_starts]).any(axis=0)  # by class
     can_start = begins_match[char_classes] if on_symbols else _lead_bytes(begins_match[builder.classes.of_code])
     return Automaton(
         char_rows=char_rows,
