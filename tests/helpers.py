@@ -1,7 +1,10 @@
 import functools
 import hashlib
 import json
+import os
 import random
+import secrets
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -162,4 +165,30 @@ def watched(name, folder, kill_at=0, **options):
         folder,
         name,
         *command_line(name, output_dir=folder, **options)[2:],
+    ]
+
+
+LOOPBACK = os.environ | {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def torchrun(python):
+    return [
+        python.with_name("torchrun"),
+        "--nproc_per_node",
+        2,
+        "--master_addr",
+        "127.0.0.1",
+        "--master_port",
+        free_port(),
     ]

@@ -12,7 +12,11 @@ from tokenmill.kernels.ragged import Ragged
 
 
 def token_files(folder):
-    return {name: digest for name, digest in snapshot(folder).items() if "meta.json" not in name}
+    return {
+        name: digest
+        for name, digest in snapshot(folder).items()
+        if name not in ("tokens/meta.json", "tokens/origins.parquet")
+    }
 
 
 @pytest.mark.parametrize("options", [{}, {"shard_tokens": 7000, "output_format": "llmc"}, {"output_format": "npy"}])

@@ -4,10 +4,8 @@ import contextlib
 import json
 import os
 import re
-import secrets
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,14 +14,17 @@ from pathlib import Path
 
 import pytest
 from helpers import (
+    LOOPBACK,
     ROOT,
     SCRIPTS,
     command_line,
     encode,
+    free_port,
     make_documents,
     run,
     run_ok,
     snapshot,
+    torchrun,
     train,
     validate,
     watched,
@@ -33,19 +34,7 @@ from helpers import (
 from tokenmill import TokenmillError
 from tokenmill.executors import local, remote
 
-LOOPBACK = os.environ | {
-    "GLOO_SOCKET_IFNAME": "lo",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_AUTH_MODE": "token",
-    "RAY_AUTH_TOKEN": secrets.token_hex(32),
-}
 CLUSTER = LOOPBACK | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 @pytest.fixture(scope="module")
@@ -73,18 +62,6 @@ def shares(log):
     """{"rank 0": 12, ...}"""
     (line,) = re.findall(r"Work items: (.*)\.", log)
     return {worker: int(count) for count, worker in re.findall(r"(\d+) on (\w+ \w+)", line)}
-
-
-def torchrun(python):
-    return [
-        python.with_name("torchrun"),
-        "--nproc_per_node",
-        2,
-        "--master_addr",
-        "127.0.0.1",
-        "--master_port",
-        free_port(),
-    ]
 
 
 def accelerate_launch(python):

@@ -221,7 +221,15 @@ def test_overwriting_removes_our_files_and_no_others(tmp_path, trained, corpus):
     meta = folder / "meta.json"
     meta.write_text(meta.read_text().replace('"path": "tokenizer_config.json"', '"path": "../outside"'))
     encode(tmp_path, **options)
-    ours = {"meta.json", "tokenizer.json", "tokenizer_config.json", "train.bin", "train.bin.index", "val.bin"}
+    ours = {
+        "meta.json",
+        "origins.parquet",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "train.bin",
+        "train.bin.index",
+        "val.bin",
+    }
     theirs = {"notes.txt", "train_00009.bin", "val", "val/mine.ds"}
     assert {path.relative_to(folder).as_posix() for path in folder.rglob("*")} == ours | {"val.bin.index"} | theirs
     assert (tmp_path / "outside").exists()

@@ -18,8 +18,8 @@ EOS = 5
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch, small_units):
     """Many ranges and buckets, as in a large corpus."""
-    monkeypatch.setattr("tokenmill.validation.hashes.BUCKET_RECORDS", 100)
-    monkeypatch.setattr("tokenmill.validation.hashes.HELD_RECORDS", 300)
+    monkeypatch.setattr("tokenmill.storage.buckets.BUCKET_RECORDS", 100)
+    monkeypatch.setattr("tokenmill.storage.buckets.HELD_RECORDS", 300)
     monkeypatch.setattr("tokenmill.validation.token_files.RANGE_DOCUMENTS", 70)
 
 

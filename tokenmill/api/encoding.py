@@ -6,7 +6,7 @@ from typing import Any
 
 from ..arguments.scripts import EncodeArguments
 from ..corpus.spec import Source
-from ..encoding.run import EncodeJob, EncodeResult, encode
+from ..encoding.run import EncodeJob, EncodeResult, count, encode
 from ..encoding.spec import DEFAULT_VAL_FRACTION, Budget, EncodeSpec, Encoding, Layout
 from ..errors import TokenmillError
 from ..executors.launching import run_job
@@ -25,7 +25,8 @@ def encode_corpus(arguments: EncodeArguments, *, dataset: Any = None) -> EncodeR
     """
     require_arguments(arguments, EncodeArguments, "encode_corpus")
     sources = corpus_of(arguments, dataset)
-    return run_job(workers_of(arguments), lambda executor: encode(_job_of(arguments, sources), executor))
+    run = count if arguments.count_only else encode
+    return run_job(workers_of(arguments), lambda executor: run(_job_of(arguments, sources), executor))
 
 
 def _job_of(arguments: EncodeArguments, sources: tuple[Source, ...]) -> EncodeJob:
@@ -79,7 +80,9 @@ def _spec_of(
         val_fraction=val_fraction,
         split_seed=arguments.split_seed,
         budget=_budget_of(arguments, sources),
-        shuffle_seed=arguments.seed if arguments.shuffle else None,
+        deduplicate=arguments.deduplicate,
+        epochs={source.name: source.epochs for source in sources if source.epochs not in (None, 1)},
+        shuffle_seed=arguments.seed if arguments.shuffle and not arguments.count_only else None,
         eos_id=_id_of("eos_token", arguments, tokenizer, needed=False),
         bos_id=_id_of("bos_token", arguments, tokenizer, needed=False),
         tokenizer_copy=fingerprint({name: hashlib.sha256(data).hexdigest() for name, data in tokenizer_files.items()}),

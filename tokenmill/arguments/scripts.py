@@ -55,7 +55,7 @@ class RunArguments(DataArguments):
 class TrainArguments(VocabularyArguments, RunArguments):
     """Sampling and publishing"""
 
-    unused = ("tokenizer_name", "tokens_dir")
+    unused = ("tokenizer_name", "tokens_dir", "epochs")
 
     max_train_bytes: int | None = option(
         None, "Train on a seeded sample of at most this many bytes of text, shared by the sources' weights."
@@ -98,6 +98,10 @@ class EncodeArguments(RunArguments):
     shard_tokens: int | None = option(
         None, "Start a new file after the document that brings one to this many tokens. (default: one file)"
     )
+    deduplicate: bool = option(
+        False, "Keep only the first of equal documents, and leave out training documents that are also held out."
+    )
+    count_only: bool = option(False, "Print each source's documents and tokens, and write nothing.")
     shuffle: bool = option(False, "Shuffle documents across the whole corpus, by --seed.")
     max_train_tokens: int | None = option(
         None, "Stop once the train split has this many tokens, shared by the sources' weights."
@@ -121,7 +125,7 @@ class EncodeArguments(RunArguments):
 class ValidateArguments(RunArguments):
     """Validation"""
 
-    unused = ("max_document_chars",)
+    unused = ("max_document_chars", "epochs")
 
     compare_with: Texts = option(None, "Other tokenizers to measure on the same documents: folders or Hub ids.")
     max_eval_documents: int = option(1000, "Check and measure at most this many held-out documents of each source.")

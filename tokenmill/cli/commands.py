@@ -54,7 +54,12 @@ def _train(arguments: TrainArguments) -> int:
 def _encode(arguments: EncodeArguments) -> int:
     clock = _Clock()
     result = tokenmill.encode_corpus(arguments)
-    if result.up_to_date:
+    if arguments.count_only:
+        for name, source in result.sources.items():
+            splits = (f"{source[split]['tokens']:,} {split}" for split in ("train", "val"))
+            _say(f"{name}: {source['documents']:,} documents, {source['tokens']:,} tokens ({', '.join(splits)})")
+        _say(f"Counted {clock.pace(result.num_bytes)}. Nothing was written.")
+    elif result.up_to_date:
         _say(f"Nothing to do: the token files in {result.tokens_dir} are already up to date.")
     else:
         _say(f"Encoded {clock.pace(result.num_bytes)} into {result.tokens_dir}, as {result.dtype}.")
@@ -88,6 +93,8 @@ COMMANDS = {
     "encode": Command(EncodeArguments, _encode, "Encode a corpus into token files.", "encode_corpus"),
     "validate": Command(ValidateArguments, _validate, "Check a tokenizer and its token files.", "validate"),
 }
+DESCRIPTIONS = {name: command.description for name, command in COMMANDS.items()}
+DESCRIPTIONS["show"] = "Summarize token files, or print their documents with their origins."
 
 
 class _LogHandler(logging.Handler):
@@ -100,24 +107,34 @@ class _LogHandler(logging.Handler):
         tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
+def _run_job(command: Command, argv: Sequence[str], prog: str) -> int:
+    from ..arguments.parsing import parse_arguments
+
+    arguments = parse_arguments(command.arguments, argv, prog=prog, description=command.description)
+    if arguments.num_workers:
+        os.environ["RAYON_NUM_THREADS"] = str(arguments.num_workers)  # the reference's own threads
+    rank = launched_rank()
+    if rank is not None and arguments.executor == "auto":  # every rank runs this same command
+        arguments.executor = "ray" if arguments.ray_address else "accelerate"
+    if not rank or arguments.executor != "accelerate":
+        return command.run(arguments)
+    getattr(tokenmill, command.function)(arguments)
+    return DONE
+
+
 def run_command(name: str, argv: Sequence[str], prog: str) -> int:
-    command = COMMANDS[name]
     logger = logging.getLogger("tokenmill")
     handler = _LogHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        from ..arguments.parsing import parse_arguments
+        if name in COMMANDS:
+            return _run_job(COMMANDS[name], argv, prog)
+        from .show import show
 
-        arguments = parse_arguments(command.arguments, argv, prog=prog, description=command.description)
-        if arguments.num_workers:
-            os.environ["RAYON_NUM_THREADS"] = str(arguments.num_workers)  # the reference's own threads
-        rank = launched_rank()
-        if rank is not None and arguments.executor == "auto":  # every rank runs this same command
-            arguments.executor = "ray" if arguments.ray_address else "accelerate"
-        if not rank or arguments.executor != "accelerate":
-            return command.run(arguments)
-        getattr(tokenmill, command.function)(arguments)
+        show(argv, prog, DESCRIPTIONS[name])
+        return DONE
+    except BrokenPipeError:  # as when the output goes to `head`
         return DONE
     except MainRankError:
         return DONE  # a launcher that saw this rank fail first would end the main one before it has said why

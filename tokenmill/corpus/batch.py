@@ -26,6 +26,7 @@ class Tally(msgspec.Struct, kw_only=True):
     # For `origins.LineCounter`, of the file in which a unit ends: 1 if it began there too, and its lines there.
     cut_files: int = 0
     cut_file_lines: int = 0
+    duplicates: int = 0  # left out by deduplicate, and among `documents` too
     # What encoding lost, or what would surprise.
     bytes_without_token: int = 0
     unknown_tokens: int = 0

@@ -10,10 +10,12 @@ import numpy as np
 
 from ..corpus.batch import Batch
 from ..corpus.plan import Input, SourcePlan
-from ..corpus.units import Unit, read_unit
+from ..corpus.units import Unit
 from ..errors import TokenmillError
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
+from .duplicates import read_kept
+from .epochs import repeat
 from .parts import LazyParts
 from .select import Selection
 from .spec import DEFAULT_VAL_FRACTION, Budget
@@ -44,7 +46,7 @@ class SourceShare:
         by_hash = tokens if self.selection.val_fraction and tokens < math.inf else 0
         _, found = _count_until(self.train, self.selection, train=self.selection.train_tokens, val=by_hash)
         if self.selection.val_fraction is None:
-            _, found = _count_until(self.validation, self.selection, train=0, val=tokens)
+            _, found = _count_until(self.validation, replace(self.selection, epochs=1), train=0, val=tokens)
         return found
 
 
@@ -67,10 +69,17 @@ def share_budget(shares: list[SourceShare], budget: Budget, val_fraction: float 
     if budget.train_tokens and budget.weights:
         for share, tokens in zip(shares, _divide(budget.train_tokens, weights), strict=True):
             what = f"{share.plan.source.name}'s share of --max_train_tokens"
-            require(share.claim_train(tokens), tokens, what, "Add text, lower its weight or the budget")
+            require(
+                share.claim_train(tokens),
+                tokens,
+                what,
+                "Add text, repeat it with epochs, or lower its weight or the budget",
+            )
     elif budget.train_tokens:
         found = _fill(budget.train_tokens, dict(zip(shares, weights, strict=True)), SourceShare.claim_train)
-        require(found, budget.train_tokens, "--max_train_tokens", "Add text or lower the budget")
+        require(
+            found, budget.train_tokens, "--max_train_tokens", "Add text, repeat it with --epochs, or lower the budget"
+        )
     if budget.val_tokens:
         found = _fill(budget.val_tokens, dict(zip(shares, weights, strict=True)), SourceShare.claim_val)
         remedy = f"Add text, lower the budget or raise --val_fraction from {val_fraction}"
@@ -86,7 +95,7 @@ def _count_until(parts: LazyParts, selection: Selection, *, train: float, val: f
     expected = max(train / (1 - fraction), val / (fraction or 1))
     train_found = 0
     val_found = 0
-    with contextlib.closing(parts.batches(expected)) as batches:
+    with contextlib.closing(repeat(lambda: parts.batches(expected), selection)) as batches:
         for batch in batches:
             in_val = selection.in_val(batch)
             train_found += int(batch["tokens"][~in_val].sum())
@@ -152,7 +161,7 @@ def _natural_weights(shares: list[SourceShare], executor: Executor) -> Sequence[
     if len(shares) == 1:
         return [1]
     logger.info("The sources have no weights, so each is read through to learn its share of the text.")
-    return [_estimate_tokens(share, executor) or 1 for share in shares]
+    return [share.selection.epochs * _estimate_tokens(share, executor) or 1 for share in shares]
 
 
 def _estimate_tokens(share: SourceShare, executor: Executor) -> float:
@@ -177,4 +186,4 @@ def _text_bytes(source: Input, executor: Executor) -> int:
 
 
 def _measure_unit(unit: Unit, advance: Advance) -> int:
-    return sum(batch.tally.bytes for batch in read_unit(unit))
+    return sum(len(batch["text"].values) for batch in read_kept(unit))

@@ -10,11 +10,12 @@ import numpy as np
 
 from ..corpus.batch import Batch, Tally
 from ..corpus.split import hash_documents
-from ..corpus.units import Unit, read_unit
+from ..corpus.units import Unit
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array, Ragged, copy_ranges, offsets_of
 from ..progress import Progress
 from ..tokenizer.tokenizer import Tokenizer
+from .duplicates import read_kept
 from .spec import Encoding
 
 UNIT_BYTES = 1 << 23  # a few units' ids wait in memory for each worker
@@ -39,7 +40,7 @@ class Encoder:
         number, batch = numbered
         texts = batch["text"]
         ids = self.tokenizer.encode_documents(texts)
-        columns = self.columns(unit, number, texts, ids)
+        columns = {**batch.without("text").columns, **self.columns(unit, number, texts, ids)}
         columns["tokens"] = ids.lengths + self.spec.delimiters.count
         columns["bytes"] = texts.lengths
         if self.spec.hash_seed is not None:
@@ -100,7 +101,7 @@ def encode_in_memory(
 
 def _start_unit(encoder: Encoder, unit: Unit, advance: Advance) -> tuple[list[Batch], Iterator[Numbered]]:
     """As much of a unit as may wait in memory, encoded; and the rest, unread."""
-    unread = enumerate(read_unit(unit))
+    unread = enumerate(read_kept(unit))
     batches = []
     held_bytes = 0
     for numbered in unread:

@@ -27,10 +27,11 @@ def describe_output(
     spec: EncodeSpec,
     vocab_size: int,
     *,
-    plans: list[SourcePlan],
+    sources: dict[str, EncodedSource],
     selections: Mapping[str, Selection],
-    selected: Mapping[str, Selected],
+    in_both_splits: int,
     shards: Listing,
+    origins: ListedFile,
     tokenizer_files: list[ListedFile],
 ) -> TokenManifest:
     fractions = [each.val_fraction for each in selections.values() if each.val_fraction is not None]
@@ -47,26 +48,33 @@ def describe_output(
         split_seed=spec.split_seed,
         shuffle_seed=spec.shuffle_seed,
         budget=RecordedBudget(budget.train_tokens, budget.val_tokens, budget.allow_short_corpus),
+        deduplicate=spec.deduplicate,
         tokenizer_sha256=spec.encoding.tokenizer_sha256,
         tokenizer_files=tokenizer_files,
-        sources={plan.source.name: _describe_source(plan, selections, selected) for plan in plans},
+        origins=origins,
+        sources=sources,
         splits={split: ListedSplit.of(listed) for split, listed in shards.items()},
     )
-    _check_splits(manifest, in_both_splits=sum(each.in_both_splits for each in selected.values()))
+    _check_splits(manifest, in_both_splits=in_both_splits)
     return manifest
 
 
-def _describe_source(
-    plan: SourcePlan, selections: Mapping[str, Selection], by_source: Mapping[str, Selected]
-) -> EncodedSource:
+def describe_sources(
+    plans: list[SourcePlan], selections: Mapping[str, Selection], selected: Mapping[str, Selected]
+) -> dict[str, EncodedSource]:
+    by_name = {plan.source.name: plan for plan in plans}
+    return {name: _describe_source(plan, selections[name], selected[name]) for name, plan in by_name.items()}
+
+
+def _describe_source(plan: SourcePlan, selection: Selection, selected: Selected) -> EncodedSource:
     name = plan.source.name
-    selection = selections[name]
-    selected = by_source[name]
     tally = selected.tally
     plan.require_documents(tally)
     if selected.val_surplus.documents:
         count = f"{selected.val_surplus.documents:,}"
         logger.info("%s: %s held-out document(s) are past --val_tokens, and go to neither split.", name, count)
+    if tally.duplicates:
+        logger.info("%s: left out %s duplicate document(s).", name, f"{tally.duplicates:,}")
     surprises = {field: getattr(tally, field) for field in Surprises.__struct_fields__}
     Surprises(**surprises).warn(name)
     return EncodedSource(
@@ -78,6 +86,8 @@ def _describe_source(
         val_surplus=selected.val_surplus,
         **plan.describe(tally),
         **surprises,
+        duplicates=tally.duplicates,
+        epochs=selection.epochs,
         max_documents=plan.source.reading.max_documents,
         held_out_by="name" if plan.source.validation else "hash",
         train_quota=None if selection.train_tokens == math.inf else int(selection.train_tokens),
@@ -99,6 +109,6 @@ def _check_splits(manifest: TokenManifest, *, in_both_splits: int) -> None:
     if in_both_splits:
         logger.warning(
             "%s training document(s) are also in the validation data, so validation will fail. "
-            "Remove them from one side, or use --val_fraction, which keeps duplicates together.",
+            "Pass --deduplicate to leave them out of training.",
             f"{in_both_splits:,}",
         )

@@ -17,10 +17,11 @@ from typing import IO, NamedTuple
 import msgspec
 
 from ..corpus.batch import Batch, Tally
-from ..corpus.units import Unit, read_unit
+from ..corpus.units import Unit
 from ..executors.base import Advance, Executor
 from ..progress import Progress
 from ..storage.work import WorkFile
+from .duplicates import read_kept
 from .encode import Encoder, split_of
 from .spill import read_spilled, write_batches
 
@@ -72,7 +73,7 @@ def _make_part(encoder: Encoder, request: PartRequest, advance: Advance) -> Cont
     contents = Contents(tallies=[], tokens=0, is_whole=True)
 
     def batches() -> Iterator[Batch]:
-        for numbered in enumerate(read_unit(request.unit)):
+        for numbered in enumerate(read_kept(request.unit)):
             batch = encoder.encode(request.unit, numbered, advance)
             contents.tallies.append(batch.tally)
             contents.tokens += int(batch["tokens"].sum())

@@ -2,23 +2,29 @@
 
 import contextlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from ..corpus.plan import SourcePlan, plan_corpus, require_inputs_unchanged
 from ..corpus.spec import Source
 from ..executors.base import Executor
 from ..formats import FORMATS
+from ..formats.origins import ORIGINS_FILE
 from ..storage.folder import Folder, is_inside
-from ..storage.manifests import SPLITS, TokenManifest
-from ..storage.output import Destination, Key, Output, claim
+from ..storage.manifests import SPLITS, EncodedSource, TokenManifest
+from ..storage.output import Destination, Key, Output, claim, scratch_folder
 from ..storage.spec import fingerprint
 from ..tokenizer.tokenizer import Tokenizer
 from . import version_1
 from .checkpoint import resume
+from .duplicates import deduplicate
 from .encode import UNIT_BYTES, Encoder
-from .manifest import describe_output, stage_files
-from .select import hash_named_val, select
+from .manifest import describe_output, describe_sources, stage_files
+from .origins import FileTable
+from .select import Selected, hash_named_val, select
 from .shards import cut_into_shards, join_small_last_shard, write_on_workers
 from .shuffle import shuffle
 from .spec import EncodeSpec
@@ -48,66 +54,102 @@ class EncodeResult:
     num_bytes: int
     dtype: str
     up_to_date: bool  # the folder already held these files, so nothing was done
+    sources: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's figures, as in meta.json
+
+    @classmethod
+    def of(cls, sources: dict[str, EncodedSource], job: EncodeJob, *, up_to_date: bool) -> "EncodeResult":
+        return cls(
+            tokens_dir=job.destination.folder.path,
+            train_tokens=sum(source.train.tokens for source in sources.values()),
+            train_documents=sum(source.train.documents for source in sources.values()),
+            val_tokens=sum(source.val.tokens for source in sources.values()),
+            val_documents=sum(source.val.documents for source in sources.values()),
+            num_bytes=sum(source.bytes for source in sources.values()),
+            dtype=job.spec.encoding.dtype,
+            up_to_date=up_to_date,
+            sources=msgspec.to_builtins(sources),
+        )
 
 
 def encode(job: EncodeJob, executor: Executor) -> EncodeResult:
     with claim(job.destination, TokenManifest) as output:
-        plans = plan_corpus(
-            job.sources,
-            job.output_dir,
-            scratch=output.scratch,
-            show_progress=executor.draws_bars,
-            max_unit_bytes=UNIT_BYTES,
-        )
+        plans = _plan(job, output.scratch, executor)
         key = _key_of(job, plans)
         manifest = output.current(key)
         up_to_date = manifest is not None
         if manifest is None:
-            output.require_room_for([*job.tokenizer_files, *(job.spec.layout.shard_name(split, 0) for split in SPLITS)])
+            first_shards = [job.spec.layout.shard_name(split, 0) for split in SPLITS]
+            output.require_room_for([*first_shards, *job.tokenizer_files, ORIGINS_FILE])
             _begin(job.spec, plans, executor, output)
             manifest = _stage(job, plans, executor, output)
             manifest.fingerprint = key.fingerprint
             require_inputs_unchanged(plans)
             output.publish(manifest, stale=_stale_caches(output.folder, manifest))
-    return EncodeResult(
-        tokens_dir=output.folder.path,
-        train_tokens=manifest.splits["train"].num_tokens,
-        train_documents=manifest.splits["train"].num_documents,
-        val_tokens=manifest.splits["val"].num_tokens,
-        val_documents=manifest.splits["val"].num_documents,
-        num_bytes=sum(source.bytes for source in manifest.sources.values()),
-        dtype=manifest.dtype,
-        up_to_date=up_to_date,
-    )
+    return EncodeResult.of(manifest.sources, job, up_to_date=up_to_date)
+
+
+def count(job: EncodeJob, executor: Executor) -> EncodeResult:
+    """What `encode` would write, with nothing written."""
+    with scratch_folder(job.destination, "count", is_shared=not executor.is_local) as scratch:
+        plans = _plan(job, scratch, executor)
+        executor.begin(scratch, _size_of(plans))
+        corpus = _open_corpus(job, plans, scratch, scratch / "work", executor)
+        selected = {name: Selected() for name in corpus.selections}
+        with contextlib.closing(corpus.batches(skipped_units=0, lines={}, after_unit=lambda: None)) as batches:
+            for _ in select(batches, corpus.selections, selected):
+                pass
+    return EncodeResult.of(describe_sources(plans, corpus.selections, selected), job, up_to_date=False)
 
 
 def _stage(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: Output) -> TokenManifest:
     """Read, encode, select, arrange and write."""
     spec = job.spec
     staging = Folder(output.staging)
-    corpus = EncodedCorpus(plans, spec, Encoder(job.tokenizer, spec.encoding), executor, output.work)
-    selections = corpus.choose_documents()
-    named_val = hash_named_val(corpus.named_val_units(), spec.split_seed, executor)
-    with resume(output, corpus.key, spec, list(selections)) as staged:
-        so_far = staged.checkpoint
-        with contextlib.closing(corpus.batches(skipped_units=so_far.units, after_unit=staged.note_unit)) as encoded:
-            batches = select(encoded, selections, so_far.selected, named_val)
+    files = FileTable(plans)
+    corpus = _open_corpus(job, plans, output.scratch, output.work, executor)
+    named_val = None if spec.deduplicate else hash_named_val(corpus.named_val_units(), spec.split_seed, executor)
+    with resume(output, corpus.key, spec, corpus.selections) as staged:
+        so_far = staged.so_far
+        encoded = corpus.batches(skipped_units=so_far.units, lines=so_far.lines, after_unit=staged.note_unit)
+        with contextlib.closing(encoded):
+            batches = select(map(files.number, encoded), corpus.selections, so_far.selected, named_val)
             if spec.shuffle_seed is not None:
                 batches = shuffle(batches, spec.shuffle_seed, output.scratch, executor)
-            placed = cut_into_shards(batches, spec.layout.shard_tokens, so_far.written)
+            batches = map(staged.origins.record, batches)
+            placed = cut_into_shards(batches, spec.layout.shard_tokens, so_far.shards)
             if corpus.is_spilled and spec.layout.shard_tokens and not so_far.units:
                 shards = write_on_workers(placed, spec, staging, output.scratch, executor)
             else:
-                shards = staged.writer.write(placed)
+                shards = staged.shards.write(placed)
+        job.tokenizer.drop_caches()
+        origins = staged.origins.finish(files)
     return describe_output(
         spec,
         job.tokenizer.vocab_size,
-        plans=plans,
-        selections=selections,
-        selected=so_far.selected,
+        sources=describe_sources(plans, corpus.selections, so_far.selected),
+        selections=corpus.selections,
+        in_both_splits=sum(each.in_both_splits for each in so_far.selected.values()),
         shards={split: join_small_last_shard(listed, spec, staging) for split, listed in shards.items()},
+        origins=origins,
         tokenizer_files=stage_files(job.tokenizer_files, staging),
     )
+
+
+def _plan(job: EncodeJob, scratch: Path, executor: Executor) -> list[SourcePlan]:
+    shown = executor.draws_bars
+    return plan_corpus(job.sources, job.output_dir, scratch=scratch, show_progress=shown, max_unit_bytes=UNIT_BYTES)
+
+
+def _open_corpus(
+    job: EncodeJob, plans: list[SourcePlan], scratch: Path, work: Path, executor: Executor
+) -> EncodedCorpus:
+    if job.spec.deduplicate:
+        plans = deduplicate(plans, scratch, executor)
+    return EncodedCorpus(plans, job.spec, Encoder(job.tokenizer, job.spec.encoding), executor, work)
+
+
+def _size_of(plans: list[SourcePlan]) -> int:
+    return sum(plan.train.size + plan.validation.size for plan in plans)
 
 
 def _key_of(job: EncodeJob, plans: list[SourcePlan]) -> Key:
@@ -122,7 +164,7 @@ def _key_of(job: EncodeJob, plans: list[SourcePlan]) -> Key:
 
 def _begin(spec: EncodeSpec, plans: list[SourcePlan], executor: Executor, output: Output) -> None:
     """Start the workers, and say what the user may not expect."""
-    size = sum(plan.train.size + plan.validation.size for plan in plans)
+    size = _size_of(plans)
     executor.begin(output.scratch, size)
     if not spec.layout.shard_tokens and executor.workers >= MANY_WORKERS and size >= MANY_WORKERS << 30:
         logger.info("One file has one writer, which may hold back this many workers. Pass --shard_tokens.")

@@ -23,6 +23,7 @@ class Selection:
     val_fraction: float | None  # None where the source names its held-out data
     train_tokens: float = math.inf
     val_tokens: float = math.inf
+    epochs: float = 1
 
     def in_val(self, batch: Batch) -> Array:
         if self.val_fraction:

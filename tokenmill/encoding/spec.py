@@ -1,5 +1,7 @@
 """Everything about the token files that does not come from the corpus."""
 
+import msgspec
+
 from ..formats import FORMATS
 from ..formats.bin import BinFormat
 from ..storage.manifests import Delimiters
@@ -44,6 +46,8 @@ class EncodeSpec(Spec, frozen=True, kw_only=True):
     val_fraction: float | None  # None to choose the smallest that fills both budgets
     split_seed: int = 0
     budget: Budget | None = None
+    deduplicate: bool = False
+    epochs: dict[str, float] = msgspec.field(default_factory=dict)  # of the sources that are not used just once
     shuffle_seed: int | None = None  # None to keep the corpus's order
     eos_id: int | None = None
     bos_id: int | None = None

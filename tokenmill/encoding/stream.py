@@ -1,10 +1,12 @@
 """The whole corpus as a stream of encoded batches. This is where it is decided whether they pass through the disk."""
 
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 
 from ..corpus.batch import Batch
+from ..corpus.origins import LineCounter
 from ..corpus.plan import Input, SourcePlan
 from ..corpus.units import Unit
 from ..executors.base import Executor
@@ -12,10 +14,12 @@ from ..storage.spec import fingerprint
 from ..storage.work import count_finished, open_work
 from .budgets import SourceShare, share_budget
 from .encode import MAX_HELD_BYTES, Encoder, encode_in_memory
+from .epochs import repeat
 from .parts import LazyParts, Part, make_parts, request_parts
 from .select import Selection
 from .spec import Budget, EncodeSpec
 
+LineCounters = dict[str, LineCounter]  # one for each input
 TYPICAL_EXPANSION = 4  # bytes of text in a compressed byte
 
 
@@ -32,16 +36,20 @@ class EncodedCorpus:
         self._work_folders = open_work(work, keys)
         self._budgeted_parts: list[Part] | None = None
         self.key = fingerprint([spec, keys])
-        looks_twice = spec.budget is not None or spec.shuffle_seed is not None
+        looks_twice = spec.budget is not None or spec.shuffle_seed is not None or bool(spec.epochs)
         has_parts = count_finished(work) > 0
         self.is_spilled = (
             looks_twice or has_parts or not executor.shares_memory or has_large_archives(self._inputs, executor)
         )
 
-    def choose_documents(self) -> dict[str, Selection]:
+        self.selections = self._choose_documents()
+
+    def _choose_documents(self) -> dict[str, Selection]:
         """Each source's selection. Under a budget, finding it encodes all that will be written."""
-        fraction = self._spec.val_fraction or 0.0
-        whole = {plan.source.name: Selection(None if plan.source.validation else fraction) for plan in self._plans}
+        whole = {}
+        for plan in self._plans:
+            fraction = None if plan.source.validation else self._spec.val_fraction or 0.0
+            whole[plan.source.name] = Selection(fraction, epochs=self._spec.epochs.get(plan.source.name, 1))
         return self._share(self._spec.budget, whole) if self._spec.budget else whole
 
     def named_val_units(self) -> Iterable[Unit]:
@@ -50,17 +58,28 @@ class EncodedCorpus:
             return (unit for plan in self._plans for unit in plan.validation.units)
         return [part.request.unit for part in self._budgeted_parts if part.request.unit.is_validation]
 
-    def batches(self, *, skipped_units: int, after_unit: Callable[[], None]) -> Generator[Batch, None, None]:
+    def batches(
+        self, *, skipped_units: int, lines: LineCounters, after_unit: Callable[[], None]
+    ) -> Generator[Batch, None, None]:
         """In the corpus's order. Where they are not spilled, `after_unit` is the moment for a checkpoint."""
         if self.is_spilled:
-            parts = self._parts(skipped_units)
-            if self._spec.shuffle_seed is not None:
-                parts = iter(list(parts))  # so that sorting has the memory of the tokenizer's caches
-            yield from (batch for part in parts for batch in part.batches())
+            yield from self._batches_of(self._parts(skipped_units), lines)
             return
         units = itertools.islice(self._units(), skipped_units, None)
         with self._executor.progress("Encoding", self._text_bytes(skipped_units)) as progress:
-            yield from encode_in_memory(units, self._encoder, self._executor, progress, after_unit=after_unit)
+            encoded = encode_in_memory(units, self._encoder, self._executor, progress, after_unit=after_unit)
+            yield from _number_lines(encoded, lines)
+
+    def _batches_of(self, parts: Iterable[Part], lines: LineCounters) -> Iterator[Batch]:
+        if self._spec.shuffle_seed is not None:
+            parts = list(parts)  # so that sorting has the memory of the tokenizer's caches
+        by_input = itertools.groupby(parts, lambda part: (part.request.unit.source, part.request.unit.is_validation))
+        for (source, is_validation), own in by_input:
+            selection = self.selections[source]
+            if is_validation or selection.epochs == 1:
+                yield from _read_parts(own, lines)
+            else:
+                yield from repeat(functools.partial(_read_parts, list(own)), selection)
 
     def _parts(self, skipped_units: int) -> Iterator[Part]:
         if self._budgeted_parts is None:
@@ -94,6 +113,16 @@ class EncodedCorpus:
             return None
         units = list(self._units())[skipped_units:]
         return sum(unit.size for unit in units) if all(unit.size_is_of_text for unit in units) else None
+
+
+def _read_parts(parts: Iterable[Part], lines: LineCounters | None = None) -> Generator[Batch, None, None]:
+    return _number_lines((batch for part in parts for batch in part.batches()), {} if lines is None else lines)
+
+
+def _number_lines(batches: Iterable[Batch], lines: LineCounters) -> Generator[Batch, None, None]:
+    """A unit that starts in the middle of a file learns its line numbers only here, from the units before it."""
+    for batch in batches:
+        yield lines.setdefault(f"{batch.split} {batch.source}", LineCounter()).apply(batch)
 
 
 def has_large_archives(inputs: list[Input], executor: Executor) -> bool:

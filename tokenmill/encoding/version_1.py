@@ -7,7 +7,9 @@ from ..tokenizer.tokenizer import Tokenizer
 from .spec import EncodeSpec
 
 
-def fingerprint_of(spec: EncodeSpec, plans: list[SourcePlan]) -> str:
+def fingerprint_of(spec: EncodeSpec, plans: list[SourcePlan]) -> str | None:
+    if spec.deduplicate or spec.epochs:
+        return None
     encoding = spec.encoding
     budget = spec.budget
     inputs = [[plan.train.identity, plan.validation.identity, reading_of(plan)] for plan in plans]

@@ -1,5 +1,6 @@
 """Run items on a process each, through loky, which unlike multiprocessing never runs the user's script again."""
 
+import gc
 import os
 import pickle
 import signal
@@ -52,6 +53,8 @@ class Processes(Executor):
 
     def close(self) -> None:
         self._pool.shutdown(kill_workers=True)
+        del self._pool
+        gc.collect()  # frees its semaphores, which would be reported as leaked after the command line's os._exit
 
 
 def _run(packed: PackedTask, pickled_item: bytes) -> Reply:

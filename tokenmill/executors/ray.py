@@ -50,7 +50,7 @@ class RayCluster(Executor):
             options["include_dashboard"] = False
         try:
             ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
-        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        except Exception as error:  # a node that is slow to start is a bare Exception
             what = f"join the Ray cluster at --ray_address {self._address}" if self._address else "start Ray"
             raise TokenmillError(f"Could not {what} ({_last_line(error)}). Check `ray status`.") from None
 

@@ -36,6 +36,9 @@ class Ends(Protocol):
 
     def __getitem__(self, documents: slice, /) -> np.ndarray: ...
 
+    def searchsorted(self, token: int, /) -> Any:
+        """How many documents end before that token."""
+
 
 class DamagedFileError(TokenmillError):
     def __init__(self, folder: Folder, name: str, problem: str) -> None:

@@ -4,6 +4,7 @@ After its header, `.idx` holds int32 lengths in tokens, int64 offsets in bytes, 
 sequence as int64, closed by their number.
 """
 
+import bisect
 import struct
 from typing import ClassVar
 
@@ -68,9 +69,14 @@ class _Index:
         self._shard = shard
         self._itemsize = shard.dtype.itemsize
         count = shard.num_documents
-        stored = shard.folder.map(_index_name(shard), np.uint8, start=len(_header(shard)))
+        stored = shard.folder.map(_index_name(shard), np.uint8, start=len(_header(shard))).view(np.ndarray)
         self._lengths = stored[: 4 * count].view("<i4")
         self._offsets, self._first_sequences = np.split(stored[4 * count :].view("<i8"), [count])
+
+    def searchsorted(self, token: int, /) -> int:
+        """By bisection, since NumPy would first copy an array that is not aligned."""
+        later_starts = bisect.bisect_left(self._offsets, token * self._itemsize, lo=1) - 1
+        return later_starts + (token > self._shard.num_tokens)
 
     def __getitem__(self, documents: slice, /) -> np.ndarray:
         """The index says everything twice, so this also checks that it agrees with itself."""

@@ -1,6 +1,8 @@
 """Open token files of any format, with no corpus or tokenizer at hand."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,7 @@ from ..storage.locations import local_path
 from ..storage.manifests import FORMAT_VERSION, SPLITS, ListedSplit, TokenManifest
 from . import FORMATS
 from .bin import BinFormat, DamagedFileError, Shard
+from .origins import Origins
 from .split import TokenSplit
 
 META_FILE = TokenManifest.file_name
@@ -39,7 +42,7 @@ class TokenFolder:
         return [Shard(self.folder, file.path, self.dtype, file.num_tokens, file.num_documents) for file in listed]
 
     def split(self, name: str) -> TokenSplit:
-        return TokenSplit(self.kind, self.dtype, self.shards(name))
+        return TokenSplit(self.kind, self.dtype, self.shards(name), Origins(self.folder, self.manifest, name))
 
     def check_layout(self) -> None:
         for name in SPLITS:
@@ -83,25 +86,30 @@ def load_tokens(folder: str | os.PathLike[str], *, min_train_tokens: int = 0, mi
         tokens = load_tokens("output/demo")
         batch = tokens.train[1000:2024]
     """
-    found = _find_token_folder(folder)
-    version = found.version(META_FILE)
-    stored = read_token_folder(found)
-    tokens = Tokens(stored.split("train"), stored.split("val"), found.read_json(META_FILE) or {})
-    stored.check_layout()
-    if found.version(META_FILE) != version:
-        raise TokenmillError(f"{found} was encoded again while it was being opened. Open it once more.")
+    with open_token_folder(folder) as stored:
+        tokens = Tokens(stored.split("train"), stored.split("val"), stored.folder.read_json(META_FILE) or {})
+        stored.check_layout()
     for name, split, least in (("train", tokens.train, min_train_tokens), ("val", tokens.val, min_val_tokens)):
         if len(split) < least:
-            raise TokenmillError(
-                f"The {name} split in {found} has {len(split):,} tokens, and {least:,} are needed. Encode more text."
-            )
+            problem = f"The {name} split in {stored.folder} has {len(split):,} tokens, and {least:,} are needed."
+            raise TokenmillError(f"{problem} Encode more text.")
     return tokens
+
+
+@contextlib.contextmanager
+def open_token_folder(location: object) -> Iterator[TokenFolder]:
+    """The splits that are made within the block all belong to this meta.json."""
+    folder = _find_token_folder(location)
+    version = folder.version(META_FILE)
+    yield read_token_folder(folder)
+    if folder.version(META_FILE) != version:
+        raise TokenmillError(f"{folder} was encoded again while it was being opened. Open it once more.")
 
 
 def _find_token_folder(location: object) -> Folder:
     if not isinstance(location, str | os.PathLike):
         raise TokenmillError(
-            f"load_tokens takes the path of one folder, not {type(location).__name__}. Call it once for each folder."
+            f"Give the path of one folder, not {type(location).__name__}. TokenDataset can blend several by weight."
         )
     folder = Folder(local_path(location, "The token folder").absolute())
     if folder.is_file(""):

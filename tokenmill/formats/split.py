@@ -10,6 +10,7 @@ import numpy as np
 
 from ..errors import TokenmillError
 from .bin import BinFormat, Ends, Shard
+from .origins import Origin, Origins
 
 # A mapped shard holds two file descriptors, and a process may have as few as 256.
 MAX_MAPPED_SHARDS = 16
@@ -19,14 +20,17 @@ class TokenSplit:
     """One split as a read-only sequence of ids, across all its shards.
 
     `split[a:b]` gives ids, `split.document(i)` one document's with its delimiters, and `len(split)` counts tokens.
+    `split.locate(token)` says where a token came from.
     If the folder is encoded again meanwhile, it gives the old ids or raises `TokenmillError`.
     """
 
-    def __init__(self, kind: BinFormat, dtype: np.dtype[Any], shards: list[Shard]) -> None:
+    def __init__(self, kind: BinFormat, dtype: np.dtype[Any], shards: list[Shard], origins: Origins) -> None:
         self.dtype = dtype
         self._kind = kind
         self._shards = shards
+        self._origins = origins
         self._versions = list(map(self._version_of, shards))
+        self._is_checked = [False] * len(shards)
         self._first_tokens = [0, *itertools.accumulate(shard.num_tokens for shard in shards)]
         self._first_documents = [0, *itertools.accumulate(shard.num_documents for shard in shards)]
         self._mapped: dict[int, tuple[np.ndarray, Ends]] = {}
@@ -66,6 +70,35 @@ class TokenSplit:
     def documents(self) -> Iterator[np.ndarray]:
         return map(self.document, range(self.num_documents))
 
+    def locate(self, token: int) -> Origin:
+        """The document that holds a token: its `document` number, `source`, `file`, `line` and `id`."""
+        shard, at = _locate(self._first_tokens, token, "token")
+        return self.origin(self._first_documents[shard] + int(self._map(shard)[1].searchsorted(at + 1)))
+
+    def origin(self, document: int) -> Origin:
+        shard, at = _locate(self._first_documents, document, "document")
+        return self._origins.of(self._first_documents[shard] + at)
+
+    def first_token(self, document: int) -> int:
+        shard, at = _locate(self._first_documents, document, "document")
+        return self._first_tokens[shard] + (int(self._map(shard)[1][at - 1 : at][0]) if at else 0)
+
+    def window(self, start: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """`size` ids as int64, and the places among them where a document starts."""
+        ids = np.empty(size, np.int64)
+        starts = []
+        done = 0
+        while done < size:
+            shard, at = _locate(self._first_tokens, start + done, "token")
+            stored, ends = self._map(shard)
+            count = min(size - done, len(stored) - at)
+            ids[done : done + count] = stored[at : at + count]
+            if at == 0:
+                starts.append(np.array([done]))
+            starts.append(np.asarray(ends[ends.searchsorted(at) : ends.searchsorted(at + count)]) + (done - at))
+            done += count
+        return ids, np.concatenate(starts)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self[:], dtype, copy=copy)
 
@@ -87,6 +120,9 @@ class TokenSplit:
                 self._mapped.clear()
             shard = self._shards[number]
             try:
+                if not self._is_checked[number]:
+                    self._kind.check_layout(shard)
+                    self._is_checked[number] = True
                 mapped = self._kind.open_ids(shard), self._kind.open_ends(shard)
             finally:  # afterwards, so that no swap can come between the check and the mapping
                 self._require_unchanged(number)
@@ -94,7 +130,7 @@ class TokenSplit:
         return mapped
 
     def _version_of(self, shard: Shard) -> list[object]:
-        return [shard.folder.version(name) for name in (shard.name, self._kind.companions(shard)[0])]
+        return [shard.folder.version(shard.name), shard.folder.version(self._kind.companions(shard)[0])]
 
     def _require_unchanged(self, number: int) -> None:
         shard = self._shards[number]

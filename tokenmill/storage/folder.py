@@ -9,6 +9,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -34,7 +35,11 @@ class Folder:
         return Folder(self.path / name)
 
     def _address(self, name: str) -> str:
-        return str(self.path.absolute() / name)
+        return os.path.join(self._absolute, name)
+
+    @cached_property
+    def _absolute(self) -> str:
+        return str(self.path.absolute())
 
     def exists(self, name: str = "") -> bool:
         return bool(self.filesystem.lexists(self._address(name)))

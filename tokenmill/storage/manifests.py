@@ -137,8 +137,10 @@ class EncodedSource(Amount, kw_only=True):
     bytes_without_token: int = 0
     unknown_tokens: int = 0
     special_tokens_as_text: int = 0
+    duplicates: int = 0
     # What chose its documents, from which validation can choose them again.
     max_documents: int | None = None
+    epochs: float = 1
     held_out_by: Literal["hash", "name"] | None = None
     train_quota: int | None = None
     val_quota: int | None = None
@@ -167,8 +169,10 @@ class TokenManifest(Manifest, kw_only=True):
     split_seed: int = 0
     shuffle_seed: int | None = None
     budget: RecordedBudget | None = None  # None in files from the first release, which did not record it
+    deduplicate: bool = False
     tokenizer_sha256: str = ""
     tokenizer_files: list[ListedFile] = []
+    origins: ListedFile | None = None
     sources: dict[str, EncodedSource] = {}
     splits: dict[str, ListedSplit]
 
@@ -179,6 +183,8 @@ class TokenManifest(Manifest, kw_only=True):
     def _listed(self) -> dict[str, str]:
         companions = [companion for shard in self.shards for companion in shard.companions]
         files: list[ListedShard | ListedFile] = [*self.shards, *companions, *self.tokenizer_files]
+        if self.origins:
+            files.append(self.origins)
         return {file.path: file.sha256 for file in files}
 
 

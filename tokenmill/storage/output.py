@@ -10,6 +10,7 @@ Everything unfinished lies in a hidden folder there:
 import contextlib
 import logging
 import shutil
+import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -165,3 +166,24 @@ def claim(destination: Destination, kind: type[M]) -> Iterator[Output[M]]:
             ) from error
         finally:
             output._tidy()
+
+
+@contextlib.contextmanager
+def scratch_folder(destination: Destination, stage: str, *, is_shared: bool) -> Iterator[Path]:
+    """For a stage that publishes no manifest. A shared one lies in the destination, where all workers see it."""
+    with contextlib.ExitStack() as stack:
+        parent = None
+        if is_shared:
+            parent = destination.folder.path / f".tokenmill-{stage}"
+            stack.enter_context(locked(parent, wait=destination.waits_for_lock))
+            for left_by_a_kill in parent.glob("scratch*"):
+                shutil.rmtree(left_by_a_kill, ignore_errors=True)
+        try:
+            yield Path(
+                stack.enter_context(
+                    tempfile.TemporaryDirectory(prefix="scratch", dir=parent, ignore_cleanup_errors=True)
+                )
+            )
+        except OSError as error:
+            where = error.filename or destination.folder
+            raise TokenmillError(f"{where}: {error.strerror or error}. Mend that, and run again.") from error

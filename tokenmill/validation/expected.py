@@ -1,9 +1,10 @@
 """What the token files should hold: the corpus, read and encoded again, and selected as meta.json records."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from ..corpus.plan import Input, SourcePlan
 from ..corpus.split import wide_hashes
 from ..corpus.units import Unit
 from ..encoding.encode import Encoder, encode_in_memory
+from ..encoding.epochs import repeat
 from ..encoding.parts import LazyParts
 from ..encoding.select import Selected, Selection, is_full, select
 from ..encoding.spec import Encoding
@@ -35,6 +37,7 @@ REFERENCE_EVERY_BATCHES = 8
 RE_ENCODED = 1
 DIFFERS_FROM_REFERENCE = 2
 DOES_NOT_DECODE = 4
+Batches = Generator[Batch, None, None]
 
 
 def decodes_exactly(tokenizer: Tokenizer) -> bool:
@@ -111,14 +114,14 @@ class CorpusReader:
         selection = self._selection_of(record, by_hash=by_hash)
         selected = self.expected.selected[name] = Selected()
         for data in [plan.train] if by_hash else [plan.train, plan.validation]:
-            self.expected.inputs.append((self.expected.documents, name, data))
-            with contextlib.closing(self._encode(data, selection, progress)) as encoded:
-                batches = self._numbered_until_full(encoded, selection, selected)
-                for batch in select(batches, {name: selection}, {name: selected}):
-                    self._buckets.add(
-                        Side[f"CORPUS_{batch.split.upper()}"], batch["number"], batch["high"], batch["low"]
-                    )
-        if selected.tally.documents > selected.train.documents + selected.val.documents:
+            own = selection if data is plan.train else replace(selection, epochs=1)
+            with contextlib.closing(repeat(self._reader_of(name, data, own, progress), own)) as encoded:
+                for batch in select(
+                    self._until_full(encoded, selection, selected), {name: selection}, {name: selected}
+                ):
+                    side = Side[f"CORPUS_{batch.split.upper()}"]
+                    self._buckets.add(side, batch["number"], batch["high"], batch["low"])
+        if selected.tally.documents - selected.tally.duplicates > selected.train.documents + selected.val.documents:
             self.expected.cut_short.append(name)
 
     def _selection_of(self, record: EncodedSource | None, *, by_hash: bool) -> Selection:
@@ -128,33 +131,43 @@ class CorpusReader:
         if self._manifest.budget is None:  # the first release recorded none, so its own counts are the quotas
             return Selection(fraction, record.train.tokens, record.val.tokens)
         quotas = [math.inf if quota is None else quota for quota in (record.train_quota, record.val_quota)]
-        return Selection(fraction, *quotas)
+        return Selection(fraction, quotas[0], quotas[1], record.epochs)
 
-    def _encode(self, data: Input, selection: Selection, progress: Progress) -> Generator[Batch, None, None]:
+    def _reader_of(self, source: str, data: Input, selection: Selection, progress: Progress) -> Callable[[], Batches]:
+        """What gives the input's batches from its start, once for each epoch."""
         executor = self._executor
-        is_whole = selection.train_tokens == selection.val_tokens == math.inf
-        if is_whole and executor.shares_memory and not has_large_archives([data], executor):
-            return encode_in_memory(data.units, self._encoder, executor, progress)
-        folder = self._scratch / f"input-{len(self.expected.inputs)}"
-        folder.mkdir()
-        expected_tokens = selection.train_tokens / (1 - (selection.val_fraction or 0))
-        return LazyParts(data.units, folder, self._encoder, executor, progress).batches(expected_tokens)
+        first = self.expected.documents
+        self.expected.inputs.append((first, source, data))
+        is_read_once = selection == Selection(selection.val_fraction)
+        if is_read_once and executor.shares_memory and not has_large_archives([data], executor):
+            encode = functools.partial(encode_in_memory, data.units, self._encoder, executor, progress)
+        else:
+            folder = self._scratch / f"input-{len(self.expected.inputs)}"
+            folder.mkdir()
+            parts = LazyParts(data.units, folder, self._encoder, executor, progress)
+            encode = functools.partial(parts.batches, selection.train_tokens / (1 - (selection.val_fraction or 0)))
+        return lambda: self._numbered(encode(), first)
 
-    def _numbered_until_full(
-        self, batches: Iterator[Batch], selection: Selection, selected: Selected
-    ) -> Iterator[Batch]:
+    def _numbered(self, batches: Batches, first: int) -> Batches:
+        """Adds the column `number`, and notes the findings of documents that are seen for the first time."""
         expected = self.expected
+        with contextlib.closing(batches):
+            for batch in batches:
+                for bit in (RE_ENCODED, DIFFERS_FROM_REFERENCE, DOES_NOT_DECODE) if first == expected.documents else ():
+                    rows = np.flatnonzero(batch["findings"] & bit)
+                    if len(rows):
+                        expected.findings[bit] = expected.findings.get(bit, 0) + len(rows)
+                        expected.first_with.setdefault(bit, first + int(rows[0]))
+                numbers = np.arange(first, first + len(batch))
+                first += len(batch)
+                expected.documents = max(expected.documents, first)
+                yield batch.with_columns(number=numbers)
+
+    def _until_full(self, batches: Iterator[Batch], selection: Selection, selected: Selected) -> Iterator[Batch]:
         for batch in batches:
             if is_full(selection, selected, batch.split):  # reached only to learn whether there is more
                 selected.tally += Tally(documents=len(batch))
                 return
-            for bit in (RE_ENCODED, DIFFERS_FROM_REFERENCE, DOES_NOT_DECODE):
-                rows = np.flatnonzero(batch["findings"] & bit)
-                if len(rows):
-                    expected.findings[bit] = expected.findings.get(bit, 0) + len(rows)
-                    expected.first_with.setdefault(bit, expected.documents + int(rows[0]))
-            numbers = np.arange(expected.documents, expected.documents + len(batch))
-            expected.documents += len(batch)
-            yield batch.with_columns(number=numbers)
+            yield batch
             if self._manifest.budget and is_full(selection, selected, batch.split):
                 return

@@ -13,12 +13,10 @@ import numpy as np
 
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
+from ..storage.buckets import Buckets, bucket_by_hash, group_equal
 from ..storage.manifests import SPLITS
 
 RECORD = np.dtype([("high", "<u8"), ("low", "<u8"), ("number", "<i8"), ("side", "u1")])
-BUCKET_RECORDS = 1 << 20
-MAX_BUCKET_BITS = 14
-HELD_RECORDS = 1 << 20
 
 
 class Side(IntEnum):
@@ -51,11 +49,8 @@ class Differences(NamedTuple):
 
 class HashBuckets:
     def __init__(self, folder: Path, expected_records: int) -> None:
-        self._folder = folder
-        self._bits = min((expected_records // BUCKET_RECORDS).bit_length(), MAX_BUCKET_BITS)
-        self._held: list[Array] = []
-        self._held_records = 0
-        folder.mkdir()
+        self._buckets = Buckets(folder)
+        self._expected_records = expected_records
 
     def add(self, side: Side, numbers: Array, high: Array, low: Array) -> None:
         records = np.empty(len(numbers), RECORD)
@@ -63,27 +58,11 @@ class HashBuckets:
         records["low"] = low
         records["number"] = numbers
         records["side"] = side
-        self._held.append(records)
-        self._held_records += len(records)
-        if self._held_records >= HELD_RECORDS:
-            self._flush()
+        self._buckets.add(records, bucket_by_hash(high, self._expected_records))
 
     def compare(self, executor: Executor) -> Differences:
-        self._flush()
-        results = executor.map(_compare_bucket, sorted(self._folder.iterdir()), lead=1)
+        results = executor.map(_compare_bucket, self._buckets.finish(), lead=1)
         return functools.reduce(_sum, (differences for _, differences in results), _NONE)
-
-    def _flush(self) -> None:
-        records = np.concatenate([np.empty(0, RECORD), *self._held])
-        self._held = []
-        self._held_records = 0
-        buckets = (records["high"] >> np.uint64(48)).astype(np.uint16) >> np.uint16(16 - self._bits)
-        records = records[np.argsort(buckets, kind="stable")]
-        sizes = np.bincount(buckets)
-        for bucket, some in enumerate(np.split(records, np.cumsum(sizes)[:-1])):
-            if len(some):
-                with (self._folder / str(bucket)).open("ab") as file:
-                    file.write(some.tobytes())
 
 
 _NONE = Differences(dict.fromkeys(SPLITS, Difference()), dict.fromkeys(SPLITS, Difference()), Difference())
@@ -98,10 +77,7 @@ def _sum(ours: Differences, theirs: Differences) -> Differences:
 
 
 def _compare_bucket(path: Path, advance: Advance) -> Differences:
-    records = np.fromfile(path, RECORD)
-    records = records[np.lexsort((records["low"], records["high"]))]
-    is_new = (records["high"][1:] != records["high"][:-1]) | (records["low"][1:] != records["low"][:-1])
-    groups = np.concatenate(([0], np.cumsum(is_new)))
+    records, groups = group_equal(np.fromfile(path, RECORD))
     times = np.bincount(groups * len(Side) + records["side"], minlength=(groups[-1] + 1) * len(Side))
     times = times.reshape(-1, len(Side))
 

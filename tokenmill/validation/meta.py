@@ -1,5 +1,6 @@
 """Check the figures in meta.json against each other, and against the tokenizer."""
 
+import math
 from collections import Counter
 
 import msgspec
@@ -91,6 +92,7 @@ def _check_source(name: str, source: EncodedSource, manifest: TokenManifest) -> 
             f"and {amount.tokens:,} tokens",
         )
     counts = [*source.files.values(), *source.skipped.values(), source.bytes_without_token, source.unknown_tokens]
+    verify(0 < source.epochs < math.inf, f"in meta.json, {name} has {source.epochs} epochs")
     verify(min(counts) >= 0, f"in meta.json, {name} has a negative count")
     verify(
         source.held_out_by != "hash" or manifest.val_fraction or not source.val.documents,

@@ -3,7 +3,8 @@
 import bisect
 import contextlib
 
-from ..corpus.units import Unit, read_unit
+from ..corpus.units import Unit
+from ..encoding.duplicates import read_kept
 from ..executors.base import Advance, Executor
 from ..formats.reading import TokenFolder
 from ..tokenizer.tokenizer import Tokenizer
@@ -26,11 +27,11 @@ def name_in_corpus(number: int, expected: Expected, executor: Executor) -> str:
 
 
 def _count_documents(unit: Unit, advance: Advance) -> int:
-    return sum(map(len, read_unit(unit)))
+    return sum(map(len, read_kept(unit)))
 
 
 def _describe(unit: Unit, row: int) -> str:
-    for batch in read_unit(unit):
+    for batch in read_kept(unit):
         if row < len(batch):
             return _quoted(batch["text"][row][: 4 * QUOTED_CHARS + 4].tobytes().decode(errors="ignore"))
         row -= len(batch)

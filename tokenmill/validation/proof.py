@@ -1,12 +1,14 @@
 """The checks of the token files, and the proof that they hold exactly the corpus's documents."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
 
-from ..corpus.plan import SourcePlan
+from ..corpus.plan import Input, SourcePlan
 from ..corpus.spec import Source
+from ..encoding.duplicates import deduplicate
 from ..executors.base import Executor
 from ..formats.reading import TokenFolder
 from ..storage.manifests import SPLITS, EncodedSource, TokenManifest
@@ -93,16 +95,23 @@ class Proof:
             return "no corpus was given"
         if not same_tokenizer.passed:
             return "they come from another tokenizer"
+        if manifest.deduplicate and any(map(self._lacks_named_val, self.plans)):
+            return "they were deduplicated against validation data that was not given"
+        if not all(0 < source.epochs < math.inf for source in manifest.sources.values()):
+            return "meta.json has impossible epochs"
         if not (0 <= (manifest.val_fraction or 0) < 1 and 0 <= manifest.split_seed < 2**64):
             return "meta.json has an impossible split"
         return None
 
     def _read_corpus(self, buckets: HashBuckets) -> Expected:
         manifest = self.stored.manifest
+        plans = [replace(plan, validation=Input()) if self._is_split_by_hash(plan) else plan for plan in self.plans]
+        if manifest.deduplicate:
+            plans = deduplicate(plans, self.scratch, self.executor)
         reader = CorpusReader(manifest, self.tokenizer, buckets, self.scratch, self.executor)
         size = sum(source.bytes for source in manifest.sources.values())
         with self.executor.progress("Encoding the corpus again", size) as progress:
-            for plan in self.plans:
+            for plan in plans:
                 reader.read(plan, self._record_of(plan), by_hash=self._is_split_by_hash(plan), progress=progress)
         return reader.expected
 
@@ -115,6 +124,9 @@ class Proof:
         if record and record.held_out_by:
             return record.held_out_by == "hash"
         return manifest.val_fraction is not None and (len(manifest.sources) == 1 or not plan.source.validation)
+
+    def _lacks_named_val(self, plan: SourcePlan) -> bool:
+        return not self._is_split_by_hash(plan) and not plan.source.validation
 
     def _id_range(self, found: Findings) -> str:
         verify(not found.id_fault, found.id_fault)
@@ -135,7 +147,7 @@ class Proof:
         return Check("splits_disjoint", False, detail)
 
     def _same_documents(self, expected: Expected, differences: Differences) -> str:
-        unnamed = [plan for plan in self.plans if not (self._is_split_by_hash(plan) or plan.source.validation)]
+        unnamed = any(map(self._lacks_named_val, self.plans))
         splits = ("train",) if unnamed else SPLITS
         if unnamed:
             self.not_checked.append("the val split's documents, since the validation data that it holds was not given")

@@ -1,8 +1,5 @@
 """The validation job, from the tokenizer, the token files and the corpus to the report."""
 
-import contextlib
-import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,9 +15,8 @@ from ..formats.reading import META_FILE, TokenFolder, read_token_folder
 from ..report.figures import describe_token_files, gather, load_others
 from ..report.pieces import token_text
 from ..storage.folder import Folder
-from ..storage.lock import locked
 from ..storage.manifests import SPLITS, TrainingManifest
-from ..storage.output import Destination
+from ..storage.output import Destination, scratch_folder
 from ..storage.spec import fingerprint
 from ..tokenizer.files import BrokenTokenizerError
 from ..tokenizer.finding import find_files
@@ -49,7 +45,7 @@ class ValidateJob:
 
 def run_validation(job: ValidateJob, executor: Executor) -> ValidateResult:
     folder = job.destination.folder
-    with _workspace(job.destination) as scratch:
+    with scratch_folder(job.destination, "validate", is_shared=True) as scratch:
         remove_report(folder, overwrite=job.destination.overwrite)
         files = find_files(job.tokenizer_name, job.cache_dir, "--tokenizer_name")
         stored = _open_token_files(job.tokens)
@@ -72,23 +68,6 @@ def run_validation(job: ValidateJob, executor: Executor) -> ValidateResult:
         inputs = [[plan.source.name, plan.source.reading, plan.train.marks, plan.validation.marks] for plan in plans]
         write_report(result, folder, subject=subject, fingerprint=fingerprint([subject, job.evaluation, inputs]))
     return result
-
-
-@contextlib.contextmanager
-def _workspace(destination: Destination) -> Iterator[Path]:
-    """A scratch folder that all workers see, and that no other validation is using."""
-    hidden = destination.folder.path / ".tokenmill-validate"
-    scratch = hidden / "scratch"
-    with locked(hidden, wait=destination.waits_for_lock):
-        shutil.rmtree(scratch, ignore_errors=True)
-        try:
-            scratch.mkdir()
-            yield scratch
-        except OSError as error:
-            where = error.filename or destination.folder
-            raise TokenmillError(f"{where}: {error.strerror or error}. Mend that, and validate again.") from error
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _open_token_files(folder: Folder) -> TokenFolder | Check | None:

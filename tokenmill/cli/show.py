@@ -1,0 +1,101 @@
+"""`tokenmill show FOLDER`: what token files hold, and where a token or a document came from."""
+
+import argparse
+import random
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
+
+import numpy as np
+
+from ..arguments.parsing import whole_number
+from ..errors import TokenmillError, printable
+from ..formats.reading import TokenFolder, open_token_folder
+from ..formats.split import TokenSplit
+from ..storage.manifests import SPLITS
+from ..tokenizer.tokenizer import Tokenizer
+
+SHOWN_TOKENS = 2000  # of a longer document, around the token that was asked for
+SAMPLE_TOKENS = 200
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise TokenmillError(f"{message.replace('whole_number', 'whole number')}. See --help.")
+
+
+def show(argv: Sequence[str], prog: str, description: str) -> None:
+    parser = _Parser(prog=prog, description=description, allow_abbrev=False)
+    parser.add_argument("folder", help="the token files' folder, or the output_dir that holds it")
+    parser.add_argument("--split", choices=SPLITS, default="train")
+    parser.add_argument("--seed", type=int, default=0, help="seeds --sample")
+    chosen = parser.add_mutually_exclusive_group()
+    chosen.add_argument("--token", type=whole_number, metavar="N", help="the document that holds token N, from 0")
+    chosen.add_argument("--document", type=whole_number, metavar="N", help="document N, from 0, whole")
+    chosen.add_argument("--sample", type=whole_number, metavar="K", help="the start of K random documents")
+    given = parser.parse_args(argv)
+    with open_token_folder(given.folder) as stored:
+        split = stored.split(given.split)
+        stored.check_layout()
+    if given.token is given.document is given.sample is None:
+        lines = _summary(stored)
+    else:
+        lines = _documents(given, split, Tokenizer.from_pretrained(stored.folder.path, engine="tokenizers"))
+    for line in lines:
+        print("\t".join(map(printable, line.split("\t"))))
+
+
+def _summary(stored: TokenFolder) -> Iterator[str]:
+    manifest = stored.manifest
+    order = "in the corpus's order" if manifest.shuffle_seed is None else f"shuffled with seed {manifest.shuffle_seed}"
+    yield f"{stored.folder}: {manifest.format}, {manifest.dtype}, a vocabulary of {manifest.vocab_size:,}, {order}"
+    for name, split in manifest.splits.items():
+        yield f"{name}: {split.num_tokens:,} tokens in {split.num_documents:,} documents, {len(split.files):,} file(s)"
+        for source, figures in manifest.sources.items():
+            amount = getattr(figures, name)
+            share = amount.tokens / max(split.num_tokens, 1)
+            yield f"  {source}: {amount.tokens:,} tokens ({share:.1%}) in {amount.documents:,} documents"
+
+
+def _documents(given: argparse.Namespace, split: TokenSplit, tokenizer: Tokenizer) -> Iterator[str]:
+    if given.token is not None:
+        token = _checked("token", given.token, len(split), given.split)
+        number = split.locate(token).document
+        place = token - split.first_token(number)
+        ids = split.document(number)
+        yield _heading(given.split, split, number)
+        yield f"token {token:,} is number {place:,} of it: id {ids[place]}, {tokenizer.decode([ids[place]])!r}"
+        yield _excerpt(ids, max(place - SHOWN_TOKENS // 2, 0), SHOWN_TOKENS, tokenizer)
+    elif given.document is not None:
+        number = _checked("document", given.document, split.num_documents, given.split)
+        yield _heading(given.split, split, number)
+        yield tokenizer.decode(split.document(number))
+    else:
+        if given.sample < 1 or given.sample != int(given.sample):
+            raise TokenmillError(f"--sample must be a whole number of at least 1, not {given.sample}.")
+        count = min(int(given.sample), split.num_documents)
+        for number in sorted(random.Random(given.seed).sample(range(split.num_documents), count)):
+            yield _heading(given.split, split, number)
+            yield _excerpt(split.document(number), 0, SAMPLE_TOKENS, tokenizer) + "\n"
+
+
+def _checked(noun: str, value: float, count: int, split: str) -> int:
+    if not 0 <= value < count or value != int(value):
+        raise TokenmillError(
+            f"--{noun} {value} does not exist: the {split} split has {count:,} {noun}s, numbered from 0."
+        )
+    return int(value)
+
+
+def _heading(name: str, split: TokenSplit, number: int) -> str:
+    origin = split.origin(number)
+    known = {"source": origin.source, "file": origin.file, "line": origin.line, "id": origin.id}
+    parts = [f"{label} {value}".replace("\n", "\\n") for label, value in known.items() if value is not None]
+    size = f"{len(split.document(number)):,} tokens from token {split.first_token(number):,}"
+    return f"=== {name} document {number:,} ({size}): {', '.join(parts) or 'its origin is not recorded'}"
+
+
+def _excerpt(ids: np.ndarray, start: int, count: int, tokenizer: Tokenizer) -> str:
+    text = tokenizer.decode(ids[start : start + count])
+    before = "[...]" if start else ""
+    after = "[...]" if start + count < len(ids) else ""
+    return before + text + after

@@ -1,0 +1,119 @@
+"""Find the documents whose text has come before, in one pass that only reads, and leave them out when encoding.
+
+Each document gets a number, through all inputs, and a 128-bit hash. Equal hashes meet in a bucket on disk, where
+all but the lowest number are duplicates. Held-out data that is named outright is numbered first, so its copy stays.
+"""
+
+import functools
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ..corpus.batch import Batch
+from ..corpus.plan import Input, SourcePlan
+from ..corpus.split import wide_hashes
+from ..corpus.units import Unit, read_unit
+from ..executors.base import Advance, Executor
+from ..kernels.ragged import Array
+from ..storage.buckets import Buckets, bucket_by_hash, group_equal
+from ..storage.spec import fingerprint
+
+HASHED = np.dtype([("high", "<u8"), ("low", "<u8"), ("number", "<i8")])
+CHUNK_RECORDS = 1 << 20
+NUMBERS_PER_FILE = 1 << 20  # of the files that list the duplicates
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeduplicatedUnit(Unit):
+    first_number: int
+    duplicates: Path  # a folder of files that list their numbers
+
+
+def read_kept(unit: Unit) -> Iterator[Batch]:
+    """`read_unit`, without the documents that `deduplicate` has marked. They are counted."""
+    if not isinstance(unit, DeduplicatedUnit):
+        yield from read_unit(unit)
+        return
+    flags_of = functools.lru_cache(maxsize=2)(functools.partial(_flags, unit.duplicates))
+    number = unit.first_number
+    for batch in read_unit(unit):
+        first_file, start = divmod(number, NUMBERS_PER_FILE)
+        number += len(batch)
+        files = list(map(flags_of, range(first_file, number // NUMBERS_PER_FILE + 1)))
+        is_duplicate = (files[0] if len(files) == 1 else np.concatenate(files))[start : start + len(batch)]
+        batch.tally.duplicates = int(is_duplicate.sum())
+        yield batch.take(~is_duplicate)
+
+
+def _flags(folder: Path, file: int) -> Array:
+    flags = np.zeros(NUMBERS_PER_FILE, np.bool_)
+    if (folder / str(file)).exists():
+        flags[np.fromfile(folder / str(file), np.int64) % NUMBERS_PER_FILE] = True
+    return flags
+
+
+def deduplicate(plans: list[SourcePlan], scratch: Path, executor: Executor) -> list[SourcePlan]:
+    """The same plans, with units that know their duplicates."""
+    inputs = [plan.validation for plan in plans] + [plan.train for plan in plans]
+    units = [(place, unit) for place, each in enumerate(inputs) for unit in each.units]
+    folder = scratch / "duplicates"
+    marked: list[list[Unit]] = [[] for _ in inputs]
+    hashed: list[tuple[Path, int]] = []
+    documents = 0
+    with executor.progress("Finding duplicates") as progress:
+        results = executor.map(functools.partial(_hash_unit, scratch), (unit for _, unit in units), progress)
+        for (place, unit), (_, (path, count)) in zip(units, results, strict=True):
+            marked[place].append(DeduplicatedUnit(**vars(unit), first_number=documents, duplicates=folder))
+            hashed.append((path, documents))
+            documents += count
+    duplicates = Buckets(folder)
+    for _, numbers in executor.map(_find_in_bucket, _sort_into_buckets(hashed, documents, scratch), lead=1):
+        duplicates.add(numbers, numbers // NUMBERS_PER_FILE)
+    duplicates.finish()
+    # What is kept of one input now depends on all the others, and so must any stored work.
+    corpus = fingerprint([[plan.source.reading, plan.train.identity, plan.validation.identity] for plan in plans])
+    kept = [_with_units(each, own, corpus) for each, own in zip(inputs, marked, strict=True)]
+    return [
+        replace(plan, validation=validation, train=train)
+        for plan, validation, train in zip(plans, kept[: len(plans)], kept[len(plans) :], strict=True)
+    ]
+
+
+def _with_units(data: Input, units: list[Unit], corpus: str) -> Input:
+    kept = replace(data, remote=[data.remote, corpus])
+    kept.units = units
+    return kept
+
+
+def _hash_unit(scratch: Path, unit: Unit, advance: Advance) -> tuple[Path, int]:
+    """A file of the unit's records, numbered from 0, and how many they are."""
+    count = 0
+    with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
+        for batch in read_unit(unit):
+            records = np.empty(len(batch), HASHED)
+            records["high"], records["low"] = wide_hashes(batch["text"])
+            records["number"] = np.arange(count, count + len(batch))
+            file.write(records.tobytes())
+            count += len(batch)
+            advance(batch.tally.bytes)
+    return Path(file.name), count
+
+
+def _sort_into_buckets(hashed: list[tuple[Path, int]], documents: int, scratch: Path) -> list[Path]:
+    buckets = Buckets(scratch / "text-hashes")
+    for path, first_number in hashed:
+        with path.open("rb") as file:
+            while len(records := np.fromfile(file, HASHED, CHUNK_RECORDS)):
+                records["number"] += first_number
+                buckets.add(records, bucket_by_hash(records["high"], documents))
+        path.unlink()
+    return buckets.finish()
+
+
+def _find_in_bucket(path: Path, advance: Advance) -> Array:
+    """The duplicates' numbers. A bucket's records are in the order of those."""
+    records, groups = group_equal(np.fromfile(path, HASHED))
+    return records["number"][1:][groups[1:] == groups[:-1]]

@@ -1,0 +1,174 @@
+"""Record where each document came from, in the order in which documents are written.
+
+Parquet cannot be appended to, so each split's rows grow in two plain files, which a stopped run can take up again.
+They become origins.parquet at the end.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+
+from ..corpus.batch import Batch
+from ..corpus.plan import SourcePlan
+from ..formats.origins import ORIGINS_FILE
+from ..kernels.ragged import Array, Ragged, offsets_of
+from ..storage.appending import GrowingFile
+from ..storage.folder import Folder
+from ..storage.manifests import SPLITS, ListedFile
+from .spill import load
+
+ROW = np.dtype([("file", "<i4"), ("line", "<i8"), ("id_bytes", "<i4"), ("id_is_integer", "?")])
+ORIGIN_COLUMNS = ("file", "line", "id", "id_is_integer")
+ROW_GROUP_DOCUMENTS = 1 << 17
+MAX_INTEGER_DIGITS = 18  # that int64 always holds
+
+
+class Extent(msgspec.Struct, frozen=True):
+    """How far one of the plain files has been written."""
+
+    size: int = 0
+    digest: str = ""
+
+
+class FileTable:
+    """Every input's files in one list, so that a number says both a document's source and its file."""
+
+    def __init__(self, plans: list[SourcePlan]) -> None:
+        self.sources = [plan.source.name for plan in plans]
+        self.has_ids = any(plan.source.reading.id_column for plan in plans)
+        self.names: list[str] = []
+        self.source_numbers: list[int] = []
+        self._firsts: dict[tuple[str, str], int] = {}
+        for number, plan in enumerate(plans):
+            for split, data in zip(SPLITS, (plan.train, plan.validation), strict=True):
+                self._firsts[plan.source.name, split] = len(self.names)
+                self.names += data.file_names
+                self.source_numbers += [number] * len(data.file_names)
+
+    def number(self, batch: Batch) -> Batch:
+        """Make `file` a number in this table. All batches get the same columns, so that they can be mixed."""
+        batch = batch.with_columns(file=batch["file"] + np.int32(self._firsts[batch.source, batch.split]))
+        if self.has_ids and "id" not in batch.columns:
+            no_ids = Ragged(np.empty(0, np.uint8), np.zeros(len(batch) + 1, np.int64))
+            return batch.with_columns(id=no_ids, id_is_integer=np.zeros(len(batch), np.int16))
+        return batch
+
+
+class OriginWriter:
+    """Use it as a context manager."""
+
+    def __init__(self, staging: Folder, written: dict[str, Extent]) -> None:
+        self._staging = staging
+        names = [f"{split}.{kind}" for split in SPLITS for kind in ("origins", "ids")]
+        self._files = {name: GrowingFile(staging.path / name, written.get(name, Extent()).size) for name in names}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        with contextlib.ExitStack() as stack:
+            for file in self._files.values():
+                stack.callback(file.close)
+
+    def extents(self) -> dict[str, Extent]:
+        return {name: Extent(file.size, file.digest()) for name, file in self._files.items()}
+
+    def record(self, batch: Batch) -> Batch:
+        """The same batch, without the columns that this has written down."""
+        origins = load(batch.without("ids"))
+        rows = np.zeros(len(batch), ROW)
+        rows["file"] = origins["file"]
+        rows["line"] = origins["line"]
+        if "id" in origins.columns:
+            rows["id_bytes"] = origins["id"].lengths
+            rows["id_is_integer"] = (origins["id_is_integer"] != 0) & (rows["id_bytes"] <= MAX_INTEGER_DIGITS)
+            self._files[f"{batch.split}.ids"].append(origins["id"].values.data)
+        self._files[f"{batch.split}.origins"].append(rows.view(np.uint8).data)
+        return batch.without(*ORIGIN_COLUMNS)
+
+    def finish(self, table: FileTable) -> ListedFile:
+        """`id` is a column of integers if every id is one, and else of text."""
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        self.extents()
+        has_text_ids = any(
+            ((rows["id_bytes"] > 0) & ~rows["id_is_integer"]).any()
+            for split in SPLITS
+            for rows, _ in self._groups(split)
+        )
+        id_type = pa.int64() if table.has_ids and not has_text_ids else pa.string()
+        text = pa.dictionary(pa.int32(), pa.string())
+        fields = {
+            "split": text,
+            "document": pa.int64(),
+            "source": text,
+            "file": text,
+            "line": pa.int64(),
+            "id": id_type,
+        }
+        schema = pa.schema(fields)
+        options = {
+            "use_dictionary": ["split", "source", "file"],
+            "column_encoding": dict.fromkeys(("document", "line"), "DELTA_BINARY_PACKED"),
+            "store_schema": False,  # so that readers see plain text columns
+        }
+        with (
+            (self._staging.path / ORIGINS_FILE).open("wb") as file,
+            pq.ParquetWriter(file, schema, **options) as writer,
+        ):
+            for split in SPLITS:
+                for first, (rows, ids) in zip(itertools.count(0, ROW_GROUP_DOCUMENTS), self._groups(split)):
+                    columns = _columns(split, first, rows, table)
+                    writer.write_batch(pa.RecordBatch.from_arrays([*columns, _id_array(ids, id_type)], schema=schema))
+        return ListedFile(ORIGINS_FILE, self._staging.sha256(ORIGINS_FILE))
+
+    def _groups(self, split: str) -> Iterator[tuple[Array, Ragged]]:
+        """A row group's rows and ids at a time."""
+        folder = self._staging.path
+        with (folder / f"{split}.origins").open("rb") as origins, (folder / f"{split}.ids").open("rb") as ids:
+            while len(rows := np.fromfile(origins, ROW, ROW_GROUP_DOCUMENTS)):
+                offsets = offsets_of(rows["id_bytes"])
+                yield rows, Ragged(np.frombuffer(ids.read(offsets[-1]), np.uint8), offsets)
+
+
+def _columns(split: str, first: int, rows: Array, table: FileTable) -> list[Any]:
+    files, places = np.unique(rows["file"], return_inverse=True)
+    sources, source_places = np.unique([table.source_numbers[file] for file in files], return_inverse=True)
+    return [
+        _dictionary([split], np.zeros(len(rows))),
+        _integers(np.arange(first, first + len(rows), dtype=np.int64)),
+        _dictionary([table.sources[source] for source in sources], source_places[places]),
+        _dictionary([table.names[file] for file in files], places),
+        _integers(rows["line"].copy()),
+    ]
+
+
+def _integers(values: Array) -> Any:
+    return Batch({"values": values}).to_arrow().column(0)
+
+
+def _dictionary(texts: list[str], places: Array) -> Any:
+    import pyarrow as pa
+
+    encoded = Ragged.from_bytes([text.encode(errors="backslashreplace") for text in texts])
+    return pa.DictionaryArray.from_arrays(_integers(places.astype(np.int32)), _strings(encoded))
+
+
+def _strings(texts: Ragged, validity: Any = None) -> Any:
+    import pyarrow as pa
+
+    buffers = [validity, pa.py_buffer(texts.offsets.astype(np.int32)), pa.py_buffer(texts.values)]
+    return pa.Array.from_buffers(pa.string(), len(texts), buffers)
+
+
+def _id_array(ids: Ragged, id_type: Any) -> Any:
+    """An empty id is none."""
+    import pyarrow as pa
+
+    strings = _strings(ids, pa.py_buffer(np.packbits(ids.lengths > 0, bitorder="little")))
+    return strings if id_type == pa.string() else strings.cast(id_type)

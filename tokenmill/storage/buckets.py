@@ -1,0 +1,60 @@
+"""Records that do not fit in memory, sorted into files of which each one does."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ..kernels.ragged import Array
+
+BUCKET_RECORDS = 1 << 20  # what a file should come to
+HELD_RECORDS = 1 << 20
+MAX_BUCKET_BITS = 14
+
+
+class Buckets:
+    """Records keep their order within a bucket. Read one with `np.fromfile` once `finish` has returned its path."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._records: list[Array] = []
+        self._numbers: list[Array] = []
+        self._held = 0
+        folder.mkdir()
+
+    def add(self, records: Array, bucket_numbers: Array) -> None:
+        self._records.append(records)
+        self._numbers.append(bucket_numbers)
+        self._held += len(records)
+        if self._held >= HELD_RECORDS:
+            self._flush()
+
+    def finish(self) -> list[Path]:
+        """The buckets that have any record, each in a file named for its number."""
+        self._flush()
+        return sorted(self._folder.iterdir())
+
+    def _flush(self) -> None:
+        if self._held:
+            numbers = np.concatenate(self._numbers)
+            order = np.argsort(numbers, kind="stable")
+            records = np.concatenate(self._records)[order]
+            distinct, firsts = np.unique(numbers[order], return_index=True)
+            for number, some in zip(distinct.tolist(), np.split(records, firsts[1:]), strict=True):
+                with (self._folder / str(number)).open("ab") as file:
+                    file.write(some.tobytes())
+        self._records = []
+        self._numbers = []
+        self._held = 0
+
+
+def bucket_by_hash(hashes: Array, expected_records: int) -> Array:
+    """Bucket numbers from the leading bits of uint64 hashes, for that many records in all."""
+    bits = min((expected_records // BUCKET_RECORDS).bit_length(), MAX_BUCKET_BITS)
+    return (hashes >> np.uint64(48)).astype(np.uint16) >> np.uint16(16 - bits)
+
+
+def group_equal(records: Array) -> tuple[Array, Array]:
+    """The records sorted by their `high` and `low`, equal ones in their old order; and each one's group, from 0."""
+    records = records[np.lexsort((records["low"], records["high"]))]
+    is_new = (records["high"][1:] != records["high"][:-1]) | (records["low"][1:] != records["low"][:-1])
+    return records, np.concatenate(([0], np.cumsum(is_new)))
