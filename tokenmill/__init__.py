@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .arguments import EncodeArguments, TrainArguments, ValidateArguments
     from .encoding.run import EncodeResult
     from .errors import TokenmillError
+    from .formats.dataset import TokenDataset
     from .formats.reading import Tokens, load_tokens
     from .formats.split import TokenSplit
     from .tokenizer.tokenizer import Tokenizer
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 __all__ = [
     "EncodeArguments",
     "EncodeResult",
+    "TokenDataset",
     "TokenSplit",
     "Tokenizer",
     "TokenmillError",
@@ -43,6 +45,7 @@ _MODULES = {
     "api.training": ("train_tokenizer",),
     "encoding.run": ("EncodeResult",),
     "errors": ("TokenmillError",),
+    "formats.dataset": ("TokenDataset",),
     "formats.reading": ("Tokens", "load_tokens"),
     "formats.split": ("TokenSplit",),
     "tokenizer.tokenizer": ("Tokenizer",),

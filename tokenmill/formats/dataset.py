@@ -1,0 +1,131 @@
+"""Token files as a dataset for a training loop. It imports neither torch nor numba."""
+
+import math
+import numbers
+import operator
+import os
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..errors import TokenmillError
+from ..storage.manifests import SPLITS
+from .orders import Blend, permuted
+from .reading import open_token_folder
+from .split import TokenSplit
+
+IGNORED = -100  # the label that transformers and PyTorch leave out of the loss
+Location = str | os.PathLike[str]
+Row = dict[str, np.ndarray]
+
+
+class TokenDataset:
+    """A split's tokens as windows of `seq_len`, for transformers' Trainer, a DataLoader or a loop of your own.
+
+        data = TokenDataset("output/demo", seq_len=2048)         # or {"web": 0.7, "code": 0.3}, by weight
+        data[0]                                                  # int64 input_ids, labels and position_ids
+        data.batch(step, 64, rank=rank, world_size=world_size)   # this rank's rows of that step's batch
+
+    `position_ids` restart at each document and at the window's start, which tells transformers to keep documents
+    apart. `labels` are the ids, unshifted, with -100 on a document's first token. Tokens after the last whole
+    window are left out.
+    """
+
+    def __init__(
+        self, folder: Location | Mapping[Location, float], seq_len: int = 2048, split: str = "train", seed: int = 0
+    ) -> None:
+        weights = _checked_weights(folder)
+        _require_whole("seq_len", seq_len, least=1)
+        _require_whole("seed", seed, least=0)
+        if split not in SPLITS:
+            raise TokenmillError(f"split must be 'train' or 'val', not {split!r}.")
+        self.seq_len = int(seq_len)
+        self._seed = int(seed)
+        self._splits = _open_splits(list(weights), split, self.seq_len)
+        self._windows = [len(each) // self.seq_len for each in self._splits]
+        self._blend = Blend(list(weights.values()))
+
+    def __len__(self) -> int:
+        """The windows of all folders."""
+        return sum(self._windows)
+
+    def __getitem__(self, index: int) -> Row:
+        """Of one folder, the window that starts at `index * seq_len`. Of several, that place in their blend."""
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"window {index:,} is out of range: the dataset has {len(self):,}")
+        index = int(index) % len(self)
+        return self._window(0, index) if len(self._splits) == 1 else self._draw(index)
+
+    def batch(self, step: int, batch_size: int, rank: int = 0, world_size: int = 1) -> Row:
+        """This rank's consecutive rows of a step's global batch of `batch_size` windows, as 2-D arrays.
+
+        The global batch depends on the step and the seed alone, so a job resumes at any step, on any number of ranks.
+        Steps never end: each epoch of a folder has each of its windows once, in a new order.
+        """
+        _require_whole("step", step, least=0)
+        _require_whole("batch_size", batch_size, least=1)
+        _require_whole("world_size", world_size, least=1)
+        _require_whole("rank", rank, least=0)
+        if rank >= world_size:
+            raise TokenmillError(f"rank must be under world_size, which is {world_size}, not {rank}.")
+        if batch_size % world_size:
+            raise TokenmillError(
+                f"batch_size is the global batch, and {batch_size} does not divide between {world_size} ranks. "
+                "Pass a multiple of world_size."
+            )
+        own = int(batch_size // world_size)
+        first = int(step) * int(batch_size) + int(rank) * own
+        rows = list(map(self._draw, range(first, first + own)))
+        return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+
+    def __repr__(self) -> str:
+        return f"TokenDataset({len(self):,} windows of {self.seq_len:,} tokens)"
+
+    def _draw(self, position: int) -> Row:
+        folder, drawn = self._blend.locate(position)
+        epoch, place = divmod(drawn, self._windows[folder])
+        return self._window(folder, permuted(place, self._windows[folder], f"{self._seed} {folder} {epoch}"))
+
+    def _window(self, folder: int, number: int) -> Row:
+        ids, starts = self._splits[folder].window(number * self.seq_len, self.seq_len)
+        labels = ids.copy()
+        labels[starts] = IGNORED
+        last_start = np.zeros(self.seq_len, np.int64)
+        last_start[starts] = starts
+        position_ids = np.arange(self.seq_len) - np.maximum.accumulate(last_start)
+        return {"input_ids": ids, "labels": labels, "position_ids": position_ids}
+
+
+def _checked_weights(folder: object) -> Mapping[Location, float]:
+    weights = folder if isinstance(folder, Mapping) else {folder: 1} if isinstance(folder, str | os.PathLike) else None
+    if not weights:
+        raise TokenmillError(f"TokenDataset takes a folder, or {{folder: weight, ...}}; not {folder!r:.60}.")
+    for name, weight in weights.items():
+        if not isinstance(weight, numbers.Real) or not 0 < float(weight) < math.inf:
+            raise TokenmillError(f"The weight of {name} must be a number above 0, not {weight!r}.")
+    return {name: float(weight) for name, weight in weights.items()}
+
+
+def _require_whole(name: str, value: object, *, least: int) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise TokenmillError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def _open_splits(locations: list[Location], split: str, seq_len: int) -> list[TokenSplit]:
+    splits = []
+    first = None
+    for location in locations:
+        with open_token_folder(location) as stored:
+            splits.append(stored.split(split))
+        first = first or stored
+        if stored.manifest.tokenizer_sha256 != first.manifest.tokenizer_sha256:
+            raise TokenmillError(
+                f"{first.folder} and {stored.folder} come from different tokenizers, so their ids cannot be mixed. "
+                "Encode both with the same one."
+            )
+        if len(splits[-1]) < seq_len:
+            raise TokenmillError(
+                f"The {split} split in {stored.folder} has {len(splits[-1]):,} tokens, which is less than one window "
+                f"of {seq_len:,}. Encode more text, or lower seq_len."
+            )
+    return splits
