@@ -1,6 +1,7 @@
 """The process around a command: which one to run, signals, and the exit."""
 
 import contextlib
+import gc
 import io
 import os
 import signal
@@ -12,22 +13,23 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from .. import __version__
-from .commands import BAD_INPUT, COMMANDS, DONE, run_command
+from .commands import BAD_INPUT, DESCRIPTIONS, DONE, run_command
 
 CRASHED = 70  # EX_SOFTWARE, since 1 means that a check failed
+YOUNG_OBJECTS = 200_000
 
 
 def main() -> NoReturn:
     """`tokenmill COMMAND ...`"""
     name = sys.argv[1] if len(sys.argv) > 1 else ""
-    if name in COMMANDS:
+    if name in DESCRIPTIONS:
         _run(name, sys.argv[2:], f"tokenmill {name}")
     if name == "--version":
         print(f"tokenmill {__version__}")
         sys.exit(DONE)
     wants_help = name in ("-h", "--help")
     lines = ["usage: tokenmill COMMAND [ARGS.json] [--flag value ...]", ""]
-    lines += [f"  {key:<10}{command.description}" for key, command in COMMANDS.items()]
+    lines += [f"  {key:<10}{description}" for key, description in DESCRIPTIONS.items()]
     print(*lines, "", "See `tokenmill COMMAND --help`.", sep="\n", file=sys.stdout if wants_help else sys.stderr)
     sys.exit(DONE if wants_help else BAD_INPUT)
 
@@ -51,8 +53,11 @@ def _run(name: str, argv: list[str], prog: str) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here uses BLAS, whose threads spin as they start
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing, which is no matter
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which Python 3.14 reports as leaked after os._exit
+    # The imports make most of a run's objects and no garbage, so the collector need seldom look.
+    gc.set_threshold(YOUNG_OBJECTS)
     codes: list[int] = []
     # Python runs signal handlers on the main thread only, and never inside a kernel, so that thread only waits.
     job = threading.Thread(target=lambda: codes.append(run_command(name, argv, prog)))
