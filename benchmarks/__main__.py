@@ -4,12 +4,13 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from . import batches, families, peers, scaling, shapes, vocabularies
+from . import batches, families, peers, pipeline, scaling, shapes, vocabularies, windows
 from .chart import draw
 from .harness import Bench
 
 _ALL = (
-    *(peers.training, peers.encoding, peers.kernels, batches.batches, families.families),
+    *(peers.training, pipeline.encoding, peers.reference, pipeline.extras, pipeline.floor),
+    *(batches.batches, batches.strings, families.families, windows.windows),
     *(scaling.workers, scaling.sizes, scaling.unrepeating, scaling.startup, shapes.reading, shapes.shapes),
     *(vocabularies.counting_once, vocabularies.extension, vocabularies.superwords),
 )

@@ -8,6 +8,7 @@ from .harness import Bench, table
 from .real_tokenizers import config_of, write_tokenizer
 
 TEXT_BYTES = 40e6
+MAP_BYTES = 20e6
 TOOLS = ("tokenmill", "gigatoken", "fastokens", "snaptokens")
 
 
@@ -31,4 +32,17 @@ def batches(bench: Bench) -> list[Panel]:
     header = "Text | Vocabulary | Cold cache | Over the best peer | Warm cache | Over the best peer | Ids"
     rows = (row(size, path) for size in vocabularies for path in bench.files)
     table(f"encode_batch on one core, in MB/s: {', '.join(TOOLS)}", header, rows)
+    return []
+
+
+def strings(bench: Bench) -> list[Panel]:
+    tokenizer = bench.tokenizer
+    calls = bench.job("time_short_string", tokenizer, files=[]).answer
+    rows = (f"{tool} | {microseconds:.1f} µs" for tool, microseconds in calls.items())
+    table("Encoding one short string", "Tool | Time for a call", rows)
+    files = [bench.part(bench.files, MAP_BYTES)]
+    runs = {tool: bench.job("time_map", tool, tokenizer, files=files).answer for tool in ("tokenmill", "tokenizers")}
+    verdict = bench.agree("ids from datasets.map", len({answer["ids"] for answer in runs.values()}) == 1)
+    rows = (f"{tool} | {answer['mb_per_second']:.1f} | {verdict}" for tool, answer in runs.items())
+    table("In `datasets.map`", "Tool | MB/s | Ids", rows)
     return []

@@ -6,9 +6,10 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 import time
+import timeit
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -42,26 +43,46 @@ def encode_reference(tokenizer: str, *files: str) -> dict[str, Any]:
     return {"mb_per_second": sum(len(text.encode()) for text in texts) / 1e6 / seconds, "ids": digest.hexdigest()}
 
 
-def kernel(tokenizer: str, threads: str, *files: str) -> dict[str, Any]:
-    """From a list of byte strings to arrays of ids, with an empty cache, whose allocation is timed too."""
-    from tokenmill import Tokenizer
-    from tokenmill.kernels.ragged import Ragged
-
-    documents = [text.encode() for text in texts_of([*map(Path, files)])]
-    encode = Tokenizer.from_pretrained(tokenizer, engine="native").encode_documents
-    encode(Ragged.from_bytes([b"a"]))
-    started = time.perf_counter()
-    ends = np.cumsum(list(map(len, documents)))
-    cuts = [0, *(np.flatnonzero(np.diff(ends >> 20)) + 1), len(documents)]
-    with ThreadPoolExecutor(int(threads)) as pool:
-        batches = list(pool.map(lambda i, j: encode(Ragged.from_bytes(documents[i:j])), cuts, cuts[1:]))
-    seconds = time.perf_counter() - started
-    digest = hashlib.sha256(np.concatenate([batch.values for batch in batches]).astype(np.uint32).data)
-    return {"mb_per_second": ends[-1] / 1e6 / seconds, "ids": digest.hexdigest()}
-
-
 def time_batch(*words: str) -> dict[str, Any]:
     return peer_jobs.time_batch(*words)
+
+
+def time_short_string(tokenizer: str) -> dict[str, float]:
+    """Microseconds for a call, at best."""
+    import tokenizers
+
+    import tokenmill
+
+    ours = tokenmill.Tokenizer.from_pretrained(tokenizer)
+    theirs = tokenizers.Tokenizer.from_file(tokenizer)
+    text = "Hello, world! How are you today?"
+    calls = {"tokenmill": lambda: ours.encode(text), "tokenizers": lambda: theirs.encode(text).ids}
+    return {tool: min(timeit.repeat(call, number=1000, repeat=20)) * 1000 for tool, call in calls.items()}
+
+
+def time_map(tool: str, tokenizer: str, *files: str) -> dict[str, Any]:
+    import datasets
+    import tokenizers
+
+    import tokenmill
+
+    ours = tokenmill.Tokenizer.from_pretrained(tokenizer, parse_special_tokens=True)
+    theirs = tokenizers.Tokenizer.from_file(tokenizer)
+    ours.encode_batch(["a"])
+
+    def by_ours(table: Any) -> Any:
+        return table.append_column("input_ids", ours.encode_batch(table["text"]))
+
+    def by_theirs(rows: Any) -> Any:
+        return {"input_ids": [encoding.ids for encoding in theirs.encode_batch_fast(rows["text"])]}
+
+    data = datasets.Dataset.from_dict({"text": list(texts_of([*map(Path, files)]))})
+    formatted, add_ids = (data.with_format("arrow"), by_ours) if tool == "tokenmill" else (data, by_theirs)
+    started = time.perf_counter()
+    mapped = formatted.map(add_ids, batched=True)
+    seconds = time.perf_counter() - started
+    ids = mapped.data["input_ids"].combine_chunks().flatten().to_numpy().astype("<u4")
+    return {"mb_per_second": data.data.nbytes / 1e6 / seconds, "ids": hashlib.sha256(ids.data).hexdigest()}
 
 
 def read(*files: str) -> float:
@@ -78,6 +99,50 @@ def read(*files: str) -> float:
         started = time.perf_counter()
         size = sum(batch.tally.bytes for unit in plan.train.units for batch in read_unit(unit))
     return size / 1e6 / (time.perf_counter() - started)
+
+
+def write_and_hash(token_file: str) -> list[float]:
+    """The seconds to write and sync a copy of a file that is in memory, and to take its SHA-256."""
+    data = Path(token_file).read_bytes()
+    started = time.perf_counter()
+    with tempfile.TemporaryFile(dir=Path(token_file).parent) as copy:
+        copy.write(data)
+        copy.flush()
+        os.fsync(copy.fileno())
+        written = time.perf_counter()
+        hashlib.sha256(data)
+        return [written - started, time.perf_counter() - written]
+
+
+def origins_share(tokenizer: str, output: str, *files: str) -> list[float]:
+    """The CPU seconds that an encoding spends on origins, with their imports, and in all."""
+    import tokenmill
+    from tokenmill.corpus.origins import LineCounter
+    from tokenmill.encoding.origins import FileTable, OriginWriter
+
+    seconds = []
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            started = time.thread_time()
+            result = function(*args)
+            seconds.append(time.thread_time() - started)
+            return result
+
+        return call
+
+    for owner, name in [
+        (LineCounter, "apply"),
+        (FileTable, "number"),
+        (OriginWriter, "record"),
+        (OriginWriter, "finish"),
+    ]:
+        setattr(owner, name, timed(getattr(owner, name)))
+    shutil.rmtree(output, ignore_errors=True)
+    tokenmill.encode_corpus(
+        tokenmill.EncodeArguments(train_file=list(files), tokenizer_name=tokenizer, output_dir=output)
+    )
+    return [sum(seconds), time.process_time()]
 
 
 def _timed_part(script: str, output: str, options: dict[str, Any], clock: Callable[[], float]) -> float:

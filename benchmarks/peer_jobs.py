@@ -60,7 +60,9 @@ def encode_gigatoken(tokenizer: str, output: str, *files: str) -> None:
     import gigatoken
     import numpy as np
 
-    rows = gigatoken.Tokenizer(tokenizer).encode_files(gigatoken.JsonlFileSource(list(files)))
+    is_parquet = files[0].endswith(".parquet")
+    source = gigatoken.ParquetFileSource(list(files), "text") if is_parquet else gigatoken.JsonlFileSource(list(files))
+    rows = gigatoken.Tokenizer(tokenizer).encode_files(source)
     ids = awkward.to_numpy(awkward.flatten(rows)).astype(np.uint16)
     np.insert(ids, np.cumsum(awkward.to_numpy(awkward.num(rows))), 0).tofile(output)
 
@@ -125,35 +127,6 @@ def time_batch(tool: str, tokenizer: str, *files: str) -> dict[str, Any]:
         seconds = time.process_time() - started
         answer[cache] = sum(len(text.encode()) for text in texts) / 1e6 / seconds
     return answer | {"ids": _digest(ids)}
-
-
-def _in_memory(seconds: float, size: int, ids: Any) -> dict[str, Any]:
-    import numpy as np
-
-    return {"mb_per_second": size / 1e6 / seconds, "ids": hashlib.sha256(np.asarray(ids, np.uint32).data).hexdigest()}
-
-
-def kernel_gigatoken(tokenizer: str, threads: str, *files: str) -> dict[str, Any]:
-    import awkward
-    import gigatoken
-
-    documents, encoder = [text.encode() for text in _texts(files)], gigatoken.Tokenizer(tokenizer)
-    encoder.encode_batch([b"a"])
-    started = time.perf_counter()
-    rows = encoder.encode_batch(documents, parallel=threads != "1")
-    return _in_memory(time.perf_counter() - started, sum(map(len, documents)), awkward.to_numpy(awkward.flatten(rows)))
-
-
-def kernel_fastokens(tokenizer: str, threads: str, *files: str) -> dict[str, Any]:
-    import fastokens
-    import numpy as np
-
-    documents, encoder = list(_texts(files)), fastokens.Tokenizer.from_file(tokenizer)
-    encoder.encode_batch_flat(["a"])
-    started = time.perf_counter()
-    ids = encoder.encode_batch_flat(documents)[0]
-    seconds = time.perf_counter() - started
-    return _in_memory(seconds, sum(len(text.encode()) for text in documents), np.frombuffer(ids, np.uint32))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,8 @@
 """tokenmill beside its peers and the reference, with every output compared."""
 
-import functools
 import json
 from pathlib import Path
 
-from tokenmill.executors.cores import usable_cores
 from tokenmill.tokenizer.alphabet import to_bytes
 
 from .chart import Panel
@@ -51,42 +49,11 @@ def training(bench: Bench) -> list[Panel]:
     return [_timings(f"Training on {size:,.0f} MB", "Merges", runs, verdicts)]
 
 
-def encoding(bench: Bench) -> list[Panel]:
-    panels, theirs = [], bench.folder / "theirs.bin"
-
-    def script(files: list[Path]) -> Run:
-        theirs.unlink(missing_ok=True)
-        return bench.job("encode_gigatoken", bench.tokenizer, theirs, files=files, peer=True)
-
-    for files in [bench.files] + [bench.large] * (bench.large != bench.files):
-        jobs = {"tokenmill": bench.encode, "gigatoken script": script}
-        runs = bench.compare({name: functools.partial(job, files) for name, job in jobs.items()})
-        same = sha256_of(theirs) == sha256_of(bench.folder / "encoded/tokens/train.bin")
-        verdicts = {"gigatoken script": bench.agree("ids of the gigatoken script", same)}
-        panels.append(_timings(f"Encoding {bench.text_mb():,.0f} MB to a token file", "Ids", runs, verdicts))
+def reference(bench: Bench) -> list[Panel]:
     bench.encode([part := bench.part(bench.files, REFERENCE_BYTES)])
-    reference = bench.job("encode_reference", bench.tokenizer, files=[part]).answer
-    verdict = bench.agree("ids of tokenizers", reference["ids"] == sha256_of(bench.folder / "encoded/tokens/train.bin"))
-    print(f"\n`encode_batch_fast` on {bench.text_mb():.0f} MB: {reference['mb_per_second']:.1f} MB/s, ids {verdict}.")
-    return panels[-1:]
-
-
-def kernels(bench: Bench) -> list[Panel]:
-    def row(path: Path, threads: int) -> str:
-        jobs = {"kernel": False, "kernel_gigatoken": True, "kernel_fastokens": True}
-        job = functools.partial(bench.job, files=[path], RAYON_NUM_THREADS=str(threads))
-        runs = bench.compare(
-            {name: functools.partial(job, name, bench.tokenizer, threads, peer=peer) for name, peer in jobs.items()},
-            by=lambda run: run.answer["mb_per_second"],
-        )
-        speeds = [run.answer["mb_per_second"] for run in runs.values()]
-        verdict = bench.agree(f"ids of {path.name}", len({run.answer["ids"] for run in runs.values()}) == 1)
-        cells = " | ".join(f"{speed:.0f}" for speed in speeds)
-        return f"{path.stem} | {threads} | {cells} | {speeds[0] / speeds[1]:.2f}x | {verdict}"
-
-    header = "Text | Threads | tokenmill | gigatoken | fastokens | Over gigatoken | Ids"
-    cases = [(path, threads) for threads in sorted({1, usable_cores()}) for path in bench.files]
-    table("Encoding in memory, in MB/s", header, (row(*case) for case in cases))
+    answer = bench.job("encode_reference", bench.tokenizer, files=[part]).answer
+    verdict = bench.agree("ids of tokenizers", answer["ids"] == sha256_of(bench.folder / "encoded/tokens/train.bin"))
+    print(f"\n`encode_batch_fast` on {bench.text_mb():.0f} MB: {answer['mb_per_second']:.1f} MB/s, ids {verdict}.")
     return []
 
 

@@ -25,9 +25,9 @@ def workers(bench: Bench) -> list[Panel]:
     def speedups() -> Iterator[str]:
         sharded = ("Encoding into shards", "encode", encode | {"shard_tokens": 20_000_000})
         for label, script, options in [*cases, sharded]:
-            runs = bench.compare({str(n): job("work", script, options, n) for n in (1, 2)}, by=lambda run: run.answer)  # type: ignore[arg-type]
+            runs = bench.compare({str(n): job("work", script, options, n) for n in (1, 2)}, by=lambda run: run.answer)
             one, two = (run.answer for run in runs.values())
-            own, children = job("driver_share", script, options, 2)().answer  # type: ignore[arg-type]
+            own, children = job("driver_share", script, options, 2)().answer
             yield f"{label} | {one:.1f} s | {two:.1f} s | {one / two:.2f}x | {own:.2f} s of {own + children:.1f} s"
 
     table("Workers", "Job | One | Two | Speed-up | Serial CPU time, with processes", speedups())
