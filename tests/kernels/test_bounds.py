@@ -16,5 +16,6 @@ def test_no_kernel_reads_past_its_buffer():
     """Compiled for the plainest processor too, so that the vector code is seen to need no particular instructions."""
     checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CPU_NAME": "generic"}
     assert "IndexError" in run([sys.executable, "-c", PROBE], env=checked, cwd=ROOT).stderr
-    finished = run([sys.executable, "-m", "pytest", "-q", HERE.parent, "--ignore", HERE], env=checked, cwd=ROOT)
+    tests = [HERE.parent, ROOT / "tests/tokenizer/test_pipelines.py", "--ignore", HERE]
+    finished = run([sys.executable, "-m", "pytest", "-q", *tests], env=checked, cwd=ROOT)
     assert finished.returncode == 0, finished.stdout[-4000:]
