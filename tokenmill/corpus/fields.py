@@ -4,11 +4,13 @@ import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from .records import UnreadableError
-
 USUAL_TEXT_NAMES = ("text", "content", "body", "code")
 _VALUE_NAMES = {bool: "true or false", numbers.Number: "a number", list: "a list", Mapping: "an object", str: "text"}
 Step = tuple[str, str]  # a key that leads to the text, and the dotted name that was looked for there
+
+
+class UnreadableError(Exception):
+    """Raised with a `BadRecord`'s problem and remedy, by code that does not know the place."""
 
 
 def match_name(wanted: str, names: Iterable[str]) -> str | None:

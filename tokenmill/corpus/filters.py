@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..errors import TokenmillError
-from .fields import value_name
-from .records import UnreadableError
+from .fields import UnreadableError, value_name
 
 COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "==": operator.eq,

@@ -12,6 +12,7 @@ from .records import LEFT_OUT, BadRecord, Document, Documents, Id, LineCount, Ne
 from .spec import Reading
 
 PLAIN, REPAIRED, FILTERED = range(3)  # the values of a run's `mark` column
+Run = Batch | BadRecord | RuledOut
 
 
 class Gatherer:
@@ -34,7 +35,7 @@ class Gatherer:
         self._marks: dict[int, int] = {}  # by row
         self._size = 0
 
-    def runs(self, pieces: Sequence[Piece]) -> Iterator[Batch | BadRecord | RuledOut]:
+    def runs(self, pieces: Sequence[Piece]) -> Iterator[Run]:
         for piece in pieces:
             self._start(piece, is_first=piece is pieces[0])
             for record in piece.read(self._reading):

@@ -53,16 +53,16 @@ class Input:
         """
         return list(_first_documents(self.planned)) if isinstance(self.planned, list) else self.planned
 
-    @property
-    def identity(self) -> list[Any]:
+    @cached_property
+    def identity(self) -> str:
         """Differs whenever the data does, if the input is repeatable."""
-        return [self.stamps, self.remote]
+        return fingerprint([self.stamps, self.remote])
 
     @property
     def marks(self) -> list[str]:
         """Tell later whether an input was among these, under whatever path."""
         if self.remote is not None:
-            return [fingerprint(self.identity)[:16]]
+            return [self.identity[:16]]
         return sorted({f"{stamp.digest}:{stamp.size}" for stamp in self.stamps})
 
 

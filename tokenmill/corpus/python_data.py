@@ -19,7 +19,7 @@ import msgspec
 
 from ..errors import TokenmillError
 from . import filesystem, records
-from .fields import value_name
+from .fields import UnreadableError, value_name
 from .records import (
     LEFT_OUT,
     REPAIR_REMEDY,
@@ -28,7 +28,6 @@ from .records import (
     Id,
     Record,
     Repaired,
-    UnreadableError,
     repair,
     to_utf8,
     too_large,

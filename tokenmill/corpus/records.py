@@ -10,6 +10,7 @@ from msgspec import Struct
 from ..errors import TokenmillError
 from ..kernels.ragged import Array, Ragged
 from ..kernels.utf8 import invalid_rows
+from .fields import UnreadableError
 from .spec import EncodingErrors
 
 MAX_DOCUMENT_BYTES = 300_000_000  # as stored: a JSON record's escapes and other fields count too
@@ -33,10 +34,6 @@ class BadRecord:
 
     def error(self) -> TokenmillError:
         return TokenmillError(f"{self}. {self.remedy}, or pass --on_bad_record skip to count and skip such records.")
-
-
-class UnreadableError(Exception):
-    """Raised with a `BadRecord`'s problem and remedy, by code that does not know the place."""
 
 
 class Repaired(bytes):

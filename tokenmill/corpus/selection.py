@@ -4,9 +4,9 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from .fields import find_field, no_such_field, not_text, value_name
+from .fields import UnreadableError, find_field, no_such_field, not_text, value_name
 from .filters import Condition
-from .records import LEFT_OUT, Id, UnreadableError, to_utf8
+from .records import LEFT_OUT, Id, to_utf8
 from .spec import Reading
 from .template import parse_template
 

@@ -1,5 +1,6 @@
 """A work unit, and how its documents are read."""
 
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -7,10 +8,13 @@ import numpy as np
 
 from ..kernels.chars import blank_rows
 from .batch import Batch, Tally
-from .gathering import FILTERED, REPAIRED, Gatherer
+from .gathering import FILTERED, REPAIRED, Gatherer, Run
 from .pieces import Piece
 from .records import BadRecord, RuledOut
 from .spec import Reading
+
+MANY_PIECES = 256
+_turn = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,8 @@ def read_unit(unit: Unit) -> Iterator[Batch]:
     wanted = unit.max_documents
     tally = Tally()
     gatherer = Gatherer(unit.reading)
-    for run in gatherer.runs(unit.pieces):
+    runs = gatherer.runs(unit.pieces)
+    for run in _in_turns(runs) if len(unit.pieces) > MANY_PIECES else runs:
         if isinstance(run, RuledOut):
             tally.skipped_filtered += run.rows
         elif isinstance(run, BadRecord):
@@ -61,6 +66,16 @@ def read_unit(unit: Unit) -> Iterator[Batch]:
     tally += gatherer.lines_passed()
     if tally != Tally():
         yield replace(gatherer.empty_run().without("mark"), tally=tally)
+
+
+def _in_turns(runs: Iterator[Run]) -> Iterator[Run]:
+    """Threads that read small files side by side pass the GIL to and fro at every system call, which takes longer."""
+    while True:
+        with _turn:
+            run = next(runs, None)
+        if run is None:
+            return
+        yield run
 
 
 def _documents_of(run: Batch, wanted: int | None, tally: Tally) -> Batch:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from .plan import SourcePlan
+from .plan import Input, SourcePlan
 from .spec import Reading
 
 _FIELDS = (
@@ -22,6 +22,10 @@ _FIELDS = (
 )
 # It could misread any other kind of file without a word.
 _READ_RIGHTLY = re.compile(r"\.(txt|jsonl|ndjson|json|parquet)(\.gz|\.zst)?$", re.IGNORECASE)
+
+
+def identity_of(data: Input) -> list[Any]:
+    return [data.stamps, data.remote]
 
 
 def reading_of(plan: SourcePlan) -> dict[str, Any]:

@@ -157,8 +157,8 @@ def _key_of(job: EncodeJob, plans: list[SourcePlan]) -> Key:
     return Key(
         fingerprint([job.spec, inputs]),
         is_repeatable=all(plan.train.is_repeatable for plan in plans),
-        earlier=version_1.fingerprint_of(job.spec, plans),
-        earlier_is_right=version_1.was_right(job.spec, plans, job.tokenizer),
+        earlier=lambda: version_1.fingerprint_of(job.spec, plans),
+        earlier_is_right=lambda: version_1.was_right(job.spec, plans, job.tokenizer),
     )
 
 

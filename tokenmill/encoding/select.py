@@ -100,7 +100,7 @@ def _sum_before(tokens: Array) -> Array:
 def hash_named_val(units: Iterable[Unit], seed: int, executor: Executor) -> Array:
     """The sorted hashes of the held-out documents that are named outright."""
     results = executor.map(functools.partial(_hash_unit, seed), units)
-    return np.unique(np.concatenate([np.empty(0, np.uint64), *(each for _, hashes in results for each in hashes)]))
+    return np.sort(np.concatenate([np.empty(0, np.uint64), *(each for _, hashes in results for each in hashes)]))
 
 
 def _hash_unit(seed: int, unit: Unit, advance: Advance) -> list[Array]:

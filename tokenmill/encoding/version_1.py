@@ -1,7 +1,7 @@
 """Recognise token files from the release that wrote format version 1, whose fingerprint listed its fields by hand."""
 
 from ..corpus.plan import SourcePlan
-from ..corpus.version_1 import reading_of, was_read_rightly
+from ..corpus.version_1 import identity_of, reading_of, was_read_rightly
 from ..storage.spec import fingerprint
 from ..tokenizer.tokenizer import Tokenizer
 from .spec import EncodeSpec
@@ -12,7 +12,7 @@ def fingerprint_of(spec: EncodeSpec, plans: list[SourcePlan]) -> str | None:
         return None
     encoding = spec.encoding
     budget = spec.budget
-    inputs = [[plan.train.identity, plan.validation.identity, reading_of(plan)] for plan in plans]
+    inputs = [[identity_of(plan.train), identity_of(plan.validation), reading_of(plan)] for plan in plans]
     documents = [inputs, encoding.tokenizer_sha256, encoding.parse_special_tokens, spec.split_seed]
     is_default_size = spec.layout.shard_tokens == spec.layout.kind.max_shard_tokens
     shaping = [

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from accelerate import PartialState
 
+from ..cores import usable_cores
 from ..errors import TokenmillError
 from ..progress import Progress
 from .base import Advance, Executor, Item, Result, Task
-from .cores import usable_cores
 from .environment import MainRankError, launched_rank
 from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
 from .threads import Threads

@@ -11,10 +11,10 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
 import ray
 
+from ..cores import usable_cores
 from ..errors import TokenmillError
 from ..progress import Progress
 from .base import Executor, Item, Result, Task, in_order
-from .cores import usable_cores
 from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
 
 RETRIES = 3

@@ -11,7 +11,7 @@ import contextlib
 import logging
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -42,8 +42,12 @@ class Key:
 
     fingerprint: str
     is_repeatable: bool = True  # False if some input has no fingerprint, so that nothing stored can be trusted
-    earlier: str | None = None  # the same job's fingerprint in the release that wrote format version 1
-    earlier_is_right: bool = False  # that release made the same output, so its files can stand
+    # These two are asked only about output that has another fingerprint.
+    earlier: Callable[[], str | None] = lambda: None  # this job's in the release that wrote format version 1
+    earlier_is_right: Callable[[], bool] = lambda: False  # that release made the same files, so they can stand
+
+    def matches(self, fingerprint: str | None) -> bool:
+        return fingerprint == self.fingerprint or (fingerprint is not None and fingerprint == self.earlier())
 
 
 class Output(Generic[M]):
@@ -70,13 +74,13 @@ class Output(Generic[M]):
         if not self.folder.exists(self._kind.file_name):
             return None
         manifest = self._kind.read(self.folder)
-        if manifest is None or not key.is_repeatable or manifest.fingerprint not in (key.fingerprint, key.earlier):
+        if manifest is None or not key.is_repeatable or not key.matches(manifest.fingerprint):
             origin = "from other inputs or arguments" if key.is_repeatable else "that may be from other data"
             self._require_overwrite(f"{self.folder} holds output {origin} (see {self._kind.file_name}).")
             return None
         if not self._is_whole(manifest, may_be_edited=may_be_edited):
             return None
-        if manifest.fingerprint != key.fingerprint and not key.earlier_is_right:
+        if manifest.fingerprint != key.fingerprint and not key.earlier_is_right():
             logger.info("An earlier release made this output, and may have read its inputs wrongly. It is made again.")
             return None
         self._discard_work()

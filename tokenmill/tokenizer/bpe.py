@@ -1,17 +1,17 @@
 """The last step: byte-pair encoding on the kernels, through caches that threads borrow."""
 
-import functools
 import itertools
 import os
 import queue
 
 import numpy as np
 
+from ..cores import usable_cores
 from ..kernels.encode import WordEncoder
 from ..kernels.merge_table import NO_TOKEN, WHOLE_PIECE, Characters, Model, new_model
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..kernels.safe_cuts import cut_safely, cut_table
-from .alphabet import FALLBACK_TOKENS, NEVER_IN_UTF8, SYMBOLS, spelled_bytes
+from .alphabet import BYTE_OF, FALLBACK_TOKENS, NEVER_IN_UTF8, SYMBOLS
 from .files import Json
 from .pieces import with_prefix
 
@@ -23,11 +23,16 @@ def id_dtype(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
 
 
-@functools.cache
-def usable_cores() -> int:
-    import loky
-
-    return int(loky.cpu_count())
+def _spelled_bytes(tokens: list[str]) -> tuple[Ragged, Array]:
+    """`alphabet.to_bytes` for a whole vocabulary: the bytes of the tokens that spell some, and which tokens those are."""
+    no_byte = 256
+    byte_of_code = np.full(max(map(ord, BYTE_OF)) + 2, no_byte, np.uint16)
+    byte_of_code[list(map(ord, BYTE_OF))] = list(BYTE_OF.values())
+    values = byte_of_code.take(np.frombuffer("".join(tokens).encode("utf-32-le"), "<u4"), mode="clip")
+    spelled = Ragged(values.astype(np.uint8), offsets_of(np.fromiter(map(len, tokens), np.int64, len(tokens))))
+    is_spelled = spelled.lengths > 0
+    is_spelled[spelled.offsets.searchsorted(np.flatnonzero(values == no_byte), "right") - 1] = False
+    return spelled.take(is_spelled), is_spelled
 
 
 def word_model(model: Json) -> tuple[Model, WholeWords | None]:
@@ -36,7 +41,7 @@ def word_model(model: Json) -> tuple[Model, WholeWords | None]:
     merges = new_model(np.array([vocab.get(symbol, NO_TOKEN) for symbol in SYMBOLS]), _merge_ids(model))
     if not model["ignore_merges"]:
         return merges, None
-    words, is_spelled = spelled_bytes(list(vocab))
+    words, is_spelled = _spelled_bytes(list(vocab))
     return merges, (words, np.fromiter(vocab.values(), np.int64)[is_spelled])
 
 

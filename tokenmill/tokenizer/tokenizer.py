@@ -14,10 +14,11 @@ import msgspec
 import numpy as np
 import tokenizers
 
+from ..cores import usable_cores
 from ..errors import TokenmillError
 from ..kernels.ragged import Array, Ragged
 from .alphabet import to_bytes
-from .bpe import BPE, CharacterBPE, id_dtype, usable_cores
+from .bpe import BPE, CharacterBPE, id_dtype
 from .files import Json, TokenizerFiles
 from .finding import find_files
 from .inputs import utf8_of, whole_numbers
@@ -96,8 +97,11 @@ class Tokenizer:
         """The ids of each text, as a pyarrow list array of int32. It runs on all cores."""
         from .batches import encode_in_threads  # which imports pyarrow
 
-        threads = usable_cores() if self.pre_tokenizer else 1  # the reference has threads of its own
-        return encode_in_threads(texts, self.encode_documents, threads)
+        return encode_in_threads(texts, self.encode_documents, self._threads)
+
+    @cached_property
+    def _threads(self) -> int:
+        return usable_cores() if self.pre_tokenizer else 1  # the reference has threads of its own
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of some ids, special tokens included. Bytes that make no whole character become U+FFFD."""

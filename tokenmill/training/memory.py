@@ -2,8 +2,8 @@
 
 import logging
 
+from ..cores import usable_memory
 from ..errors import TokenmillError
-from ..executors.cores import usable_memory
 
 logger = logging.getLogger(__name__)
 # Merging holds a cell and a position for each byte, and spare positions. docs/performance.md has measurements.

@@ -85,8 +85,8 @@ def _key_of(job: TrainJob, plans: list[SourcePlan]) -> Key:
     return Key(
         _fingerprint(job.spec, plans),
         is_repeatable=all(plan.train.is_repeatable for plan in plans),
-        earlier=version_1.fingerprint_of(job.spec, plans, job.base.tokenizer if job.base else None),
-        earlier_is_right=version_1.was_right(job.spec, plans),
+        earlier=lambda: version_1.fingerprint_of(job.spec, plans, job.base.tokenizer if job.base else None),
+        earlier_is_right=lambda: version_1.was_right(job.spec, plans),
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..corpus.plan import SourcePlan
 from ..corpus.spec import DatasetSplit
-from ..corpus.version_1 import reading_of, was_read_rightly
+from ..corpus.version_1 import identity_of, reading_of, was_read_rightly
 from ..storage.spec import fingerprint
 from ..tokenizer.names import CONFIG_FILE
 from ..tokenizer.steps import Normalize, Prepend, PreTokenizer, Scan
@@ -17,7 +17,7 @@ _SPACE = Prepend(" ", unless_present=True)
 
 
 def fingerprint_of(spec: TrainSpec, plans: list[SourcePlan], base: Tokenizer | None) -> str:
-    sources = [[plan.source.name, plan.source.weight, plan.train.identity, _text_of(spec, plan)] for plan in plans]
+    sources = [[plan.source.name, plan.source.weight, identity_of(plan.train), _text_of(spec, plan)] for plan in plans]
     sampling = [spec.max_train_bytes, spec.sample_seed] if _samples(spec) else None
     extras = [[each.vocab_size for each in spec.sweep], spec.export_tiktoken, base and _identity_of(base)]
     return fingerprint([1, sources, sampling, spec.vocabulary, extras])
@@ -41,7 +41,7 @@ def counts_key(spec: TrainSpec, plan: SourcePlan, pre_tokenizer: PreTokenizer) -
     dataset = plan.source.train.name if isinstance(plan.source.train, DatasetSplit) else None
     paths = [stamp.path for stamp in plan.train.stamps]
     place = [1, [pipeline, []], paths, dataset, plan.train.remote, _text_of(spec, plan)]
-    return CountsKey.of(place, [plan.train.identity])
+    return CountsKey.of(place, [identity_of(plan.train)])
 
 
 def _samples(spec: TrainSpec) -> bool:

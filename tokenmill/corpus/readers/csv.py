@@ -11,9 +11,9 @@ import numpy as np
 
 from ...errors import TokenmillError
 from .. import records
-from ..fields import match_name
+from ..fields import UnreadableError, match_name
 from ..files import InputFile
-from ..records import ENCODING_REMEDY, BadRecord, Document, Documents, Record, UnreadableError, repair, too_large
+from ..records import ENCODING_REMEDY, BadRecord, Document, Documents, Record, repair, too_large
 from ..selection import Selection
 from ..spec import Reading
 from ..streams import RecordTooLargeError, blocks

@@ -14,8 +14,9 @@ from ...errors import TokenmillError
 from ...kernels.json_array import ArrayToLines
 from ...kernels.json_lines import extract_field
 from ...kernels.ragged import Array
+from ..fields import UnreadableError
 from ..files import InputFile
-from ..records import BadRecord, Document, Documents, LineCount, Record, UnreadableError, too_large
+from ..records import BadRecord, Document, Documents, LineCount, Record, too_large
 from ..spec import Reading
 from ..streams import Block, RecordTooLargeError, blocks
 from .json_layouts import Unwrapper

@@ -10,8 +10,8 @@ from typing import Any, TypedDict
 
 import msgspec
 
-from ..fields import Step, find_field, not_text, value_name
-from ..records import ENCODING_REMEDY, Id, UnreadableError, to_utf8
+from ..fields import Step, UnreadableError, find_field, not_text, value_name
+from ..records import ENCODING_REMEDY, Id, to_utf8
 from ..selection import Selection
 from ..spec import Reading
 from ..streams import Block

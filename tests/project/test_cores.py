@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tokenmill.executors.cores import usable_cores, usable_memory
+from tokenmill.cores import usable_cores, usable_memory
 
 
 @pytest.mark.parametrize(
