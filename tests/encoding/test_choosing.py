@@ -86,3 +86,28 @@ def test_counting_gives_the_figures_of_a_real_run_and_writes_nothing(tmp_path, t
     meta = encoded(tmp_path / "out", tokenizer_name=trained, sources=overlapping[0], deduplicate=True).meta
     for name, source in meta["sources"].items():
         assert f"{name}: {source['documents']:,} documents, {source['tokens']:,} tokens" in said
+
+
+def test_epochs_far_past_a_budget_change_nothing(tmp_path, trained, documents):
+    options = {"tokenizer_name": trained, "train_file": write_jsonl(tmp_path / "a.jsonl", documents[:20])}
+    budget = {"val_fraction": 0.2, "max_train_tokens": 9000, "val_tokens": 10**6, "allow_short_corpus": True}
+    few = encoded(tmp_path / "few", epochs=50, **options, **budget)
+    many = encoded(tmp_path / "many", epochs=1e12, **options, **budget)
+    assert many.meta["splits"] == few.meta["splits"]
+    assert validate(tmp_path / "many", **options).passed
+
+
+def test_a_text_that_comes_more_often_than_a_bucket_holds(tmp_path, trained, documents, overlapping):
+    texts = ["again"] * 300 + documents[:30] + ["again"] * 100 + documents[:40]
+    options = {"tokenizer_name": trained, "train_file": write_jsonl(tmp_path / "c.jsonl", texts), "val_fraction": 0}
+    tokens = encoded(tmp_path / "out", deduplicate=True, **options)
+    assert decoded(tokens.train, trained) == ["again", *documents[:40]]
+    assert tokens.train.origin(0).line == 1
+
+
+def test_an_empty_train_split_is_given_its_true_cause(tmp_path, trained, corpus):
+    options = {"tokenizer_name": trained, "train_file": corpus}
+    with pytest.raises(TokenmillError, match="raise --epochs"):
+        encode(tmp_path, epochs=1e-9, **options)
+    with pytest.raises(TokenmillError, match="--deduplicate left it out"):
+        encode(tmp_path, validation_file=corpus, deduplicate=True, **options)

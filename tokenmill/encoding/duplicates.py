@@ -18,11 +18,11 @@ from ..corpus.split import wide_hashes
 from ..corpus.units import Unit, read_unit
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
-from ..storage.buckets import Buckets, bucket_by_hash, group_equal
+from ..storage.buckets import Buckets, bucket_by_hash, group_equal, read_chunks
 from ..storage.spec import fingerprint
 
 HASHED = np.dtype([("high", "<u8"), ("low", "<u8"), ("number", "<i8")])
-CHUNK_RECORDS = 1 << 20
+NUMBER = np.dtype("<i8")
 NUMBERS_PER_FILE = 1 << 20  # of the files that list the duplicates
 
 
@@ -51,7 +51,7 @@ def read_kept(unit: Unit) -> Iterator[Batch]:
 def _flags(folder: Path, file: int) -> Array:
     flags = np.zeros(NUMBERS_PER_FILE, np.bool_)
     if (folder / str(file)).exists():
-        flags[np.fromfile(folder / str(file), np.int64) % NUMBERS_PER_FILE] = True
+        flags[np.fromfile(folder / str(file), NUMBER) % NUMBERS_PER_FILE] = True
     return flags
 
 
@@ -70,8 +70,10 @@ def deduplicate(plans: list[SourcePlan], scratch: Path, executor: Executor) -> l
             hashed.append((path, documents))
             documents += count
     duplicates = Buckets(folder)
-    for _, numbers in executor.map(_find_in_bucket, _sort_into_buckets(hashed, documents, scratch), lead=1):
-        duplicates.add(numbers, numbers // NUMBERS_PER_FILE)
+    for _, found in executor.map(_find_in_bucket, _sort_into_buckets(hashed, documents, scratch), lead=1):
+        for numbers in read_chunks(found, NUMBER):
+            duplicates.add(numbers, numbers // NUMBERS_PER_FILE)
+        found.unlink()
     duplicates.finish()
     # What is kept of one input now depends on all the others, and so must any stored work.
     corpus = fingerprint([[plan.source.reading, plan.train.identity, plan.validation.identity] for plan in plans])
@@ -105,15 +107,25 @@ def _hash_unit(scratch: Path, unit: Unit, advance: Advance) -> tuple[Path, int]:
 def _sort_into_buckets(hashed: list[tuple[Path, int]], documents: int, scratch: Path) -> list[Path]:
     buckets = Buckets(scratch / "text-hashes")
     for path, first_number in hashed:
-        with path.open("rb") as file:
-            while len(records := np.fromfile(file, HASHED, CHUNK_RECORDS)):
-                records["number"] += first_number
-                buckets.add(records, bucket_by_hash(records["high"], documents))
+        for chunk in read_chunks(path, HASHED):
+            records = chunk.copy()
+            records["number"] += first_number
+            buckets.add(records, bucket_by_hash(records["high"], documents))
         path.unlink()
     return buckets.finish()
 
 
-def _find_in_bucket(path: Path, advance: Advance) -> Array:
-    """The duplicates' numbers. A bucket's records are in the order of those."""
-    records, groups = group_equal(np.fromfile(path, HASHED))
-    return records["number"][1:][groups[1:] == groups[:-1]]
+def _find_in_bucket(path: Path, advance: Advance) -> Path:
+    """A file of the duplicates' numbers. A bucket's records are in the order of those.
+
+    Only the first of each text stays in memory, however often it comes.
+    """
+    found = path.with_suffix(".duplicates")
+    firsts = np.empty(0, HASHED)
+    with found.open("wb") as file:
+        for chunk in read_chunks(path, HASHED):
+            records, groups = group_equal(np.concatenate([firsts, chunk]))
+            is_first = np.diff(groups, prepend=-1) > 0
+            file.write(records["number"][~is_first].tobytes())
+            firsts = records[is_first]
+    return found

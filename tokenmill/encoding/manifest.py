@@ -98,7 +98,7 @@ def _describe_source(plan: SourcePlan, selection: Selection, selected: Selected)
 def _check_splits(manifest: TokenManifest, *, in_both_splits: int) -> None:
     fraction = manifest.val_fraction
     if not manifest.splits["train"].num_documents:
-        raise TokenmillError("The train split is empty: every document is held out. Add text, or lower --val_fraction.")
+        raise TokenmillError(f"The train split is empty: {_why_train_is_empty(manifest)}.")
     if not manifest.splits["val"].num_documents and fraction != 0:
         cause = "the validation data has no documents"
         if fraction:
@@ -112,3 +112,12 @@ def _check_splits(manifest: TokenManifest, *, in_both_splits: int) -> None:
             "Pass --deduplicate to leave them out of training.",
             f"{in_both_splits:,}",
         )
+
+
+def _why_train_is_empty(manifest: TokenManifest) -> str:
+    sources = manifest.sources.values()
+    if any(source.epochs < 1 for source in sources):
+        return "so small a part of an epoch has no document. Add text, or raise --epochs"
+    if manifest.deduplicate and not manifest.val_fraction:
+        return "every document is also in the validation data, so --deduplicate left it out. Hold out other text"
+    return "every document is held out. Add text, or lower --val_fraction"

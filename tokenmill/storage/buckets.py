@@ -1,6 +1,8 @@
 """Records that do not fit in memory, sorted into files of which each one does."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +14,7 @@ MAX_BUCKET_BITS = 14
 
 
 class Buckets:
-    """Records keep their order within a bucket. Read one with `np.fromfile` once `finish` has returned its path."""
+    """Records keep their order within a bucket. Read one with `read_chunks` once `finish` has returned its path."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -45,6 +47,13 @@ class Buckets:
         self._records = []
         self._numbers = []
         self._held = 0
+
+
+def read_chunks(path: Path, dtype: np.dtype[Any]) -> Iterator[Array]:
+    """A file's records. A bucket is one chunk, unless a great many equal records have swollen it."""
+    with path.open("rb") as file:
+        while data := file.read(2 * BUCKET_RECORDS * dtype.itemsize):
+            yield np.frombuffer(data, dtype)
 
 
 def bucket_by_hash(hashes: Array, expected_records: int) -> Array:

@@ -13,10 +13,11 @@ import numpy as np
 
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
-from ..storage.buckets import Buckets, bucket_by_hash, group_equal
+from ..storage.buckets import Buckets, bucket_by_hash, group_equal, read_chunks
 from ..storage.manifests import SPLITS
 
 RECORD = np.dtype([("high", "<u8"), ("low", "<u8"), ("number", "<i8"), ("side", "u1")])
+COUNTED = np.dtype([*RECORD.descr, ("times", "<i8")])  # the first of that many equal records on one side
 
 
 class Side(IntEnum):
@@ -76,10 +77,29 @@ def _sum(ours: Differences, theirs: Differences) -> Differences:
     )
 
 
+def _read_bucket(path: Path) -> Array:
+    """Its records as COUNTED, in memory that does not grow with how often a document is repeated."""
+    records = np.empty(0, COUNTED)
+    for chunk in read_chunks(path, RECORD):
+        counted = np.ones(len(chunk), COUNTED)
+        counted[list(RECORD.names or ())] = chunk
+        records = np.concatenate([_folded(records), counted]) if len(records) else counted
+    return records
+
+
+def _folded(records: Array) -> Array:
+    """One record for each document and side."""
+    records, groups = group_equal(records[np.argsort(records["number"])])
+    _, firsts, places = np.unique(groups * len(Side) + records["side"], return_index=True, return_inverse=True)
+    folded = records[firsts]
+    folded["times"] = np.bincount(places, records["times"])
+    return folded
+
+
 def _compare_bucket(path: Path, advance: Advance) -> Differences:
-    records, groups = group_equal(np.fromfile(path, RECORD))
-    times = np.bincount(groups * len(Side) + records["side"], minlength=(groups[-1] + 1) * len(Side))
-    times = times.reshape(-1, len(Side))
+    records, groups = group_equal(_read_bucket(path))
+    times = np.zeros((groups[-1] + 1, len(Side)), np.int64)
+    np.add.at(times.reshape(-1), groups * len(Side) + records["side"], records["times"])
 
     def difference(side: Side, excess: Array) -> Difference:
         """`excess` has a count for each group of equal documents."""
