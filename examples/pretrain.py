@@ -66,6 +66,7 @@ def save(path: Path, step: int, model: Any, optimizer: Any) -> None:
     tensors = {"step": torch.tensor(step)} | {f"model/{name}": value for name, value in model.state_dict().items()}
     for number, state in optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer/{number}/{name}": value for name, value in state.items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
     safetensors.torch.save_file(tensors, partial)
     partial.replace(path)

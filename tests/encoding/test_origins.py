@@ -56,7 +56,13 @@ def test_every_token_leads_to_its_document_s_origin(tmp_path, trained, mixture, 
 
 
 @pytest.mark.parametrize(
-    ("ids", "expected"), [([7, None, -3], [7, None, -3]), ([7, "007", 2**70], ["7", "007", str(2**70)])]
+    ("ids", "expected"),
+    [
+        ([7, None, -3], [7, None, -3]),
+        ([7, "007", 2**70], ["7", "007", str(2**70)]),
+        ([7, 2**63 - 1, -(2**63)], [7, 2**63 - 1, -(2**63)]),
+        ([7, 8, 2**63], ["7", "8", str(2**63)]),
+    ],
 )
 def test_ids_are_integers_if_all_of_them_are(tmp_path, trained, ids, expected):
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": "x", "id": each}) + "\n" for each in ids))
@@ -94,5 +100,7 @@ def test_show_prints_documents_as_text_with_their_origins(tmp_path, trained, cap
         assert "a.jsonl, line 2\n" in show(*flags)
         assert "two\t\\x1b[2J [/red]\nlines" in show(*flags)
     assert "has 2 documents" in show("--document", 2, code=2)
+    assert "must be a whole number" in show("--sample", "inf", code=2)
+    assert "--token 1000000000 does not" in show("--token", "1e9", code=2)
     assert "not allowed with" in show("--document", 1, "--token", 1, code=2)
     assert "has 0 tokens" in show("--split", "val", "--token", 0, code=2)

@@ -1,6 +1,7 @@
 """`tokenmill show FOLDER`: what token files hold, and where a token or a document came from."""
 
 import argparse
+import contextlib
 import random
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
@@ -20,7 +21,16 @@ SAMPLE_TOKENS = 200
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise TokenmillError(f"{message.replace('whole_number', 'whole number')}. See --help.")
+        raise TokenmillError(f"{message}. See --help.")
+
+
+def _number(text: str) -> int:
+    """As the other commands spell one: 1000, 1_000 or 1e3."""
+    with contextlib.suppress(ValueError):
+        value = whole_number(text)
+        if value % 1 == 0:
+            return int(value)
+    raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}")
 
 
 def show(argv: Sequence[str], prog: str, description: str) -> None:
@@ -29,14 +39,14 @@ def show(argv: Sequence[str], prog: str, description: str) -> None:
     parser.add_argument("--split", choices=SPLITS, default="train")
     parser.add_argument("--seed", type=int, default=0, help="seeds --sample")
     chosen = parser.add_mutually_exclusive_group()
-    chosen.add_argument("--token", type=whole_number, metavar="N", help="the document that holds token N, from 0")
-    chosen.add_argument("--document", type=whole_number, metavar="N", help="document N, from 0, whole")
-    chosen.add_argument("--sample", type=whole_number, metavar="K", help="the start of K random documents")
+    chosen.add_argument("--token", type=_number, metavar="N", help="the document that holds token N, from 0")
+    chosen.add_argument("--document", type=_number, metavar="N", help="document N, from 0, whole")
+    chosen.add_argument("--sample", type=_number, metavar="K", help="the start of K random documents")
     given = parser.parse_args(argv)
     with open_token_folder(given.folder) as stored:
         split = stored.split(given.split)
         stored.check_layout()
-    if given.token is given.document is given.sample is None:
+    if all(choice is None for choice in (given.token, given.document, given.sample)):
         lines = _summary(stored)
     else:
         lines = _documents(given, split, Tokenizer.from_pretrained(stored.folder.path, engine="tokenizers"))
@@ -70,20 +80,20 @@ def _documents(given: argparse.Namespace, split: TokenSplit, tokenizer: Tokenize
         yield _heading(given.split, split, number)
         yield tokenizer.decode(split.document(number))
     else:
-        if given.sample < 1 or given.sample != int(given.sample):
+        if given.sample < 1:
             raise TokenmillError(f"--sample must be a whole number of at least 1, not {given.sample}.")
-        count = min(int(given.sample), split.num_documents)
+        count = min(given.sample, split.num_documents)
         for number in sorted(random.Random(given.seed).sample(range(split.num_documents), count)):
             yield _heading(given.split, split, number)
             yield _excerpt(split.document(number), 0, SAMPLE_TOKENS, tokenizer) + "\n"
 
 
-def _checked(noun: str, value: float, count: int, split: str) -> int:
-    if not 0 <= value < count or value != int(value):
+def _checked(noun: str, value: int, count: int, split: str) -> int:
+    if not 0 <= value < count:
         raise TokenmillError(
             f"--{noun} {value} does not exist: the {split} split has {count:,} {noun}s, numbered from 0."
         )
-    return int(value)
+    return value
 
 
 def _heading(name: str, split: TokenSplit, number: int) -> str:

@@ -24,7 +24,6 @@ from .spill import load
 ROW = np.dtype([("file", "<i4"), ("line", "<i8"), ("id_bytes", "<i4"), ("id_is_integer", "?")])
 ORIGIN_COLUMNS = ("file", "line", "id", "id_is_integer")
 ROW_GROUP_DOCUMENTS = 1 << 17
-MAX_INTEGER_DIGITS = 18  # that int64 always holds
 
 
 class Extent(msgspec.Struct, frozen=True):
@@ -85,23 +84,20 @@ class OriginWriter:
         rows["line"] = origins["line"]
         if "id" in origins.columns:
             rows["id_bytes"] = origins["id"].lengths
-            rows["id_is_integer"] = (origins["id_is_integer"] != 0) & (rows["id_bytes"] <= MAX_INTEGER_DIGITS)
+            rows["id_is_integer"] = origins["id_is_integer"]
             self._files[f"{batch.split}.ids"].append(origins["id"].values.data)
         self._files[f"{batch.split}.origins"].append(rows.view(np.uint8).data)
         return batch.without(*ORIGIN_COLUMNS)
 
     def finish(self, table: FileTable) -> ListedFile:
-        """`id` is a column of integers if every id is one, and else of text."""
+        """`id` is a column of integers if every id is one that int64 holds, and else of text."""
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        self.extents()
-        has_text_ids = any(
-            ((rows["id_bytes"] > 0) & ~rows["id_is_integer"]).any()
-            for split in SPLITS
-            for rows, _ in self._groups(split)
-        )
-        id_type = pa.int64() if table.has_ids and not has_text_ids else pa.string()
+        self.extents()  # which flushes the files
+        groups = (group for split in SPLITS for group in self._groups(split))
+        has_integer_ids = table.has_ids and all(itertools.starmap(_are_integers, groups))
+        id_type = pa.int64() if has_integer_ids else pa.string()
         text = pa.dictionary(pa.int32(), pa.string())
         fields = {
             "split": text,
@@ -134,6 +130,18 @@ class OriginWriter:
             while len(rows := np.fromfile(origins, ROW, ROW_GROUP_DOCUMENTS)):
                 offsets = offsets_of(rows["id_bytes"])
                 yield rows, Ragged(np.frombuffer(ids.read(offsets[-1]), np.uint8), offsets)
+
+
+def _are_integers(rows: Array, ids: Ragged) -> bool:
+    import pyarrow as pa
+
+    if ((rows["id_bytes"] > 0) & ~rows["id_is_integer"]).any():
+        return False
+    try:
+        _id_array(ids, pa.int64())
+    except pa.ArrowInvalid:  # one is too large
+        return False
+    return True
 
 
 def _columns(split: str, first: int, rows: Array, table: FileTable) -> list[Any]:
