@@ -1,7 +1,9 @@
 """Token files that are wrong in one document, with every checksum and figure made to fit."""
 
+import contextlib
 import hashlib
 import json
+import os
 import shutil
 
 import numpy as np
@@ -10,6 +12,7 @@ from helpers import edit_json, encode, encoded, ids_of, make_documents, read_jso
 from tokenizers import Tokenizer
 
 import tokenmill
+from tokenmill.cli.commands import run_command
 from tokenmill.kernels.ragged import Ragged
 
 EOS = 5
@@ -239,3 +242,40 @@ def test_no_report_outlives_a_run_that_fails(tmp_path, options):
     with pytest.raises(tokenmill.TokenmillError, match="matches no file"):
         validate(folder, train_file=tmp_path / "gone.jsonl")
     assert not list(folder.glob("report.*")) + list(folder.glob(".*"))
+
+
+def test_a_missing_document_is_named_by_file_and_line(tmp_path, options, documents):
+    path = write_jsonl(tmp_path / "data/b.jsonl", ["", *documents])
+    options |= {"train_file": [write_jsonl(tmp_path / "data/a.jsonl", ["first"]), path], "val_fraction": 0.1}
+    line = encoded(tmp_path / "out", **options).train.origin(-1).line
+    forge(tmp_path / "out", lambda train, val: train.pop())
+    assert line > len(documents) - 20
+    assert f"at b.jsonl, line {line}, " in failures(tmp_path / "out", **options)["documents_in_corpus"]
+
+
+def test_a_text_that_comes_more_often_than_a_bucket_holds_is_counted(tmp_path, options, documents):
+    options["train_file"] = write_jsonl(tmp_path / "a.jsonl", [*documents[:40], *["again"] * 700])
+    encode(tmp_path, **options)
+    forge(tmp_path, lambda train, val: train.append(train[-1]))
+    assert (
+        "'again', which is there 701 time(s) and should be 700" in failures(tmp_path, **options)["documents_in_corpus"]
+    )
+
+
+def test_either_folder_may_be_given_for_the_token_files(tmp_path, options):
+    encode(tmp_path, **options)
+    forge(tmp_path, lambda train, val: train.pop())
+    assert "documents_in_corpus" in failures(tmp_path / "tokens", **options)
+    assert "documents_in_corpus" in failures(tmp_path / "report", tokens_dir=tmp_path, **options)
+
+
+@pytest.mark.parametrize("code", [0, 1])
+def test_the_exit_code_is_true_though_nobody_reads_the_output(tmp_path, options, code):
+    encode(tmp_path, **options)
+    if code:
+        forge(tmp_path, lambda train, val: train.pop())
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as closed_pipe, contextlib.redirect_stdout(closed_pipe):
+        assert run_command("validate", [*flags, f"--output_dir={tmp_path}", "--max_eval_documents=3"], "test") == code

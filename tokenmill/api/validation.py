@@ -7,6 +7,7 @@ from ..arguments.scripts import ValidateArguments
 from ..arguments.sources import source_specs
 from ..executors.launching import run_job
 from ..storage.folder import Folder
+from ..storage.manifests import TokenManifest
 from ..validation.eval_documents import Evaluation
 from ..validation.report import ValidateResult
 from ..validation.run import ValidateJob, run_validation
@@ -29,7 +30,7 @@ def validate(arguments: ValidateArguments, *, dataset: Any = None) -> ValidateRe
     job = ValidateJob(
         sources=source_specs(arguments, dataset),
         tokenizer_name=arguments.tokenizer_name or folder,
-        tokens=Folder(tokens_folder(arguments)),
+        tokens=_token_files(arguments),
         evaluation=evaluation,
         compare_with=tuple(as_list(arguments.compare_with)),
         engine="tokenizers" if arguments.engine == "tokenizers" else "auto",
@@ -37,3 +38,12 @@ def validate(arguments: ValidateArguments, *, dataset: Any = None) -> ValidateRe
         destination=destination_of(arguments, folder),
     )
     return run_job(workers_of(arguments), lambda executor: run_validation(job, executor))
+
+
+def _token_files(arguments: ValidateArguments) -> Folder:
+    """As for `load_tokens`, the token files' folder and the one above it are both understood."""
+    expected = Folder(tokens_folder(arguments))
+    meant = expected / "tokens" if arguments.tokens_dir else Folder(output_folder(arguments))
+    if not expected.exists(TokenManifest.file_name) and TokenManifest.read(meant):
+        return meant
+    return expected

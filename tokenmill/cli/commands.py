@@ -1,5 +1,6 @@
 """Each command parses its arguments, calls the library, prints a summary and returns the exit code."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -17,7 +18,8 @@ DONE, CHECK_FAILED, BAD_INPUT = range(3)
 
 
 def _say(line: str) -> None:
-    print(printable(line), flush=True)
+    with contextlib.suppress(BrokenPipeError):  # as when the output goes to `head`; the exit code must still be true
+        print(printable(line), flush=True)
 
 
 class _Clock:
@@ -72,7 +74,8 @@ def _validate(arguments: ValidateArguments) -> int:
     from .table import print_result
 
     result = tokenmill.validate(arguments)
-    print_result(result)
+    with contextlib.suppress(BrokenPipeError, SystemExit):  # rich exits on a closed pipe
+        print_result(result)
     for what in result.not_checked:
         _say(f"Not checked: {what}.")
     if failed := [check.name for check in result.checks if not check.passed]:
@@ -132,9 +135,8 @@ def run_command(name: str, argv: Sequence[str], prog: str) -> int:
             return _run_job(COMMANDS[name], argv, prog)
         from .show import show
 
-        show(argv, prog, DESCRIPTIONS[name])
-        return DONE
-    except BrokenPipeError:  # as when the output goes to `head`
+        with contextlib.suppress(BrokenPipeError):
+            show(argv, prog, DESCRIPTIONS[name])
         return DONE
     except MainRankError:
         return DONE  # a launcher that saw this rank fail first would end the main one before it has said why

@@ -3,6 +3,10 @@
 import bisect
 import contextlib
 
+import numpy as np
+
+from ..corpus.batch import Batch, Tally
+from ..corpus.origins import LineCounter
 from ..corpus.units import Unit
 from ..encoding.duplicates import read_kept
 from ..executors.base import Advance, Executor
@@ -17,23 +21,30 @@ def name_in_corpus(number: int, expected: Expected, executor: Executor) -> str:
     """This reads the document's input again, up to the document."""
     first, source, data = expected.inputs[bisect.bisect_right(expected.inputs, number, key=lambda each: each[0]) - 1]
     left = number - first
-    with contextlib.closing(executor.map(_count_documents, data.units, lead=1)) as counts:
-        for unit, count in counts:
+    lines = LineCounter()
+    with contextlib.closing(executor.map(_tally_batches, data.units, lead=1)) as results:
+        for unit, tallies in results:
+            count = sum(tally.documents - tally.duplicates for tally in tallies)
             if left < count:
                 label = f"held-out data of {source}" if unit.is_validation else f"source {source}"
-                return f"document {number - first + 1:,} of the {label}, {_describe(unit, left)}"
+                place = _describe(unit, left, lines, data.file_names)
+                return f"document {number - first + 1:,} of the {label}, {place}"
             left -= count
+            for tally in tallies:
+                lines.apply(Batch({"line": np.empty(0, np.int64)}, tally))
     return f"document {number - first + 1:,} of the source {source}"
 
 
-def _count_documents(unit: Unit, advance: Advance) -> int:
-    return sum(map(len, read_kept(unit)))
+def _tally_batches(unit: Unit, advance: Advance) -> list[Tally]:
+    return [batch.tally for batch in read_kept(unit)]
 
 
-def _describe(unit: Unit, row: int) -> str:
-    for batch in read_kept(unit):
+def _describe(unit: Unit, row: int, lines: LineCounter, file_names: list[str]) -> str:
+    """The file, line and start of a unit's document. `lines` has seen the units before."""
+    for batch in map(lines.apply, read_kept(unit)):
         if row < len(batch):
-            return _quoted(batch["text"][row][: 4 * QUOTED_CHARS + 4].tobytes().decode(errors="ignore"))
+            start = batch["text"][row][: 4 * QUOTED_CHARS + 4].tobytes().decode(errors="ignore")
+            return f"at {file_names[batch['file'][row]]}, line {batch['line'][row]}, {_quoted(start)}"
         row -= len(batch)
     return "which has changed since it was read"
 
