@@ -20,12 +20,14 @@ from .pair_index import (
     HEAP_SIZE,
     PAIRS,
     POSITIONS,
+    PREFETCH_DISTANCE,
     SIZE,
     START,
     PairIndex,
     Words,
     add_position,
     band_of,
+    index_byte_pairs,
     index_pairs,
     prune,
 )
@@ -35,7 +37,6 @@ from .ragged import Array
 BYTE_TOKENS = 256
 PAUSED, FULL, EXHAUSTED = range(3)  # why the loop returned
 MERGES_PER_CALL = 256  # between progress reports
-PREFETCH_DISTANCE = 16
 # Pairs kept for each merge still to learn. Too few costs a second reading of the words, never exactness.
 PAIRS_PER_MERGE = 4
 
@@ -76,7 +77,10 @@ def learn_merges(
     tokens = first_id
     if tokens >= max_tokens:
         return merges[:0]
-    index = index_pairs(words, min_count, max_token_bytes, spare_pairs)
+    if first_id == BYTE_TOKENS and max_token_bytes >= 2:
+        index = index_byte_pairs(words, min_count, spare_pairs)
+    else:
+        index = index_pairs(words, min_count, max_token_bytes, spare_pairs)
     while tokens < max_tokens:
         before = tokens
         pause_at = min(tokens + (1 if approve else MERGES_PER_CALL), max_tokens)

@@ -13,11 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from .count import WordCounts
+from .intrinsics import prefetch
 from .jit import inline, kernel
 from .pairs import EMPTY, KEY, find_pair, new_pair_table, pair_key
 from .ragged import Array, offsets_of
 
 GAP = -1
+PREFETCH_DISTANCE = 16
+_BYTE_CELLS = 257  # the values that a cell can have before any merge: GAP, and each byte
 COUNT, START, SIZE = range(1, 4)  # columns of the pair table, after KEY
 PAIRS, HEAP_SIZE, POSITIONS = range(3)  # entries of `PairIndex.used`
 
@@ -46,13 +49,37 @@ class PairIndex(NamedTuple):
 
 def lay_out(counted: WordCounts, byte_ids: Array, max_tokens: int) -> Words:
     """Spell each word in the ids of its bytes. Words of tokens, with each id standing for itself, do as well."""
-    order = np.argsort(counted.counts, kind="stable")
+    order = _by_count(counted.counts)
     counts = counted.counts[order]
     starts = offsets_of(counted.words.lengths[order] + 1) + 1
     cells = np.empty(starts[-1], np.int32)
     _spell(counted.words.values, counted.words.offsets, order, byte_ids.astype(np.int32), cells)
     last_of_band = np.flatnonzero(np.diff(counts, append=-1))
     return Words(cells, starts[last_of_band + 1], counts[last_of_band], np.ones(max_tokens, np.int64))
+
+
+def _by_count(counts: Array) -> Array:
+    """A stable argsort. NumPy sorts 16-bit keys in linear time, and few counts need more."""
+    cap = np.iinfo(np.uint16).max
+    order = np.argsort(np.minimum(counts, cap).astype(np.uint16), kind="stable")
+    commonest = order[np.count_nonzero(counts < cap) :]
+    commonest[:] = commonest[np.argsort(counts[commonest], kind="stable")]
+    return order
+
+
+def index_byte_pairs(words: Words, floor: int, spare_pairs: int) -> PairIndex:
+    """`index_pairs` for words that are still bytes. Their pairs are few enough for plain arrays, with no hashing."""
+    counts = np.zeros(_BYTE_CELLS**2, np.int64)
+    sizes = np.zeros(_BYTE_CELLS**2, np.int64)
+    _count_byte_pairs(words, counts, sizes)
+    left, right = np.indices((_BYTE_CELLS, _BYTE_CELLS)).reshape(2, -1) + GAP
+    is_kept = (counts >= floor) & (left != GAP) & (right != GAP)
+    starts = offsets_of(sizes * is_kept)
+    total = int(starts[-1])
+    rows = np.column_stack((left << 32 | right, counts, starts[:-1], sizes))[is_kept]
+    positions = _new_positions(words)
+    _list_byte_positions(words.cells, np.where(is_kept, starts[:-1], total), is_kept, positions)
+    return _new_index(rows, positions, total, floor, spare_pairs)
 
 
 def index_pairs(words: Words, floor: int, max_token_bytes: int, spare_pairs: int) -> PairIndex:
@@ -67,9 +94,7 @@ def index_pairs(words: Words, floor: int, max_token_bytes: int, spare_pairs: int
     starts = offsets_of(rows[:, SIZE])
     rows[:, START] = starts[:-1]
     rows[:, SIZE] = 0
-    # Each replacement removes a token and adds at most two positions. Pages never written cost no memory.
-    positions = np.empty(3 * len(words.cells), np.uint32 if len(words.cells) < 1 << 32 else np.int64)
-    index = _new_index(rows, positions, int(starts[-1]), floor, spare_pairs)
+    index = _new_index(rows, _new_positions(words), int(starts[-1]), floor, spare_pairs)
     _list_positions(words, index)
     return index
 
@@ -82,6 +107,11 @@ def prune(index: PairIndex, keep: int, spare_pairs: int) -> PairIndex:
     rows = index.table[counts >= floor]
     rows = rows[np.argsort(rows[:, START])]
     return _new_index(rows, index.positions, _close_gaps(rows, index.positions), floor, spare_pairs)
+
+
+def _new_positions(words: Words) -> Array:
+    """Each replacement removes a token and adds at most two positions. Pages never written cost no memory."""
+    return np.empty(3 * len(words.cells), np.uint32 if len(words.cells) < 1 << 32 else np.int64)
 
 
 def _new_index(rows: Array, positions: Array, num_positions: int, floor: int, spare_pairs: int) -> PairIndex:
@@ -113,12 +143,42 @@ def band_of(words: Words, position: int, low: int) -> int:
 def _spell(text: Array, offsets: Array, order: Array, byte_ids: Array, cells: Array) -> None:
     cells[0] = GAP
     at = 1
-    for word in order:
-        for i in range(offsets[word], offsets[word + 1]):
-            cells[at] = byte_ids[text[i]]
+    for number in range(len(order)):
+        prefetch(offsets, order[min(number + 2 * PREFETCH_DISTANCE, len(order) - 1)])
+        prefetch(text, offsets[order[min(number + PREFETCH_DISTANCE, len(order) - 1)]])
+        word = order[number]
+        for i in range(np.uint64(offsets[word]), np.uint64(offsets[word + 1])):
+            cells[np.uint64(at)] = byte_ids[text[i]]
             at += 1
         cells[at] = GAP
         at += 1
+
+
+@inline
+def _byte_pair_at(cells: Array, at: int) -> np.uint64:
+    return np.uint64((cells[np.uint64(at)] - GAP) * _BYTE_CELLS + cells[np.uint64(at + 1)] - GAP)
+
+
+@kernel
+def _count_byte_pairs(words: Words, counts: Array, sizes: Array) -> None:
+    start = 0
+    for band in range(len(words.band_ends)):
+        end = words.band_ends[band] - 1
+        weight = words.band_counts[band]
+        for at in range(start, end):
+            pair = _byte_pair_at(words.cells, at)
+            counts[pair] += weight
+            sizes[pair] += 1
+        start = end
+
+
+@kernel
+def _list_byte_positions(cells: Array, next_places: Array, is_kept: Array, positions: Array) -> None:
+    """The pairs that are not kept all write to one spare place, which saves a branch."""
+    for at in range(len(cells) - 1):
+        pair = _byte_pair_at(cells, at)
+        positions[np.uint64(next_places[pair])] = at
+        next_places[pair] += is_kept[pair]
 
 
 @inline
