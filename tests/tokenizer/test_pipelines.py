@@ -1,5 +1,6 @@
 """Generated tokenizers, with any steps in any order, give the reference's ids."""
 
+import functools
 import json
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from tokenmill import Tokenizer
+from tokenmill.tokenizer import bpe
 from tokenmill.tokenizer.alphabet import FALLBACK_TOKENS
 from tokenmill.tokenizer.files import TokenizerFiles
 from tokenmill.tokenizer.patterns import GPT2_PATTERN, cl100k_pattern, o200k_pattern
@@ -18,6 +20,11 @@ BEHAVIORS = ["isolated", "removed", "contiguous", "merged_with_previous", "merge
 PARTS = [*"aaabbe   12.,'\n", *"é語▁²४😀ﬁ\u0301", "  ", "<a>", "ab", "'s", "<0x61>", "<u>"]
 REGEXES = [r"\s+", r"\p{L}+", r" ?\w+|\s", r"\A +| +\z", " {2,}", r"\A▁", "[0-9]{2}", r"(?<=a).", "Ġ?[a-zÃ]+", "."]
 COMMON = [GPT2_PATTERN, cl100k_pattern(), o200k_pattern(r"\p{N}", contractions=False)]
+
+
+@pytest.fixture(autouse=True)
+def small_cache(monkeypatch):
+    monkeypatch.setattr(bpe, "WordEncoder", functools.partial(bpe.WordEncoder, slot_bits=6))
 
 
 def random_pattern(rng, more=()):

@@ -71,7 +71,8 @@ class WordEncoder:
     ) -> None:
         self._model = model
         self._dtype = dtype
-        self._fixed_words, self._fixed_ids = fixed or (Ragged.from_bytes([]), np.empty(0))
+        nothing: tuple[Ragged, Array] = (Ragged.from_bytes([]), np.empty(0))
+        self._fixed_words, self._fixed_ids = fixed or nothing
         slot_bits = max(slot_bits, (4 * len(self._fixed_words)).bit_length())
         self._scratch = _long_scratch(1 << 12)
         self._cache = Cache(

@@ -24,7 +24,7 @@ def id_dtype(vocab_size: int) -> np.dtype:
 
 
 def _spelled_bytes(tokens: list[str]) -> tuple[Ragged, Array]:
-    """`alphabet.to_bytes` for a whole vocabulary: the bytes of the tokens that spell some, and which tokens those are."""
+    """The bytes of those byte-level tokens that spell some, and which tokens those are."""
     no_byte = 256
     byte_of_code = np.full(max(map(ord, BYTE_OF)) + 2, no_byte, np.uint16)
     byte_of_code[list(map(ord, BYTE_OF))] = list(BYTE_OF.values())
