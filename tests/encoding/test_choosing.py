@@ -111,3 +111,11 @@ def test_an_empty_train_split_is_given_its_true_cause(tmp_path, trained, corpus)
         encode(tmp_path, epochs=1e-9, **options)
     with pytest.raises(TokenmillError, match="--deduplicate left it out"):
         encode(tmp_path, validation_file=corpus, deduplicate=True, **options)
+
+
+@pytest.mark.parametrize("max_documents", [None, 3])
+def test_deduplicating_a_stream_says_that_it_is_read_to_its_end(tmp_path, trained, caplog, max_documents):
+    stream = iter(["a", "b", "a"])
+    result = encode(tmp_path, stream, tokenizer_name=trained, deduplicate=True, max_documents=max_documents)
+    assert result.train_documents == 2
+    assert ("reads this stream to its end" in caplog.text) == (max_documents is None)

@@ -1,6 +1,8 @@
 """TokenDataset, against windows made in plain Python and in the libraries that take it."""
 
+import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -158,3 +160,11 @@ def test_the_example_resumes_on_two_ranks_to_the_same_weights(tmp_path, folders,
     assert 1 < len(rest) < len(whole)
     assert (rest[-1], (tmp_path / "resumed").read_bytes()) == (whole[-1], (tmp_path / "whole").read_bytes())
     assert 2 < float(whole[-1].split()[1]) < 5
+
+
+def test_a_blend_of_many_sharded_folders_needs_few_open_files(tmp_path, trained, corpus):
+    folder = encode(tmp_path, tokenizer_name=trained, train_file=corpus, max_documents=16, shard_tokens=1).tokens_dir
+    data = TokenDataset({shutil.copytree(folder, tmp_path / str(number)): 1 for number in range(10)}, seq_len=16)
+    open_before = len(os.listdir("/proc/self/fd"))
+    data.batch(0, len(data))
+    assert len(os.listdir("/proc/self/fd")) - open_before <= 100

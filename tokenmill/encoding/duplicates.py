@@ -5,6 +5,7 @@ all but the lowest number are duplicates. Held-out data that is named outright i
 """
 
 import functools
+import logging
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from ..kernels.ragged import Array
 from ..storage.buckets import Buckets, bucket_by_hash, group_equal, read_chunks
 from ..storage.spec import fingerprint
 
+logger = logging.getLogger(__name__)
 HASHED = np.dtype([("high", "<u8"), ("low", "<u8"), ("number", "<i8")])
 NUMBER = np.dtype("<i8")
 NUMBERS_PER_FILE = 1 << 20  # of the files that list the duplicates
@@ -57,6 +59,11 @@ def _flags(folder: Path, file: int) -> Array:
 
 def deduplicate(plans: list[SourcePlan], scratch: Path, executor: Executor) -> list[SourcePlan]:
     """The same plans, with units that know their duplicates."""
+    for plan in plans:
+        may_be_endless = plan.train.is_stream or not plan.train.is_repeatable
+        if may_be_endless and plan.source.reading.max_documents is None:
+            message = "%s: --deduplicate first reads this stream to its end, even under a budget. %s"
+            logger.warning(message, plan.source.name, "If it is too long for that, pass --max_documents.")
     inputs = [plan.validation for plan in plans] + [plan.train for plan in plans]
     units = [(place, unit) for place, each in enumerate(inputs) for unit in each.units]
     folder = scratch / "duplicates"

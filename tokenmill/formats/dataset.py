@@ -15,6 +15,7 @@ from .reading import open_token_folder
 from .split import TokenSplit
 
 IGNORED = -100  # the label that transformers and PyTorch leave out of the loss
+MAX_MAPPED_IN_BLEND = 48  # shards of all folders together, which hold two file descriptors each
 Location = str | os.PathLike[str]
 Row = dict[str, np.ndarray]
 
@@ -42,6 +43,8 @@ class TokenDataset:
         self.seq_len = int(seq_len)
         self._seed = int(seed)
         self._splits = _open_splits(list(weights), split, self.seq_len)
+        for each in self._splits:
+            each.max_mapped_shards = min(each.max_mapped_shards, max(MAX_MAPPED_IN_BLEND // len(weights), 1))
         self._windows = [len(each) // self.seq_len for each in self._splits]
         self._blend = Blend(list(weights.values()))
 
@@ -97,8 +100,8 @@ class TokenDataset:
 
 
 def _checked_weights(folder: object) -> Mapping[Location, float]:
-    weights = folder if isinstance(folder, Mapping) else {folder: 1} if isinstance(folder, str | os.PathLike) else None
-    if not weights:
+    weights = {folder: 1} if isinstance(folder, str | os.PathLike) else folder
+    if not isinstance(weights, Mapping) or not weights:
         raise TokenmillError(f"TokenDataset takes a folder, or {{folder: weight, ...}}; not {folder!r:.60}.")
     for name, weight in weights.items():
         if not isinstance(weight, numbers.Real) or not 0 < float(weight) < math.inf:

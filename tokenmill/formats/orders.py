@@ -20,7 +20,7 @@ def permuted(index: int, count: int, key: str) -> int:
         left, right = divmod(index, mask + 1)
         for number in range(ROUNDS):
             scrambled = xxhash.xxh3_64_intdigest((right << 8 | number).to_bytes(8, "little"), seed)
-            left, right = right, left ^ scrambled & mask
+            left, right = right, left ^ (scrambled & mask)
         index = left << half_bits | right
         if index < count:
             return index

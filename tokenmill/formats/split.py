@@ -34,6 +34,7 @@ class TokenSplit:
         self._first_tokens = [0, *itertools.accumulate(shard.num_tokens for shard in shards)]
         self._first_documents = [0, *itertools.accumulate(shard.num_documents for shard in shards)]
         self._mapped: dict[int, tuple[np.ndarray, Ends]] = {}
+        self.max_mapped_shards = MAX_MAPPED_SHARDS
 
     @property
     def num_tokens(self) -> int:
@@ -111,12 +112,12 @@ class TokenSplit:
 
     def _handed_out(self, ids: np.ndarray) -> np.ndarray:
         """A view keeps its shard open, so with many shards the caller gets a copy."""
-        return np.array(ids) if len(self._shards) > MAX_MAPPED_SHARDS else ids
+        return np.array(ids) if len(self._shards) > self.max_mapped_shards else ids
 
     def _map(self, number: int) -> tuple[np.ndarray, Ends]:
         mapped = self._mapped.get(number)
         if mapped is None:
-            if len(self._mapped) >= MAX_MAPPED_SHARDS:
+            if len(self._mapped) >= self.max_mapped_shards:
                 self._mapped.clear()
             shard = self._shards[number]
             try:
