@@ -15,16 +15,16 @@ UNREPEATING_MB = (10, 100)
 
 
 def workers(bench: Bench) -> list[Panel]:
-    encode = {"tokenizer_name": str(bench.tokenizer)}
-    cases = [("Counting", "train", {}), ("Encoding", "encode", encode)]
+    encode: dict[str, object] = {"tokenizer_name": str(bench.tokenizer)}
+    sharded = encode | {"shard_tokens": 20_000_000}
+    cases = [("Counting", "train", {}), ("Encoding", "encode", encode), ("Encoding into shards", "encode", sharded)]
 
     def job(name: str, script: str, options: dict[str, object], count: int) -> functools.partial:
         settings = json.dumps(options | {"num_workers": count})
         return functools.partial(bench.job, name, script, bench.folder / "part", settings, files=bench.large)
 
     def speedups() -> Iterator[str]:
-        sharded = ("Encoding into shards", "encode", encode | {"shard_tokens": 20_000_000})
-        for label, script, options in [*cases, sharded]:
+        for label, script, options in cases:
             runs = bench.compare({str(n): job("work", script, options, n) for n in (1, 2)}, by=lambda run: run.answer)
             one, two = (run.answer for run in runs.values())
             own, children = job("driver_share", script, options, 2)().answer
