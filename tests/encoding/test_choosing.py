@@ -38,6 +38,7 @@ def test_the_first_of_equal_documents_stays_and_a_held_out_one_wins(tmp_path, tr
     assert validate(tmp_path / "out", **options).passed
 
 
+@pytest.mark.slow
 def test_a_budget_is_met_with_distinct_documents(tmp_path, trained, overlapping):
     options = {"tokenizer_name": trained, "sources": overlapping[0], "val_fraction": 0.1}
     tokens = encoded(tmp_path / "out", deduplicate=True, max_train_tokens=20_000, shuffle=True, **options)

@@ -45,6 +45,7 @@ def test_llmc_leaves_no_tiny_last_shard(tmp_path, options):
     assert ids_of(tokens.train) == ids_of(whole)
 
 
+@pytest.mark.slow
 def test_shuffle_mixes_the_whole_corpus_the_same_way_in_any_amount_of_memory(tmp_path, options, monkeypatch):
     plain, shuffled = (ids_of(encoded(tmp_path / str(on), shuffle=on, **options).train) for on in (False, True))
     assert sorted(shuffled) == sorted(plain)
@@ -83,6 +84,7 @@ def test_a_part_that_stopped_too_soon_is_taken_further(tmp_path, trained, docume
     assert just_meets(tokens.train, 2000)
 
 
+@pytest.mark.slow
 def test_val_tokens_caps_val_and_the_surplus_goes_nowhere(tmp_path, options):
     whole = encoded(tmp_path / "a", val_fraction=0.2, **options)
     capped = encoded(tmp_path / "b", val_fraction=0.2, val_tokens=2000, **options)
@@ -91,6 +93,7 @@ def test_val_tokens_caps_val_and_the_surplus_goes_nowhere(tmp_path, options):
     assert capped.meta["sources"]["default"]["val_surplus"]["tokens"] == len(whole.val) - len(capped.val)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_both_budgets_choose_a_fraction_that_fills_them(tmp_path, options, seed):
     budgets = {"max_train_tokens": 50_000, "val_tokens": 1000, "split_seed": seed}
@@ -111,6 +114,7 @@ def test_the_chosen_fraction_is_at_most_a_tenth(tmp_path, options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", ["max_train_tokens", "val_tokens"])
 def test_a_short_corpus_is_an_error_with_both_numbers(tmp_path, options, budget, caplog):
     options |= {budget: 10**6, "val_fraction": 0.1}
@@ -136,6 +140,7 @@ def test_weights_share_both_budgets(tmp_path, trained, sources, caplog):
         encode(tmp_path / "b", tokenizer_name=trained, sources=sources, max_train_tokens=100_000)
 
 
+@pytest.mark.slow
 def test_with_no_weights_the_shares_are_natural_and_the_whole_corpus_can_be_had(tmp_path, trained, sources):
     options = {"tokenizer_name": trained, "sources": sources}
     whole = encoded(tmp_path / "a", **options)

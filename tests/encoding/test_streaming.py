@@ -19,6 +19,7 @@ def token_files(folder):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"shard_tokens": 7000, "output_format": "llmc"}, {"output_format": "npy"}])
 def test_streamed_and_spilled_ids_and_an_archive_read_for_all_agree(
     tmp_path, trained, corpus, documents, small_units, monkeypatch, options

@@ -240,6 +240,7 @@ def test_processes_give_the_result_of_threads(tmp_path, job, processes):
     assert not any(Path("/proc", worker.split()[1]).exists() for worker in processes)
 
 
+@pytest.mark.slow
 def test_a_process_s_errors_and_log_reach_the_driver(tmp_path, trained, processes, caplog):
     (tmp_path / "a.csv").write_text("A title\n\nid,text\n1,fine\n2,not,fine\n")
     caplog.set_level("INFO")

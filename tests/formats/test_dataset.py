@@ -75,6 +75,7 @@ def test_folders_blend_by_weight_and_not_by_size(folders):
     assert sum(tuple(row["input_ids"].tolist()) in small for row in data) == pytest.approx(0.75 * len(data), abs=1)
 
 
+@pytest.mark.slow
 @given(st.integers(1, 300), st.text(max_size=3))
 def test_an_order_is_a_permutation(count, key):
     assert sorted(permuted(index, count, key) for index in range(count)) == list(range(count))

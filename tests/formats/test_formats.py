@@ -43,6 +43,7 @@ def test_every_format_reads_back_and_validates(tmp_path, trained, corpus, docume
     assert not failed_checks(tmp_path, max_eval_documents=5, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("vocab_size", "megatron", "others"),
     [(65499, "uint16", "uint16"), (65500, "int32", "uint16"), (65536, "int32", "uint16"), (65537, "int32", "uint32")],
@@ -112,7 +113,7 @@ def test_the_writer_counts_past_2_to_the_32(tmp_path):
     class Huge:
         """Says that it has 2^32 ids, and writes none."""
 
-        data = b""
+        data = memoryview(b"")
 
         def __len__(self):
             return 2**32

@@ -1,8 +1,10 @@
 import sys
 
+import pytest
 from helpers import ROOT, run_ok
 
 
+@pytest.mark.slow
 def test_the_suites_that_need_no_peer_run_on_any_corpus(corpus):
     suites = ["--only", "reading", "counting_once", "--repeats", 1]
     said = run_ok([sys.executable, "-m", "benchmarks", corpus, *suites], cwd=ROOT).stdout

@@ -60,6 +60,7 @@ def test_a_git_url_installs(tmp_path, source):
     assert run([tmp_path / "bin/tokenmill"], env=environment).returncode == 2
 
 
+@pytest.mark.slow
 def test_kernels_run_with_no_folder_to_cache_them_in(tmp_path):
     (tmp_path / "file").touch()
     script = "from tokenmill.kernels.utf8 import *; print(invalid_rows(Ragged.from_bytes([b'\\xff'])))"

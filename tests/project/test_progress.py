@@ -2,11 +2,13 @@ import os
 import pty
 import subprocess
 
+import pytest
 from helpers import command_line, run_ok
 
 from tokenmill.progress import Progress
 
 
+@pytest.mark.slow
 def test_bars_are_drawn_on_a_terminal_and_never_in_a_log(tmp_path, corpus):
     command = command_line("train", train_file=corpus, vocab_size=300, output_dir=tmp_path / "a")
     assert not {"\r", "|"} & set(run_ok(command).stderr)

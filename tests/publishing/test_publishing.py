@@ -44,6 +44,7 @@ def push(tmp_path, hub, corpus):
     return start
 
 
+@pytest.mark.slow
 def test_only_the_tokenizer_and_a_card_go_up(tmp_path, hub, push, corpus, documents):
     sources = f'[{{"name": "<script>|x", "train_file": "{corpus}"}}]'
     options = {"sources": sources, "sweep_vocab_sizes": 300, "special_tokens": "```<script>", "hub_private_repo": True}
@@ -63,6 +64,7 @@ def test_only_the_tokenizer_and_a_card_go_up(tmp_path, hub, push, corpus, docume
         assert fact in card.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -81,6 +83,7 @@ def test_faults_are_found_before_training(tmp_path, hub, push, options, message)
     assert (hub.models, (tmp_path / "mill").exists()) == ({"team/public": {}}, False)
 
 
+@pytest.mark.slow
 def test_a_failed_upload_can_be_repeated_and_a_model_s_own_card_stays(hub, push):
     hub.models["team/model"], hub.refuses_commits = {"README.md": b"A model"}, True
     failed = push(hub_model_id="team/model")
@@ -95,6 +98,7 @@ EXPRESSIBLE = PIPELINES[:6] + [{"superword_fraction": 0.2, **options} for option
 EXPRESSIBLE += [{"split_pattern": r" ?[a-z]++|[0-9]{1,2}|[^a-z]"}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [*EXPRESSIBLE, {"extend_tokenizer": "openai-community/gpt2", "vocab_size": 50_400}], ids=pipeline_id
 )

@@ -35,6 +35,7 @@ def test_something_in_the_way_is_named_and_nothing_is_lost(tmp_path, options, ob
     assert published(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lasting", [False, True], ids=["once", "from then on"])
 def test_a_swap_that_fails_at_any_step_loses_nothing(tmp_path, options, monkeypatch, lasting):
     options["max_documents"] = 40
@@ -109,6 +110,7 @@ def test_an_open_split_gives_the_old_ids_or_an_error(tmp_path, options, change):
             read()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output_format", ["bin", "megatron"])
 def test_many_shards_need_few_open_files(tmp_path, trained, output_format):
     options = {"tokenizer_name": trained, "train_file": write_jsonl(tmp_path / "a.jsonl", make_documents(300))}

@@ -67,6 +67,7 @@ def plain_continuation(tokenizer, first_merges, texts, how_many):
     return merges
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BASES)
 def test_a_published_tokenizer_keeps_all_it_had_and_gains_reachable_tokens(tmp_path, foreign, name):
     corpus, texts = foreign
@@ -141,6 +142,7 @@ def test_refusals(tmp_path, trained, corpus, options, message):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", ["|||IP_ADDRESS|||", "the"], ids=["an added token", "an old token"])
 def test_text_with_nothing_to_merge_leaves_the_base_as_it_is(tmp_path, text, caplog):
     corpus = write_jsonl(tmp_path / "a.jsonl", [text] * 3)

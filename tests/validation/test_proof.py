@@ -121,6 +121,7 @@ def test_what_the_arguments_promised_is_proved_from_meta_json(tmp_path, trained,
     assert "documents_in_corpus" in failures(tmp_path, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [(None, None), (1, 3)])
 def test_a_mixture_with_named_held_out_data(tmp_path, trained, weights):
     files = [str(write_jsonl(tmp_path / f"{seed}.jsonl", make_documents(150, seed))) for seed in range(4)]

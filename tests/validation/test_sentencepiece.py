@@ -29,6 +29,7 @@ def statuses(folder, **options):
     return {check.name: check.status for check in validate(folder, max_eval_documents=20, **options).checks}
 
 
+@pytest.mark.slow
 def test_a_sound_one_passes_them(tmp_path, file, corpus):
     options = {"tokenizer_name": file, "train_file": corpus, "val_fraction": 0.1, "max_documents": 100}
     encode(tmp_path, **options)
