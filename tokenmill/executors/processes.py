@@ -1,6 +1,5 @@
 """Run items on a process each, through loky, which unlike multiprocessing never runs the user's script again."""
 
-import gc
 import os
 import pickle
 import signal
@@ -11,6 +10,7 @@ from concurrent.futures import BrokenExecutor, Future
 from pathlib import Path
 
 import loky
+from tqdm import tqdm
 
 from ..errors import TokenmillError
 from ..progress import Progress
@@ -53,8 +53,6 @@ class Processes(Executor):
 
     def close(self) -> None:
         self._pool.shutdown(kill_workers=True)
-        del self._pool
-        gc.collect()  # frees its semaphores, which would be reported as leaked after the command line's os._exit
 
 
 def _run(packed: PackedTask, pickled_item: bytes) -> Reply:
@@ -71,4 +69,5 @@ def _set_up(parent: int) -> None:
         os._exit(0)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which would be reported as leaked
     threading.Thread(target=watch, daemon=True).start()
