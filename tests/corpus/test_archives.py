@@ -62,6 +62,7 @@ MEMBERS = [(f"data/{name}", data) for name, data in CONTENTS.items()] + [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PACK)
 @pytest.mark.parametrize("held_bytes", [1 << 27, 150_000, 1000])
 def test_an_archive_reads_as_its_folder(tmp_path, file, monkeypatch, name, held_bytes):

@@ -102,6 +102,7 @@ def test_a_bad_row_of_several_lines_is_skipped_alone(file):
 CELLS = ['"Quoted"', '"Stop" she said', '"a, b"', '"say ""hi"""', 'a "b" c', "plain", '"open', 'shut"', '"t\tb"']
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", CELLS)
 def test_a_tsv_row_s_text_does_not_depend_on_other_rows(file, cell):
     readings = set()

@@ -149,6 +149,7 @@ def encode_from(tmp_path, trained, hub):
     return start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "expected", "fetched"),
     [
@@ -174,6 +175,7 @@ def test_a_new_commit_on_the_hub_is_a_changed_input(hub, encode_from):
     assert "--overwrite_output_dir" in encode_from(streaming=True).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -188,6 +190,7 @@ def test_hub_errors_say_which(encode_from, options, message):
     assert message in finished.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_an_unreachable_hub_says_so(encode_from):
     with Hub() as closed:
         pass

@@ -26,6 +26,7 @@ records = st.builds(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @given(st.lists(records, min_size=1, max_size=8), st.booleans(), st.sampled_from(["a.json", "a.JSONL"]))
 def test_every_layout_gives_the_texts(file, small_units, layout, rows, ascii_only, name):

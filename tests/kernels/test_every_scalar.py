@@ -15,6 +15,7 @@ from tokenmill.tokenizer.building import untrained_tokenizer
 from tokenmill.tokenizer.recognise import recognise
 from tokenmill.tokenizer.steps import Normalize, PreTokenizer
 
+pytestmark = pytest.mark.slow
 SCALARS = [chr(code) for code in range(0x110000) if not 0xD800 <= code <= 0xDFFF]
 
 
@@ -22,6 +23,7 @@ def in_context(template):
     return ["".join(template.replace("_", char) for char in SCALARS[i : i + 256]) for i in range(0, len(SCALARS), 256)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", PIPELINES[:6], ids=pipeline_id)
 def test_splitting(options):
     tokenizer = untrained_tokenizer(resolve_vocabulary(TrainArguments(train_file="unread", **options)))

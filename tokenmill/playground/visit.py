@@ -73,8 +73,7 @@ class Visit:
         if len(special_tokens) > MAX_SPECIAL_TOKENS or any(len(token) > MAX_TOKEN_CHARS for token in special_tokens):
             raise TokenmillError(f"Give at most {MAX_SPECIAL_TOKENS} special tokens of {MAX_TOKEN_CHARS} characters.")
         output = self._folder / "output"
-        source = {"name": self.corpus.name, "train_file": str(self.corpus), "text_column": options.pop("text_column")}
-        source |= {"sample_by": options.pop("sample_by")}
+        source = self._source(self.corpus, options.pop("text_column"), options.pop("sample_by"))
         shared: dict[str, Any] = {"sources": [source], "output_dir": output, "val_fraction": HELD_OUT}
         shared |= {"executor": "local", "overwrite_output_dir": True, "show_progress": False}
         options |= {"special_tokens": list(special_tokens), "num_reserved_tokens": 0}
@@ -88,6 +87,12 @@ class Visit:
                 archive.write(output / name, name)
         address = f"data:application/zip;base64,{base64.b64encode(packed.getvalue()).decode()}"
         return (output / "report.html").read_text("utf-8"), address
+
+    def _source(self, corpus: Path, text_column: str, sample_by: str) -> dict[str, str]:
+        """The form has both settings, and a file takes only the one for its kind."""
+        found = self._explained(inspect_file, str(corpus), Reading(text_column=text_column))
+        setting = {"sample_by": sample_by} if found.kind == "text" else {"text_column": text_column}
+        return {"name": corpus.name, "train_file": str(corpus), **setting}
 
     def _explained(self, function: Any, *args: object) -> Any:
         try:
