@@ -69,7 +69,6 @@ def assert_same_ids(reference, documents, parse_special_tokens):
     assert [ids[i].tolist() for i in range(len(ids))] == expected
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", PIPELINES, ids=pipeline_id)
 @settings(max_examples=60)
 @given(documents=st.lists(texts | st.just("a<s> b" + "a" * 99), max_size=6), parse=st.booleans())

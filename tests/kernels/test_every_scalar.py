@@ -23,7 +23,6 @@ def in_context(template):
     return ["".join(template.replace("_", char) for char in SCALARS[i : i + 256]) for i in range(0, len(SCALARS), 256)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", PIPELINES[:6], ids=pipeline_id)
 def test_splitting(options):
     tokenizer = untrained_tokenizer(resolve_vocabulary(TrainArguments(train_file="unread", **options)))

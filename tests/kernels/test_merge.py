@@ -92,7 +92,6 @@ def test_long_words_with_one_hash_stay_apart():
     assert len(counter) == 300_000
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", PIPELINES, ids=pipeline_id)
 @settings(max_examples=60)
 @given(

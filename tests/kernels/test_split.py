@@ -46,14 +46,12 @@ def test_an_example_to_check_by_eye():
     assert native_words(["It's  1234 cats!\n"], {}) == [[b"It", b"'s", b" ", b" 1234", b" cats", b"!", b"\n"]]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", PIPELINES + RESPELLED, ids=lambda options: pipeline_id(options)[:40])
 @given(documents=st.lists(texts, max_size=6))
 def test_words_equal_the_reference(options, documents):
     assert native_words(documents, options) == [reference_words(text, options) for text in documents]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", PIPELINES[:6] + RESPELLED, ids=lambda options: pipeline_id(options)[:40])
 @given(rng=st.randoms(use_true_random=True))
 def test_long_texts_with_runs_equal_the_reference(options, rng):
