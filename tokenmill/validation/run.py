@@ -123,7 +123,7 @@ def _check(
         checks.append(stored)
         not_checked.append("the token files, since their meta.json cannot be read")
     else:
-        not_checked.append(f"token files, since there are none in {job.tokens}")
+        not_checked.append("token files, since none were found")  # no path, since reports are passed on
     domains = {name: _measure(each, figures["tokenizers"][0]["sources"][name]) for name, each in chosen.items()}
     info = _describe(tokenizer) | {"token_files_checked": stored is not None}
     return ValidateResult(path, checks, domains, info, figures, not_checked=not_checked)
