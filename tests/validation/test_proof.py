@@ -219,7 +219,7 @@ def test_what_was_not_checked_stands_beside_the_verdict(tmp_path, options, train
         assert (tmp_path / "report.html").read_text().count("Not checked: ") == len(result.not_checked)
         return " ".join(result.not_checked)
 
-    assert "token files, since there are none" in not_checked(**options)
+    assert "token files, since none were found" in not_checked(**options)
     encode(tmp_path, **options)
     assert "the token files hold the corpus, since no corpus was given" in not_checked(tokenizer_name=trained)
     assert not not_checked(**options)
