@@ -6,14 +6,7 @@ import pytest
 from helpers import ROOT, encode, run_ok, train
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EMBEDDINGS = """
-from transformers import GPT2Config, GPT2LMHeadModel
-model = GPT2LMHeadModel(GPT2Config(vocab_size=800, n_embd=8, n_layer=1, n_head=1))
-old = model.lm_head.weight.clone()
-grow_embeddings(model, "output/extended")
-spelling = json.load(open("output/extended/new_tokens.json"))["new_tokens"]["899"]
-assert model.lm_head.weight.shape[0] == 900 and torch.equal(model.lm_head.weight[:800], old)
-assert torch.allclose(model.lm_head.weight[899], old[spelling].mean(dim=0))
+CHECKS = """
 assert inputs.shape == targets.shape == (8, 1024) and first_document[-1] == tokens.meta["eos_id"]
 assert encoding.decode(encoding.encode("a b")) == "a b"
 """
@@ -25,9 +18,8 @@ def test_the_python_examples_run(tmp_path, corpus, documents, full_python):
         (tmp_path / f"data/demo/{number}.py").write_text(text, "utf-8")
     demo = train(tmp_path / "output/demo", train_file=corpus, vocab_size=800, export_tiktoken=True).output_dir
     encode(demo, train_file=corpus, val_fraction=0.1)
-    train(tmp_path / "output/extended", train_file=corpus, vocab_size=900, extend_tokenizer=demo)
     blocks = [block for page in PAGES for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)]
-    program = "\n".join(["import os; os.environ['TIKTOKEN_CACHE_DIR'] = ''", *blocks, EMBEDDINGS])
+    program = "\n".join(["import os; os.environ['TIKTOKEN_CACHE_DIR'] = ''", *blocks, CHECKS])
     run_ok([full_python, "-c", program], cwd=tmp_path)
 
 

@@ -11,8 +11,9 @@ from tokenizers import Regex, pre_tokenizers
 
 from tokenmill.kernels import automaton
 from tokenmill.tokenizer import regex
+from tokenmill.tokenizer.patterns import DIGITS_FROM_RIGHT_SPELLINGS
 from tokenmill.tokenizer.regex import Pattern, UnsupportedRegexError, automaton_of
-from tokenmill.tokenizer.steps import PreTokenizer, Split
+from tokenmill.tokenizer.steps import GroupDigits, PreTokenizer, Split
 
 BEHAVIORS = {
     "Isolated": "isolated",
@@ -194,3 +195,12 @@ def test_tables_are_kept_on_disk_and_a_damaged_file_is_replaced(tmp_path, monkey
     path.write_bytes(path.read_bytes()[:-99])
     assert all(map(np.array_equal, first, load(Pattern("regex", "ab+"))))
     assert len(built) == 2
+
+
+@given(st.lists(st.text("1111234४½\U00011de0a ,\n", max_size=24), max_size=6))
+def test_digits_from_the_right_are_cut_as_by_each_spelling(texts):
+    pieces = PreTokenizer((GroupDigits(),)).apply(ragged(texts))
+    words = pieces.texts.to_strings()
+    found = [words[pieces.first_pieces[row] : pieces.first_pieces[row + 1]] for row in range(len(texts))]
+    for pattern in DIGITS_FROM_RIGHT_SPELLINGS:
+        assert found == reference_pieces(pattern, texts)

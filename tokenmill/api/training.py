@@ -1,12 +1,15 @@
 """`train_tokenizer`. Every fault that can be found before any text is read is found here."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from ..arguments.checks import as_list
 from ..arguments.scripts import TrainArguments
-from ..arguments.vocabulary import resolve_vocabulary
+from ..arguments.vocabulary import base_argument, resolve_vocabulary
 from ..corpus.spec import Source
 from ..errors import TokenmillError
 from ..executors.launching import run_job
@@ -16,7 +19,10 @@ from ..tokenizer.building import untrained_config, warn_about_dialect
 from ..tokenizer.recognise import choose_engine, log_engine
 from ..tokenizer.steps import PreTokenizer
 from ..tokenizer.vocabulary import Vocabulary
-from ..training.extending import Base
+from ..training.adapting import Extension, Pruning, Replacement
+from ..training.base import Base
+from ..training.reference import CutByReference
+from ..training.retraining import Retraining
 from ..training.run import TrainJob, TrainResult, train
 from ..training.spec import TrainSpec
 from .common import corpus_of, destination_of, output_folder, require_arguments, workers_of
@@ -42,12 +48,14 @@ def _job_of(arguments: TrainArguments, sources: tuple[Source, ...]) -> TrainJob:
     folder = output_folder(arguments)
     vocabulary = resolve_vocabulary(arguments)
     sweep = tuple(resolve_vocabulary(arguments, size) for size in sorted(set(arguments.sweep_vocab_sizes or ())))
-    base = None
-    if arguments.extend_tokenizer:
-        base = Base(arguments.extend_tokenizer, [vocabulary, *sweep], folder, cache_dir=arguments.cache_dir)
+    base = _base_of(arguments, vocabulary.roles, folder)
+    if base:
+        vocabulary = base.complete(vocabulary)
+        sweep = tuple(map(base.complete, sweep))
     pre_tokenizer = _choose_engine(arguments, vocabulary, base)
     if arguments.export_tiktoken:
-        tiktoken_pattern(base.tokenizer.config if base else untrained_config(vocabulary))
+        outline = base and base.pipeline | {"added_tokens": base.tokenizer.config["added_tokens"]}
+        tiktoken_pattern(outline or untrained_config(vocabulary))
     repository = None
     if arguments.push_to_hub:
         repository = Repository(arguments.hub_model_id or folder.resolve().name, private=arguments.hub_private_repo)
@@ -56,6 +64,8 @@ def _job_of(arguments: TrainArguments, sources: tuple[Source, ...]) -> TrainJob:
         vocabulary=vocabulary,
         sweep=sweep,
         base_digest=base.tokenizer.files.digest if base else None,
+        base_argument=base_argument(arguments) or "extend_tokenizer",
+        replace_tokens=arguments.replace_tokens,
         val_fraction=arguments.val_fraction or 0,
         split_seed=arguments.split_seed if arguments.val_fraction else 0,
         max_train_bytes=arguments.max_train_bytes,
@@ -73,12 +83,29 @@ def _job_of(arguments: TrainArguments, sources: tuple[Source, ...]) -> TrainJob:
     )
 
 
+def _base_of(arguments: TrainArguments, roles: dict[str, str], folder: Path) -> Base | None:
+    cache_dir = arguments.cache_dir
+    if arguments.extend_tokenizer and arguments.replace_tokens:
+        return Replacement(
+            arguments.extend_tokenizer, roles, folder, cache_dir=cache_dir, how_many=arguments.replace_tokens
+        )
+    if arguments.extend_tokenizer:
+        return Extension(arguments.extend_tokenizer, roles, folder, cache_dir=cache_dir)
+    if arguments.prune_tokenizer:
+        return Pruning(arguments.prune_tokenizer, roles, folder, cache_dir=cache_dir)
+    if arguments.pipeline_from:
+        return Retraining(arguments.pipeline_from, roles, folder, cache_dir=cache_dir)
+    return None
+
+
 def _choose_engine(arguments: TrainArguments, vocabulary: Vocabulary, base: Base | None) -> PreTokenizer | None:
     """The steps that cut text into words, or None to train on the reference."""
-    config = base.tokenizer.config if base else untrained_config(replace(vocabulary, superword_fraction=None))
+    config = base.pipeline if base else untrained_config(msgspec.structs.replace(vocabulary, superword_fraction=None))
     pre_tokenizer = choose_engine(config, arguments.engine)
     log_engine(config, arguments.engine)
     warn_about_dialect(vocabulary.split_pattern or "")
+    if pre_tokenizer is None and base and arguments.engine == "auto":
+        return PreTokenizer((CutByReference.of(config),))  # the kernels still count and merge
     if pre_tokenizer is None and (feature := arguments.native_only_feature()):
         raise TokenmillError(f"This --split_pattern runs on the tokenizers engine, which {feature}")
     return pre_tokenizer

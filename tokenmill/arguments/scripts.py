@@ -69,6 +69,10 @@ class TrainArguments(VocabularyArguments, RunArguments):
         super().__post_init__()
         check_vocabulary(self)
         require_range(self, 1, "max_train_bytes")
+        require(
+            not (self.export_tiktoken and self.replace_tokens),
+            "--export_tiktoken needs ids in the order of their merges, which --replace_tokens breaks. Leave one out.",
+        )
         if self.engine == "tokenizers" and (feature := self.native_only_feature()):
             raise TokenmillError(f"--engine tokenizers {feature}")
 
@@ -76,7 +80,7 @@ class TrainArguments(VocabularyArguments, RunArguments):
         """What is asked for that the library's trainer cannot do, and the remedy."""
         if not self.max_train_bytes and any(source.weight for source in resolve_sources(self)):
             return "cannot weigh sources with no budget to share. Pass --max_train_bytes, or remove the weights."
-        asked = [name for name in ("extend_tokenizer", "superword_fraction") if getattr(self, name)]
+        asked = [name for name in ("extend_tokenizer", "prune_tokenizer", "superword_fraction") if getattr(self, name)]
         return f"has no --{asked[0]}. Pass --engine auto." if asked else None
 
 

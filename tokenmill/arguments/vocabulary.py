@@ -16,8 +16,9 @@ DEFAULT_SPECIAL_TOKENS = (
 )
 DECIDED_BY_BASE = (
     *("special_tokens", "num_reserved_tokens", "pre_tokenizer", "individual_digits", "split_pattern", "normalizer"),
-    *("add_prefix_space", "superword_fraction"),
+    *("digits_from_right", "add_prefix_space", "superword_fraction"),
 )
+BASE_ARGUMENTS = ("extend_tokenizer", "prune_tokenizer", "pipeline_from")
 
 
 @dataclass(kw_only=True)
@@ -45,6 +46,7 @@ class VocabularyArguments:
         None, "The pattern that cuts text into words. o200k suits Indic scripts and Thai. (default: gpt2)"
     )
     individual_digits: bool = option(False, "Make every digit a token of its own.")
+    digits_from_right: bool = option(False, "Cut numbers in threes from the right: 1, 234, 567.")
     split_pattern: str | None = option(None, "A regex, in Oniguruma's syntax, in place of --pre_tokenizer.")
     normalizer: Literal["none", "nfc", "nfkc"] | None = option(None, "Unicode normalization. (default: none)")
     add_prefix_space: bool = option(False, "Put a space before each text that has none. With plain gpt2 only.")
@@ -56,12 +58,29 @@ class VocabularyArguments:
     extend_tokenizer: str | None = option(
         None, "A byte-level BPE tokenizer (folder, tokenizer.json or Hub id) to add tokens to, up to --vocab_size."
     )
+    replace_tokens: int | None = option(
+        None, "With --extend_tokenizer and no --vocab_size: give this many of its least useful ids to new tokens."
+    )
+    prune_tokenizer: str | None = option(
+        None, "A byte-level BPE tokenizer to shrink to --vocab_size, keeping the tokens that the corpus uses most."
+    )
+    pipeline_from: str | None = option(
+        None, "A byte-level BPE tokenizer whose pipeline, added tokens, roles and chat template the new one gets."
+    )
     superword_fraction: float | None = option(
         None, "The last share of the vocabulary, such as 0.2, whose tokens may span several words."
     )
 
 
+def base_argument(given: VocabularyArguments) -> str | None:
+    """The argument that names a tokenizer to start from, if any does."""
+    names = [name for name in BASE_ARGUMENTS if getattr(given, name)]
+    require(len(names) < 2, f"Pass only one of --{' and --'.join(names)}. For both, run one on the other's result.")
+    return names[0] if names else None
+
+
 def check_vocabulary(given: VocabularyArguments) -> None:
+    _check_base(given)
     largest = resolve_vocabulary(given).vocab_size
     for size in given.sweep_vocab_sizes or ():
         require(size <= largest, f"--sweep_vocab_sizes {size} is above --vocab_size {largest}. Make that the largest.")
@@ -72,7 +91,7 @@ def check_vocabulary(given: VocabularyArguments) -> None:
 
 
 def resolve_vocabulary(given: VocabularyArguments, size: int | None = None) -> Vocabulary:
-    """`size` stands in for vocab_size. With extend_tokenizer, what the base decides is left empty."""
+    """`size` stands in for vocab_size. With a tokenizer to start from, what that decides is left empty."""
     require_range(given, 0, "min_frequency")
     require_range(given, 0, "vocab_size", "num_reserved_tokens", high=MAX_VOCAB_SIZE)
     require_range(given, 1, "model_max_length")
@@ -80,14 +99,20 @@ def resolve_vocabulary(given: VocabularyArguments, size: int | None = None) -> V
     require(not (given.pre_tokenizer and given.split_pattern), "Pass --pre_tokenizer or --split_pattern, not both.")
     pre_tokenizer = None if given.split_pattern else given.pre_tokenizer or "gpt2"
     require(
-        not given.add_prefix_space or (pre_tokenizer == "gpt2" and not given.individual_digits),
-        "--add_prefix_space works only with --pre_tokenizer gpt2 and no --individual_digits: "
+        not (given.individual_digits and given.digits_from_right),
+        "Pass --individual_digits or --digits_from_right, not both.",
+    )
+    splits_digits = given.individual_digits or given.digits_from_right
+    require(
+        not given.add_prefix_space or (pre_tokenizer == "gpt2" and not splits_digits),
+        "--add_prefix_space works only with --pre_tokenizer gpt2 and no --individual_digits or --digits_from_right: "
         "any other pipeline would put a space before every piece. Leave it out.",
     )
-    special_tokens, roles = _extension_roles(given) if given.extend_tokenizer else _special_tokens(given)
+    has_base = bool(base_argument(given))
+    special_tokens, roles = ([], _given_roles(given)) if has_base else _special_tokens(given)
     vocab_size = next(each for each in (size, given.vocab_size, DEFAULT_VOCAB_SIZE) if each is not None)
     require(
-        vocab_size >= len(special_tokens) + 256,
+        has_base or vocab_size >= len(special_tokens) + 256,
         f"--vocab_size {vocab_size} is too small for {len(special_tokens)} special and reserved tokens "
         f"and the 256 bytes. Pass at least {len(special_tokens) + 256}.",
     )
@@ -96,7 +121,7 @@ def resolve_vocabulary(given: VocabularyArguments, size: int | None = None) -> V
         min_frequency=given.min_frequency,
         special_tokens=special_tokens,
         roles=roles,
-        pre_tokenizer=None if given.extend_tokenizer else pre_tokenizer,
+        pre_tokenizer=None if has_base else pre_tokenizer,
         split_pattern=given.split_pattern,
         individual_digits=given.individual_digits,
         normalizer=None if given.normalizer == "none" else given.normalizer,
@@ -104,6 +129,7 @@ def resolve_vocabulary(given: VocabularyArguments, size: int | None = None) -> V
         max_token_length=given.max_token_length,
         model_max_length=given.model_max_length,
         superword_fraction=given.superword_fraction or None,
+        digits_from_right=given.digits_from_right,
     )
     if vocabulary.superword_fraction:
         _check_superwords(vocabulary)
@@ -124,15 +150,33 @@ def _check_superwords(vocabulary: Vocabulary) -> None:
     )
 
 
-def _extension_roles(given: VocabularyArguments) -> tuple[list[str], dict[str, str]]:
-    require(given.vocab_size is not None, "--extend_tokenizer needs --vocab_size: the base's ids plus the new ones.")
-    for name in DECIDED_BY_BASE:
+def _check_base(given: VocabularyArguments) -> None:
+    argument = base_argument(given)
+    require_range(given, 1, "replace_tokens")
+    if given.replace_tokens:
+        require(argument == "extend_tokenizer", "--replace_tokens needs --extend_tokenizer, to name the tokenizer.")
+        require(
+            given.vocab_size is None and not given.sweep_vocab_sizes,
+            "--replace_tokens keeps the tokenizer's size. Leave out --vocab_size and --sweep_vocab_sizes.",
+        )
+    elif argument == "extend_tokenizer":
+        require(
+            given.vocab_size is not None,
+            "--extend_tokenizer needs --vocab_size, the base's ids plus the new ones, or else --replace_tokens.",
+        )
+    elif argument == "prune_tokenizer":
+        require(given.vocab_size is not None, "--prune_tokenizer needs --vocab_size: the number of ids to keep.")
+        require(not given.max_token_length, "--prune_tokenizer learns no tokens. Leave out --max_token_length.")
+    for name in DECIDED_BY_BASE if argument else ():
         require(
             not getattr(given, name),
-            f"--{name} cannot be used with --extend_tokenizer, which keeps the base's pipeline and special "
-            "tokens. Leave it out.",
+            f"--{name} cannot be used with --{argument}, which keeps the base's pipeline and special tokens. "
+            "Leave it out.",
         )
-    return [], {role: token for role in sorted(USUAL_NAMES) if (token := getattr(given, role))}
+
+
+def _given_roles(given: VocabularyArguments) -> dict[str, str]:
+    return {role: token for role in sorted(USUAL_NAMES) if (token := getattr(given, role))}
 
 
 def _special_tokens(given: VocabularyArguments) -> tuple[list[str], dict[str, str]]:

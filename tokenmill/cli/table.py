@@ -54,6 +54,10 @@ def print_result(result: ValidateResult) -> None:
     if result.domains and len(compared) > 1:
         rows = {each["name"]: [source["bytes_per_token"] for source in each["sources"].values()] for each in compared}
         console.print(_by_source("Bytes/token by tokenizer", result, rows))
+    for source, change in result.figures.get("change_from_base", {}).items():
+        console.print(
+            _plain(f"{source} needs {abs(change):.1%} {'more' if change > 0 else 'fewer'} tokens than before.")
+        )
     if result.domains and sweep:
         rows = {f"{each['vocab_size']:,}": list(each["bytes_per_token"].values()) for each in sweep}
         console.print(_by_source("Bytes/token by size", result, rows))

@@ -41,18 +41,29 @@ def _settings(manifest: TrainingManifest) -> str:
     return ",\n".join(lines).replace("`", "\\u0060")
 
 
+def _origin(manifest: TrainingManifest) -> str:
+    """A sentence on the tokenizer that this one was made from, if any."""
+    if manifest.base is None:
+        return ""
+    given = manifest.arguments
+    base = given["extend_tokenizer"] or given.get("prune_tokenizer") or given.get("pipeline_from")
+    name = _text(_hub_id(base) or "another tokenizer")
+    ids = f"the {manifest.base.vocab_size:,} ids of {name}"
+    if given.get("pipeline_from"):
+        return f" It has the pipeline and the added tokens of {name}, and a vocabulary of its own."
+    if given.get("prune_tokenizer"):
+        return f" It is pruned from {ids}; `old_ids.json` has each token's id there."
+    if given.get("replace_tokens"):
+        return f" It gives some of {ids} to new tokens; `new_tokens.json` spells each in the old ids."
+    return f" It keeps {ids}; `new_tokens.json` spells each new id in those."
+
+
 def write_card(repository: str, manifest: TrainingManifest, sources: Sequence[Source]) -> str:
     datasets = {each.name: _hub_id(each.train.name) for each in sources if isinstance(each.train, DatasetSplit)}
     tags = {"library_name": "transformers", "tags": ["tokenizer", "byte-level-bpe", "tokenmill"]}
     if any(datasets.values()):
         tags["datasets"] = sorted(set(filter(None, datasets.values())))
     header = "\n".join(f"{key}: {json.dumps(value)}" for key, value in tags.items())
-    origin = ""
-    if manifest.base:
-        name = _text(_hub_id(manifest.arguments["extend_tokenizer"]) or "another tokenizer")
-        origin = (
-            f" It keeps the {manifest.base.vocab_size:,} ids of {name}; `new_tokens.json` spells each new id in those."
-        )
     return f"""---
 {header}
 ---
@@ -60,7 +71,7 @@ def write_card(repository: str, manifest: TrainingManifest, sources: Sequence[So
 
 # {_text(repository.rpartition("/")[2])}
 
-A byte-level BPE tokenizer with {manifest.vocab_size:,} ids, trained with tokenmill {__version__}.{origin}
+A byte-level BPE tokenizer with {manifest.vocab_size:,} ids, trained with tokenmill {__version__}.{_origin(manifest)}
 
 ## Usage
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..corpus.spec import Source
 from ..errors import TokenmillError
 from ..storage.manifests import SWEEP_FOLDER, TrainingManifest
+from ..tokenizer.names import BASE_FILE
 from .card import MARK, write_card
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class Repository:
         """Returns the repository's address."""
         from huggingface_hub import CommitOperationAdd
 
-        names = [name for name in manifest.files if not name.startswith(f"{SWEEP_FOLDER}/")]
+        names = [name for name in manifest.files if not name.startswith((f"{SWEEP_FOLDER}/", BASE_FILE))]
         card = write_card(self.name, manifest, sources).encode()
         retry = f"The tokenizer is safe in {folder}; run the same command to try the upload again."
         with _explained(f"The upload to {self.name} failed", retry):

@@ -8,7 +8,7 @@ import numpy as np
 from ..formats.bin import chunks_of
 from ..formats.reading import TokenFolder
 from ..storage.manifests import SPLITS, SWEEP_FOLDER, TrainingManifest
-from ..tokenizer.names import TOKENIZER_FILE
+from ..tokenizer.names import BASE_FILE, TOKENIZER_FILE
 from ..tokenizer.recognise import Engine
 from ..tokenizer.tokenizer import Tokenizer
 from .advice import advise
@@ -17,6 +17,7 @@ from .compression import Corpus, count_ids, has_words, measure
 from .pieces import pieces_of
 
 OWN_NAME = "this tokenizer"
+BASE_NAME = "its base"
 SAMPLES_PER_SOURCE, SAMPLE_CHARS = 2, 500
 LENGTH_BITS = 33
 
@@ -27,16 +28,15 @@ class Others(NamedTuple):
 
 
 def load_others(tokenizer: Tokenizer, names: Sequence[str], cache_dir: str | None, engine: Engine) -> Others:
-    """The tokenizers in `compare_with`, and those of a sweep. One that cannot be loaded is bad input."""
+    """Those in `compare_with`, those of a sweep, and a base that was kept. One that cannot be loaded is bad input."""
     folder = tokenizer.folder
     swept = sorted(folder.glob(f"{SWEEP_FOLDER}/*/{TOKENIZER_FILE}")) if folder else []
-    return Others(
-        {
-            name: Tokenizer.from_pretrained(name, cache_dir=cache_dir, engine=engine, flag="--compare_with")
-            for name in names
-        },
-        [Tokenizer.from_pretrained(path.parent, engine=engine) for path in swept],
-    )
+    compared = {}
+    if folder and (folder / BASE_FILE).is_file():
+        compared[BASE_NAME] = Tokenizer.from_pretrained(folder / BASE_FILE, engine=engine)
+    for name in names:
+        compared[name] = Tokenizer.from_pretrained(name, cache_dir=cache_dir, engine=engine, flag="--compare_with")
+    return Others(compared, [Tokenizer.from_pretrained(path.parent, engine=engine) for path in swept])
 
 
 def gather(tokenizer: Tokenizer, corpus: Corpus, others: Others) -> dict[str, Any]:
@@ -47,8 +47,10 @@ def gather(tokenizer: Tokenizer, corpus: Corpus, others: Others) -> dict[str, An
 
     own = measure(OWN_NAME, tokenizer, corpus, count_ids(tokenizer, corpus))
     by_size = {each["vocab_size"]: each for each in [*(measured("", other) for other in others.swept), own]}
+    compared = {name: measured(name, other) for name, other in others.compared.items()}
     figures = {
-        "tokenizers": [own, *(measured(name, other) for name, other in others.compared.items())],
+        "tokenizers": [own, *compared.values()],
+        "change_from_base": _changes(own, compared[BASE_NAME]) if BASE_NAME in compared else {},
         "sources_without_words": [name for name, texts in corpus.items() if not has_words(texts)],
         "sweep": [
             {"vocab_size": size, "bytes_per_token": {k: v["bytes_per_token"] for k, v in each["sources"].items()}}
@@ -65,6 +67,14 @@ def gather(tokenizer: Tokenizer, corpus: Corpus, others: Others) -> dict[str, An
     }
     return figures | {
         "advice": advise(figures, corpus, tokenizer.files.read_settings(TrainingManifest.file_name), tokenizer)
+    }
+
+
+def _changes(own: dict[str, Any], base: dict[str, Any]) -> dict[str, float]:
+    """For each source, the share of tokens that it needs more than with the base: -0.25 is a quarter fewer."""
+    return {
+        name: (own["sources"][name]["tokens"] - source["tokens"]) / max(source["tokens"], 1)
+        for name, source in base["sources"].items()
     }
 
 

@@ -13,7 +13,7 @@ from ..storage.folder import Folder
 from .alphabet import BYTE_OF
 from .files import Json
 from .names import CONFIG_FILE, TOKENIZER_FILE
-from .patterns import GPT2_PHRASE_PATTERN, cl100k_pattern, cl100k_phrase_pattern, o200k_pattern
+from .patterns import DIGITS_FROM_RIGHT, GPT2_PHRASE_PATTERN, cl100k_pattern, cl100k_phrase_pattern, o200k_pattern
 from .vocabulary import Vocabulary
 
 Merges = list[tuple[str, str]]
@@ -55,6 +55,8 @@ def untrained_tokenizer(vocabulary: Vocabulary) -> ByteLevelBPETokenizer:
     if vocabulary.superword_fraction:
         pattern = GPT2_PHRASE_PATTERN if vocabulary.pre_tokenizer == "gpt2" else cl100k_phrase_pattern()
     steps: list[pre_tokenizers.PreTokenizer] = []
+    if vocabulary.digits_from_right:
+        steps.append(pre_tokenizers.Split(Regex(DIGITS_FROM_RIGHT), "isolated"))
     if pattern:
         try:
             steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))

@@ -8,5 +8,9 @@ TEMPLATE_FILE = "chat_template.jinja"
 TEMPLATE_FOLDER = "additional_chat_templates"
 # What training writes.
 TOKENIZER_FILES = (TOKENIZER_FILE, "vocab.json", "merges.txt", CONFIG_FILE)
+# What it adds where it adapts another tokenizer.
+NEW_TOKENS_FILE = "new_tokens.json"
+OLD_IDS_FILE = "old_ids.json"
+BASE_FILE = f"base/{TOKENIZER_FILE}"
 # What a tokenizer.json can be built from, beside vocab.json and merges.txt.
 OLDER_FILES = (SENTENCEPIECE_FILE, "spiece.model", "sentencepiece.bpe.model", "vocab.txt")

@@ -27,6 +27,10 @@ def o200k_pattern(digits: str = r"\p{N}{1,3}", *, contractions: bool = True) -> 
     return rf"{words}|{digits}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 
 
+# Digits in threes from the right. Only a run's first digit looks ahead, so the reference takes linear time too.
+DIGITS_FROM_RIGHT = r"(?<!\p{N})\p{N}{1,2}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{3}"
+DIGITS_FROM_RIGHT_SPELLINGS = (DIGITS_FROM_RIGHT, r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))")
+
 # For superwords: pieces that run to the end of the line, and break at digits.
 GPT2_PHRASE_PATTERN = r" ?\p{N}+|[\r\n]*[^\p{N}\r\n]+(?:(?<! )|(?!\p{N}))|[\r\n]+"
 

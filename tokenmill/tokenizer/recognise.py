@@ -15,7 +15,7 @@ from .files import Json
 from .pieces import Pieces
 from .stages import ANY, BOOL, allow, normalizer_steps, pre_tokenizer_steps
 from .stages import NotNativeError as NotNativeError
-from .steps import AddedTokens, Normalize, Prepend, PreTokenizer, Replace, Scan, Split, Step
+from .steps import AddedTokens, GroupDigits, Normalize, Prepend, PreTokenizer, Replace, Scan, Split, Step
 
 logger = logging.getLogger(__name__)
 Engine = Literal["auto", "native", "tokenizers"]
@@ -75,11 +75,7 @@ def recognise(config: Json, *, parse_special_tokens: bool = False) -> PreTokeniz
     """`config` is a tokenizer as the reference serializes it, with every default spelled out."""
     allow("tokenizer", config, _TOP_LEVEL)
     model = config["model"]
-    allow("model", model, _MODEL)
-    if max(model["vocab"].values(), default=0) >= MAX_IDS or len(model["merges"]) > MAX_MERGES:
-        raise NotNativeError(f"it has over {MAX_IDS:,} ids or {MAX_MERGES:,} merges")
-    if "" in model["vocab"] or len(set(model["vocab"].values())) < len(model["vocab"]):
-        raise NotNativeError("it has an empty token, or two tokens with one id")
+    _require_plain_bpe(model)
     lacks_bytes = bool(missing_bytes(config))
     if lacks_bytes and model["unk_token"] is not None and model["unk_token"] not in model["vocab"]:
         raise NotNativeError("its unknown token is not in its vocabulary")
@@ -91,6 +87,21 @@ def recognise(config: Json, *, parse_special_tokens: bool = False) -> PreTokeniz
     steps = (*_step_for(raw_tokens), *normalizers, *_step_for(normalized_tokens), *splits)
     _require_known_start(steps)
     return PreTokenizer(steps, yields_bytes=keep_bytes)
+
+
+def require_byte_level_bpe(config: Json) -> None:
+    """Raises `NotNativeError` unless the kernels can run the model on bytes, whatever steps come before it."""
+    _require_plain_bpe(config["model"])
+    if not is_byte_level(config):
+        raise NotNativeError("its model does not start from bytes")
+
+
+def _require_plain_bpe(model: Json) -> None:
+    allow("model", model, _MODEL)
+    if max(model["vocab"].values(), default=0) >= MAX_IDS or len(model["merges"]) > MAX_MERGES:
+        raise NotNativeError(f"it has over {MAX_IDS:,} ids or {MAX_MERGES:,} merges")
+    if "" in model["vocab"] or len(set(model["vocab"].values())) < len(model["vocab"]):
+        raise NotNativeError("it has an empty token, or two tokens with one id")
 
 
 def _added_tokens(
@@ -135,7 +146,8 @@ def _require_known_start(steps: tuple[Step, ...]) -> None:
         if is_cut and isinstance(step, Prepend) and step.only_first:
             raise NotNativeError("its Metaspace marks the first piece, and the text is normalized and cut before that")
         replaces_one_char = isinstance(step, Replace) and step.pattern.text == " " and step.content
-        if is_normalized and isinstance(step, AddedTokens | Replace | Split | Scan) and not replaces_one_char:
+        cuts = isinstance(step, AddedTokens | Replace | Split | Scan | GroupDigits)
+        if is_normalized and cuts and not replaces_one_char:
             is_cut = True
         is_normalized |= isinstance(step, Normalize)
 

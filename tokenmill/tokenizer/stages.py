@@ -5,10 +5,10 @@ from typing import Any
 
 from ..kernels.patterns import GPT2, Splitter
 from .files import Json
-from .patterns import GPT2_PATTERN, SCANNERS
+from .patterns import DIGITS_FROM_RIGHT_SPELLINGS, GPT2_PATTERN, SCANNERS
 from .regex import Pattern, UnsupportedRegexError, automaton_of
 from .regex.syntax import can_be_empty
-from .steps import Normalize, Prepend, Replace, Scan, SpellBytes, Split, Step
+from .steps import GroupDigits, Normalize, Prepend, Replace, Scan, SpellBytes, Split, Step
 
 ANY = None
 BOOL = (True, False)
@@ -28,6 +28,7 @@ _PRE_TOKENIZERS: dict[str, Allowed] = {
     "ByteLevel": {"add_prefix_space": BOOL, "trim_offsets": BOOL, "use_regex": BOOL},
 }
 _EACH_DIGIT = Split(Pattern("digit"))
+_DIGITS_FROM_RIGHT = [Split(Pattern("regex", text)) for text in DIGITS_FROM_RIGHT_SPELLINGS]
 
 
 class NotNativeError(Exception):
@@ -129,6 +130,8 @@ def _with_scanners(steps: list[Step]) -> list[Step]:
             done[-1] = Scan(Splitter(GPT2, digits_before=True))
         elif step == _EACH_DIGIT and isinstance(last, Scan):
             done[-1] = Scan(last.splitter._replace(digits_after=True))
+        elif step in _DIGITS_FROM_RIGHT:
+            done.append(GroupDigits())
         else:
             done.append(Scan(splitter) if splitter else step)
     return done

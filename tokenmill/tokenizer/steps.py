@@ -217,6 +217,21 @@ class Scan(Step, frozen=True):
         return pieces.cut(*split_words(pieces.texts, self.splitter))
 
 
+class GroupDigits(Step, frozen=True):
+    """Isolates digits in threes from the right: "a1234" -> "a", "1", "234". No automaton can look that far ahead."""
+
+    def apply(self, pieces: Pieces) -> Pieces:
+        parts, firsts, is_gap = split_matches(pieces.texts, automaton_of(Pattern("regex", r"\p{N}")), _EVERY_CUT)
+        # Each digit is a part by now. A stretch is a gap, or a run of digits within one piece.
+        starts_stretch = np.append(is_gap, True)
+        starts_stretch[1:] |= is_gap
+        starts_stretch[firsts] = True
+        stretches = np.flatnonzero(starts_stretch)
+        parts_left = np.repeat(stretches[1:], np.diff(stretches)) - np.arange(len(parts))
+        is_cut = starts_stretch | np.append(parts_left % 3 == 0, True)
+        return pieces.cut(Ragged(parts.values, parts.offsets[is_cut]), offsets_of(is_cut)[firsts])
+
+
 class PreTokenizer(msgspec.Struct, frozen=True, dict=True):
     """All that comes before the model: added tokens, normalizers and splits, in the order in which they run."""
 

@@ -1,6 +1,6 @@
 """What a tokenizer is to be, before it is trained."""
 
-from dataclasses import dataclass
+from ..storage.spec import Spec
 
 MAX_VOCAB_SIZE = 1 << 24
 # For each role, the special tokens that take it when nothing else says, the first choice first.
@@ -13,8 +13,7 @@ USUAL_NAMES = {
 }
 
 
-@dataclass(frozen=True)
-class Vocabulary:
+class Vocabulary(Spec, frozen=True, kw_only=True):
     """Everything about a tokenizer that does not come from the corpus."""
 
     vocab_size: int
@@ -29,6 +28,7 @@ class Vocabulary:
     max_token_length: int | None
     model_max_length: int | None
     superword_fraction: float | None
+    digits_from_right: bool = False
 
     @property
     def word_vocab_size(self) -> int:

@@ -13,7 +13,8 @@ from ..storage.output import Output
 from ..tokenizer.building import Merges, trained_tokenizer, untrained_config
 from ..tokenizer.recognise import recognise
 from ..tokenizer.steps import PreTokenizer
-from .extending import Base
+from .adapting import Adaptation
+from .base import Base, Change
 from .manifest import describe_sources
 from .memory import announce_memory
 from .merging import continue_merges, merge_words, spell_words
@@ -30,7 +31,7 @@ SUPERWORD_SAMPLE_BYTES = 64_000_000
 
 @dataclass(frozen=True)
 class Learned:
-    merges: dict[int, Merges]  # by the vocabulary size that was asked for; of an extension, the new ones
+    changes: dict[int, Change]  # by the vocabulary size that was asked for
     sources: dict[str, TrainedSource]
     engine: str
 
@@ -52,17 +53,13 @@ def learn_natively(
         mixture = mix(counts.get("words", pre_tokenizer, spec.max_train_bytes), weights, vocabulary.min_frequency)
         sources = describe_sources(plans, spec, mixture.figures, mixture.multipliers)
         announce_memory(len(mixture.counted.words), len(mixture.counted.words.values))
+        if isinstance(base, Adaptation):
+            return Learned(base.learn(mixture, spec.vocabularies, show_progress=shown), sources, "native")
         min_count = mixture.min_count
-        if base:
-            merges = continue_merges(
-                mixture.counted, min_count, base.model, base.added_tokens, vocabulary, show_progress=shown
-            )
-        else:
-            words = spell_words(mixture.counted, vocabulary)
-            del mixture  # merging is when memory peaks
-            merges = merge_words(words, min_count, vocabulary, show_progress=shown)
-            del words
-        by_size = _prefixes(merges, spec, given_ids=base.tokenizer.vocab_size if base else BYTE_TOKENS)
+        words = spell_words(mixture.counted, vocabulary)
+        del mixture  # merging is when memory peaks
+        by_size = _prefixes(merge_words(words, min_count, vocabulary, show_progress=shown), spec)
+        del words
         if vocabulary.superword_fraction:
             budget = min(spec.max_train_bytes or SUPERWORD_SAMPLE_BYTES, SUPERWORD_SAMPLE_BYTES)
             phrases = counts.get("phrases", recognise(untrained_config(vocabulary)), budget)
@@ -70,35 +67,37 @@ def learn_natively(
     return Learned(by_size, sources, "native")
 
 
-def learn_by_reference(plans: list[SourcePlan], spec: TrainSpec, executor: Executor, output: Output) -> Learned:
+def learn_by_reference(
+    plans: list[SourcePlan], spec: TrainSpec, base: Base | None, executor: Executor, output: Output
+) -> Learned:
     if not executor.is_local:
         logger.warning("The tokenizers engine trains on one machine, so the other workers stay idle.")
     if spec.max_train_bytes:
         executor.begin(output.scratch, 0)
     samples = sample(plans, spec, spec.max_train_bytes, output.scratch, executor)
-    merges, figures = train_by_reference(samples, spec.vocabulary, executor)
+    pipeline = base.pipeline if base else untrained_config(spec.vocabulary)
+    merges, figures = train_by_reference(samples, pipeline, spec.vocabulary, executor)
     sources = describe_sources(plans, spec, figures, [1] * len(plans))
-    return Learned(_prefixes(merges, spec, given_ids=BYTE_TOKENS), sources, "tokenizers")
+    return Learned(_prefixes(merges, spec), sources, "tokenizers")
 
 
-def _prefixes(merges: Merges, spec: TrainSpec, *, given_ids: int) -> dict[int, Merges]:
+def _prefixes(merges: Merges, spec: TrainSpec) -> dict[int, Change]:
     return {
-        each.vocab_size: merges[: each.word_vocab_size - len(each.special_tokens) - given_ids]
+        each.vocab_size: Change(merges[: each.word_vocab_size - len(each.special_tokens) - BYTE_TOKENS])
         for each in spec.vocabularies
     }
 
 
-def _with_superwords(by_size: dict[int, Merges], phrases: Mixture, spec: TrainSpec, shown: bool) -> dict[int, Merges]:
+def _with_superwords(by_size: dict[int, Change], phrases: Mixture, spec: TrainSpec, shown: bool) -> dict[int, Change]:
     sampled = sum(each.tally.trained_bytes for each in phrases.figures)
     if not sampled:
         raise TokenmillError("Every document is too large for the superword sample. Pass --max_document_chars.")
     logger.info("Learning superwords from %.1f MB of text.", sampled / 1e6)
     longer = {}
     for each in spec.vocabularies:
-        merges = by_size[each.vocab_size]
+        merges = by_size[each.vocab_size].merges
         model = json.loads(trained_tokenizer(each, merges).to_str())["model"]
-        more = continue_merges(
-            phrases.counted, phrases.min_count, model, each.special_tokens, each, show_progress=shown
-        )
-        longer[each.vocab_size] = merges + more
+        wanted = each.vocab_size - len(model["vocab"])
+        more = continue_merges(phrases, model, each.special_tokens, wanted, each, show_progress=shown)
+        longer[each.vocab_size] = Change(merges + more)
     return longer

@@ -1,9 +1,11 @@
 """The training job, from the sources to the published folder."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from ..corpus.plan import SourcePlan, plan_corpus, require_inputs_unchanged
 from ..corpus.spec import Source
@@ -20,7 +22,7 @@ from ..tokenizer.names import TOKENIZER_FILES
 from ..tokenizer.settings import transformers_config
 from ..tokenizer.steps import PreTokenizer
 from . import version_1
-from .extending import Base
+from .base import Base
 from .learning import Learned, learn_by_reference, learn_natively
 from .spec import TrainSpec
 
@@ -65,7 +67,7 @@ def train(job: TrainJob, executor: Executor) -> TrainResult:
             if job.pre_tokenizer:
                 learned = learn_natively(plans, job.spec, job.pre_tokenizer, job.base, executor, output)
             else:
-                learned = learn_by_reference(plans, job.spec, executor, output)
+                learned = learn_by_reference(plans, job.spec, job.base, executor, output)
             manifest = _stage(job, plans, learned, output.staging)
             require_inputs_unchanged(plans)
             output.publish(manifest)
@@ -118,7 +120,7 @@ def _stage(job: TrainJob, plans: list[SourcePlan], learned: Learned, staging: Pa
             manifest.vocab_size,
             asked,
         )
-    if any(left.startswith("#version") for left, _ in learned.merges[asked]):
+    if any(left.startswith("#version") for left, _ in learned.changes[asked].merges):
         logger.warning("A merge starts with '#version', which readers of merges.txt skip. Load tokenizer.json.")
     return manifest
 
@@ -127,26 +129,25 @@ def _write_tokenizer(
     job: TrainJob, spec: TrainSpec, plans: list[SourcePlan], learned: Learned, folder: Path
 ) -> TrainingManifest:
     vocabulary = spec.vocabulary
-    merges = learned.merges[vocabulary.vocab_size]
+    change = learned.changes[vocabulary.vocab_size]
     if job.base:
-        job.base.save_extended(merges, vocabulary, folder)
+        vocab_size = job.base.save(change, vocabulary, folder)
         base = BaseTokenizer(job.base.tokenizer.vocab_size, job.base.tokenizer.sha256)
-        given_ids = base.vocab_size
     else:
         settings = transformers_config(untrained_config(vocabulary), vocabulary.roles, vocabulary.model_max_length)
-        save_tokenizer(trained_tokenizer(vocabulary, merges), settings, folder)
+        save_tokenizer(trained_tokenizer(vocabulary, change.merges), settings, folder)
         base = None
-        given_ids = len(vocabulary.special_tokens) + len(SYMBOLS)
+        vocab_size = len(vocabulary.special_tokens) + len(SYMBOLS) + len(change.merges)
     if spec.export_tiktoken:
         export_tiktoken(folder)
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     return TrainingManifest(
         fingerprint=_fingerprint(spec, plans),
-        vocab_size=given_ids + len(merges),
+        vocab_size=vocab_size,
         engine=learned.engine,
         base=base,
         sources=learned.sources,
         arguments=job.recorded_arguments,
-        vocabulary=asdict(vocabulary),
+        vocabulary=msgspec.to_builtins(vocabulary),
         files={name: Folder(folder).sha256(name) for name in names},
     )

@@ -19,7 +19,9 @@ class TrainingText(Spec, frozen=True, kw_only=True):
 class TrainSpec(Spec, frozen=True, kw_only=True):
     vocabulary: Vocabulary
     sweep: tuple[Vocabulary, ...] = ()  # more sizes to write, the smallest first
-    base_digest: str | None = None  # of the tokenizer that is extended
+    base_digest: str | None = None  # of the tokenizer that training starts from
+    base_argument: str = "extend_tokenizer"  # that named it, which says what becomes of it
+    replace_tokens: int | None = None
     val_fraction: float = 0
     split_seed: int = 0
     max_train_bytes: int | None = None

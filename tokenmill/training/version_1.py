@@ -16,7 +16,9 @@ from .spec import TrainSpec
 _SPACE = Prepend(" ", unless_present=True)
 
 
-def fingerprint_of(spec: TrainSpec, plans: list[SourcePlan], base: Tokenizer | None) -> str:
+def fingerprint_of(spec: TrainSpec, plans: list[SourcePlan], base: Tokenizer | None) -> str | None:
+    if spec.base_argument != "extend_tokenizer":
+        return None
     sources = [[plan.source.name, plan.source.weight, identity_of(plan.train), _text_of(spec, plan)] for plan in plans]
     sampling = [spec.max_train_bytes, spec.sample_seed] if _samples(spec) else None
     extras = [[each.vocab_size for each in spec.sweep], spec.export_tiktoken, base and _identity_of(base)]

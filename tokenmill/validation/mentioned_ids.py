@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..storage.folder import Folder
 from ..tokenizer.alphabet import SYMBOLS
 from ..tokenizer.files import Json
-from ..tokenizer.names import CONFIG_FILE, TOKENIZER_FILE
+from ..tokenizer.names import CONFIG_FILE, NEW_TOKENS_FILE, OLD_IDS_FILE, TOKENIZER_FILE
 from ..tokenizer.tokenizer import Tokenizer
 from .checks import CheckFailedError, verify
 
@@ -95,8 +95,10 @@ def _tokens_in(value: Any) -> Iterator[Any]:
 
 def _in_our_files(tokenizer: Tokenizer) -> Iterator[Mention]:
     read = tokenizer.files.read_settings
-    for new_id, old_ids in read("new_tokens.json").get("new_tokens", {}).items():
-        yield from (Mention("new_tokens.json", each) for each in (int(new_id), *old_ids))
+    for new_id, old_ids in read(NEW_TOKENS_FILE).get("new_tokens", {}).items():
+        yield from (Mention(NEW_TOKENS_FILE, each) for each in (int(new_id), *old_ids))
+    if listed := len(read(OLD_IDS_FILE).get("old_ids", ())):
+        verify(listed == tokenizer.vocab_size, f"{OLD_IDS_FILE} lists {listed:,} of the {tokenizer.vocab_size:,} ids")
     for token, token_id in read("tokenizer.tiktoken.json").get("special_tokens", {}).items():
         yield Mention("tokenizer.tiktoken.json", token_id, token)
     if tokenizer.folder and Folder(tokenizer.folder).is_file("tokenizer.tiktoken"):

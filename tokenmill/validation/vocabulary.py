@@ -8,7 +8,7 @@ from ..storage.folder import Folder
 from ..storage.manifests import SWEEP_FOLDER, TrainingManifest
 from ..tokenizer.alphabet import BYTE_OF, SYMBOLS
 from ..tokenizer.files import Json
-from ..tokenizer.names import CONFIG_FILE, TOKENIZER_FILE
+from ..tokenizer.names import BASE_FILE, CONFIG_FILE, TOKENIZER_FILE
 from ..tokenizer.recognise import flatten, missing_bytes
 from ..tokenizer.reference import load_reference
 from ..tokenizer.tokenizer import Tokenizer
@@ -125,7 +125,7 @@ def _training_agrees(tokenizer: Tokenizer, folder: Folder, tokens: int) -> None:
     if training is None:
         raise CheckFailedError("training.json is damaged, or was not written by tokenmill")
     for name in training.checksums():
-        if not name.startswith(f"{SWEEP_FOLDER}/"):  # a tokenizer is whole without its sweep
+        if not name.startswith((f"{SWEEP_FOLDER}/", BASE_FILE)):  # a tokenizer is whole without those
             verify(folder.is_file(name), f"{name} is missing")
     verify(
         training.vocab_size in (tokens, tokenizer.vocab_size),
