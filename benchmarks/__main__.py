@@ -12,7 +12,8 @@ _ALL = (
     *(peers.training, pipeline.encoding, peers.reference, pipeline.extras, pipeline.floor),
     *(batches.batches, batches.strings, families.families, windows.windows),
     *(scaling.workers, scaling.sizes, scaling.unrepeating, scaling.startup, shapes.reading, shapes.shapes),
-    *(vocabularies.counting_once, vocabularies.extension, vocabularies.superwords),
+    *(vocabularies.counting_once, vocabularies.extension, vocabularies.adaptation),
+    *(vocabularies.superwords, vocabularies.superword_recipes),
 )
 SUITES = {suite.__name__: suite for suite in _ALL}
 
