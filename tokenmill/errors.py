@@ -1,13 +1,53 @@
 """The one error that users are meant to see, and the means to show their text safely."""
 
 import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 # C0 and C1 controls but for the newline, line separators, direction overrides, and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+@dataclass(frozen=True)
+class Setting:
+    """A remedy that lies in an argument. The scripts word it as a flag, and the playground as one of its controls."""
+
+    argument: str
+    value: str = ""  # to suggest, if there is one
+    clause: str = ""  # ends the sentence, and names no flag: "if the cells are cut wrongly"
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (f"pass --{self.argument}", self.value, self.clause)))
+
+
+# A str is something to do that needs no argument, such as "close the quote". A tuple holds alternatives.
+Remedy = str | Setting | tuple["Remedy", ...]
+
+
 class TokenmillError(Exception):
-    """Bad arguments or input. The message says what is wrong, where, and what to do."""
+    """Bad arguments or input. The message says what is wrong, where, and what to do.
+
+    An error that the playground can meet gives its remedies apart from the problem, if any of them is an argument.
+    """
+
+    def __init__(self, problem: str = "", *remedies: Remedy) -> None:
+        self.problem = problem
+        self.remedies = tuple(_alternatives(remedies))
+        super().__init__(with_remedies(problem, self.remedies))
+
+
+def _alternatives(remedy: Remedy) -> Iterator[str | Setting]:
+    if isinstance(remedy, tuple):
+        for each in remedy:
+            yield from _alternatives(each)
+    else:
+        yield remedy
+
+
+def with_remedies(problem: str, remedies: Iterable[Remedy]) -> str:
+    """A whole message, such as: It is cut off. Mend it, or leave it out."""
+    ways = ", or ".join(map(str, _alternatives(tuple(remedies))))
+    return f"{problem}. {ways[0].upper()}{ways[1:]}." if ways else problem
 
 
 def printable(text: str) -> str:

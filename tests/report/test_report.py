@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -133,6 +134,35 @@ def test_advice_about_scripts(tmp_path, pattern, expected):
     assert {advice["topic"] for advice in validate(tmp_path, sources=sources).figures["advice"]} == expected
 
 
+def test_advice_leaves_out_what_was_chosen_or_cannot_help(tmp_path):
+    def advice(name, **options):
+        train(tmp_path / "out", train_file=tmp_path / name, vocab_size=300, overwrite_output_dir=True, **options)
+        (found,) = (each for each in validate(tmp_path / "out").figures["advice"] if each["topic"] == "newlines")
+        return re.findall(r"--sample_by (\w+)", found["text"])
+
+    (tmp_path / "a.txt").write_text("one line\n\n" * 5)
+    write_jsonl(tmp_path / "a.jsonl", ["one line"] * 5)
+    assert advice("a.txt") == ["paragraph", "document"]
+    assert advice("a.txt", sample_by="paragraph") == ["document"]
+    assert advice("a.jsonl") == []
+
+
+def test_the_header_names_its_subject_and_owns_up_to_training_text(tmp_path, trained, corpus):
+    def header(**options):
+        validate(tmp_path, tokenizer_name=trained, **options)
+        page = (tmp_path / "report.html").read_text()
+        assert str(corpus.parent) not in page
+        return page.partition("</header>")[0], page
+
+    held_out, _ = header(train_file=corpus)
+    assert f"<strong>{trained.name}</strong>, measured on corpus.jsonl<" in held_out
+    assert "training text" not in held_out
+    assert "comes from training text" in header(train_file=corpus, val_fraction=0)[0]
+    unknown, page = header(train_file=write_jsonl(tmp_path / "one.jsonl", ["a"]), val_fraction=0)
+    assert "may come from training text" in unknown
+    assert "1 document, 1 byte;" in page
+
+
 @pytest.mark.parametrize("name", ["report.html", "report.json"])
 def test_a_report_replaces_ours_and_nobody_else_s(tmp_path, trained, name):
     (tmp_path / name).write_text("{}")
@@ -168,6 +198,7 @@ def test_the_page_in_a_browser(full, browser, width, scheme):
     assert "means little" in page.inner_text("#compression")
     assert page.locator("#sweep circle").count() == 9
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.locator(".scroll").evaluate_all("all => all.filter(each => each.scrollWidth > each.clientWidth)") == []
     brightness = page.evaluate("parseInt(getComputedStyle(document.body).backgroundColor.slice(4))")
     assert (brightness > 128) == (scheme == "light")
 

@@ -1,10 +1,13 @@
 """Gather the figures that report.json and report.html give beside the checks."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import numpy as np
 
+from ..corpus.spec import DatasetSplit, Files, Source
 from ..formats.bin import chunks_of
 from ..formats.reading import TokenFolder
 from ..storage.manifests import SPLITS, SWEEP_FOLDER, TrainingManifest
@@ -37,6 +40,26 @@ def load_others(tokenizer: Tokenizer, names: Sequence[str], cache_dir: str | Non
     for name in names:
         compared[name] = Tokenizer.from_pretrained(name, cache_dir=cache_dir, engine=engine, flag="--compare_with")
     return Others(compared, [Tokenizer.from_pretrained(path.parent, engine=engine) for path in swept])
+
+
+def names_of(tokenizer: Tokenizer, sources: Sequence[Source]) -> dict[str, Any]:
+    """What a report is about. Reports are passed on, so a path gives only its last part."""
+    name = _last_part(tokenizer.name) if os.path.isabs(tokenizer.name) else tokenizer.name
+    return {"tokenizer": name, "corpus": [each for source in sources for each in _names_in(source)]}
+
+
+def _names_in(source: Source) -> list[str]:
+    location = source.validation or source.train
+    if source.name == "default" and isinstance(location, Files):
+        return [_last_part(pattern) for pattern in location.patterns]
+    if source.name == "default" and isinstance(location, DatasetSplit):
+        return [_last_part(location.name)]
+    return [source.name]
+
+
+def _last_part(path: str) -> str:
+    """An address loses its query too, which may hold a credential."""
+    return os.path.basename(urlsplit(path).path.rstrip("/") if "://" in path else os.path.abspath(path)) or "files"
 
 
 def gather(tokenizer: Tokenizer, corpus: Corpus, others: Others) -> dict[str, Any]:

@@ -16,11 +16,14 @@ TEMPLATES = Path(__file__).with_name("templates")
 GENERATOR = '<meta name="generator" content="tokenmill'
 _WHITESPACE = {" ": "space", "\t": "tab", "\n": "newline"}
 _INVISIBLE = re.compile("[\xa0\xad\u200b\u200e\u200f\u2060\ufeff]")
+_JOINERS = re.compile("[\u200c\u200d\ufe0e\ufe0f]+")  # which show only in what they do to their neighbours
 _CHART = {"left": 44, "right": 455, "top": 12, "bottom": 216}  # in a box of 480 by 260
 
 
 def _visible(text: str) -> Markup:
     """Whitespace keeps its place, and gets a mark from the style sheet. What else cannot be seen is spelled out."""
+    if _JOINERS.fullmatch(text):
+        return Markup('<i class="joiner">{}</i>').format(text.encode("unicode_escape").decode())
     parts = []
     for part in filter(None, re.split("([ \t\n])", text)):
         if part in _WHITESPACE:
@@ -28,6 +31,10 @@ def _visible(text: str) -> Markup:
         else:
             parts.append(escape(_INVISIBLE.sub(lambda found: f"\\u{ord(found.group()):04x}", printable(part))))
     return Markup().join(parts)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _with_flags(text: str) -> Markup:
@@ -73,6 +80,8 @@ def templates() -> jinja2.Environment:
     )
     environment.filters |= {"visible": _visible, "number": "{:,}".format, "percent": "{:.1%}".format}
     environment.filters |= {"ratio": "{:.2f}".format, "sweep_chart": _sweep_chart, "with_flags": _with_flags}
+    environment.filters["counted"] = _counted
+    environment.tests["starting_with"] = str.startswith
     return environment
 
 

@@ -12,7 +12,7 @@ from ..executors.base import Executor
 from ..formats import FORMATS
 from ..formats.bin import DamagedFileError
 from ..formats.reading import META_FILE, TokenFolder, read_token_folder
-from ..report.figures import describe_token_files, gather, load_others
+from ..report.figures import describe_token_files, gather, load_others, names_of
 from ..report.pieces import token_text
 from ..storage.folder import Folder
 from ..storage.manifests import SPLITS, TrainingManifest
@@ -106,6 +106,7 @@ def _check(
     round_trip = RoundTrip(tokenizer, documents, seed=job.evaluation.seed, cache_dir=job.cache_dir)
     checks += round_trip.checks()
     figures = gather(tokenizer, corpus, others)
+    figures["names"] = names_of(tokenizer, [plan.source for plan in plans])
     figures["token_files"] = None
 
     not_checked = [] if plans else ["the tokenizer on your own text, since no corpus was given"]
