@@ -39,7 +39,7 @@ lint: .venv/.installed-dev
 .envs/full/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip $(INSTALL) torch==2.13.0
-	$(@D)/bin/pip $(INSTALL) -e '.[distributed,ray]' megatron-core datatrove orjson
+	$(@D)/bin/pip $(INSTALL) -e '.[distributed,ray,s3]' megatron-core datatrove orjson trl ai2-olmo-core
 	touch $@
 
 .envs/transformers4/.installed:

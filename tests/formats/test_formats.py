@@ -53,9 +53,13 @@ def test_the_dtype_follows_each_format_s_rule(tmp_path, trained, vocab_size, meg
     options["train_file"] = write_jsonl(tmp_path / "a.jsonl", ["LAST"])
     for name in FORMATS:
         tokens = encoded(tmp_path / name, output_format=name, **options)
-        assert tokens.meta["dtype"] == tokens.train.dtype.name == (megatron if name == "megatron" else others)
+        assert (
+            tokens.meta["dtype"]
+            == tokens.train.dtype.name
+            == {"megatron": megatron, "parquet": "int32"}.get(name, others)
+        )
         assert sorted(tokens.train[:].tolist()) == [5, vocab_size - 1]
-        if tokens.meta["dtype"] != "uint16":
+        if tokens.meta["dtype"] != "uint16" and name != "parquet":
             with pytest.raises(TokenmillError, match="too narrow"):
                 encode(tmp_path / "narrow", output_format=name, dtype="uint16", **options)
 
@@ -177,7 +181,7 @@ def test_token_counts_in_metric(count, text):
     assert in_metric(count) == text
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ["bin", "npy", "megatron", "llmc", "datatrove"])
 def test_format_version_1_still_opens(tmp_path, name):
     folder = shutil.copytree(FIXTURES / "version_1", tmp_path / "stored")
     tokens, texts = tokenmill.load_tokens(folder / name), read_json(folder / "texts.json")

@@ -95,7 +95,9 @@ class EncodeArguments(RunArguments):
     append_eos: bool | None = option(None, "Put EOS after each document. (default: true; llmc puts it before)")
     prepend_bos: bool | None = option(None, "Put BOS before each document. (default: false)")
     parse_special_tokens: bool = option(False, "Read '<s>' inside a document as that special token, not as text.")
-    output_format: Literal["bin", "npy", "megatron", "llmc", "datatrove"] = option("bin", "The token files' format.")
+    output_format: Literal["bin", "npy", "megatron", "llmc", "datatrove", "parquet", "olmo"] = option(
+        "bin", "The token files' format."
+    )
     dtype: Literal["auto", "uint16", "uint32", "int32"] = option(
         "auto", "The type of an id. 'auto' is the narrowest that the format allows for the vocabulary."
     )

@@ -31,6 +31,13 @@ class Tally(msgspec.Struct, kw_only=True):
     bytes_without_token: int = 0
     unknown_tokens: int = 0
     special_tokens_as_text: int = 0
+    refused: int = 0  # by the chat template; among `documents` and `skipped_bad_records` too
+    # Documents that are longer than a packed row.
+    overlong_split: int = 0
+    overlong_truncated: int = 0
+    overlong_dropped: int = 0
+    overlong_lost_tokens: int = 0
+    added_pieces: int = 0  # by splitting
     # What training made of the documents. Stored word counts hold these names.
     held_out: int = 0
     trained_documents: int = 0
@@ -45,6 +52,11 @@ class Tally(msgspec.Struct, kw_only=True):
             theirs = getattr(other, name)
             total[name] = (ours or theirs) if isinstance(ours, str) else ours + theirs
         return Tally(**total)
+
+    @property
+    def encoded_documents(self) -> int:
+        """Those that come out of encoding, where each piece of a split one counts."""
+        return self.documents - self.duplicates - self.refused - self.overlong_dropped + self.added_pieces
 
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> "Tally":

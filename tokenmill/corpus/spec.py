@@ -13,6 +13,10 @@ class Reading(Spec, frozen=True, kw_only=True):
 
     text_column: str = "text"  # with a template, its first field: the one by which a header or a record is known
     text_template: str | None = None
+    # Conversations. `text_column` is then the first of these that is set.
+    messages_column: str | None = None
+    prompt_column: str | None = None
+    completion_column: str | None = None
     filters: tuple[tuple[tuple[str, str, Any], ...], ...] | None = None  # see `filters.Filters`
     id_column: str | None = None
     file_type: FileType | None = None
@@ -25,6 +29,16 @@ class Reading(Spec, frozen=True, kw_only=True):
     encoding_errors: EncodingErrors = "strict"
     on_bad_record: Literal["error", "skip"] = "error"
     max_documents: int | None = None
+
+    @property
+    def conversation_fields(self) -> dict[str, str]:
+        """The name of each field that holds messages, by the argument that gives it. Empty for text."""
+        flags = ("messages_column", "prompt_column", "completion_column")
+        return {flag: name for flag in flags if (name := getattr(self, flag))}
+
+    @property
+    def is_conversations(self) -> bool:
+        return bool(self.messages_column or self.prompt_column)
 
 
 class DatasetSplit(Spec, frozen=True, kw_only=True):

@@ -5,14 +5,25 @@ import logging
 import math
 from collections.abc import Mapping
 
+import msgspec
+
+from ..corpus.batch import Tally
 from ..corpus.plan import SourcePlan
 from ..errors import TokenmillError
 from ..storage.folder import Folder
-from ..storage.manifests import EncodedSource, ListedFile, ListedSplit, RecordedBudget, TokenManifest
+from ..storage.manifests import (
+    EncodedSource,
+    ListedFile,
+    ListedSplit,
+    Overlong,
+    RecordedBudget,
+    RecordedPacking,
+    TokenManifest,
+)
 from ..tokenizer.surprises import Surprises
 from .select import Selected, Selection
 from .shards import Listing
-from .spec import Budget, EncodeSpec
+from .spec import Budget, EncodeSpec, Packing
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +47,8 @@ def describe_output(
 ) -> TokenManifest:
     fractions = [each.val_fraction for each in selections.values() if each.val_fraction is not None]
     budget = spec.budget or Budget()
+    chat = spec.encoding.chat
+    packing = spec.encoding.packing
     manifest = TokenManifest(
         format=spec.layout.format,
         dtype=spec.encoding.dtype,
@@ -49,6 +62,8 @@ def describe_output(
         shuffle_seed=spec.shuffle_seed,
         budget=RecordedBudget(budget.train_tokens, budget.val_tokens, budget.allow_short_corpus),
         deduplicate=spec.deduplicate,
+        loss_on=chat.loss_on if chat else None,
+        packing=RecordedPacking(packing.length, packing.pad_id) if packing else None,
         tokenizer_sha256=spec.encoding.tokenizer_sha256,
         tokenizer_files=tokenizer_files,
         origins=origins,
@@ -60,16 +75,19 @@ def describe_output(
 
 
 def describe_sources(
-    plans: list[SourcePlan], selections: Mapping[str, Selection], selected: Mapping[str, Selected]
+    spec: EncodeSpec, plans: list[SourcePlan], selections: Mapping[str, Selection], selected: Mapping[str, Selected]
 ) -> dict[str, EncodedSource]:
     by_name = {plan.source.name: plan for plan in plans}
-    return {name: _describe_source(plan, selections[name], selected[name]) for name, plan in by_name.items()}
+    packing = spec.encoding.packing
+    return {name: _describe_source(plan, selections[name], selected[name], packing) for name, plan in by_name.items()}
 
 
-def _describe_source(plan: SourcePlan, selection: Selection, selected: Selected) -> EncodedSource:
+def _describe_source(
+    plan: SourcePlan, selection: Selection, selected: Selected, packing: Packing | None
+) -> EncodedSource:
     name = plan.source.name
     tally = selected.tally
-    plan.require_documents(tally)
+    plan.require_documents(msgspec.structs.replace(tally, documents=tally.documents - tally.refused))
     if selected.val_surplus.documents:
         count = f"{selected.val_surplus.documents:,}"
         logger.info("%s: %s held-out document(s) are past --val_tokens, and go to neither split.", name, count)
@@ -87,12 +105,37 @@ def _describe_source(plan: SourcePlan, selection: Selection, selected: Selected)
         **plan.describe(tally),
         **surprises,
         duplicates=tally.duplicates,
+        is_conversations=plan.source.reading.is_conversations,
+        overlong=_describe_overlong(plan, tally, packing) if packing else None,
         epochs=selection.epochs,
         max_documents=plan.source.reading.max_documents,
         held_out_by="name" if plan.source.validation else "hash",
         train_quota=None if selection.train_tokens == math.inf else int(selection.train_tokens),
         val_quota=None if selection.val_tokens == math.inf else int(selection.val_tokens),
     )
+
+
+def _describe_overlong(plan: SourcePlan, tally: Tally, packing: Packing) -> Overlong:
+    name = plan.source.name
+    overlong = Overlong(
+        action=packing.on_overlong(is_conversations=plan.source.reading.is_conversations),
+        split=tally.overlong_split,
+        truncated=tally.overlong_truncated,
+        dropped=tally.overlong_dropped,
+        lost_tokens=tally.overlong_lost_tokens,
+    )
+    longer = f"longer than --pack_length {packing.length}"
+    remedy = "Raise it, or pass --on_overlong split."
+    if overlong.dropped and not tally.encoded_documents:
+        raise TokenmillError(f"{name} has no documents left: all {overlong.dropped:,} are {longer}. {remedy}")
+    if overlong.split:
+        logger.info("%s: split %s document(s) that are %s.", name, f"{overlong.split:,}", longer)
+    if overlong.lost_tokens:
+        counts = {"truncated": overlong.truncated, "dropped": overlong.dropped}
+        done = " and ".join(f"{verb} {count:,}" for verb, count in counts.items() if count)
+        message = "%s: %s document(s) that are %s, which loses %s tokens. %s"
+        logger.warning(message, name, done, longer, f"{overlong.lost_tokens:,}", remedy)
+    return overlong
 
 
 def _check_splits(manifest: TokenManifest, *, in_both_splits: int) -> None:

@@ -78,7 +78,7 @@ class OriginWriter:
 
     def record(self, batch: Batch) -> Batch:
         """The same batch, without the columns that this has written down."""
-        origins = load(batch.without("ids"))
+        origins = load(batch.without("ids", "mask"))
         rows = np.zeros(len(batch), ROW)
         rows["file"] = origins["file"]
         rows["line"] = origins["line"]

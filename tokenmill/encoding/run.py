@@ -24,6 +24,7 @@ from .duplicates import deduplicate
 from .encode import UNIT_BYTES, Encoder
 from .manifest import describe_output, describe_sources, stage_files
 from .origins import FileTable
+from .packing import pack
 from .select import Selected, hash_named_val, select
 from .shards import cut_into_shards, join_small_last_shard, write_on_workers
 from .shuffle import shuffle
@@ -98,12 +99,13 @@ def count(job: EncodeJob, executor: Executor) -> EncodeResult:
         with contextlib.closing(corpus.batches(skipped_units=0, lines={}, after_unit=lambda: None)) as batches:
             for _ in select(batches, corpus.selections, selected):
                 pass
-    return EncodeResult.of(describe_sources(plans, corpus.selections, selected), job, up_to_date=False)
+    return EncodeResult.of(describe_sources(job.spec, plans, corpus.selections, selected), job, up_to_date=False)
 
 
 def _stage(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: Output) -> TokenManifest:
     """Read, encode, select, arrange and write."""
     spec = job.spec
+    packing = spec.encoding.packing
     staging = Folder(output.staging)
     files = FileTable(plans)
     corpus = _open_corpus(job, plans, output.scratch, output.work, executor)
@@ -115,9 +117,11 @@ def _stage(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: 
             batches = select(map(files.number, encoded), corpus.selections, so_far.selected, named_val)
             if spec.shuffle_seed is not None:
                 batches = shuffle(batches, spec.shuffle_seed, output.scratch, executor)
+            if packing:
+                batches = pack(batches, packing.length)
             batches = map(staged.origins.record, batches)
             placed = cut_into_shards(batches, spec.layout.shard_tokens, so_far.shards)
-            if corpus.is_spilled and spec.layout.shard_tokens and not so_far.units:
+            if corpus.is_spilled and spec.layout.shard_tokens and not so_far.units and not packing:
                 shards = write_on_workers(placed, spec, staging, output.scratch, executor)
             else:
                 shards = staged.shards.write(placed)
@@ -126,7 +130,7 @@ def _stage(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: 
     return describe_output(
         spec,
         job.tokenizer.vocab_size,
-        sources=describe_sources(plans, corpus.selections, so_far.selected),
+        sources=describe_sources(spec, plans, corpus.selections, so_far.selected),
         selections=corpus.selections,
         in_both_splits=sum(each.in_both_splits for each in so_far.selected.values()),
         shards={split: join_small_last_shard(listed, spec, staging) for split, listed in shards.items()},

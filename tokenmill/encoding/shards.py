@@ -16,7 +16,7 @@ from ..formats.documents import read_documents
 from ..formats.writing import Position, ShardWriter
 from ..storage.folder import Folder
 from ..storage.manifests import SPLITS, ListedShard
-from .spec import EncodeSpec, Layout
+from .spec import EncodeSpec
 from .spill import ids_bytes, load
 
 Placed = tuple[int, Batch]  # a shard's number, and documents for it
@@ -25,7 +25,10 @@ Listing = dict[str, list[ListedShard]]
 
 
 def cut_into_shards(batches: Iterable[Batch], shard_tokens: int | None, written: Positions) -> Iterator[Placed]:
-    """A shard ends with the document that brings it to `shard_tokens`. The batches follow what is `written`."""
+    """A shard ends with the document, or packed row, that brings it to `shard_tokens`.
+
+    The batches follow what is `written`.
+    """
     numbers = {split: max(len(positions) - 1, 0) for split, positions in written.items()}
     filled = {split: positions[-1].num_tokens if positions else 0 for split, positions in written.items()}
     for batch in batches:
@@ -36,6 +39,8 @@ def cut_into_shards(batches: Iterable[Batch], shard_tokens: int | None, written:
                 filled[split] = 0
             ends = filled[split] + np.cumsum(batch["ids"].lengths)
             count = min(int(ends.searchsorted(shard_tokens)) + 1, len(batch)) if shard_tokens else len(batch)
+            if "ends_row" in batch.columns:
+                count += int(batch["ends_row"][count - 1 :].argmax())
             filled[split] = int(ends[count - 1])
             yield numbers[split], batch.slice(0, count)
             batch = batch.slice(count, len(batch))
@@ -76,7 +81,7 @@ class StreamWriter:
         for number, batch in placed:
             if batch.split not in self._open or number > len(self._finished[batch.split]):
                 self._start_shard(batch.split, Position())
-            self._open[batch.split].append(load(batch)["ids"])
+            _append(self._open[batch.split], batch)
         for split in list(self._open):
             self._finish_shard(split)
         return self._finished
@@ -99,7 +104,7 @@ def write_on_workers(
 ) -> Listing:
     """Write shards side by side. The batches are spilled, so a worker is sent only where its documents lie."""
     listing: Listing = {split: [] for split in SPLITS}
-    task = functools.partial(_write_whole_shard, spec.layout, spec.encoding.dtype, staging, scratch)
+    task = functools.partial(_write_whole_shard, spec, staging, scratch)
     with executor.progress("Writing") as progress:
         for (_, batches), entry in executor.map(task, _whole_shards(placed), progress, lead=2):
             listing[batches[0].split].append(entry)
@@ -116,15 +121,16 @@ def _whole_shards(placed: Iterable[Placed]) -> Iterator[tuple[int, list[Batch]]]
 
 
 def _write_whole_shard(
-    layout: Layout, dtype: str, staging: Folder, scratch: Path, shard: tuple[int, list[Batch]], advance: Advance
+    spec: EncodeSpec, staging: Folder, scratch: Path, shard: tuple[int, list[Batch]], advance: Advance
 ) -> ListedShard:
     """Its files enter `staging` only once they are whole, since a worker given up for lost may write them too."""
     number, batches = shard
+    layout = spec.layout
     folder = Folder(Path(tempfile.mkdtemp(dir=scratch)))
     name = layout.shard_name(batches[0].split, number)
-    with ShardWriter(layout.kind, Shard(folder, name, np.dtype(dtype), 0, 0)) as writer:
+    with ShardWriter(layout.kind, _shard(spec, folder, name, Position())) as writer:
         for batch in batches:
-            writer.append(load(batch)["ids"])
+            _append(writer, batch)
             advance(ids_bytes(batch))
         entry = writer.finish(layout.tokenizer_name)
     for name in (entry.path, *(companion.path for companion in entry.companions)):
@@ -142,10 +148,27 @@ def join_small_last_shard(shards: list[ListedShard], spec: EncodeSpec, staging: 
     if last.num_tokens >= (spec.layout.shard_tokens or 0) // 2:
         return shards
     with ShardWriter(kind, before) as writer:
+        row_ends = kind.open_row_ends(last)[:] if last.num_rows else np.empty(0, np.int64)
+        start = 0
         for documents in read_documents(kind, last, range(last.num_documents)):
-            writer.append(documents)
+            writer.append(documents, ends_row=np.isin(start + documents.offsets[1:], row_ends))
+            start += len(documents.values)
         return [*shards[:-2], writer.finish(spec.layout.tokenizer_name)]
 
 
+def _append(writer: ShardWriter, batch: Batch) -> None:
+    columns = load(batch).columns
+    writer.append(columns["ids"], columns.get("mask"), columns.get("ends_row"))
+
+
 def _shard(spec: EncodeSpec, folder: Folder, name: str, counts: Position | ListedShard) -> Shard:
-    return Shard(folder, name, np.dtype(spec.encoding.dtype), counts.num_tokens, counts.num_documents)
+    encoding = spec.encoding
+    return Shard(
+        folder,
+        name,
+        np.dtype(encoding.dtype),
+        counts.num_tokens,
+        counts.num_documents,
+        has_mask=encoding.has_mask,
+        num_rows=(counts.num_rows or 0) if encoding.packing else None,
+    )

@@ -1,5 +1,7 @@
 """Everything about the token files that does not come from the corpus."""
 
+from typing import Literal
+
 import msgspec
 
 from ..formats import FORMATS
@@ -8,6 +10,24 @@ from ..storage.manifests import Delimiters
 from ..storage.spec import Spec
 
 DEFAULT_VAL_FRACTION = 0.001
+OnOverlong = Literal["split", "truncate", "drop"]
+
+
+class Chat(Spec, frozen=True, kw_only=True):
+    """What becomes of conversations."""
+
+    template_digest: str
+    loss_on: Literal["assistant", "last_assistant", "all"]
+
+
+class Packing(Spec, frozen=True, kw_only=True):
+    length: int
+    pad_id: int = 0
+    overlong_text: OnOverlong = "split"
+    overlong_conversations: OnOverlong = "drop"
+
+    def on_overlong(self, *, is_conversations: bool) -> OnOverlong:
+        return self.overlong_conversations if is_conversations else self.overlong_text
 
 
 class Encoding(Spec, frozen=True, kw_only=True):
@@ -18,6 +38,12 @@ class Encoding(Spec, frozen=True, kw_only=True):
     delimiters: Delimiters
     dtype: str
     hash_seed: int | None = None  # None where no split needs the documents' hashes
+    chat: Chat | None = None  # None where no source is conversations
+    packing: Packing | None = None
+
+    @property
+    def has_mask(self) -> bool:
+        return self.chat is not None and self.chat.loss_on != "all"
 
 
 class Budget(Spec, frozen=True, kw_only=True):

@@ -37,10 +37,10 @@ class EncodedCorpus:
         self._budgeted_parts: list[Part] | None = None
         self.key = fingerprint([spec, keys])
         looks_twice = spec.budget is not None or spec.shuffle_seed is not None or bool(spec.epochs)
+        holds_back = spec.encoding.packing is not None  # documents wait for their row, so no checkpoint can cover them
         has_parts = count_finished(work) > 0
-        self.is_spilled = (
-            looks_twice or has_parts or not executor.shares_memory or has_large_archives(self._inputs, executor)
-        )
+        needs_parts = looks_twice or holds_back or has_parts or not executor.shares_memory
+        self.is_spilled = needs_parts or has_large_archives(self._inputs, executor)
 
         self.selections = self._choose_documents()
 

@@ -8,7 +8,7 @@ from .spec import EncodeSpec
 
 
 def fingerprint_of(spec: EncodeSpec, plans: list[SourcePlan]) -> str | None:
-    if spec.deduplicate or spec.epochs:
+    if spec.deduplicate or spec.epochs or spec.encoding.chat or spec.encoding.packing:
         return None
     encoding = spec.encoding
     budget = spec.budget

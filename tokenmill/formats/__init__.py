@@ -5,5 +5,8 @@ from .datatrove import DatatroveFormat
 from .llmc import LlmcFormat
 from .megatron import MegatronFormat
 from .npy import NpyFormat
+from .olmo import OlmoFormat
+from .parquet import ParquetFormat
 
-FORMATS = {kind.name: kind() for kind in (BinFormat, NpyFormat, MegatronFormat, LlmcFormat, DatatroveFormat)}
+_KINDS = (BinFormat, NpyFormat, MegatronFormat, LlmcFormat, DatatroveFormat, ParquetFormat, OlmoFormat)
+FORMATS = {kind.name: kind() for kind in _KINDS}

@@ -1,5 +1,8 @@
 """`bin`: bare ids, and beside them FILE.index, each document's end in tokens as uint64.
 
+FILE.mask, if there is a loss mask, has a byte for each token: 1 where it is learned, else 0. FILE.rows, if the
+documents are packed, has each row's end as the index has each document's. Rows are not padded.
+
 The other formats are subclasses that change what they do differently.
 """
 
@@ -14,6 +17,7 @@ from ..storage.folder import Folder
 
 INDEX_DTYPE = np.dtype("<i8")  # the same bytes as uint64, and NumPy can subtract it
 CHUNK_ITEMS = 1 << 20
+IGNORED = -100  # the label that transformers and PyTorch leave out of the loss
 
 
 @dataclass(frozen=True)
@@ -25,14 +29,20 @@ class Shard:
     dtype: np.dtype[Any]
     num_tokens: int
     num_documents: int
+    has_mask: bool = False
+    num_rows: int | None = None  # None unless the documents are packed
 
     @property
     def index_name(self) -> str:
         return f"{self.name}.index"
 
+    @property
+    def rows_name(self) -> str:
+        return f"{self.name}.rows"
+
 
 class Ends(Protocol):
-    """Where each document of a shard ends, in tokens."""
+    """Where each document of a shard ends, in tokens; or each packed row."""
 
     def __getitem__(self, documents: slice, /) -> np.ndarray: ...
 
@@ -66,6 +76,8 @@ class BinFormat:
     names_tokenizer: ClassVar = False  # its files say where the tokenizer can be loaded from
     max_shard_tokens: ClassVar[int | None] = None
     avoids_small_last_shard: ClassVar = False
+    holds_mask: ClassVar = True
+    trainer_ignores_rows: ClassVar = False  # its own trainer cuts windows, however the documents are packed
 
     def choose_dtype(self, wanted: str, vocab_size: int) -> np.dtype[Any]:
         wide_enough = [name for name, most in self.capacity.items() if vocab_size <= most]
@@ -88,8 +100,25 @@ class BinFormat:
         """Its length must not depend on `num_tokens`."""
         return b""
 
+    def ids_name(self, shard: Shard) -> str:
+        """The file to which the ids are appended."""
+        return shard.name
+
+    def index_name(self, shard: Shard) -> str:
+        """The published file that says where documents end."""
+        return self.own_companions(shard)[0]
+
+    def mask_name(self, shard: Shard) -> str:
+        return f"{shard.name}.mask"
+
     def companions(self, shard: Shard) -> list[str]:
-        """The files beside a shard, its document index first."""
+        """All files that are published beside a shard."""
+        mask = [self.mask_name(shard)] if shard.has_mask else []
+        rows = [] if shard.num_rows is None else [shard.rows_name]
+        return [*self.own_companions(shard), *mask, *rows]
+
+    def own_companions(self, shard: Shard) -> list[str]:
+        """Those that every shard of the format has, its document index first."""
         return [shard.index_name]
 
     def write_companions(self, shard: Shard, tokenizer_name: str) -> None:
@@ -105,15 +134,32 @@ class BinFormat:
         size = len(header) + shard.num_tokens * shard.dtype.itemsize
         require_layout(shard.folder, shard.name, size=size, header=header)
         self.check_companions(shard)
+        if shard.has_mask:
+            require_layout(shard.folder, self.mask_name(shard), size=shard.num_tokens)
+        if shard.num_rows is not None:
+            require_layout(shard.folder, shard.rows_name, size=shard.num_rows * INDEX_DTYPE.itemsize)
 
     def check_companions(self, shard: Shard) -> None:
         require_layout(shard.folder, shard.index_name, size=shard.num_documents * INDEX_DTYPE.itemsize)
+
+    def check_second_index(self, shard: Shard) -> None:
+        """Raise `DamagedFileError` if the format's trainer reads another index than ours, and the two disagree."""
 
     def open_ids(self, shard: Shard) -> np.ndarray:
         return shard.folder.map(shard.name, shard.dtype, start=len(self.header(shard.dtype, 0)))
 
     def open_ends(self, shard: Shard) -> Ends:
         return shard.folder.map(shard.index_name, INDEX_DTYPE)
+
+    def open_mask(self, shard: Shard) -> np.ndarray:
+        return shard.folder.map(self.mask_name(shard), np.bool_)
+
+    def open_row_ends(self, shard: Shard) -> Ends:
+        return shard.folder.map(shard.rows_name, INDEX_DTYPE)
+
+    def read_mask(self, shard: Shard, start: int, stop: int) -> np.ndarray:
+        """As the bytes that are stored."""
+        return np.frombuffer(shard.folder.read_bytes(self.mask_name(shard), start, stop - start), np.uint8)
 
     def read_ids(self, shard: Shard, start: int, stop: int) -> np.ndarray:
         """Read and not mapped, so that a pass over a whole shard takes no more memory than a part of it."""

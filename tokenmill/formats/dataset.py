@@ -10,12 +10,13 @@ import numpy as np
 
 from ..errors import TokenmillError
 from ..storage.manifests import SPLITS
+from .bin import IGNORED
 from .orders import Blend, permuted
 from .reading import open_token_folder
 from .split import TokenSplit
 
-IGNORED = -100  # the label that transformers and PyTorch leave out of the loss
-MAX_MAPPED_IN_BLEND = 48  # shards of all folders together, which hold two file descriptors each
+DEFAULT_SEQ_LEN = 2048
+MAX_MAPPED_IN_BLEND = 48  # shards of all folders together, which hold two to four file descriptors each
 Location = str | os.PathLike[str]
 Row = dict[str, np.ndarray]
 
@@ -28,24 +29,33 @@ class TokenDataset:
         data.batch(step, 64, rank=rank, world_size=world_size)   # this rank's rows of that step's batch
 
     `position_ids` restart at each document and at the window's start, which tells transformers to keep documents
-    apart. `labels` are the ids, unshifted, with -100 on a document's first token. Tokens after the last whole
-    window are left out.
+    apart. `labels` are the ids, unshifted, with -100 on a document's first token and where the loss mask is 0.
+    Tokens after the last whole window are left out.
+
+    Packed files give their rows, padded to `seq_len` with -100 as the label. `seq_len` defaults to their
+    `pack_length`, and else to 2048.
     """
 
     def __init__(
-        self, folder: Location | Mapping[Location, float], seq_len: int = 2048, split: str = "train", seed: int = 0
+        self,
+        folder: Location | Mapping[Location, float],
+        seq_len: int | None = None,
+        split: str = "train",
+        seed: int = 0,
     ) -> None:
         weights = _checked_weights(folder)
-        _require_whole("seq_len", seq_len, least=1)
+        if seq_len is not None:
+            _require_whole("seq_len", seq_len, least=1)
         _require_whole("seed", seed, least=0)
         if split not in SPLITS:
             raise TokenmillError(f"split must be 'train' or 'val', not {split!r}.")
-        self.seq_len = int(seq_len)
         self._seed = int(seed)
-        self._splits = _open_splits(list(weights), split, self.seq_len)
-        for each in self._splits:
+        self._splits, self._pad_id = _open_splits(list(weights), split)
+        self.seq_len = int(seq_len or max(each.pack_length or 0 for each in self._splits) or DEFAULT_SEQ_LEN)
+        for location, each in zip(weights, self._splits, strict=True):
+            _require_window(each, self.seq_len, f"The {split} split in {os.fspath(location)}")
             each.max_mapped_shards = min(each.max_mapped_shards, max(MAX_MAPPED_IN_BLEND // len(weights), 1))
-        self._windows = [len(each) // self.seq_len for each in self._splits]
+        self._windows = [each.num_rows or len(each) // self.seq_len for each in self._splits]
         self._blend = Blend(list(weights.values()))
 
     def __len__(self) -> int:
@@ -53,7 +63,7 @@ class TokenDataset:
         return sum(self._windows)
 
     def __getitem__(self, index: int) -> Row:
-        """Of one folder, the window that starts at `index * seq_len`. Of several, that place in their blend."""
+        """Of one folder, the window that starts at `index * seq_len`, or that row. Of several, that of their blend."""
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"window {index:,} is out of range: the dataset has {len(self):,}")
         index = int(index) % len(self)
@@ -90,9 +100,17 @@ class TokenDataset:
         return self._window(folder, permuted(place, self._windows[folder], f"{self._seed} {folder} {epoch}"))
 
     def _window(self, folder: int, number: int) -> Row:
-        ids, starts = self._splits[folder].window(number * self.seq_len, self.seq_len)
-        labels = ids.copy()
+        split = self._splits[folder]
+        tokens = split.row(number) if split.pack_length else slice(number * self.seq_len, (number + 1) * self.seq_len)
+        size = tokens.stop - tokens.start
+        ids, starts = split.window(tokens.start, size)
+        mask = split.loss_mask
+        labels = ids.copy() if mask is None else np.where(mask[tokens], ids, IGNORED)
         labels[starts] = IGNORED
+        if size < self.seq_len:  # the padding counts as one more document
+            ids = np.append(ids, np.full(self.seq_len - size, self._pad_id))
+            labels = np.append(labels, np.full(self.seq_len - size, IGNORED))
+            starts = np.append(starts, size)
         last_start = np.zeros(self.seq_len, np.int64)
         last_start[starts] = starts
         position_ids = np.arange(self.seq_len) - np.maximum.accumulate(last_start)
@@ -114,7 +132,8 @@ def _require_whole(name: str, value: object, *, least: int) -> None:
         raise TokenmillError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
-def _open_splits(locations: list[Location], split: str, seq_len: int) -> list[TokenSplit]:
+def _open_splits(locations: list[Location], split: str) -> tuple[list[TokenSplit], int]:
+    """Each folder's split, and the id to pad with."""
     splits = []
     first = None
     for location in locations:
@@ -126,9 +145,17 @@ def _open_splits(locations: list[Location], split: str, seq_len: int) -> list[To
                 f"{first.folder} and {stored.folder} come from different tokenizers, so their ids cannot be mixed. "
                 "Encode both with the same one."
             )
-        if len(splits[-1]) < seq_len:
-            raise TokenmillError(
-                f"The {split} split in {stored.folder} has {len(splits[-1]):,} tokens, which is less than one window "
-                f"of {seq_len:,}. Encode more text, or lower seq_len."
-            )
-    return splits
+    return splits, stored.manifest.packing.pad_id if stored.manifest.packing else stored.manifest.eos_id or 0
+
+
+def _require_window(split: TokenSplit, seq_len: int, name: str) -> None:
+    if split.pack_length and split.pack_length > seq_len:
+        raise TokenmillError(
+            f"{name} is packed into rows of up to {split.pack_length:,} tokens, which do not fit a seq_len of "
+            f"{seq_len:,}. Leave seq_len out, or encode with --pack_length {seq_len}."
+        )
+    if len(split) < seq_len and not split.num_rows:
+        raise TokenmillError(
+            f"{name} has {len(split):,} tokens, which is less than one window of {seq_len:,}. "
+            "Encode more text, or lower seq_len."
+        )

@@ -10,20 +10,24 @@ class DatatroveFormat(BinFormat):
     extension = ".ds"
     capacity: ClassVar = {"uint16": 2**16, "uint32": 2**32}
     names_tokenizer = True
+    trainer_ignores_rows = True
 
     def shard_name(self, split: str, number: int | None) -> str:
         return f"{split}/{super().shard_name(split, number)}"
 
-    def companions(self, shard: Shard) -> list[str]:
+    def mask_name(self, shard: Shard) -> str:
+        return f"{shard.name}.loss"
+
+    def own_companions(self, shard: Shard) -> list[str]:
         return [shard.index_name, f"{shard.name}.metadata"]
 
     def write_companions(self, shard: Shard, tokenizer_name: str) -> None:
-        metadata = shard.folder.path / self.companions(shard)[1]
+        metadata = shard.folder.path / self.own_companions(shard)[1]
         metadata.write_bytes(tokenizer_name.encode(errors="surrogateescape") + _figures(shard))
 
     def check_companions(self, shard: Shard) -> None:
         super().check_companions(shard)
-        metadata = self.companions(shard)[1]
+        metadata = self.own_companions(shard)[1]
         if not shard.folder.is_file(metadata) or not shard.folder.read_bytes(metadata).endswith(_figures(shard)):
             raise DamagedFileError(shard.folder, metadata, "is missing, or disagrees with meta.json")
 

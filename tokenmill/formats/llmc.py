@@ -18,6 +18,8 @@ class LlmcFormat(BinFormat):
     # The count is an int32. This leaves room for a last document and for a small last shard joined on.
     max_shard_tokens = 10**9
     avoids_small_last_shard = True  # the loader refuses a shard smaller than one batch
+    holds_mask = False
+    trainer_ignores_rows = True
 
     def shard_name(self, split: str, number: int | None) -> str:
         return f"tokens_{split}_{(number or 0) + (split == 'train'):06d}.bin"

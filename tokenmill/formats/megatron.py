@@ -19,8 +19,10 @@ DTYPE_CODES = {"uint16": 8, "int32": 4}
 class MegatronFormat(BinFormat):
     name = "megatron"
     capacity: ClassVar = {"uint16": 65499, "int32": 2**31}  # Megatron's own rule
+    holds_mask = False
+    trainer_ignores_rows = True
 
-    def companions(self, shard: Shard) -> list[str]:
+    def own_companions(self, shard: Shard) -> list[str]:
         return [_index_name(shard)]
 
     def write_companions(self, shard: Shard, tokenizer_name: str) -> None:

@@ -39,10 +39,23 @@ class TokenFolder:
 
     def shards(self, split: str) -> list[Shard]:
         listed = self.manifest.splits[split].files
-        return [Shard(self.folder, file.path, self.dtype, file.num_tokens, file.num_documents) for file in listed]
+        has_mask = self.manifest.has_mask
+        return [
+            Shard(self.folder, file.path, self.dtype, file.num_tokens, file.num_documents, has_mask, file.num_rows)
+            for file in listed
+        ]
 
     def split(self, name: str) -> TokenSplit:
-        return TokenSplit(self.kind, self.dtype, self.shards(name), Origins(self.folder, self.manifest, name))
+        origins = Origins(self.folder, self.manifest, name)
+        packing = self.manifest.packing
+        return TokenSplit(
+            self.kind,
+            self.dtype,
+            self.shards(name),
+            origins,
+            has_mask=self.manifest.has_mask,
+            pack_length=packing.length if packing else None,
+        )
 
     def check_layout(self) -> None:
         for name in SPLITS:
@@ -72,6 +85,7 @@ def read_token_folder(folder: Folder) -> TokenFolder:
         raise DamagedFileError(folder, META_FILE, f"is damaged, or was not written by tokenmill ({error})") from None
     kind = FORMATS.get(manifest.format)
     is_sound = all(is_inside(file.path) and file.num_tokens >= 0 < file.num_documents for file in manifest.shards)
+    is_sound &= all(bool(file.num_rows) == bool(manifest.packing) for file in manifest.shards)
     if kind is None or manifest.dtype not in kind.capacity or manifest.splits.keys() != set(SPLITS) or not is_sound:
         raise DamagedFileError(folder, META_FILE, "is damaged, or was not written by tokenmill")
     return TokenFolder(folder, manifest, kind, kind.choose_dtype(manifest.dtype, 0))

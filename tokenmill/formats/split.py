@@ -4,7 +4,7 @@ import bisect
 import itertools
 import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,20 +12,39 @@ from ..errors import TokenmillError
 from .bin import BinFormat, Ends, Shard
 from .origins import Origin, Origins
 
-# A mapped shard holds two file descriptors, and a process may have as few as 256.
+# A mapped shard holds two to four file descriptors, and a process may have as few as 256.
 MAX_MAPPED_SHARDS = 16
+
+
+class _Mapped(NamedTuple):
+    ids: np.ndarray
+    ends: Ends
+    mask: Any  # None if there is none, like the next
+    row_ends: Any
 
 
 class TokenSplit:
     """One split as a read-only sequence of ids, across all its shards.
 
     `split[a:b]` gives ids, `split.document(i)` one document's with its delimiters, and `len(split)` counts tokens.
-    `split.locate(token)` says where a token came from.
+    `split.locate(token)` says where a token came from. `split.loss_mask` is None, or sliceable like the ids.
+    Of packed files, `split.row(i)` is the slice that row i takes up, of `split.num_rows`.
     If the folder is encoded again meanwhile, it gives the old ids or raises `TokenmillError`.
     """
 
-    def __init__(self, kind: BinFormat, dtype: np.dtype[Any], shards: list[Shard], origins: Origins) -> None:
+    def __init__(
+        self,
+        kind: BinFormat,
+        dtype: np.dtype[Any],
+        shards: list[Shard],
+        origins: Origins,
+        *,
+        has_mask: bool = False,
+        pack_length: int | None = None,
+    ) -> None:
         self.dtype = dtype
+        self.pack_length = pack_length
+        self._has_mask = has_mask
         self._kind = kind
         self._shards = shards
         self._origins = origins
@@ -33,7 +52,8 @@ class TokenSplit:
         self._is_checked = [False] * len(shards)
         self._first_tokens = [0, *itertools.accumulate(shard.num_tokens for shard in shards)]
         self._first_documents = [0, *itertools.accumulate(shard.num_documents for shard in shards)]
-        self._mapped: dict[int, tuple[np.ndarray, Ends]] = {}
+        self._first_rows = [0, *itertools.accumulate(shard.num_rows or 0 for shard in shards)]
+        self._mapped: dict[int, _Mapped] = {}
         self.max_mapped_shards = MAX_MAPPED_SHARDS
 
     @property
@@ -44,26 +64,40 @@ class TokenSplit:
     def num_documents(self) -> int:
         return self._first_documents[-1]
 
+    @property
+    def num_rows(self) -> int:
+        """0 unless the documents are packed."""
+        return self._first_rows[-1]
+
+    @property
+    def loss_mask(self) -> "LossMask | None":
+        return LossMask(self) if self._has_mask else None
+
     def __len__(self) -> int:
         return self.num_tokens
 
     def __getitem__(self, where: int | slice) -> Any:
+        return self._take("ids", self.dtype, where)
+
+    def _take(self, field: str, dtype: Any, where: int | slice) -> Any:
+        """From the shards' `ids` or `mask`."""
         if not isinstance(where, slice):
             shard, at = _locate(self._first_tokens, where, "token")
-            return self._map(shard)[0][at]
+            return getattr(self._map(shard), field)[at]
         wanted = range(self.num_tokens)[where]
         forward = wanted if wanted.step > 0 else wanted[::-1]
         pieces = []
         while forward:
             shard, at = _locate(self._first_tokens, forward.start, "token")
-            pieces.append(self._handed_out(self._map(shard)[0][at :: forward.step][: len(forward)]))
+            stop = at + forward.stop - forward.start
+            pieces.append(self._handed_out(getattr(self._map(shard), field)[at : stop : forward.step]))
             forward = forward[len(pieces[-1]) :]
-        ids = pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, self.dtype), *pieces])
-        return ids if wanted.step > 0 else ids[::-1]
+        values = pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, dtype), *pieces])
+        return values if wanted.step > 0 else values[::-1]
 
     def document(self, index: int) -> np.ndarray:
         shard, at = _locate(self._first_documents, index, "document")
-        ids, ends = self._map(shard)
+        ids, ends, *_ = self._map(shard)
         bounds = ends[max(at - 1, 0) : at + 1]
         start = bounds[0] if at else 0
         return self._handed_out(ids[start : bounds[-1]])
@@ -74,7 +108,7 @@ class TokenSplit:
     def locate(self, token: int) -> Origin:
         """The document that holds a token: its `document` number, `source`, `file`, `line` and `id`."""
         shard, at = _locate(self._first_tokens, token, "token")
-        return self.origin(self._first_documents[shard] + int(self._map(shard)[1].searchsorted(at + 1)))
+        return self.origin(self._first_documents[shard] + int(self._map(shard).ends.searchsorted(at + 1)))
 
     def origin(self, document: int) -> Origin:
         shard, at = _locate(self._first_documents, document, "document")
@@ -82,7 +116,13 @@ class TokenSplit:
 
     def first_token(self, document: int) -> int:
         shard, at = _locate(self._first_documents, document, "document")
-        return self._first_tokens[shard] + (int(self._map(shard)[1][at - 1 : at][0]) if at else 0)
+        return self._first_tokens[shard] + (int(self._map(shard).ends[at - 1 : at][0]) if at else 0)
+
+    def row(self, index: int) -> slice:
+        """Where a packed row lies: `split[split.row(0)]` gives its ids."""
+        shard, at = _locate(self._first_rows, index, "packed row")
+        bounds = self._map(shard).row_ends[max(at - 1, 0) : at + 1] + self._first_tokens[shard]
+        return slice(int(bounds[0]) if at else self._first_tokens[shard], int(bounds[-1]))
 
     def window(self, start: int, size: int) -> tuple[np.ndarray, np.ndarray]:
         """`size` ids as int64, and the places among them where a document starts."""
@@ -91,7 +131,7 @@ class TokenSplit:
         done = 0
         while done < size:
             shard, at = _locate(self._first_tokens, start + done, "token")
-            stored, ends = self._map(shard)
+            stored, ends, *_ = self._map(shard)
             count = min(size - done, len(stored) - at)
             ids[done : done + count] = stored[at : at + count]
             if at == 0:
@@ -114,7 +154,7 @@ class TokenSplit:
         """A view keeps its shard open, so with many shards the caller gets a copy."""
         return np.array(ids) if len(self._shards) > self.max_mapped_shards else ids
 
-    def _map(self, number: int) -> tuple[np.ndarray, Ends]:
+    def _map(self, number: int) -> _Mapped:
         mapped = self._mapped.get(number)
         if mapped is None:
             if len(self._mapped) >= self.max_mapped_shards:
@@ -124,14 +164,19 @@ class TokenSplit:
                 if not self._is_checked[number]:
                     self._kind.check_layout(shard)
                     self._is_checked[number] = True
-                mapped = self._kind.open_ids(shard), self._kind.open_ends(shard)
+                mapped = _Mapped(
+                    ids=self._kind.open_ids(shard),
+                    ends=self._kind.open_ends(shard),
+                    mask=self._kind.open_mask(shard) if shard.has_mask else None,
+                    row_ends=self._kind.open_row_ends(shard) if shard.num_rows else None,
+                )
             finally:  # afterwards, so that no swap can come between the check and the mapping
                 self._require_unchanged(number)
             self._mapped[number] = mapped
         return mapped
 
     def _version_of(self, shard: Shard) -> list[object]:
-        return [shard.folder.version(shard.name), shard.folder.version(self._kind.companions(shard)[0])]
+        return [shard.folder.version(shard.name), shard.folder.version(self._kind.index_name(shard))]
 
     def _require_unchanged(self, number: int) -> None:
         shard = self._shards[number]
@@ -140,6 +185,25 @@ class TokenSplit:
                 f"{shard.folder / shard.name} has changed since it was opened, as when the corpus is encoded again. "
                 "Open the folder anew, and keep what a job is reading in a folder of its own."
             )
+
+
+class LossMask:
+    """True for each token that is learned. It is indexed and sliced like its split."""
+
+    def __init__(self, split: TokenSplit) -> None:
+        self._split = split
+
+    def __len__(self) -> int:
+        return len(self._split)
+
+    def __getitem__(self, where: int | slice) -> Any:
+        return self._split._take("mask", np.bool_, where)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self[:], dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return f"LossMask({len(self):,} tokens)"
 
 
 def _locate(firsts: list[int], index: int, noun: str) -> tuple[int, int]:

@@ -90,6 +90,7 @@ class ListedShard(msgspec.Struct, kw_only=True):
     path: str
     num_tokens: int
     num_documents: int
+    num_rows: int | None = None  # where the documents are packed
     sha256: str = ""
     companions: list[ListedFile] = []
 
@@ -125,6 +126,16 @@ class Amount(msgspec.Struct):
     tokens: int = 0  # delimiters included
 
 
+class Overlong(msgspec.Struct, kw_only=True):
+    """Documents that were longer than a packed row. Each piece of a split one counts as a document elsewhere."""
+
+    action: Literal["split", "truncate", "drop"]
+    split: int = 0
+    truncated: int = 0
+    dropped: int = 0  # also those of which truncation would leave nothing to learn
+    lost_tokens: int = 0
+
+
 class EncodedSource(Amount, kw_only=True):
     """The inherited figures are of both splits together."""
 
@@ -138,6 +149,8 @@ class EncodedSource(Amount, kw_only=True):
     unknown_tokens: int = 0
     special_tokens_as_text: int = 0
     duplicates: int = 0
+    is_conversations: bool = False
+    overlong: Overlong | None = None  # where the documents are packed
     # What chose its documents, from which validation can choose them again.
     max_documents: int | None = None
     epochs: float = 1
@@ -150,6 +163,11 @@ class RecordedBudget(msgspec.Struct):
     train_tokens: int | None
     val_tokens: int | None
     allow_short_corpus: bool
+
+
+class RecordedPacking(msgspec.Struct):
+    length: int
+    pad_id: int = 0  # for whoever pads the rows
 
 
 class TokenManifest(Manifest, kw_only=True):
@@ -170,11 +188,17 @@ class TokenManifest(Manifest, kw_only=True):
     shuffle_seed: int | None = None
     budget: RecordedBudget | None = None  # None in files from the first release, which did not record it
     deduplicate: bool = False
+    loss_on: Literal["assistant", "last_assistant", "all"] | None = None  # None where no source is conversations
+    packing: RecordedPacking | None = None
     tokenizer_sha256: str = ""
     tokenizer_files: list[ListedFile] = []
     origins: ListedFile | None = None
     sources: dict[str, EncodedSource] = {}
     splits: dict[str, ListedSplit]
+
+    @property
+    def has_mask(self) -> bool:
+        return self.loss_on not in (None, "all")
 
     @property
     def shards(self) -> list[ListedShard]:

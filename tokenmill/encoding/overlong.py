@@ -1,0 +1,56 @@
+"""Make every document fit a packed row. It comes before selection, so budgets count only what will be written."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..corpus.batch import Batch, Tally
+from ..kernels.ragged import Array, Ragged, offsets_of
+from .spec import OnOverlong
+
+
+def fit(batch: Batch, length: int, action: OnOverlong) -> Batch:
+    """Split, truncate or drop the documents of over `length` ids, and count them.
+
+    Each piece of a split document is a document from here on. All have its origin and its hash, and so its split.
+    """
+    lengths = batch["ids"].lengths
+    is_overlong = lengths > length
+    if not is_overlong.any():
+        return batch
+    if action == "split":
+        pieces = np.maximum(-(-lengths // length), 1)
+        tally = Tally(overlong_split=int(is_overlong.sum()), added_pieces=int(pieces.sum()) - len(batch))
+        return _cut(batch, pieces, length, tally)
+    is_kept = ~is_overlong
+    if action == "truncate":
+        is_kept |= _starts_with_loss(batch, length)
+    tally = Tally(
+        overlong_truncated=int((is_overlong & is_kept).sum()),
+        overlong_dropped=int((~is_kept).sum()),
+        overlong_lost_tokens=int(lengths.sum() - np.minimum(lengths, length)[is_kept].sum()),
+    )
+    return _cut(batch, is_kept.astype(np.int64), length, tally)
+
+
+def _starts_with_loss(batch: Batch, length: int) -> Array:
+    """Whether any of each document's first `length` tokens is learned."""
+    if "mask" not in batch.columns:
+        return np.ones(len(batch), np.bool_)
+    mask = batch["mask"]
+    learned = offsets_of(mask.values)
+    starts = mask.offsets[:-1]
+    return learned[starts + np.minimum(mask.lengths, length)] > learned[starts]
+
+
+def _cut(batch: Batch, pieces: Array, length: int, tally: Tally) -> Batch:
+    """The first `pieces[i]` pieces of each document i. Its `bytes` go with the first."""
+    rows = np.repeat(np.arange(len(batch)), pieces)
+    skipped = (np.arange(len(rows)) - offsets_of(pieces)[rows]) * length
+    starts = batch["ids"].offsets[rows] + skipped
+    lengths = np.minimum(batch["ids"].lengths[rows] - skipped, length)
+    by_token = [name for name in ("ids", "mask") if name in batch.columns]
+    cut = batch.without(*by_token).take(rows)
+    columns = {name: Ragged.from_ranges(batch[name].values, starts, lengths) for name in by_token}
+    columns["bytes"] = cut["bytes"] * (skipped == 0)
+    return replace(batch, columns={**batch.columns, **cut.columns, **columns}, tally=batch.tally + tally)
