@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from chat_samples import make_chats, with_markers, write_chats
 from helpers import ROOT, make_documents, train, write_jsonl
 from hypothesis import HealthCheck, settings
 
@@ -84,3 +85,21 @@ def browser():
         missing("Chromium on PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory, trained):
+    """The small tokenizer, with chat markers and a template in Qwen's style."""
+    return with_markers(trained, tmp_path_factory.mktemp("chat") / "model")
+
+
+@pytest.fixture(scope="session")
+def chats():
+    return make_chats(150)
+
+
+@pytest.fixture(scope="session")
+def chat_options(tmp_path_factory, chat_model, chats):
+    """The arguments that encode and validate those conversations."""
+    path = write_chats(tmp_path_factory.mktemp("chats") / "chats.jsonl", chats)
+    return {"tokenizer_name": chat_model, "train_file": path, "messages_column": "messages", "val_fraction": 0.1}

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from ..arguments.data import resolve_sources
 from ..arguments.scripts import RunArguments
 from ..arguments.sources import source_specs
 from ..corpus.spec import Source
@@ -57,7 +58,8 @@ def workers_of(arguments: RunArguments) -> Workers:
         logger.info(
             "Working on this rank alone. To share the work, call this on every rank with executor='accelerate'."
         )
-    return Workers(name, arguments.num_workers, arguments.ray_address, arguments.show_progress)
+    holds_gil = any(each.messages_column or each.prompt_column for each in (arguments, *resolve_sources(arguments)))
+    return Workers(name, arguments.num_workers, arguments.ray_address, arguments.show_progress, holds_gil)
 
 
 def destination_of(arguments: RunArguments, folder: Path) -> Destination:

@@ -15,6 +15,7 @@ from ..storage.folder import Folder
 from ..storage.manifests import Delimiters, TokenManifest
 from ..storage.spec import fingerprint
 from ..tokenizer.tokenizer import Tokenizer
+from .chat import chat_of, packing_of, read_chat_template
 from .common import corpus_of, destination_of, output_folder, require_arguments, tokens_folder, workers_of
 
 
@@ -43,7 +44,7 @@ def _job_of(arguments: EncodeArguments, sources: tuple[Source, ...]) -> EncodeJo
     if is_own_folder and not Folder(folder).exists(TokenManifest.file_name):
         raise TokenmillError(f"--tokens_dir {folder} is the tokenizer's own folder. Give the token files another.")
     roles = {role: token for role in ("eos_token", "bos_token") if (token := getattr(arguments, role))}
-    tokenizer_files = tokenizer.copy_files(roles)
+    tokenizer_files = tokenizer.copy_files(roles, read_chat_template(arguments))
     spec = _spec_of(arguments, sources, tokenizer, folder, tokenizer_files)
     tokenizer.log_engine()
     return EncodeJob(
@@ -67,11 +68,14 @@ def _spec_of(
     if val_fraction is None and not (arguments.max_train_tokens and arguments.val_tokens):
         val_fraction = DEFAULT_VAL_FRACTION
     needs_hashes = val_fraction != 0 or any(source.validation for source in sources)
+    has_text = not all(source.reading.is_conversations for source in sources)
     encoding = Encoding(
         tokenizer_sha256=tokenizer.sha256,
         parse_special_tokens=arguments.parse_special_tokens,
         dtype=FORMATS[arguments.output_format].choose_dtype(arguments.dtype, tokenizer.vocab_size).name,
-        delimiters=_delimiters_of(arguments, tokenizer),
+        delimiters=_delimiters_of(arguments, tokenizer) if has_text else Delimiters(),
+        chat=chat_of(arguments, sources, tokenizer, tokenizer_files),
+        packing=packing_of(arguments, tokenizer),
         hash_seed=arguments.split_seed if needs_hashes else None,
     )
     return EncodeSpec(

@@ -32,6 +32,8 @@ DATASET_FIELDS = (
 FILE_FIELDS = ("file_type", "json_field", "delimiter", "quoting", "sample_by", "document_separator", "text_encoding")
 # Each says what a document is in plain text, so one that a source sets overrides the other from the top level.
 _DOCUMENT_FIELDS = ("sample_by", "document_separator")
+# Likewise, each says what a document is in a record.
+_CONTENT_FIELDS = ("text_column", "text_template", "messages_column", "prompt_column")
 
 
 @dataclass(kw_only=True)
@@ -56,6 +58,11 @@ class ReadingArguments:
     text_template: str | None = option(
         None, "Make each document of several fields, in place of --text_column: '{title}\\n\\n{body}'."
     )
+    messages_column: str | None = option(
+        None, "The source is conversations, and this field holds each one's messages: role and content, or ShareGPT's."
+    )
+    prompt_column: str | None = option(None, "The source is conversations, and this field holds each one's prompt.")
+    completion_column: str | None = option(None, "The field that holds the assistant's answer to --prompt_column.")
     filters: str | None | list[Any] = option(
         None, 'Keep only the records that pass, as JSON and as in pyarrow: [["score", ">", 3]].'
     )
@@ -96,8 +103,16 @@ class ReadingArguments:
             f"--sample_by document reads each file whole, not as --file_type {self.file_type}. Pass one of them.",
         )
         require(self.epochs is None or self.epochs > 0, f"--epochs must be above 0, not {self.epochs}.")
+        given = [name for name in _CONTENT_FIELDS if getattr(self, name) != getattr(ReadingArguments, name)]
+        if len(given) > 1:
+            raise TokenmillError(f"Pass --{given[0]} or --{given[1]}, not both.")
         require(
-            not self.text_template or self.text_column == "text", "Pass --text_column or --text_template, not both."
+            bool(self.prompt_column) == bool(self.completion_column),
+            "--prompt_column and --completion_column go together. Pass both, or --messages_column.",
+        )
+        require(
+            not self.prompt_column or self.prompt_column != self.completion_column,
+            "--prompt_column and --completion_column name the same field. If it has both, pass --messages_column.",
         )
         if self.text_template:
             parse_template(self.text_template)
@@ -240,8 +255,10 @@ def _inherited(entry: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
     foreign = set(FILE_FIELDS if entry.get("dataset_name") else DATASET_FIELDS)
     if entry.keys() & _DOCUMENT_FIELDS or entry.get("file_type") not in (None, "text"):
         foreign.update(_DOCUMENT_FIELDS)
-    if entry.keys() & {"text_column", "text_template"}:
-        foreign |= {"text_column", "text_template"}
+    if entry.keys() & _CONTENT_FIELDS:
+        foreign.update(_CONTENT_FIELDS)
+        if "prompt_column" not in entry:
+            foreign.add("completion_column")
     if entry.get("sample_by") == "document":
         foreign.add("file_type")
     return {name: value for name, value in shared.items() if name not in foreign}

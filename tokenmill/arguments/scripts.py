@@ -104,6 +104,14 @@ class EncodeArguments(RunArguments):
     shard_tokens: int | None = option(
         None, "Start a new file after the document that brings one to this many tokens. (default: one file)"
     )
+    chat_template: str | None = option(None, "A Jinja file that renders conversations. (default: the tokenizer's)")
+    loss_on: Literal["assistant", "last_assistant", "all"] | None = option(
+        None, "Which tokens of a conversation are learned. 'all' writes no mask. (default: assistant)"
+    )
+    pack_length: int | None = option(None, "Pack whole documents into rows of at most this many tokens.")
+    on_overlong: Literal["split", "truncate", "drop"] | None = option(
+        None, "What becomes of a document over --pack_length. (default: split for text, drop for conversations)"
+    )
     deduplicate: bool = option(
         False, "Keep only the first of equal documents, and leave out training documents that are also held out."
     )
@@ -118,6 +126,8 @@ class EncodeArguments(RunArguments):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, 1, "shard_tokens", "max_train_tokens", "val_tokens")
+        require_range(self, 2, "pack_length", high=1 << 24)
+        require(self.pack_length or not self.on_overlong, "--on_overlong has no use without --pack_length. Pass both.")
         has_held_out = self.val_fraction != 0 or any(
             source.validation_file or source.validation_split for source in resolve_sources(self)
         )

@@ -37,6 +37,8 @@ def _reading_spec(given: SourceArguments) -> Reading:
         # A shell passes \n as two characters.
         values["text_template"] = re.sub(r"\\([nt\\])", lambda escape: _ESCAPES[escape[1]], given.text_template)
         values["text_column"] = parse_template(values["text_template"]).fields[0]
+    if given.messages_column or given.prompt_column:
+        values["text_column"] = given.messages_column or given.prompt_column
     return Reading(**{name: value for name, value in values.items() if value is not None})
 
 

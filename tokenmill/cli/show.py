@@ -17,6 +17,7 @@ from ..tokenizer.tokenizer import Tokenizer
 
 SHOWN_TOKENS = 2000  # of a longer document, around the token that was asked for
 SAMPLE_TOKENS = 200
+LEARNED = ("⟦", "⟧")  # around tokens that a loss mask has on
 
 
 class _Parser(argparse.ArgumentParser):
@@ -64,6 +65,11 @@ def _summary(stored: TokenFolder) -> Iterator[str]:
             amount = getattr(figures, name)
             share = amount.tokens / max(split.num_tokens, 1)
             yield f"  {source}: {amount.tokens:,} tokens ({share:.1%}) in {amount.documents:,} documents"
+        if manifest.packing and (rows := sum(file.num_rows or 0 for file in split.files)):
+            waste = 1 - split.num_tokens / max(rows * manifest.packing.length, 1)
+            yield f"  packed into {rows:,} rows of up to {manifest.packing.length:,} tokens, which waste {waste:.2%}"
+    if manifest.has_mask:
+        yield f"The loss is on {manifest.loss_on}. --sample 3 shows what is learned, between {' and '.join(LEARNED)}."
 
 
 def _documents(given: argparse.Namespace, split: TokenSplit, tokenizer: Tokenizer) -> Iterator[str]:
@@ -74,18 +80,18 @@ def _documents(given: argparse.Namespace, split: TokenSplit, tokenizer: Tokenize
         ids = split.document(number)
         yield _heading(given.split, split, number)
         yield f"token {token:,} is number {place:,} of it: id {ids[place]}, {tokenizer.decode([ids[place]])!r}"
-        yield _excerpt(ids, max(place - SHOWN_TOKENS // 2, 0), SHOWN_TOKENS, tokenizer)
+        yield _excerpt(split, number, max(place - SHOWN_TOKENS // 2, 0), SHOWN_TOKENS, tokenizer)
     elif given.document is not None:
         number = _checked("document", given.document, split.num_documents, given.split)
         yield _heading(given.split, split, number)
-        yield tokenizer.decode(split.document(number))
+        yield _excerpt(split, number, 0, len(split), tokenizer)
     else:
         if given.sample < 1:
             raise TokenmillError(f"--sample must be a whole number of at least 1, not {given.sample}.")
         count = min(given.sample, split.num_documents)
         for number in sorted(random.Random(given.seed).sample(range(split.num_documents), count)):
             yield _heading(given.split, split, number)
-            yield _excerpt(split.document(number), 0, SAMPLE_TOKENS, tokenizer) + "\n"
+            yield _excerpt(split, number, 0, SAMPLE_TOKENS, tokenizer) + "\n"
 
 
 def _checked(noun: str, value: int, count: int, split: str) -> int:
@@ -104,8 +110,20 @@ def _heading(name: str, split: TokenSplit, number: int) -> str:
     return f"=== {name} document {number:,} ({size}): {', '.join(parts) or 'its origin is not recorded'}"
 
 
-def _excerpt(ids: np.ndarray, start: int, count: int, tokenizer: Tokenizer) -> str:
-    text = tokenizer.decode(ids[start : start + count])
+def _excerpt(split: TokenSplit, number: int, start: int, count: int, tokenizer: Tokenizer) -> str:
+    ids = split.document(number)
+    shown = ids[start : start + count]
+    if split.loss_mask is None:
+        text = tokenizer.decode(shown)
+    else:
+        first = split.first_token(number) + start
+        text = _with_learned(shown, split.loss_mask[first : first + len(shown)], tokenizer)
     before = "[...]" if start else ""
     after = "[...]" if start + count < len(ids) else ""
     return before + text + after
+
+
+def _with_learned(ids: np.ndarray, mask: np.ndarray, tokenizer: Tokenizer) -> str:
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    runs = map(tokenizer.decode, np.split(ids, edges))
+    return "".join(run.join(LEARNED) if place % 2 else run for place, run in enumerate(runs))

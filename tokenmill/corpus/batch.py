@@ -32,6 +32,7 @@ class Tally(msgspec.Struct, kw_only=True):
     unknown_tokens: int = 0
     special_tokens_as_text: int = 0
     refused: int = 0  # by the chat template; among `documents` and `skipped_bad_records` too
+    emptied_turns: int = 0  # learned turns of which the chat template prints nothing
     # Documents that are longer than a packed row.
     overlong_split: int = 0
     overlong_truncated: int = 0

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 USUAL_TEXT_NAMES = ("text", "content", "body", "code")
+USUAL_MESSAGES_NAMES = ("messages", "conversations", "conversation")
 _VALUE_NAMES = {bool: "true or false", numbers.Number: "a number", list: "a list", Mapping: "an object", str: "text"}
 Step = tuple[str, str]  # a key that leads to the text, and the dotted name that was looked for there
 
@@ -64,14 +65,31 @@ def _field_names(record: Mapping[str, Any]) -> Iterator[str]:
 def no_such_field(wanted: str, names: Iterable[str], noun: str) -> tuple[str, str]:
     """The problem and the remedy for a missing text column, given the names that could be meant."""
     found = [name[:40] for name in names if name.strip()]
-    likely = (name for name in found if name.rpartition(".")[2].lower() in USUAL_TEXT_NAMES)
     listing = ", ".join(found[:12]) + (", ..." if len(found) > 12 else "")
-    return f'no "{wanted}" {noun} (found: {listing or "none"})', f"Pass --text_column {next(likely, 'NAME')}"
+    return f'no "{wanted}" {noun} (found: {listing or "none"})', f"Pass {_likely_flags(found)}"
+
+
+def _likely_flags(names: list[str]) -> str:
+    if likely := [name for name in names if name.rpartition(".")[2].lower() in USUAL_TEXT_NAMES]:
+        return f"--text_column {likely[0]}"
+    if likely := [name for name in names if name.lower() in USUAL_MESSAGES_NAMES]:
+        return f"--messages_column {likely[0]}"
+    if {"prompt", "completion"} <= set(names):
+        return "--prompt_column prompt --completion_column completion"
+    return "--text_column NAME"
 
 
 def not_text(column: str, value: object) -> UnreadableError:
     problem = f'"{column}" is {value_name(value)}, not text'
+    if are_messages(value):
+        return UnreadableError(problem, f"Pass --messages_column {column}")
     return UnreadableError(problem, "Pass --text_column with a field that holds text")
+
+
+def are_messages(value: object) -> bool:
+    """Whether a value looks like a conversation."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, Mapping) and ("role" in first or {"from", "value"} <= first.keys())
 
 
 def value_name(value: object) -> str:

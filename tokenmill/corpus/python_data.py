@@ -214,6 +214,9 @@ def _take(item: Any, selection: Selection) -> tuple[bytes, Id]:
         item = item.as_py()
     if isinstance(item, Mapping):
         return selection.take({key: None if _is_missing(value) else value for key, value in item.items()})
+    if reading.is_conversations and not _is_missing(item):
+        remedy = f'Give a dict for each conversation, as in {{"{reading.text_column}": ...}}'
+        raise UnreadableError(f"the item is {value_name(item)}, not a dict", remedy)
     if not isinstance(item, str | bytes):
         if _is_missing(item):
             return b"", b""

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+from .conversations import OPTIONAL_FIELDS, conversation_of, stored_form
 from .fields import UnreadableError, find_field, no_such_field, not_text, value_name
 from .filters import Condition
 from .records import LEFT_OUT, Id, to_utf8
@@ -23,7 +24,12 @@ class Selection:
         if reading.id_column:
             self.flags[reading.id_column] = "id_column"
         self.flags |= dict.fromkeys(self.text_fields, "text_template" if self.template else "text_column")
-        self.is_text_only = not (self.template or self.filters or reading.id_column)
+        self.optional_fields: tuple[str, ...] = ()  # read where a record has them
+        if reading.is_conversations:
+            self.text_fields = tuple(reading.conversation_fields.values())
+            self.optional_fields = tuple(name for name in OPTIONAL_FIELDS if name not in self.text_fields)
+            self.flags |= {field: flag for flag, field in reading.conversation_fields.items()}
+        self.is_text_only = not (self.template or self.filters or reading.id_column or reading.is_conversations)
 
     def missing(self, field: str, names: list[str], noun: str) -> tuple[str, str]:
         """The problem and the remedy for a field that is not among `names`."""
@@ -36,11 +42,19 @@ class Selection:
         passed = [[self._holds(condition, record, are_cells) for condition in group] for group in self.filters]
         if passed and not any(map(all, passed)):
             return LEFT_OUT, b""
-        values = [self._text(field, self._value(record, field)) for field in self.text_fields]
-        text = self.template.fill(values) if self.template else values[0]
+        if self.reading.is_conversations:
+            text = self.conversation(record)
+        else:
+            values = [self._text(field, self._value(record, field)) for field in self.text_fields]
+            text = to_utf8(self.template.fill(values) if self.template else values[0], self.reading.encoding_errors)
         id_column = self.reading.id_column
-        document_id = as_id(self._value(record, id_column), id_column) if id_column else b""
-        return to_utf8(text, self.reading.encoding_errors), document_id
+        return text, as_id(self._value(record, id_column), id_column) if id_column else b""
+
+    def conversation(self, record: Mapping[str, Any]) -> bytes:
+        """In its stored form."""
+        fields = {field: self._value(record, field) for field in self.text_fields}
+        optional = [record.get(name) if name in self.optional_fields else None for name in OPTIONAL_FIELDS]
+        return stored_form(conversation_of(fields, *optional), self.reading.encoding_errors)
 
     def _holds(self, condition: Condition, record: Mapping[str, Any], are_cells: bool) -> bool:
         value = self._value(record, condition.field)

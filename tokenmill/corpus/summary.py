@@ -15,6 +15,7 @@ _TEXT_KINDS = ("text", "jsonl", "json", "csv", "tsv")
 _RECORD_KINDS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow", DATASET)
 # The arguments that act on some kinds of input only, and those kinds.
 _USED_BY = {
+    **dict.fromkeys(("messages_column", "prompt_column"), _RECORD_KINDS),
     **dict.fromkeys(("text_template", "text_column", "filters", "id_column"), _RECORD_KINDS),
     "json_field": ("json",),
     "delimiter": ("csv", "tsv"),
@@ -52,8 +53,8 @@ def refuse_idle_arguments(sources: Iterable[tuple[Reading, set[str]]]) -> None:
         given = {getattr(reading, name) for reading, _ in sources} - {getattr(Reading(), name)}
         for value in sorted(given, key=repr):
             users = [(reading, kinds) for reading, kinds in sources if getattr(reading, name) == value]
-            if name == "text_column" and all(reading.text_template for reading, _ in users):
-                continue  # it is only the template's first field
+            if name == "text_column" and all(each.text_template or each.is_conversations for each, _ in users):
+                continue  # it only repeats another argument's first field
             found = {kind for _, kinds in users for kind in kinds}
             if found.isdisjoint(used_by):
                 raise TokenmillError(

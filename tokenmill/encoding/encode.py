@@ -2,20 +2,26 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
 
 import msgspec
 import numpy as np
 
+from ..conversations.encoding import ChatEncoder
 from ..corpus.batch import Batch, Tally
+from ..corpus.plan import SourcePlan
 from ..corpus.split import hash_documents
 from ..corpus.units import Unit
 from ..executors.base import Advance, Executor
-from ..kernels.ragged import Array, Ragged, copy_ranges, offsets_of
+from ..kernels.ragged import Ragged, copy_ranges, offsets_of
 from ..progress import Progress
+from ..storage.manifests import SPLITS
 from ..tokenizer.tokenizer import Tokenizer
+from .conversations import encode_conversations
 from .duplicates import read_kept
+from .overlong import fit
 from .spec import Encoding
 
 UNIT_BYTES = 1 << 23  # a few units' ids wait in memory for each worker
@@ -30,31 +36,71 @@ Numbered = tuple[int, Batch]  # a batch of text, and its place in its unit
 class Encoder:
     """Turns a batch's `text` into `ids` with their delimiters, their number as `tokens`, and the text's `bytes`.
 
-    Where the spec has a seed, the text's `hash` comes too.
+    Where the spec asks, the text's `hash` and the `mask` come too, and every document is made to fit a packed row.
     """
 
     tokenizer: Tokenizer
     spec: Encoding
+    file_names: Mapping[tuple[str, str], list[str]]  # of the inputs that are conversations, by source and split
+
+    @classmethod
+    def for_corpus(cls, plans: Iterable[SourcePlan], tokenizer: Tokenizer, spec: Encoding) -> Self:
+        file_names = {
+            (plan.source.name, split): data.file_names
+            for plan in plans
+            for split, data in zip(SPLITS, (plan.train, plan.validation), strict=True)
+            if plan.source.reading.is_conversations
+        }
+        return cls(tokenizer, spec, file_names)
 
     def encode(self, unit: Unit, numbered: Numbered, advance: Advance) -> Batch:
         number, batch = numbered
         texts = batch["text"]
-        ids = self.tokenizer.encode_documents(texts)
-        columns = {**batch.without("text").columns, **self.columns(unit, number, texts, ids)}
-        columns["tokens"] = ids.lengths + self.spec.delimiters.count
-        columns["bytes"] = texts.lengths
+        is_conversations = unit.reading.is_conversations
+        batch = batch.with_columns(bytes=texts.lengths)
         if self.spec.hash_seed is not None:
-            columns["hash"] = hash_documents(texts, self.spec.hash_seed)
-        surprises = Tally(**msgspec.structs.asdict(self.tokenizer.count_surprises(texts, ids)))
+            batch = batch.with_columns(hash=hash_documents(texts, self.spec.hash_seed))
+        if is_conversations:
+            batch = self._encode_conversations(unit, number, batch)
+        else:
+            batch = self._encode_texts(unit, number, batch)
+        if packing := self.spec.packing:
+            batch = fit(batch, packing.length, packing.on_overlong(is_conversations=is_conversations))
         advance(len(texts.values))
-        return Batch(columns, batch.tally + surprises, unit.source, split_of(unit))
+        return replace(batch.with_columns(tokens=batch["ids"].lengths), source=unit.source, split=split_of(unit))
 
-    def columns(self, unit: Unit, number: int, texts: Ragged, ids: Ragged) -> dict[str, Array | Ragged]:
-        """What is kept of the ids of a unit's batch, once they are checked."""
+    def _encode_texts(self, unit: Unit, number: int, batch: Batch) -> Batch:
+        batch = batch.with_columns(ids=self.tokenizer.encode_documents(batch["text"]))
+        batch = self.check(unit, number, _with_surprises(batch, self.tokenizer), self.tokenizer)
+        ids = self.with_delimiters(batch["ids"])
+        batch = batch.without("text").with_columns(ids=ids)
+        if self.spec.has_mask:
+            return batch.with_columns(mask=Ragged(np.ones(len(ids.values), np.uint8), ids.offsets))
+        return batch
+
+    def _encode_conversations(self, unit: Unit, number: int, batch: Batch) -> Batch:
+        """They get no delimiters but their template's."""
+        encoder = self.chat_encoder
+        batch = encode_conversations(batch, encoder, unit, self.file_names[unit.source, split_of(unit)])
+        batch = self.check(unit, number, _with_surprises(batch, encoder.parser), encoder.parser)
+        tally = batch.tally + Tally(special_tokens_as_text=int(batch["literals"].sum()))
+        ids = Ragged(batch["ids"].values.astype(self.spec.dtype, copy=False), batch["ids"].offsets)
+        batch = replace(batch.without("text", "literals").with_columns(ids=ids), tally=tally)
+        return batch if self.spec.has_mask else batch.without("mask")
+
+    @functools.cached_property
+    def chat_encoder(self) -> ChatEncoder:
+        assert self.spec.chat
+        return ChatEncoder(self.tokenizer, self.spec.chat)
+
+    def check(self, unit: Unit, number: int, batch: Batch, tokenizer: Tokenizer) -> Batch:
+        """Called while a unit's batch has both its `text` and the bare `ids` that `tokenizer` made of it."""
         if number % CHECK_EVERY_BATCHES == 0:
-            hashes = hash_documents(texts, 0)
-            self.tokenizer.cross_check(texts, ids, hashes, max_bytes=CHECKED_BYTES, where=f"Source {unit.source}")
-        return {"ids": self.with_delimiters(ids)}
+            sample = batch.take(batch["literals"] == 0) if "literals" in batch.columns else batch
+            texts = sample["text"]
+            where = f"Source {unit.source}"
+            tokenizer.cross_check(texts, sample["ids"], hash_documents(texts, 0), max_bytes=CHECKED_BYTES, where=where)
+        return batch
 
     def with_delimiters(self, ids: Ragged) -> Ragged:
         """The documents as they stand in a token file."""
@@ -68,6 +114,11 @@ class Encoder:
         if delimiters.after is not None:
             values[offsets[1:] - 1] = delimiters.after
         return Ragged(values.astype(self.spec.dtype, copy=False), offsets)
+
+
+def _with_surprises(batch: Batch, tokenizer: Tokenizer) -> Batch:
+    surprises = tokenizer.count_surprises(batch["text"], batch["ids"])
+    return replace(batch, tally=batch.tally + Tally(**msgspec.structs.asdict(surprises)))
 
 
 def split_of(unit: Unit) -> str:

@@ -21,6 +21,7 @@ from ..storage.manifests import (
     TokenManifest,
 )
 from ..tokenizer.surprises import Surprises
+from .overlong import overlong_of
 from .select import Selected, Selection
 from .shards import Listing
 from .spec import Budget, EncodeSpec, Packing
@@ -88,6 +89,12 @@ def _describe_source(
     name = plan.source.name
     tally = selected.tally
     plan.require_documents(msgspec.structs.replace(tally, documents=tally.documents - tally.refused))
+    if tally.emptied_turns:
+        logger.warning(
+            "%s: the chat template prints nothing of %s assistant turn(s), which so teach an empty answer. "
+            "If they are tool calls or lists of parts, pass a --chat_template that knows those.",
+            *(name, f"{tally.emptied_turns:,}"),
+        )
     if selected.val_surplus.documents:
         count = f"{selected.val_surplus.documents:,}"
         logger.info("%s: %s held-out document(s) are past --val_tokens, and go to neither split.", name, count)
@@ -106,6 +113,7 @@ def _describe_source(
         **surprises,
         duplicates=tally.duplicates,
         is_conversations=plan.source.reading.is_conversations,
+        emptied_turns=tally.emptied_turns,
         overlong=_describe_overlong(plan, tally, packing) if packing else None,
         epochs=selection.epochs,
         max_documents=plan.source.reading.max_documents,
@@ -117,13 +125,7 @@ def _describe_source(
 
 def _describe_overlong(plan: SourcePlan, tally: Tally, packing: Packing) -> Overlong:
     name = plan.source.name
-    overlong = Overlong(
-        action=packing.on_overlong(is_conversations=plan.source.reading.is_conversations),
-        split=tally.overlong_split,
-        truncated=tally.overlong_truncated,
-        dropped=tally.overlong_dropped,
-        lost_tokens=tally.overlong_lost_tokens,
-    )
+    overlong = overlong_of(tally, packing.on_overlong(is_conversations=plan.source.reading.is_conversations))
     longer = f"longer than --pack_length {packing.length}"
     remedy = "Raise it, or pass --on_overlong split."
     if overlong.dropped and not tally.encoded_documents:

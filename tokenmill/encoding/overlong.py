@@ -6,6 +6,7 @@ import numpy as np
 
 from ..corpus.batch import Batch, Tally
 from ..kernels.ragged import Array, Ragged, offsets_of
+from ..storage.manifests import Overlong
 from .spec import OnOverlong
 
 
@@ -31,6 +32,17 @@ def fit(batch: Batch, length: int, action: OnOverlong) -> Batch:
         overlong_lost_tokens=int(lengths.sum() - np.minimum(lengths, length)[is_kept].sum()),
     )
     return _cut(batch, is_kept.astype(np.int64), length, tally)
+
+
+def overlong_of(tally: Tally, action: OnOverlong) -> Overlong:
+    """The counts, as meta.json has them."""
+    return Overlong(
+        action=action,
+        split=tally.overlong_split,
+        truncated=tally.overlong_truncated,
+        dropped=tally.overlong_dropped,
+        lost_tokens=tally.overlong_lost_tokens,
+    )
 
 
 def _starts_with_loss(batch: Batch, length: int) -> Array:

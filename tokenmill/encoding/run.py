@@ -149,7 +149,8 @@ def _open_corpus(
 ) -> EncodedCorpus:
     if job.spec.deduplicate:
         plans = deduplicate(plans, scratch, executor)
-    return EncodedCorpus(plans, job.spec, Encoder(job.tokenizer, job.spec.encoding), executor, work)
+    encoder = Encoder.for_corpus(plans, job.tokenizer, job.spec.encoding)
+    return EncodedCorpus(plans, job.spec, encoder, executor, work)
 
 
 def _size_of(plans: list[SourcePlan]) -> int:

@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from ..conversations.spec import Chat
 from ..formats import FORMATS
 from ..formats.bin import BinFormat
 from ..storage.manifests import Delimiters
@@ -11,13 +12,6 @@ from ..storage.spec import Spec
 
 DEFAULT_VAL_FRACTION = 0.001
 OnOverlong = Literal["split", "truncate", "drop"]
-
-
-class Chat(Spec, frozen=True, kw_only=True):
-    """What becomes of conversations."""
-
-    template_digest: str
-    loss_on: Literal["assistant", "last_assistant", "all"]
 
 
 class Packing(Spec, frozen=True, kw_only=True):

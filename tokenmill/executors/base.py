@@ -25,6 +25,7 @@ class Executor:
     is_local = False  # all workers are on this machine
     shares_memory = False  # they are threads, so a large result costs nothing to hand over
     show_progress = False
+    holds_gil = False  # the job's tasks are mostly Python, which threads cannot run side by side
 
     def begin(self, shared_folder: Path, input_bytes: int) -> None:
         """Called before the first `map`, with a folder that every worker must see and the size of the job."""

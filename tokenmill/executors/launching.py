@@ -21,6 +21,7 @@ class Workers:
     count: int | None = None  # of cores; under accelerate, for each rank
     ray_address: str | None = None
     show_progress: bool = False
+    holds_gil: bool = False  # see `Executor`
 
 
 def run_job(workers: Workers, job: Callable[[Executor], Result]) -> Result:
@@ -29,6 +30,7 @@ def run_job(workers: Workers, job: Callable[[Executor], Result]) -> Result:
 
     def run(executor: Executor) -> Result:
         executor.show_progress = workers.show_progress
+        executor.holds_gil = workers.holds_gil
         return job(executor)
 
     if workers.executor == "accelerate":

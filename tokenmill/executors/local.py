@@ -11,6 +11,7 @@ from .threads import Threads
 MAX_THREADS = 8
 # A process takes about a second to start, which less text than this would not win back.
 MIN_BYTES_FOR_PROCESSES = 1 << 30
+MIN_PYTHON_BYTES_FOR_PROCESSES = 1 << 25  # where Python goes through all of it, as it does through conversations
 
 
 class Local(Executor):
@@ -22,12 +23,17 @@ class Local(Executor):
         self._pool: Executor = Threads(workers)
 
     def begin(self, shared_folder: Path, input_bytes: int) -> None:
-        if self.shares_memory and self.workers > MAX_THREADS and input_bytes >= MIN_BYTES_FOR_PROCESSES:
+        if self.shares_memory and self._is_worth_processes(input_bytes):
             from .processes import Processes
 
             self._pool.close()
             self._pool = Processes(self.workers, shared_folder)
             self.shares_memory = False
+
+    def _is_worth_processes(self, input_bytes: int) -> bool:
+        if self.holds_gil:
+            return self.workers > 1 and input_bytes >= MIN_PYTHON_BYTES_FOR_PROCESSES
+        return self.workers > MAX_THREADS and input_bytes >= MIN_BYTES_FOR_PROCESSES
 
     def map(
         self, task: Task[Item, Result], items: Iterable[Item], progress: Progress | None = None, *, lead: int = 4

@@ -19,7 +19,10 @@ def token_text(tokenizer: Tokenizer, token_id: int) -> str:
 
 def pieces_of(tokenizer: Tokenizer, text: str) -> list[Piece]:
     """Encode a text: "a 語" -> [{"text": "a", "ids": [64]}, {"text": " 語", "ids": [5525, 103, 252]}]"""
-    ids = tokenizer.encode(text)
+    return pieces_of_ids(tokenizer, tokenizer.encode(text))
+
+
+def pieces_of_ids(tokenizer: Tokenizer, ids: list[int]) -> list[Piece]:
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
     pieces: list[Piece] = []
     for number, token_id in enumerate(ids, 1):

@@ -86,13 +86,13 @@ class ListedFile(msgspec.Struct):
     sha256: str
 
 
-class ListedShard(msgspec.Struct, kw_only=True):
+class ListedShard(msgspec.Struct, kw_only=True, omit_defaults=True):
     path: str
     num_tokens: int
     num_documents: int
     num_rows: int | None = None  # where the documents are packed
     sha256: str = ""
-    companions: list[ListedFile] = []
+    companions: list[ListedFile] = msgspec.field(default_factory=lambda: [])  # written even if it is empty
 
 
 class ListedSplit(msgspec.Struct, kw_only=True):
@@ -150,6 +150,7 @@ class EncodedSource(Amount, kw_only=True):
     special_tokens_as_text: int = 0
     duplicates: int = 0
     is_conversations: bool = False
+    emptied_turns: int = 0  # learned turns of which the chat template prints nothing
     overlong: Overlong | None = None  # where the documents are packed
     # What chose its documents, from which validation can choose them again.
     max_documents: int | None = None
@@ -157,6 +158,11 @@ class EncodedSource(Amount, kw_only=True):
     held_out_by: Literal["hash", "name"] | None = None
     train_quota: int | None = None
     val_quota: int | None = None
+
+    @property
+    def cut_documents(self) -> int:
+        """Those that were split or truncated to fit a packed row."""
+        return self.overlong.split + self.overlong.truncated if self.overlong else 0
 
 
 class RecordedBudget(msgspec.Struct):

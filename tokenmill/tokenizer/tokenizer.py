@@ -22,7 +22,7 @@ from .bpe import BPE, CharacterBPE, id_dtype
 from .files import Json, TokenizerFiles
 from .finding import find_files
 from .inputs import utf8_of, whole_numbers
-from .names import CONFIG_FILE, TOKENIZER_FILE
+from .names import CONFIG_FILE, TEMPLATE_FILE, TOKENIZER_FILE
 from .recognise import Engine, choose_engine, is_byte_level, is_lossless, log_engine
 from .reference import describe, encode_by_reference, library_errors, load_model, load_reference, without_tokens
 from .settings import ALL_ROLES, find_roles, named_roles, portable_settings, transformers_config
@@ -63,6 +63,7 @@ class Tokenizer:
         self._building = threading.RLock()  # so that threads that start together share what is built
         self._built_bpe: BPE | None = None
         self._parsed_files: _Parsed | None = None
+        self._parser: Tokenizer | None = None
 
     @classmethod
     def from_pretrained(
@@ -196,6 +197,16 @@ class Tokenizer:
     def drop_caches(self) -> None:
         """Free the memory that encoding took, about 100 MB for each thread."""
         self._built_bpe = None
+        if self._parser:
+            self._parser.drop_caches()
+
+    @property
+    def special_token_parser(self) -> "Tokenizer":
+        """The same tokenizer, but reading a special token's text as that token."""
+        with self._building:
+            if self._parser is None and not self.parse_special_tokens:
+                self._parser = Tokenizer(self.files, parse_special_tokens=True, engine=self._engine)
+        return self._parser or self
 
     def _bpe(self) -> BPE:
         bpe = self._built_bpe
@@ -268,16 +279,18 @@ class Tokenizer:
         spelled = to_bytes(token) if self.is_byte_level and token_id not in self.added_ids else None
         return token.encode() if spelled is None else spelled
 
-    def copy_files(self, roles: Mapping[str, str] | None = None) -> dict[str, bytes]:
-        """A whole copy, by file name, that AutoTokenizer loads with these ids. `roles` override the tokenizer's own."""
+    def copy_files(self, roles: Mapping[str, str] | None = None, chat_template: str | None = None) -> dict[str, bytes]:
+        """A whole copy, by file name, that AutoTokenizer loads with these ids. The arguments override its own."""
         own = {role: token for role, token in (self.roles | named_roles(self.files)).items() if token in self.vocab}
         kept = {key: value for key, value in portable_settings(self.files).items() if key not in ALL_ROLES}
         settings = transformers_config(self.config, own | dict(roles or {}))
         settings |= {key: value for key, value in kept.items() if key not in settings}
+        if chat_template is not None:
+            settings.pop("chat_template", None)
         return {
             TOKENIZER_FILE: self.files.contents[TOKENIZER_FILE],
             CONFIG_FILE: (json.dumps(settings, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace"),
-            **self.files.templates,
+            **(self.files.templates if chat_template is None else {TEMPLATE_FILE: chat_template.encode()}),
         }
 
 

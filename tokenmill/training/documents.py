@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from ..corpus.batch import Batch, Tally
+from ..corpus.conversations import as_plain_text
 from ..corpus.plan import SourcePlan
 from ..corpus.split import hash_documents, held_out
 from ..corpus.units import Unit, read_unit
@@ -69,6 +70,8 @@ def read_candidates(unit: Unit, text: TrainingText, advance: Advance) -> Iterato
             is_held_out = held_out(hash_documents(batch["text"], text.split_seed), text.val_fraction)
             batch.tally.held_out = int(is_held_out.sum())
             batch = batch.take(~is_held_out)
+        if unit.reading.is_conversations:
+            batch = as_plain_text(batch)
         yield batch.with_columns(bytes=_capped_lengths(batch["text"], text.max_document_chars))
 
 

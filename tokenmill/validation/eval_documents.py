@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..corpus.batch import Tally
+from ..corpus.conversations import as_plain_text
 from ..corpus.plan import Input, SourcePlan
 from ..corpus.spec import Files
 from ..corpus.split import hash_documents, held_out, seeded_order
@@ -100,6 +101,8 @@ def _read_unit(wanted: int, fraction: float, split_seed: int, unit: Unit, advanc
         tally += batch.tally
         if fraction:
             batch = batch.take(held_out(hash_documents(batch["text"], split_seed), fraction))
+        if unit.reading.is_conversations:
+            batch = as_plain_text(batch.slice(0, min(len(batch), wanted)))
         for row in range(min(len(batch), wanted - len(texts))):
             texts.append(batch["text"][row][:MAX_EVAL_BYTES].tobytes().decode(errors="ignore"))
         if len(texts) == wanted:

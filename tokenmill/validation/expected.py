@@ -12,22 +12,21 @@ import numpy as np
 
 from ..corpus.batch import Batch, Tally
 from ..corpus.plan import Input, SourcePlan
-from ..corpus.split import wide_hashes
+from ..corpus.split import hash_documents, wide_hashes
 from ..corpus.units import Unit
-from ..encoding.encode import Encoder, encode_in_memory
+from ..encoding.encode import Encoder, Numbered, encode_in_memory
 from ..encoding.epochs import repeat
 from ..encoding.parts import LazyParts
 from ..encoding.select import Selected, Selection, is_full, select
-from ..encoding.spec import Encoding
 from ..encoding.stream import has_large_archives
-from ..executors.base import Executor
+from ..executors.base import Advance, Executor
 from ..kernels.decode import Spellings
 from ..kernels.ragged import Array, Ragged
 from ..progress import Progress
 from ..storage.manifests import EncodedSource, TokenManifest
 from ..tokenizer.reference import encode_by_reference
 from ..tokenizer.tokenizer import Tokenizer
-from .hashes import HashBuckets, Side
+from .hashes import Hashes, Side, with_masks
 
 # Of every eighth batch, the reference encodes some documents again: about this much, or one that is not too long.
 REFERENCE_BYTES = 1 << 12
@@ -47,20 +46,39 @@ def decodes_exactly(tokenizer: Tokenizer) -> bool:
 
 @dataclass(frozen=True)
 class CheckingEncoder(Encoder):
-    """In place of `ids`, it gives their hash as `high` and `low`, and the `findings` of checking them another way."""
+    """In place of `ids`, it gives their hash as `high` and `low`, and the `findings` of checking them another way.
 
-    def columns(self, unit: Unit, number: int, texts: Ragged, ids: Ragged) -> dict[str, Array | Ragged]:
+    In place of `mask`, it gives the hash of both. `row` is a document's place in the batch that was read.
+    """
+
+    def encode(self, unit: Unit, numbered: Numbered, advance: Advance) -> Batch:
+        number, read = numbered
+        batch = super().encode(unit, (number, read.with_columns(row=np.arange(len(read)))), advance)
+        high, low = wide_hashes(batch["ids"])
+        hashed = batch.without("ids", "mask").with_columns(high=high, low=low)
+        if self.spec.has_mask:
+            masked_high, masked_low = with_masks((high, low), batch["mask"])
+            hashed = hashed.with_columns(masked_high=masked_high, masked_low=masked_low)
+        return hashed
+
+    def check(self, unit: Unit, number: int, batch: Batch, tokenizer: Tokenizer) -> Batch:
+        texts = batch["text"]
+        ids = batch["ids"]
         findings = np.zeros(len(texts), np.uint16)
-        if self._spellings:
+        if self._spellings and decodes_exactly(tokenizer):
             findings[~self._spellings.spell(ids, texts)] |= DOES_NOT_DECODE
-        high, low = wide_hashes(self.with_delimiters(ids))
-        if number % REFERENCE_EVERY_BATCHES == 0 and self.tokenizer.pre_tokenizer:
-            rows = _sample_rows(texts, high)
-            expected = encode_by_reference(self.tokenizer.reference, texts.take(rows), self.tokenizer.name)
+        if number % REFERENCE_EVERY_BATCHES == 0 and tokenizer.pre_tokenizer:
+            rows = _sample_rows(texts, hash_documents(texts, 1))
+            if "literals" in batch.columns:  # the reference has made those ids itself
+                rows = rows[batch["literals"][rows] == 0]
+            expected = encode_by_reference(tokenizer.reference, texts.take(rows), tokenizer.name)
             for place, row in enumerate(rows.tolist()):
                 is_same = np.array_equal(ids[row], expected[place])
                 findings[row] |= RE_ENCODED if is_same else RE_ENCODED | DIFFERS_FROM_REFERENCE
-        return {"high": high, "low": low, "findings": findings}
+        if self.spec.packing:
+            delimiters = 0 if unit.reading.is_conversations else self.spec.delimiters.count
+            batch = batch.with_columns(is_cut=(ids.lengths + delimiters > self.spec.packing.length).astype(np.uint16))
+        return batch.with_columns(findings=findings)
 
     @cached_property
     def _spellings(self) -> Spellings | None:
@@ -92,16 +110,9 @@ class CorpusReader:
     """Feeds the hashes of the documents that belong in the token files to `buckets`."""
 
     def __init__(
-        self, manifest: TokenManifest, tokenizer: Tokenizer, buckets: HashBuckets, scratch: Path, executor: Executor
+        self, manifest: TokenManifest, encoder: CheckingEncoder, buckets: Hashes, scratch: Path, executor: Executor
     ) -> None:
-        encoding = Encoding(
-            tokenizer_sha256=tokenizer.sha256,
-            parse_special_tokens=manifest.parse_special_tokens,
-            delimiters=manifest.delimiters,
-            dtype=manifest.dtype,
-            hash_seed=manifest.split_seed if manifest.val_fraction else None,
-        )
-        self._encoder = CheckingEncoder(tokenizer, encoding)
+        self._encoder = encoder
         self._manifest = manifest
         self._buckets = buckets
         self._scratch = scratch
@@ -119,10 +130,18 @@ class CorpusReader:
                 for batch in select(
                     self._until_full(encoded, selection, selected), {name: selection}, {name: selected}
                 ):
-                    side = Side[f"CORPUS_{batch.split.upper()}"]
-                    self._buckets.add(side, batch["number"], batch["high"], batch["low"])
-        if selected.tally.documents - selected.tally.duplicates > selected.train.documents + selected.val.documents:
+                    self._add(batch)
+        if selected.tally.encoded_documents > selected.train.documents + selected.val.documents:
             self.expected.cut_short.append(name)
+
+    def _add(self, batch: Batch) -> None:
+        side = Side[f"CORPUS_{batch.split.upper()}"]
+        self._buckets.of_ids.add(side, batch["number"], batch["high"], batch["low"])
+        if self._buckets.with_masks:
+            self._buckets.with_masks.add(side, batch["number"], batch["masked_high"], batch["masked_low"])
+        if "is_cut" in batch.columns:
+            cut = batch.take(batch["is_cut"] > 0)
+            self._buckets.of_ids.add(Side.CUT, cut["number"], cut["high"], cut["low"])
 
     def _selection_of(self, record: EncodedSource | None, *, by_hash: bool) -> Selection:
         fraction = (self._manifest.val_fraction or 0.0) if by_hash else None
@@ -157,9 +176,9 @@ class CorpusReader:
                     rows = np.flatnonzero(batch["findings"] & bit)
                     if len(rows):
                         expected.findings[bit] = expected.findings.get(bit, 0) + len(rows)
-                        expected.first_with.setdefault(bit, first + int(rows[0]))
-                numbers = np.arange(first, first + len(batch))
-                first += len(batch)
+                        expected.first_with.setdefault(bit, first + int(batch["row"][rows[0]]))
+                numbers = first + batch["row"]
+                first += batch.tally.documents - batch.tally.duplicates
                 expected.documents = max(expected.documents, first)
                 yield batch.with_columns(number=numbers)
 

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..corpus.split import wide_hashes
 from ..executors.base import Advance, Executor
-from ..kernels.ragged import Array
+from ..kernels.ragged import Array, Ragged
 from ..storage.buckets import Buckets, bucket_by_hash, group_equal, read_chunks
 from ..storage.manifests import SPLITS
 
@@ -25,6 +26,7 @@ class Side(IntEnum):
     CORPUS_VAL = 1
     FILES_TRAIN = 2
     FILES_VAL = 3
+    CUT = 4  # once more, a piece of an overlong document: two that differ may well have one in common
 
 
 class Example(NamedTuple):
@@ -64,6 +66,19 @@ class HashBuckets:
     def compare(self, executor: Executor) -> Differences:
         results = executor.map(_compare_bucket, self._buckets.finish(), lead=1)
         return functools.reduce(_sum, (differences for _, differences in results), _NONE)
+
+
+class Hashes(NamedTuple):
+    """Masks are compared apart, so that a wrong mask is not reported as a wrong document."""
+
+    of_ids: HashBuckets
+    with_masks: HashBuckets | None
+
+
+def with_masks(of_ids: tuple[Array, Array], masks: Ragged) -> tuple[Array, Array]:
+    """The hash of each document's ids and mask together."""
+    high, low = wide_hashes(masks)
+    return of_ids[0] ^ high, of_ids[1] ^ low
 
 
 _NONE = Differences(dict.fromkeys(SPLITS, Difference()), dict.fromkeys(SPLITS, Difference()), Difference())
@@ -112,8 +127,9 @@ def _compare_bucket(path: Path, advance: Advance) -> Differences:
 
     sides = {"train": (Side.CORPUS_TRAIN, Side.FILES_TRAIN), "val": (Side.CORPUS_VAL, Side.FILES_VAL)}
     lacking = {split: times[:, corpus] - times[:, files] for split, (corpus, files) in sides.items()}
+    is_leaked = (times[:, Side.FILES_VAL] > 0) & (times[:, Side.CUT] == 0)
     return Differences(
         missing={split: difference(corpus, lacking[split]) for split, (corpus, _) in sides.items()},
         extra={split: difference(files, -lacking[split]) for split, (_, files) in sides.items()},
-        in_both_splits=difference(Side.FILES_TRAIN, times[:, Side.FILES_TRAIN] * (times[:, Side.FILES_VAL] > 0)),
+        in_both_splits=difference(Side.FILES_TRAIN, times[:, Side.FILES_TRAIN] * is_leaked),
     )

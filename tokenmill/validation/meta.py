@@ -84,15 +84,19 @@ def _check_source(name: str, source: EncodedSource, manifest: TokenManifest) -> 
         total = getattr(source, figure)
         both = getattr(source.train, figure) + getattr(source.val, figure)
         verify(total == both, f"in meta.json, {name} has {total:,} {figure}, and its two splits {both:,}")
+    least_bytes = 0 if source.cut_documents else 1  # of a document
+    least_tokens = 0 if source.cut_documents or source.is_conversations else manifest.delimiters.count
     for amount in (source.train, source.val, source.val_surplus):
-        is_possible = min(msgspec.structs.astuple(amount)) >= 0 and amount.bytes >= amount.documents
+        is_possible = min(msgspec.structs.astuple(amount)) >= 0 and amount.bytes >= least_bytes * amount.documents
         verify(
-            is_possible and amount.tokens >= manifest.delimiters.count * amount.documents,
+            is_possible and amount.tokens >= least_tokens * amount.documents,
             f"in meta.json, {name} has {amount.documents:,} documents in {amount.bytes:,} bytes "
             f"and {amount.tokens:,} tokens",
         )
     counts = [*source.files.values(), *source.skipped.values(), source.bytes_without_token, source.unknown_tokens]
     verify(0 < source.epochs < math.inf, f"in meta.json, {name} has {source.epochs} epochs")
+    verify(manifest.loss_on or not source.is_conversations, f"in meta.json, {name} has conversations but no loss_on")
+    verify(bool(source.overlong) == bool(manifest.packing), f"in meta.json, {name} and packing do not go together")
     verify(min(counts) >= 0, f"in meta.json, {name} has a negative count")
     verify(
         source.held_out_by != "hash" or manifest.val_fraction or not source.val.documents,

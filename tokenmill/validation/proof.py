@@ -9,16 +9,27 @@ import msgspec
 from ..corpus.plan import Input, SourcePlan
 from ..corpus.spec import Source
 from ..encoding.duplicates import deduplicate
+from ..encoding.overlong import overlong_of
 from ..executors.base import Executor
 from ..formats.reading import TokenFolder
 from ..storage.manifests import SPLITS, EncodedSource, TokenManifest
 from ..tokenizer.tokenizer import Tokenizer
 from .checks import Check, CheckFailedError, not_applicable, run_check, verify
-from .expected import DIFFERS_FROM_REFERENCE, DOES_NOT_DECODE, RE_ENCODED, CorpusReader, Expected, decodes_exactly
-from .hashes import Difference, Differences, HashBuckets, Side
+from .expected import (
+    DIFFERS_FROM_REFERENCE,
+    DOES_NOT_DECODE,
+    RE_ENCODED,
+    CheckingEncoder,
+    CorpusReader,
+    Expected,
+    decodes_exactly,
+)
+from .hashes import Difference, Differences, HashBuckets, Hashes, Side
 from .meta import check_figures, check_tokenizer
 from .naming import name_in_corpus, name_in_files
-from .token_files import Findings, check_checksums, check_sizes, scan
+from .recorded import holds_its_template, recorded_encoding
+from .rows import check_rows
+from .token_files import Findings, check_checksums, check_sizes, has_delimiters_throughout, scan
 
 SAME_ARGUMENTS = "if the files are sound, pass the corpus and the reading arguments that were encoded"
 
@@ -53,6 +64,7 @@ class Proof:
     checks: list[Check] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     expected: Expected | None = None  # once the corpus has been read
+    learned_tokens: int | None = None  # where there is a mask
 
     def run(self) -> None:
         stored = self.stored
@@ -65,21 +77,29 @@ class Proof:
             self.not_checked.append("the ids and documents in the token files, since their sizes are wrong")
             return
         documents = sum(shard.num_documents for shard in stored.manifest.shards)
-        buckets = HashBuckets(self.scratch / "hashes", expected_records=2 * documents)
+        of_ids, with_masks = (HashBuckets(self.scratch / name, 2 * documents) for name in ("hashes", "masked-hashes"))
+        buckets = Hashes(of_ids, with_masks if stored.manifest.has_mask else None)
         found = scan(stored, self.tokenizer, buckets, self.executor)
         self.checks.append(run_check("token_id_range", lambda: self._id_range(found)))
         self.checks.append(run_check("document_index", lambda: self._index(found, documents)))
         if found.index_fault:
             self.not_checked.append("the documents in the token files, since their index is wrong")
             return
+        if stored.manifest.packing:
+            self.checks.append(run_check("packed_rows", lambda: check_rows(stored)))
+        if stored.manifest.has_mask:
+            self.learned_tokens = found.learned_tokens
+            self.checks.append(run_check("loss_mask", lambda: self._mask(found)))
         if obstacle := self._obstacle_to_proof(same_tokenizer):
             self.not_checked.append(f"that the token files hold the corpus, since {obstacle}")
         else:
             self.expected = self._read_corpus(buckets)
-        differences = buckets.compare(self.executor)
+        differences = of_ids.compare(self.executor)
         self.checks.append(self._splits_disjoint(differences.in_both_splits))
         if expected := self.expected:
             self.checks.append(run_check("documents_in_corpus", lambda: self._same_documents(expected, differences)))
+            if buckets.with_masks and self.checks[-1].passed:
+                self.checks.append(run_check("masks_of_corpus", lambda: self._same_masks(with_masks)))
             self.checks.append(self._documents_decode(expected))
 
     def compare_engines(self) -> int:
@@ -101,14 +121,21 @@ class Proof:
             return "meta.json has impossible epochs"
         if not (0 <= (manifest.val_fraction or 0) < 1 and 0 <= manifest.split_seed < 2**64):
             return "meta.json has an impossible split"
+        if manifest.packing and manifest.packing.length < 1:
+            return "meta.json has an impossible packing"
+        if not manifest.loss_on and any(plan.source.reading.is_conversations for plan in self.plans):
+            return "they were not made from conversations"
+        if manifest.loss_on and not holds_its_template(self.stored):
+            return "their copy of the chat template is damaged"
         return None
 
-    def _read_corpus(self, buckets: HashBuckets) -> Expected:
+    def _read_corpus(self, buckets: Hashes) -> Expected:
         manifest = self.stored.manifest
         plans = [replace(plan, validation=Input()) if self._is_split_by_hash(plan) else plan for plan in self.plans]
         if manifest.deduplicate:
             plans = deduplicate(plans, self.scratch, self.executor)
-        reader = CorpusReader(manifest, self.tokenizer, buckets, self.scratch, self.executor)
+        encoder = CheckingEncoder.for_corpus(plans, self.tokenizer, recorded_encoding(self.stored))
+        reader = CorpusReader(manifest, encoder, buckets, self.scratch, self.executor)
         size = sum(source.bytes for source in manifest.sources.values())
         with self.executor.progress("Encoding the corpus again", size) as progress:
             for plan in plans:
@@ -135,21 +162,43 @@ class Proof:
     def _index(self, found: Findings, documents: int) -> str:
         verify(not found.index_fault, found.index_fault)
         detail = f"{documents:,} documents cover every token"
-        return f"{detail}, each with its delimiters" if self.stored.manifest.delimiters.count else detail
+        manifest = self.stored.manifest
+        is_delimited = manifest.delimiters.count and has_delimiters_throughout(manifest)
+        return f"{detail}, each with its delimiters" if is_delimited else detail
+
+    def _mask(self, found: Findings) -> str:
+        verify(not found.mask_fault, found.mask_fault)
+        verify(found.learned_tokens, "no token is learned")
+        tokens = sum(shard.num_tokens for shard in self.stored.manifest.shards)
+        return f"{found.learned_tokens:,} of {tokens:,} tokens are learned ({found.learned_tokens / tokens:.1%})"
+
+    def _same_masks(self, buckets: HashBuckets) -> str:
+        """The documents are known to be right."""
+        extra = buckets.compare(self.executor).extra
+        for split in self._proven_splits:
+            if first := extra[split].first:
+                example = name_in_files(split, first.number, self.stored, self.tokenizer)
+                raise CheckFailedError(f"{extra[split].documents:,} document(s) have a wrong mask, such as {example}")
+        return f"every mask is the one that the template gives with loss_on {self.stored.manifest.loss_on}"
+
+    @property
+    def _proven_splits(self) -> tuple[str, ...]:
+        return ("train",) if any(map(self._lacks_named_val, self.plans)) else SPLITS
 
     def _splits_disjoint(self, shared: Difference) -> Check:
         if not self.stored.shards("val"):
             return not_applicable("splits_disjoint", "the val split is empty")
         if shared.first is None:
             return Check("splits_disjoint", True, "no document is in both splits")
+        if not self.expected and any(source.cut_documents for source in self.stored.manifest.sources.values()):
+            return not_applicable("splits_disjoint", "without the corpus, a cut document's piece cannot be told apart")
         example = name_in_files("train", shared.first.number, self.stored, self.tokenizer)
         detail = f"{shared.documents:,} train document(s) have the same ids as one in val, such as {example}"
         return Check("splits_disjoint", False, detail)
 
     def _same_documents(self, expected: Expected, differences: Differences) -> str:
-        unnamed = any(map(self._lacks_named_val, self.plans))
-        splits = ("train",) if unnamed else SPLITS
-        if unnamed:
+        splits = self._proven_splits
+        if "val" not in splits:
             self.not_checked.append("the val split's documents, since the validation data that it holds was not given")
         faults = [fault for split in splits for fault in self._describe(split, expected, differences)]
         verify(not faults, "; ".join([*faults, SAME_ARGUMENTS]))
@@ -195,6 +244,9 @@ class Proof:
                 f"{name} gives {split} {found.documents:,} documents of {found.bytes:,} bytes and {found.tokens:,} "
                 f"tokens, and meta.json says {recorded.documents:,}, {recorded.bytes:,} and {recorded.tokens:,}",
             )
+        if record.overlong and splits == SPLITS and record.train_quota is None and record.val_quota is None:
+            overlong = overlong_of(expected.selected[name].tally, record.overlong.action)
+            verify(overlong == record.overlong, f"meta.json miscounts the overlong documents of {name}")
         if self.stored.manifest.budget is None and name in expected.cut_short:
             files = sum(plan.train.file_kinds.values()) + sum(plan.validation.file_kinds.values())
             encoded = sum(record.files.values()) + record.skipped["binary_files"] + record.skipped["empty_files"]

@@ -13,6 +13,7 @@ from ..formats import FORMATS
 from ..formats.bin import DamagedFileError
 from ..formats.reading import META_FILE, TokenFolder, read_token_folder
 from ..report.figures import describe_token_files, gather, load_others, names_of
+from ..report.fine_tuning import describe_mask, describe_packing
 from ..report.pieces import token_text
 from ..storage.folder import Folder
 from ..storage.manifests import SPLITS, TrainingManifest
@@ -112,10 +113,12 @@ def _check(
     not_checked = [] if plans else ["the tokenizer on your own text, since no corpus was given"]
     proof = None
     if isinstance(stored, TokenFolder):
-        proof = Proof(stored, plans, _as_in_encoding(tokenizer, stored, job.engine), scratch, executor)
+        proof = Proof(stored, plans, _as_in_encoding(tokenizer, stored), scratch, executor)
         proof.run()
         if all(check.passed for check in proof.checks if check.name.startswith(("token_", "document_index"))):
             figures["token_files"] = describe_token_files(stored)
+            figures["token_files"]["loss_mask"] = describe_mask(stored, tokenizer, proof.learned_tokens)
+            figures["token_files"]["packing"] = describe_packing(stored)
     checks.append(_check_engines(tokenizer, round_trip, proof))
     if proof:
         checks += proof.checks
@@ -130,11 +133,11 @@ def _check(
     return ValidateResult(path, checks, domains, info, figures, not_checked=not_checked)
 
 
-def _as_in_encoding(tokenizer: Tokenizer, stored: TokenFolder, engine: Engine) -> Tokenizer:
+def _as_in_encoding(tokenizer: Tokenizer, stored: TokenFolder) -> Tokenizer:
     if not stored.manifest.parse_special_tokens:
         return tokenizer
     tokenizer.drop_caches()
-    return Tokenizer(tokenizer.files, parse_special_tokens=True, engine=engine)
+    return tokenizer.special_token_parser
 
 
 def _check_engines(tokenizer: Tokenizer, round_trip: RoundTrip, proof: Proof | None) -> Check:

@@ -12,11 +12,11 @@ from ..executors.base import Advance, Executor
 from ..formats.bin import BinFormat, DamagedFileError, Shard
 from ..formats.documents import read_documents
 from ..formats.reading import TokenFolder
-from ..kernels.ragged import Array, Ragged
+from ..kernels.ragged import Array, Ragged, offsets_of
 from ..storage.manifests import SPLITS, Delimiters, TokenManifest
 from ..tokenizer.tokenizer import Tokenizer
 from .checks import verify
-from .hashes import HashBuckets, Side
+from .hashes import HashBuckets, Hashes, Side, with_masks
 
 RANGE_TOKENS = 1 << 24
 RANGE_DOCUMENTS = 1 << 18
@@ -36,7 +36,10 @@ class Findings:
     highest_id: int = 0
     id_fault: str = ""
     index_fault: str = ""
+    mask_fault: str = ""
+    learned_tokens: int = 0
     hashes: list[tuple[Array, Array]] = field(default_factory=list)
+    masked_hashes: list[tuple[Array, Array]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class _Rules:
     vocab_size: int
     delimiters: Delimiters
     never_in_text: frozenset[int]  # of the delimiters
+    must_learn: bool  # every document has a token to learn
 
 
 def check_checksums(stored: TokenFolder, executor: Executor) -> str:
@@ -64,10 +68,17 @@ def check_sizes(stored: TokenFolder) -> str:
     return f"{train:,} train and {val:,} val tokens, as {stored.dtype.name} in {stored.kind.name}"
 
 
-def scan(stored: TokenFolder, tokenizer: Tokenizer, buckets: HashBuckets, executor: Executor) -> Findings:
+def scan(stored: TokenFolder, tokenizer: Tokenizer, buckets: Hashes, executor: Executor) -> Findings:
     """Each document's hash goes into `buckets`."""
     manifest = stored.manifest
-    rules = _Rules(stored.kind, tokenizer.vocab_size, manifest.delimiters, _never_in_text(manifest, tokenizer))
+    is_delimited = has_delimiters_throughout(manifest)
+    rules = _Rules(
+        kind=stored.kind,
+        vocab_size=tokenizer.vocab_size,
+        delimiters=manifest.delimiters if is_delimited else Delimiters(),
+        never_in_text=_never_in_text(manifest, tokenizer) if is_delimited else frozenset(),
+        must_learn=not any(source.overlong and source.overlong.split for source in manifest.sources.values()),
+    )
     total = Findings()
     size = sum(shard.num_tokens for shard in manifest.shards) * stored.dtype.itemsize
     with executor.progress("Reading token files", size) as progress:
@@ -75,11 +86,24 @@ def scan(stored: TokenFolder, tokenizer: Tokenizer, buckets: HashBuckets, execut
             total.highest_id = max(total.highest_id, found.highest_id)
             total.id_fault = total.id_fault or found.id_fault
             total.index_fault = total.index_fault or found.index_fault
-            first = part.first_in_split + part.documents.start
-            for high, low in found.hashes:
-                buckets.add(Side[f"FILES_{part.split.upper()}"], np.arange(first, first + len(high)), high, low)
-                first += len(high)
+            total.mask_fault = total.mask_fault or found.mask_fault
+            total.learned_tokens += found.learned_tokens
+            _add_hashes(buckets.of_ids, part, found.hashes)
+            if buckets.with_masks:
+                _add_hashes(buckets.with_masks, part, found.masked_hashes)
     return total
+
+
+def _add_hashes(buckets: HashBuckets, part: DocumentRange, hashes: list[tuple[Array, Array]]) -> None:
+    first = part.first_in_split + part.documents.start
+    for high, low in hashes:
+        buckets.add(Side[f"FILES_{part.split.upper()}"], np.arange(first, first + len(high)), high, low)
+        first += len(high)
+
+
+def has_delimiters_throughout(manifest: TokenManifest) -> bool:
+    """Conversations have none, and neither has a document that was cut to fit a row."""
+    return not any(source.is_conversations or source.cut_documents for source in manifest.sources.values())
 
 
 def _never_in_text(manifest: TokenManifest, tokenizer: Tokenizer) -> frozenset[int]:
@@ -107,13 +131,24 @@ def _scan_range(rules: _Rules, part: DocumentRange, advance: Advance) -> Finding
     found = Findings()
     first = part.documents.start
     try:
+        if not first:
+            rules.kind.check_second_index(part.shard)
+        token = int(rules.kind.open_ends(part.shard)[first - 1 : first][0]) if first else 0
         for documents in read_documents(rules.kind, part.shard, part.documents):
             found.highest_id = max(found.highest_id, int(documents.values.max(initial=0)))
             if not found.id_fault and (found.highest_id >= rules.vocab_size or documents.values.min(initial=0) < 0):
                 found.id_fault = _describe_stray_id(documents, rules.vocab_size, part.shard, first)
             found.index_fault = found.index_fault or _delimiter_fault(documents, rules, part.shard, first)
             found.hashes.append(wide_hashes(documents))
+            if part.shard.has_mask:
+                masks = Ragged(
+                    rules.kind.read_mask(part.shard, token, token + len(documents.values)), documents.offsets
+                )
+                found.mask_fault = found.mask_fault or _mask_fault(masks, rules, part.shard, first)
+                found.learned_tokens += int(np.count_nonzero(masks.values))
+                found.masked_hashes.append(with_masks(found.hashes[-1], masks))
             first += len(documents)
+            token += len(documents.values)
             advance(documents.values.nbytes)
     except DamagedFileError as error:
         found.index_fault = str(error)
@@ -142,6 +177,15 @@ def _delimiter_fault(documents: Ragged, rules: _Rules, shard: Shard, first: int)
         if is_stray.any():
             where = _document_at(int(is_stray.argmax()), documents, shard, first)
             return f"{where} has a delimiter inside it, so the index misses a boundary"
+    return ""
+
+
+def _mask_fault(masks: Ragged, rules: _Rules, shard: Shard, first: int) -> str:
+    if masks.values.max(initial=0) > 1:
+        return f"{_document_at(int((masks.values > 1).argmax()), masks, shard, first)} has a mask that is not 0 or 1"
+    is_idle = (np.diff(offsets_of(masks.values)[masks.offsets]) == 0) & (masks.lengths > 0)
+    if rules.must_learn and is_idle.any():
+        return f"document {first + int(is_idle.argmax()):,} of {shard.name} has no token to learn"
     return ""
 
 

@@ -74,9 +74,11 @@ def row_groups_of(path: str, reading: Reading) -> list[RowGroup]:
 def _row_groups(parquet: pq.ParquetFile, table: TableReader, numbers: range) -> Iterator[RowGroup]:
     places = {parquet.schema.column(place).path: place for place in range(len(parquet.schema))}
     leaves = {field: places.get(".".join(path)) for field, path in table.paths.items()}
+    prefixes = tuple(".".join([*table.paths[field], ""]) for field in table.content_fields)
+    content = [place for path, place in places.items() if f"{path}.".startswith(prefixes)]
     filters = table.selection.filters
     for group in map(parquet.metadata.row_group, numbers):
-        size = sum(group.column(leaves[field]).total_uncompressed_size for field in table.selection.text_fields)
+        size = sum(group.column(leaf).total_uncompressed_size for leaf in content)
         may_pass = [all(_may_hold(each, group, leaves[each.field]) for each in conditions) for conditions in filters]
         is_ruled_out = bool(filters) and not any(may_pass)
         yield RowGroup(group.num_rows, 0 if is_ruled_out else size, is_ruled_out)

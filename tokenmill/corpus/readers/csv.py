@@ -70,7 +70,7 @@ class _Table:
             if names.count(name) > 1:
                 raise TokenmillError(f'{self._file.place(0, header_line)}: two columns are named "{name}". Rename one.')
             columns[field] = names.index(name)
-        return columns
+        return columns | {field: names.index(field) for field in self._selection.optional_fields if field in names}
 
     def _rows(self, *, has_quotes: bool) -> Iterator[Row]:
         return _parse(itertools.islice(_lines(self._file), self._line, None), self._layout, has_quotes)

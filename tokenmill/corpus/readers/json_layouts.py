@@ -8,7 +8,7 @@ from typing import Any
 from ...errors import TokenmillError
 from ...kernels.json_array import ArrayToLines
 from .. import records
-from ..fields import match_name, match_path
+from ..fields import are_messages, match_name, match_path
 from ..streams import RecordTooLargeError
 
 _PANDAS_REMEDY = 'Write it again with to_json(orient="records", lines=True)'
@@ -25,7 +25,7 @@ def describe_layout(value: Any, column: str) -> str | None:
         return (
             "this is an array of records, where one record should be. Give it a file of its own" if is_array else None
         )
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or any(map(are_messages, value.values())):
         return None
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         return f'this is pandas\' "split" layout, with the names apart from the rows. {_PANDAS_REMEDY}'

@@ -68,11 +68,12 @@ class RecordParser:
 
     def __init__(self, reading: Reading, encoding: str, *, bare_strings: bool) -> None:
         self.selection = Selection(reading)
-        self._fields = tuple(self.selection.flags)
+        self._fields = (*self.selection.flags, *self.selection.optional_fields)
         self._column = reading.text_column
+        self._is_conversations = reading.is_conversations
         self._errors = reading.encoding_errors
         self._encoding = encoding
-        self._bare_strings = bare_strings and not (reading.text_template or reading.filters)
+        self._bare_strings = bare_strings and not (reading.text_template or reading.filters or reading.is_conversations)
         self._decoder, self._get = _decoder(((self._column, self._column),))
 
     def of_block(self, block: Block, lines: int) -> list[bytes] | None:
@@ -120,7 +121,10 @@ class RecordParser:
                 return self.selection.take(record)
             return to_utf8(self._find_text(record), self._errors), b""
         except UnreadableError as error:
-            if layout := describe_layout(record, self._column):
+            is_conversation = (
+                self._is_conversations and isinstance(record, dict) and isinstance(record.get(self._column), list)
+            )
+            if not is_conversation and (layout := describe_layout(record, self._column)):
                 raise LayoutError(error, layout, is_certain=isinstance(record, list)) from None
             raise
 

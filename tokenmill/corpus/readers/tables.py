@@ -1,5 +1,6 @@
 """Records from Arrow tables, whether they came from a file or from `datasets`. As `Selection`, a column at a time."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +11,14 @@ import pyarrow as pa
 from ...errors import TokenmillError
 from ...kernels.ragged import Array, Ragged, copy_ranges, offsets_of
 from .. import records
-from ..fields import match_path, value_name
+from ..fields import UnreadableError, match_path, value_name
 from ..filters import MEMBERSHIPS, Condition
-from ..records import REPAIR_REMEDY, BadRecord, Documents, Record, only_utf8, too_large
+from ..records import LEFT_OUT, REPAIR_REMEDY, BadRecord, Document, Documents, Id, Record, only_utf8, too_large
 from ..selection import Selection, as_id
 from ..spec import Reading
 from ..template import Template
 from .columns import holds_text, texts_of, value_type
+from .nested import require_valid, values_of
 
 MAX_BATCH_ROWS = 16384
 _COMPARISONS = {
@@ -38,7 +40,9 @@ class TableReader:
         self._where = where
         self.paths: dict[str, list[str]] = {}  # for each field, the names that lead to it: ["meta", "body"]
         self._types: dict[str, pa.DataType] = {}
-        for field in self.selection.flags:
+        optional = [name for name in self.selection.optional_fields if name in schema.names]
+        self.content_fields = [*self.selection.text_fields, *optional]
+        for field in (*self.selection.flags, *optional):
             self.paths[field], self._types[field] = self._find(schema, field)
         self._check_types()
 
@@ -66,14 +70,14 @@ class TableReader:
         return path, kind
 
     def _check_types(self) -> None:
-        for field in self.selection.text_fields:
+        for field in () if self._reading.is_conversations else self.selection.text_fields:
             kind = self._types[field]
             if self.selection.template and not (holds_text(kind) or pa.types.is_integer(kind)):
                 raise self._wrong_type(field, "not text or whole numbers. Check the name in --text_template")
             if not self.selection.template and not holds_text(kind):
                 raise self._wrong_type(
                     field,
-                    "not text. Pass --text_column with a column of text. "
+                    "not text. Pass --text_column with a column of text, or --messages_column for conversations. "
                     "If load_dataset guessed this type for a JSON or CSV file, pass the file as --train_file",
                 )
         if field := self._reading.id_column or "":
@@ -105,6 +109,9 @@ class TableReader:
         left_out = ~self._kept(batch) if self.selection.filters else None
         id_column = self._reading.id_column
         ids = [as_id(value, id_column) for value in self._array(batch, id_column).to_pylist()] if id_column else None
+        if self._reading.is_conversations:
+            yield from self._conversations(batch, row, left_out, ids)
+            return
         start = 0
         for texts in self._texts(batch):
             stop = start + len(texts)
@@ -122,6 +129,25 @@ class TableReader:
 
             yield from only_utf8(documents, self._reading.encoding_errors, bad_row)
             start = stop
+
+    def _conversations(
+        self, batch: pa.RecordBatch, row: int, left_out: Array | None, ids: list[Id] | None
+    ) -> Iterator[Record]:
+        columns = [values_of(self._array(batch, field)) for field in self.content_fields]
+        for index, values in enumerate(zip(*columns, strict=True)):
+            line = row + index + 1
+            if left_out is not None and left_out[index]:
+                yield Document(LEFT_OUT, line)
+                continue
+            try:
+                require_valid(values)
+                text = self.selection.conversation(dict(zip(self.content_fields, values, strict=True)))
+            except UnreadableError as error:
+                yield BadRecord(functools.partial("{}, row {:,}".format, self._where, line), *error.args)
+                continue
+            if len(text) > records.MAX_DOCUMENT_BYTES:
+                raise too_large(f"{self._where}, row {line:,}")
+            yield Document(text, line, ids[index] if ids else b"")
 
     def _array(self, batch: pa.RecordBatch, field: str) -> pa.Array:
         first, *inner = self.paths[field]

@@ -57,6 +57,11 @@ def _separator(separator: str) -> Boundary:
 
 def read_text(file: InputFile, reading: Reading, start: int, end: int | None) -> Iterator[Record]:
     """The documents of a file, or of its bytes from `start` to `end`, which lie at boundaries."""
+    if reading.is_conversations:
+        if not start:
+            remedy = "Move it away, pass --file_type if it holds records"
+            yield BadRecord(lambda: file.path, "this is plain text, among files of conversations", remedy)
+        return
     if reading.sample_by == "document":
         yield _whole_file(file, reading)
         return

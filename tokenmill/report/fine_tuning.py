@@ -1,0 +1,89 @@
+"""The report's figures for token files that have a loss mask, or packed rows."""
+
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..formats.bin import chunks_of
+from ..formats.reading import TokenFolder
+from ..formats.split import TokenSplit
+from ..storage.manifests import SPLITS
+from ..tokenizer.tokenizer import Tokenizer
+from .pieces import pieces_of_ids
+
+SAMPLES = 3
+SAMPLES_TRIED = 200  # in a corpus that is mostly text
+SAMPLE_TOKENS = 400
+CONTEXT_TOKENS = 150  # shown before the first token that is learned
+LENGTH_BINS = 8
+
+
+def describe_mask(folder: TokenFolder, tokenizer: Tokenizer, learned_tokens: int | None) -> dict[str, Any] | None:
+    if learned_tokens is None:
+        return None
+    tokens = sum(shard.num_tokens for shard in folder.manifest.shards)
+    split = folder.split("train")
+    numbers = random.Random(0).sample(range(split.num_documents), min(SAMPLES_TRIED, split.num_documents))
+    return {
+        "loss_on": folder.manifest.loss_on,
+        "learned_tokens": learned_tokens,
+        "learned_share": learned_tokens / max(tokens, 1),
+        "samples": list(_samples(split, tokenizer, numbers)),
+    }
+
+
+def _samples(split: TokenSplit, tokenizer: Tokenizer, numbers: list[int]) -> Iterator[dict[str, Any]]:
+    """Of the first few documents that are learned only in part."""
+    assert split.loss_mask is not None
+    count = 0
+    for number in numbers:
+        ids = split.document(number)
+        first = split.first_token(number)
+        mask = split.loss_mask[first : first + len(ids)]
+        if mask.all():
+            continue
+        start = max(int(mask.argmax()) - CONTEXT_TOKENS, 0)
+        pieces = pieces_of_ids(tokenizer, ids[start : start + SAMPLE_TOKENS].tolist())
+        lasts = start + np.cumsum([len(piece["ids"]) for piece in pieces]) - 1
+        yield {
+            "document": number,
+            "tokens": len(ids),
+            "first_shown": start,
+            "is_cut": start + SAMPLE_TOKENS < len(ids),
+            "pieces": [{**piece, "learned": bool(mask[last])} for piece, last in zip(pieces, lasts, strict=True)],
+        }
+        count += 1
+        if count == SAMPLES:
+            return
+
+
+def describe_packing(folder: TokenFolder) -> dict[str, Any] | None:
+    """Document lengths as eighths of a row, the room that the rows leave empty, and what did not fit."""
+    manifest = folder.manifest
+    if manifest.packing is None or manifest.packing.length < 1:
+        return None
+    length = manifest.packing.length
+    edges = np.unique(-(-np.arange(1, LENGTH_BINS + 1) * length // LENGTH_BINS))
+    counts = np.zeros(len(edges), np.int64)
+    for shard in (shard for name in SPLITS for shard in folder.shards(name)):
+        ends = folder.kind.open_ends(shard)
+        start = 0
+        for chunk in chunks_of(shard.num_documents):
+            lengths = np.diff(ends[chunk], prepend=start)
+            counts += np.bincount(edges[:-1].searchsorted(lengths), minlength=len(edges))
+            start += int(lengths.sum())
+    rows = sum(shard.num_rows or 0 for shard in manifest.shards)
+    overlong = [source.overlong for source in manifest.sources.values() if source.overlong]
+    kinds = ("split", "truncated", "dropped", "lost_tokens")
+    return {
+        "pack_length": length,
+        "rows": rows,
+        "waste": 1 - sum(shard.num_tokens for shard in manifest.shards) / max(rows * length, 1),
+        "document_lengths": [
+            {"from": int(low) + 1, "to": int(high), "documents": int(count)}
+            for low, high, count in zip([0, *edges], edges, counts, strict=False)
+        ],
+        "overlong": {kind: sum(getattr(each, kind) for each in overlong) for kind in kinds},
+    }
