@@ -1,4 +1,5 @@
 import os
+import secrets
 import shutil
 import sys
 from pathlib import Path
@@ -7,12 +8,15 @@ import pytest
 from chat_samples import make_chats, with_markers, write_chats
 from helpers import ROOT, make_documents, train, write_jsonl
 from hypothesis import HealthCheck, settings
+from store_stand_in import Bucket, Store
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# No test may reach a real store, or ask the machine for credentials. The `bucket` fixture names its own endpoint.
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": "http://127.0.0.1:0"}
 
 
 @pytest.fixture(scope="session")
@@ -39,6 +43,31 @@ def small_units(monkeypatch):
     monkeypatch.setattr("tokenmill.corpus.plan.MIN_UNIT_BYTES", 500)
     monkeypatch.setattr("tokenmill.encoding.encode.MAX_HELD_BYTES", 5000)
     monkeypatch.setattr("tokenmill.corpus.records.BATCH_BYTES", 257)
+
+
+@pytest.fixture(scope="session")
+def store():
+    with Store() as server:
+        yield server
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """The user's cache, but for the compiled kernels. Retries hardly wait."""
+    kernels = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(kernels))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+    monkeypatch.setattr("tokenmill.storage.remote.retrying.FIRST_WAIT_SECONDS", 0.001)
+    return tmp_path / "user-cache" / "tokenmill"
+
+
+@pytest.fixture
+def bucket(store, own_cache, monkeypatch):
+    for name, value in store.environment.items():
+        monkeypatch.setenv(name, value)
+    store.reset()
+    yield Bucket(store, f"bucket-{secrets.token_hex(4)}")
+    store.reset()
 
 
 def pytest_collection_modifyitems(items):

@@ -208,7 +208,7 @@ def test_an_inherited_flag_need_only_act_on_one_source(tmp_path, file):
         ({"train_file": "a", "file_type": "csv", "sample_by": "document"}, "reads each file whole"),
         ({"sources": [{"name": "a", "train_file": "a"}], "dataset_split": "test"}, "would do nothing"),
         ({"sources": '[{"name": "a", "train_file": "a", "train_file": "b"}]'}, "'train_file' twice"),
-        ({"train_file": "s3://key:secret@bucket/a"}, "takes local paths, not s3:// addresses"),
+        ({"train_file": "s3://key:secret@bucket/a"}, "has a credential in its URL"),
     ],
 )
 def test_arguments_that_cannot_work(options, message):

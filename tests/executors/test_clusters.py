@@ -33,6 +33,7 @@ from helpers import (
 
 from tokenmill import TokenmillError
 from tokenmill.executors import local, remote
+from tokenmill.storage.folder import Folder
 
 CLUSTER = LOOPBACK | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
 
@@ -250,7 +251,7 @@ def test_a_process_s_errors_and_log_reach_the_driver(tmp_path, trained, processe
 
 
 def test_a_worker_with_another_release_is_refused_before_it_opens_the_task(tmp_path):
-    packed = remote.Driver(tmp_path).pack(None)._replace(version="0.0.1", pickled=b"")
+    packed = remote.Driver(Folder(tmp_path)).pack(None)._replace(version="0.0.1", pickled=b"")
     assert "Install the same one" in str(remote.run_packed(packed, b"", "worker").error)
 
 

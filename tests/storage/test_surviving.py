@@ -16,7 +16,8 @@ from tokenmill import TokenmillError
 from tokenmill.corpus.pieces import FilePiece
 from tokenmill.storage.folder import Folder
 from tokenmill.storage.manifests import TokenManifest
-from tokenmill.storage.output import Destination, claim
+from tokenmill.storage.output import claim
+from tokenmill.storage.workspace import Destination
 from tokenmill.tokenizer.tokenizer import Tokenizer
 
 STAGES = {
@@ -208,7 +209,7 @@ def test_a_second_run_into_the_folder_is_refused(tmp_path, trained, corpus):
     command = command_line("encode", output_dir=tmp_path, tokenizer_name=trained, train_file=corpus)
     with claim(Destination(Folder(tmp_path / "tokens")), TokenManifest) as output:
         finished = run(command)
-        assert output.staging.is_dir()
+        assert output.staging.exists()
     assert (finished.returncode, "Another run is writing" in finished.stderr) == (2, True)
     run_ok(command)
 

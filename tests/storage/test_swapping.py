@@ -126,15 +126,22 @@ def test_many_shards_need_few_open_files(tmp_path, trained, output_format):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/out", "gs:/bucket/out", "simplecache::hf://me/out"])
-@pytest.mark.parametrize("name", ["output_dir", "tokens_dir", "cache_dir"])
-def test_a_url_never_becomes_a_local_folder(tmp_path, trained, corpus, monkeypatch, url, name):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(TokenmillError, match=f"--{name} {url} is a URL"):
+@pytest.mark.parametrize(
+    ("name", "url", "message"),
+    [
+        ("output_dir", "odd://bucket/out", "no known kind of store"),
+        ("tokens_dir", "odd:/bucket/out", "no known kind of store"),  # as pathlib spells it
+        ("work_dir", "odd://bucket/out", "no known kind of store"),
+        ("output_dir", "simplecache::odd://me/out", "chains file systems"),
+        ("cache_dir", "odd://bucket/out", "is a URL, and must be local"),
+    ],
+)
+def test_a_url_never_becomes_a_local_folder(tmp_path, trained, corpus, own_cache, monkeypatch, name, url, message):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    with pytest.raises(TokenmillError, match=message):
         tokenmill.encode_corpus(tokenmill.EncodeArguments(train_file=corpus, tokenizer_name=trained, **{name: url}))
-    with pytest.raises(TokenmillError, match="is a URL"):
-        tokenmill.load_tokens(url)
-    assert not any(tmp_path.iterdir())
+    assert not any((tmp_path / "here").iterdir())
 
 
 @pytest.mark.filterwarnings("ignore:flock")

@@ -1,7 +1,6 @@
 """What the three functions share."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 from ..arguments.data import resolve_sources
@@ -12,8 +11,9 @@ from ..errors import TokenmillError
 from ..executors.environment import launched_rank
 from ..executors.launching import Workers
 from ..storage.folder import Folder
-from ..storage.locations import local_path
-from ..storage.output import Destination
+from ..storage.locations import is_web, locate
+from ..storage.remote.folder import folder_at
+from ..storage.workspace import Destination
 
 logger = logging.getLogger(__name__)
 
@@ -36,13 +36,13 @@ def corpus_of(arguments: RunArguments, dataset: Any) -> tuple[Source, ...]:
     return sources
 
 
-def output_folder(arguments: RunArguments) -> Path:
-    return local_path(arguments.output_dir, "--output_dir")
+def output_folder(arguments: RunArguments) -> Folder:
+    return folder_at(locate(arguments.output_dir, "--output_dir"))
 
 
-def tokens_folder(arguments: RunArguments) -> Path:
+def tokens_folder(arguments: RunArguments) -> Folder:
     if arguments.tokens_dir:
-        return local_path(arguments.tokens_dir, "--tokens_dir")
+        return folder_at(locate(arguments.tokens_dir, "--tokens_dir"))
     return output_folder(arguments) / "tokens"
 
 
@@ -62,9 +62,13 @@ def workers_of(arguments: RunArguments) -> Workers:
     return Workers(name, arguments.num_workers, arguments.ray_address, arguments.show_progress, holds_gil)
 
 
-def destination_of(arguments: RunArguments, folder: Path) -> Destination:
+def destination_of(arguments: RunArguments, folder: Folder) -> Destination:
     """Ranks that each run the job on their own take turns, so that the later ones find it done."""
-    return Destination(Folder(folder), arguments.overwrite_output_dir, waits_for_lock=_is_on_its_own(arguments))
+    work_dir = folder_at(locate(arguments.work_dir, "--work_dir")) if arguments.work_dir else None
+    for each in filter(None, (folder, work_dir)):
+        if is_web(str(each)):
+            raise TokenmillError(f"{each} is on a web server, which is only read. Write to a folder or a bucket.")
+    return Destination(folder, arguments.overwrite_output_dir, _is_on_its_own(arguments), work_dir)
 
 
 def _is_on_its_own(arguments: RunArguments) -> bool:

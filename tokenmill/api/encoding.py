@@ -1,7 +1,6 @@
 """`encode_corpus`. The arguments are checked against the tokenizer and the format before any text is read."""
 
 import hashlib
-from pathlib import Path
 from typing import Any
 
 from ..arguments.scripts import EncodeArguments
@@ -32,7 +31,7 @@ def encode_corpus(arguments: EncodeArguments, *, dataset: Any = None) -> EncodeR
 
 def _job_of(arguments: EncodeArguments, sources: tuple[Source, ...]) -> EncodeJob:
     folder = tokens_folder(arguments)
-    output_dir = output_folder(arguments)
+    output_dir = output_folder(arguments).location
     tokenizer = Tokenizer.from_pretrained(
         arguments.tokenizer_name or output_dir,
         parse_special_tokens=arguments.parse_special_tokens,
@@ -40,8 +39,7 @@ def _job_of(arguments: EncodeArguments, sources: tuple[Source, ...]) -> EncodeJo
         engine=arguments.engine,
         flag="--tokenizer_name",
     )
-    is_own_folder = tokenizer.folder and tokenizer.folder.resolve() == folder.resolve()
-    if is_own_folder and not Folder(folder).exists(TokenManifest.file_name):
+    if tokenizer.files.lie_in(folder.location) and not folder.exists(TokenManifest.file_name):
         raise TokenmillError(f"--tokens_dir {folder} is the tokenizer's own folder. Give the token files another.")
     roles = {role: token for role in ("eos_token", "bos_token") if (token := getattr(arguments, role))}
     tokenizer_files = tokenizer.copy_files(roles, read_chat_template(arguments))
@@ -61,7 +59,7 @@ def _spec_of(
     arguments: EncodeArguments,
     sources: tuple[Source, ...],
     tokenizer: Tokenizer,
-    folder: Path,
+    folder: Folder,
     tokenizer_files: dict[str, bytes],
 ) -> EncodeSpec:
     val_fraction = arguments.val_fraction
@@ -93,12 +91,13 @@ def _spec_of(
     )
 
 
-def _layout_of(arguments: EncodeArguments, tokenizer: Tokenizer, folder: Path) -> Layout:
+def _layout_of(arguments: EncodeArguments, tokenizer: Tokenizer, folder: Folder) -> Layout:
     kind = FORMATS[arguments.output_format]
     if kind.max_shard_tokens and (arguments.shard_tokens or 0) > kind.max_shard_tokens:
         raise TokenmillError(f"--shard_tokens must be at most {kind.max_shard_tokens:,} for {kind.name}.")
     # What a trainer can pass to AutoTokenizer. A lone JSON file will not do, but our copy's folder will.
-    loadable_name = tokenizer.name if tokenizer.folder else str(folder.absolute())
+    own_copy = str(folder if folder.is_remote else folder.path.absolute())
+    loadable_name = tokenizer.name if tokenizer.folder else own_copy
     return Layout(
         format=kind.name,
         shard_tokens=arguments.shard_tokens or kind.max_shard_tokens,

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,6 +14,7 @@ from ..errors import TokenmillError
 from ..executors.launching import run_job
 from ..publishing.hub import Repository
 from ..publishing.tiktoken import tiktoken_pattern
+from ..storage.locations import Location, is_url, shown
 from ..tokenizer.building import untrained_config, warn_about_dialect
 from ..tokenizer.recognise import choose_engine, log_engine
 from ..tokenizer.steps import PreTokenizer
@@ -29,7 +29,7 @@ from .common import corpus_of, destination_of, output_folder, require_arguments,
 
 # Left out of training.json, so that it is the same however and wherever the run was made.
 _NO_EFFECT = {
-    *("output_dir", "tokenizer_name", "tokens_dir", "overwrite_output_dir", "show_progress"),
+    *("output_dir", "tokenizer_name", "tokens_dir", "work_dir", "overwrite_output_dir", "show_progress"),
     *("engine", "num_workers", "executor", "ray_address", "push_to_hub", "hub_model_id", "hub_private_repo"),
 }
 
@@ -48,7 +48,7 @@ def _job_of(arguments: TrainArguments, sources: tuple[Source, ...]) -> TrainJob:
     folder = output_folder(arguments)
     vocabulary = resolve_vocabulary(arguments)
     sweep = tuple(resolve_vocabulary(arguments, size) for size in sorted(set(arguments.sweep_vocab_sizes or ())))
-    base = _base_of(arguments, vocabulary.roles, folder)
+    base = _base_of(arguments, vocabulary.roles, folder.location)
     if base:
         vocabulary = base.complete(vocabulary)
         sweep = tuple(map(base.complete, sweep))
@@ -58,7 +58,8 @@ def _job_of(arguments: TrainArguments, sources: tuple[Source, ...]) -> TrainJob:
         tiktoken_pattern(outline or untrained_config(vocabulary))
     repository = None
     if arguments.push_to_hub:
-        repository = Repository(arguments.hub_model_id or folder.resolve().name, private=arguments.hub_private_repo)
+        folder_name = folder.name if folder.is_remote else folder.path.resolve().name
+        repository = Repository(arguments.hub_model_id or folder_name, private=arguments.hub_private_repo)
     draws_sample = arguments.max_train_bytes or arguments.superword_fraction
     spec = TrainSpec(
         vocabulary=vocabulary,
@@ -83,7 +84,7 @@ def _job_of(arguments: TrainArguments, sources: tuple[Source, ...]) -> TrainJob:
     )
 
 
-def _base_of(arguments: TrainArguments, roles: dict[str, str], folder: Path) -> Base | None:
+def _base_of(arguments: TrainArguments, roles: dict[str, str], folder: Location) -> Base | None:
     cache_dir = arguments.cache_dir
     if arguments.extend_tokenizer and arguments.replace_tokens:
         return Replacement(
@@ -118,4 +119,12 @@ def _recorded(arguments: TrainArguments) -> dict[str, Any]:
         values[name] = values[name] and as_list(values[name])
     if isinstance(arguments.sources, str):
         values["sources"] = json.loads(arguments.sources)
-    return values
+    return _without_credentials(values)
+
+
+def _without_credentials(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_credentials(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_credentials, value))
+    return shown(value) if is_url(value) else value

@@ -29,7 +29,7 @@ def validate(arguments: ValidateArguments, *, dataset: Any = None) -> ValidateRe
     )
     job = ValidateJob(
         sources=source_specs(arguments, dataset),
-        tokenizer_name=arguments.tokenizer_name or folder,
+        tokenizer_name=arguments.tokenizer_name or folder.location,
         tokens=_token_files(arguments),
         evaluation=evaluation,
         compare_with=tuple(as_list(arguments.compare_with)),
@@ -42,8 +42,8 @@ def validate(arguments: ValidateArguments, *, dataset: Any = None) -> ValidateRe
 
 def _token_files(arguments: ValidateArguments) -> Folder:
     """As for `load_tokens`, the token files' folder and the one above it are both understood."""
-    expected = Folder(tokens_folder(arguments))
-    meant = expected / "tokens" if arguments.tokens_dir else Folder(output_folder(arguments))
-    if not expected.exists(TokenManifest.file_name) and TokenManifest.read(meant):
+    expected = tokens_folder(arguments)
+    meant = expected / "tokens" if arguments.tokens_dir else output_folder(arguments)
+    if not expected.is_file(TokenManifest.file_name) and TokenManifest.read(meant):
         return meant
     return expected

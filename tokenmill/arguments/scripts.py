@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from ..errors import TokenmillError
-from ..storage.locations import local_path
+from ..storage.locations import local_path, locate
 from .checks import Texts, check_types, option, require, require_range
 from .data import DataArguments, resolve_sources
 from .vocabulary import VocabularyArguments, check_vocabulary
@@ -20,11 +20,14 @@ class RunArguments(DataArguments):
     # Fields that the script has no use for. They may come from a shared JSON file or dict, but not as flags.
     unused: ClassVar[tuple[str, ...]] = ()
 
-    output_dir: str = option(".", "The folder for the tokenizer, the token files and the report.")
+    output_dir: str = option(".", "The folder or URL for the tokenizer, the token files and the report.")
     tokenizer_name: str | None = option(
-        None, "The tokenizer to encode with or validate: a folder, a tokenizer.json or a Hub id. (default: output_dir)"
+        None, "The tokenizer to encode with or validate: a folder, a file, a URL or a Hub id. (default: output_dir)"
     )
-    tokens_dir: str | None = option(None, "The folder of the token files. (default: output_dir/tokens)")
+    tokens_dir: str | None = option(None, "The folder or URL of the token files. (default: output_dir/tokens)")
+    work_dir: str | None = option(
+        None, "The folder for scratch and resume files. (default: beside the output; for a URL, the user's cache)"
+    )
     engine: Literal["auto", "native", "tokenizers"] = option(
         "auto", "'auto' uses the native kernels wherever they apply, else the tokenizers library. Results are the same."
     )
@@ -42,8 +45,9 @@ class RunArguments(DataArguments):
     def __post_init__(self) -> None:
         check_types(self)
         self.check_data()
-        for name in ("output_dir", "tokens_dir", "cache_dir"):
-            local_path(getattr(self, name) or "", f"--{name}")
+        local_path(self.cache_dir or "", "--cache_dir")
+        for name in ("output_dir", "tokens_dir", "work_dir"):
+            locate(getattr(self, name) or "", f"--{name}")
         require_range(self, 1, "num_workers", high=4096)
         require(
             not self.ray_address or self.executor in ("auto", "ray"),

@@ -80,7 +80,7 @@ def _validate(arguments: ValidateArguments) -> int:
         _say(f"Not checked: {what}.")
     if failed := [check.name for check in result.checks if not check.passed]:
         _say(f"FAILED: {', '.join(failed)}.")
-    _say(f"{result.verdict}. The report is in {result.report_path.with_suffix('.html')} and .json.")
+    _say(f"{result.verdict}. The report is in {str(result.report_path).removesuffix('.json')}.html and .json.")
     return DONE if result.passed else CHECK_FAILED
 
 

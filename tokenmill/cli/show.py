@@ -36,7 +36,7 @@ def _number(text: str) -> int:
 
 def show(argv: Sequence[str], prog: str, description: str) -> None:
     parser = _Parser(prog=prog, description=description, allow_abbrev=False)
-    parser.add_argument("folder", help="the token files' folder, or the output_dir that holds it")
+    parser.add_argument("folder", help="the token files' folder or URL, or the output_dir that holds it")
     parser.add_argument("--split", choices=SPLITS, default="train")
     parser.add_argument("--seed", type=int, default=0, help="seeds --sample")
     chosen = parser.add_mutually_exclusive_group()
@@ -50,7 +50,7 @@ def show(argv: Sequence[str], prog: str, description: str) -> None:
     if all(choice is None for choice in (given.token, given.document, given.sample)):
         lines = _summary(stored)
     else:
-        lines = _documents(given, split, Tokenizer.from_pretrained(stored.folder.path, engine="tokenizers"))
+        lines = _documents(given, split, Tokenizer.from_pretrained(stored.folder.location, engine="tokenizers"))
     for line in lines:
         print("\t".join(map(printable, line.split("\t"))))
 

@@ -13,7 +13,7 @@ from .bookkeeping import find_bookkeeping
 from .containers import Entry, Tar, Zip, open_container, opener_of
 from .detection import ARCHIVE_KINDS, names_data
 from .files import SKIPPED_KINDS, InputFile, identify
-from .filesystem import HEAD_BYTES, require_unchanged
+from .filesystem import HEAD_BYTES, require_local_unchanged
 from .pieces import Piece, group_sizes, read_file
 from .records import NextFile, Record
 from .spec import Reading
@@ -83,9 +83,9 @@ class ArchivePiece(Struct, frozen=True):
         return all(member.file.is_seekable and member.file.kind not in _DENSE_KINDS for member in self.members)
 
     def read(self, reading: Reading) -> Iterator[Record]:
-        require_unchanged(self.file.stamp)
+        require_local_unchanged(self.file.stamp)
         yield from _read_members(self.file, self.members, reading)
-        require_unchanged(self.file.stamp)
+        require_local_unchanged(self.file.stamp)
 
 
 def _read_members(file: InputFile, members: tuple[Member, ...], reading: Reading) -> Iterator[Record]:

@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 from ..errors import TokenmillError
 from ..storage.folder import Folder
+from ..storage.locations import Location, is_url, shown
 from ..storage.manifests import COUNTS_FILE, REPORT_FILES, written_files
 from . import filesystem
 from .bookkeeping import find_bookkeeping
 from .filesystem import Entry
+from .remote_discovery import find_remote
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +23,13 @@ logger = logging.getLogger(__name__)
 class Exclusions:
     """What a folder or a glob never yields, beside hidden files and bookkeeping. A file named outright is read."""
 
-    output_dir: Path
+    output_dir: Location
     held_out: frozenset[str] = frozenset()  # real paths
 
     def own_files(self, real_folder: str) -> set[str]:
         """The real paths of the files that tokenmill wrote in a folder, in this run's output or another's."""
         here = Path(real_folder)
-        names = set(REPORT_FILES) if here == self.output_dir.resolve() else set()
+        names = set(REPORT_FILES) if here == Path(self.output_dir).resolve() else set()
         names |= written_files(Folder(here))
         return {str(here / name) for name in names}
 
@@ -44,8 +46,7 @@ def find_files(patterns: Sequence[str], flag: str, exclusions: Exclusions) -> li
     for pattern in finder.without_bookkeeping([filesystem.resolve(pattern, flag) for pattern in patterns]):
         matches = list(finder.expand(pattern))
         if not matches:
-            cause = "holds no files to read" if filesystem.is_folder(pattern) else "matches no file"
-            raise TokenmillError(f"--{flag} {pattern} {cause}. Paths are relative to {os.getcwd()}.")
+            raise _nothing_in(pattern, flag)
         repeated = []
         for path, real_path in matches:
             if real_path in paths:
@@ -53,11 +54,18 @@ def find_files(patterns: Sequence[str], flag: str, exclusions: Exclusions) -> li
             paths.setdefault(real_path, path)
         if repeated:
             message = "--%s names %d file(s) twice, such as %s. Each is read once."
-            logger.warning(message, flag, len(repeated), repeated[0])
+            logger.warning(message, flag, len(repeated), shown(repeated[0]))
     if finder.skipped_bookkeeping:
         message = "--%s: left out %d file(s) or folder(s) of bookkeeping, such as %s."
         logger.info(message, flag, len(finder.skipped_bookkeeping), min(finder.skipped_bookkeeping))
     return list(paths.values())
+
+
+def _nothing_in(pattern: str, flag: str) -> TokenmillError:
+    if is_url(pattern):
+        return TokenmillError(f"--{flag} {shown(pattern)} matches no file to read. Check the URL.")
+    cause = "holds no files to read" if filesystem.is_folder(pattern) else "matches no file"
+    return TokenmillError(f"--{flag} {pattern} {cause}. Paths are relative to {os.getcwd()}.")
 
 
 class _Finder:
@@ -87,7 +95,12 @@ class _Finder:
         return [pattern for pattern in patterns if pattern not in left_out]
 
     def expand(self, pattern: str) -> Iterator[_Found]:
-        if filesystem.is_folder(pattern):
+        if is_url(pattern):
+            urls = find_remote(
+                pattern, self._exclusions.output_dir, self._exclusions.held_out, self.skipped_bookkeeping
+            )
+            yield from (_Found(url, url) for url in urls)
+        elif filesystem.is_folder(pattern):
             yield from self._walk(pattern, ())
         elif filesystem.exists(pattern):  # before globbing, so that a[1].txt is that file
             yield _Found(pattern, filesystem.real_path(pattern))

@@ -1,4 +1,4 @@
-"""A file to read, on disk or in an archive: what it holds, and how to get at its bytes."""
+"""A file to read, on disk, in a store or in an archive: what it holds, and how to get at its bytes."""
 
 import contextlib
 import sys
@@ -8,6 +8,8 @@ from typing import IO
 from msgspec import Struct, structs
 
 from ..errors import TokenmillError
+from ..storage.locations import shown
+from ..storage.remote.ranges import Ranges
 from . import filesystem, records
 from .compression import compression_of, decompressed
 from .detection import detect_format
@@ -17,21 +19,23 @@ from .streams import read_ahead, transcode
 
 SKIPPED_KINDS = ("binary", "empty", "link")
 MAX_COMPRESSIONS = 3  # a download is sometimes compressed twice; a file that holds itself would never end
+MAX_FETCHED_FOR_A_MESSAGE = 1 << 26
 Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
 
 class InputFile(Struct, frozen=True):
     path: str  # for messages: as the user wrote it, and then the name in an archive
-    stamp: Stamp  # of the file on disk, which for a member is its archive
+    stamp: Stamp  # of the stored file, which for a member is its archive
     size: int  # as stored
     kind: str = "binary"  # this and the next three are a `detection.Format`
     encoding: str = "utf-8"
     bom_bytes: int = 0
     lines_end_in_cr: bool = False
     compression: tuple[str, ...] = ()  # outermost first
-    # While it is being read: a member's opener, or all the bytes of a small file.
+    # While it is being read: a member's opener, all the bytes of a small file, or what is fetched of a remote one.
     opener: Opener | None = None
     content: bytes | None = None
+    ranges: Ranges | None = None
 
     @property
     def is_seekable(self) -> bool:
@@ -42,7 +46,7 @@ class InputFile(Struct, frozen=True):
     def open(self) -> Iterator[IO[bytes]]:
         """The file's bytes, decompressed."""
         try:
-            with self.opener() if self.opener else filesystem.open_file(self.stamp.path) as stream:
+            with self.opener() if self.opener else filesystem.open_stamped(self.stamp, self.ranges) as stream:
                 for compression in self.compression:
                     stream = decompressed(stream, compression, self.path)
                 yield stream
@@ -81,14 +85,16 @@ class InputFile(Struct, frozen=True):
 
     def place(self, start: int, line: int) -> str:
         """Names the line that lies `line` lines after byte `start`."""
+        if self.stamp.is_remote and start > MAX_FETCHED_FOR_A_MESSAGE:
+            return f"{self.path}, line {line + 1:,} after byte {start:,}"
         before = sum(chunk.count(b"\n") for chunk in self.chunks(0, start)) if start else 0
         return f"{self.path}, line {before + line + 1:,}"
 
 
 def inspect_file(path: str, reading: Reading, absolute_path: str = "") -> InputFile:
-    """Stamp a file on disk, and find out what it holds."""
+    """Stamp a stored file, and find out what it holds."""
     stamp, head = filesystem.stamp_file(path, absolute_path)
-    return identify(InputFile(path, stamp, stamp.size), head, reading)
+    return identify(InputFile(shown(path), stamp, stamp.size), head, reading)
 
 
 def identify(file: InputFile, head: bytes, reading: Reading) -> InputFile:

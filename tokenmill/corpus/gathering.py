@@ -1,6 +1,6 @@
 """Turn the records of a unit's pieces into runs of about a batch's size, each document with its origin."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -35,9 +35,9 @@ class Gatherer:
         self._marks: dict[int, int] = {}  # by row
         self._size = 0
 
-    def runs(self, pieces: Sequence[Piece]) -> Iterator[Run]:
-        for piece in pieces:
-            self._start(piece, is_first=piece is pieces[0])
+    def runs(self, pieces: Iterable[Piece]) -> Iterator[Run]:
+        for number, piece in enumerate(pieces):
+            self._start(piece, is_first=number == 0)
             for record in piece.read(self._reading):
                 if isinstance(record, Document):
                     self._add(record)

@@ -1,11 +1,14 @@
 """Where a document came from: the name of its file, and its line."""
 
 import os
+import re
 from collections.abc import Iterable
+from urllib.parse import unquote
 
 import msgspec
 import numpy as np
 
+from ..storage.locations import is_web, shown
 from .batch import Batch
 
 
@@ -41,6 +44,16 @@ def relative_names(paths: list[str], folders: Iterable[str]) -> list[str]:
     except ValueError:  # on several drives
         root = "C:" + os.sep
     return [path[len(root) :].replace(os.sep, "/") for path in paths]
+
+
+def as_path(url: str) -> str:
+    """https://host/a%20b.txt?key=1 -> /host/a b.txt"""
+    path = shown(url).partition("://")[2].rstrip("/")
+    if is_web(url):
+        path = unquote(path)
+    elif url.startswith("hf://"):
+        path = re.sub(r"@[^/]*", "", path, count=1)  # the revision
+    return os.sep + path.replace("/", os.sep)
 
 
 def storable(name: str) -> str:

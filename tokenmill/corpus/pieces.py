@@ -9,14 +9,14 @@ from msgspec import Struct, structs
 from . import records
 from .detection import COLUMN_KINDS
 from .files import InputFile
-from .filesystem import HEAD_BYTES, read_stamped, require_unchanged
+from .filesystem import HEAD_BYTES, read_stamped, require_local_unchanged
 from .readers.csv import read_csv
 from .readers.json import read_json
 from .readers.text import LINE_END, Boundary, read_text, seek_boundary
 from .records import Record, too_large
 from .spec import Reading
 
-_SEARCH_BYTES = 1 << 16
+SEARCH_BYTES = 1 << 16
 
 
 class Piece(Protocol):
@@ -52,6 +52,7 @@ class FilePiece(Struct, frozen=True):
     size: int
     start: int = 0
     end: int | None = None
+    stored: tuple[range, ...] = ()  # the bytes of a remote file that reading it takes, where that is known
 
     @property
     def size_is_of_text(self) -> bool:
@@ -63,20 +64,20 @@ class FilePiece(Struct, frozen=True):
 
     def read(self, reading: Reading) -> Iterator[Record]:
         file = self.file
-        is_small = file.size <= min(HEAD_BYTES, records.BATCH_BYTES) and self.end is None
+        is_small = file.size <= min(HEAD_BYTES, records.BATCH_BYTES) and self.end is None and not file.stamp.is_remote
         if is_small and file.is_seekable and file.kind not in COLUMN_KINDS:
             return read_file(structs.replace(file, content=read_stamped(file.stamp)), reading)
         return self._read_range(reading)
 
     def _read_range(self, reading: Reading) -> Iterator[Record]:
-        require_unchanged(self.file.stamp)
+        require_local_unchanged(self.file.stamp)
         start = self.start
         end = self.end
         if end is not None and (boundary := _boundary(self.file, reading)):
             start = _next_boundary(self.file, boundary, start) if start else 0
             end = _next_boundary(self.file, boundary, end)
         yield from read_file(self.file, reading, start, end)
-        require_unchanged(self.file.stamp)
+        require_local_unchanged(self.file.stamp)
 
 
 def read_file(file: InputFile, reading: Reading, start: int = 0, end: int | None = None) -> Iterator[Record]:
@@ -93,7 +94,7 @@ def read_file(file: InputFile, reading: Reading, start: int = 0, end: int | None
     return reader(file, reading, start, end)
 
 
-def cut_file(file: InputFile, number: int, reading: Reading, piece_bytes: int) -> list[Piece]:
+def cut_file(file: InputFile, number: int, reading: Reading, piece_bytes: int) -> list[FilePiece]:
     """Pieces of about `piece_bytes`, or the whole file if it can only be read from its start."""
     if file.size > piece_bytes and file.is_seekable:
         if _boundary(file, reading):
@@ -132,11 +133,11 @@ def _boundary(file: InputFile, reading: Reading) -> Boundary | None:
 def _next_boundary(file: InputFile, boundary: Boundary, offset: int) -> int:
     """The end of the first boundary that starts at or after `offset`, or the end of the file."""
     with file.open() as stream:
-        for at in range(offset, file.size, _SEARCH_BYTES):
+        for at in range(offset, file.size, SEARCH_BYTES):
             if at - offset > records.MAX_DOCUMENT_BYTES:
                 raise too_large(file.place(offset, 0))
             stream.seek(at)
-            match = boundary.pattern.search(stream.read(_SEARCH_BYTES + boundary.reach))
-            if match and match.start() < _SEARCH_BYTES:
+            match = boundary.pattern.search(stream.read(SEARCH_BYTES + boundary.reach))
+            if match and match.start() < SEARCH_BYTES:
                 return at + match.end()
     return file.size

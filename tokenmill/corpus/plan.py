@@ -6,20 +6,24 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from ..errors import TokenmillError
+from ..storage.folder import Folder
+from ..storage.locations import Location as Place
+from ..storage.locations import is_url, shown
+from ..storage.remote.overlap import for_each, side_by_side
 from ..storage.spec import fingerprint
 from . import python_data
 from .archives import list_archive
 from .batch import Tally
 from .detection import ARCHIVE_KINDS
 from .discovery import Exclusions, find_files
+from .fetching import cut_remote
 from .files import SKIPPED_KINDS, InputFile, inspect_file
-from .filesystem import Stamp, absolute_paths, is_folder, real_path, require_unchanged
-from .origins import relative_names, storable
-from .pieces import Piece, cut_file, group_sizes
+from .filesystem import Stamp, absolute_paths, is_folder, real_path, require_local_unchanged, require_unchanged
+from .origins import as_path, relative_names, storable
+from .pieces import FilePiece, Piece, cut_file, group_sizes
 from .spec import DatasetSplit, Files, Location, PythonData, Source
 from .summary import DATASET, log_files, refuse_idle_arguments
 from .units import Unit, read_unit
@@ -53,10 +57,14 @@ class Input:
         """
         return list(_first_documents(self.planned)) if isinstance(self.planned, list) else self.planned
 
+    @property
+    def key_stamps(self) -> list[Stamp]:
+        return [stamp.for_key() for stamp in self.stamps]
+
     @cached_property
     def identity(self) -> str:
         """Differs whenever the data does, if the input is repeatable."""
-        return fingerprint([self.stamps, self.remote])
+        return fingerprint([self.key_stamps, self.remote])
 
     @property
     def marks(self) -> list[str]:
@@ -114,24 +122,25 @@ class SourcePlan:
         location = self.source.train or self.source.validation
         if isinstance(location, PythonData):
             raise TokenmillError(f"{python_data.NAME} has no documents: {cause}. A generator can be used only once.")
-        where = location.name if isinstance(location, DatasetSplit) else ", ".join(_patterns(location)[:3])
+        where = location.name if isinstance(location, DatasetSplit) else ", ".join(map(shown, _patterns(location)[:3]))
         raise TokenmillError(f"{where} has no documents: {cause}. Check the path, --text_column and --sample_by.")
 
 
 def require_inputs_unchanged(plans: list[SourcePlan]) -> None:
-    for plan in plans:
-        for stamp in (*plan.train.stamps, *plan.validation.stamps):
-            require_unchanged(stamp)
+    stamps = [stamp for plan in plans for stamp in (*plan.train.stamps, *plan.validation.stamps)]
+    for stamp in stamps:
+        require_local_unchanged(stamp)
+    for_each(require_unchanged, (stamp for stamp in stamps if stamp.is_remote))
 
 
 def plan_corpus(
     sources: Sequence[Source],
-    output_dir: Path,
+    output_dir: Place,
     *,
     show_progress: bool,
     with_validation: bool = True,
     max_unit_bytes: int = MAX_UNIT_BYTES,
-    scratch: Path | None = None,
+    scratch: Folder | None = None,
 ) -> list[SourcePlan]:
     """Find each source's inputs and cut them into units. What tokenmill wrote in `output_dir` is never input.
 
@@ -158,6 +167,15 @@ def _patterns(location: Location | None) -> tuple[str, ...]:
     return location.patterns if isinstance(location, Files) else ()
 
 
+def _names_of(stamps: list[Stamp], patterns: tuple[str, ...]) -> list[str]:
+    """For origins. A store's files are named as they would be on a disk."""
+    folders = absolute_paths([path for path in map(os.path.expanduser, patterns) if is_folder(path)])
+    paths = [as_path(stamp.path) if stamp.is_remote else stamp.path for stamp in stamps]
+    named = {as_path(pattern) for pattern in patterns if is_url(pattern)}.difference(paths)
+    folders += [folder for folder in named if any(path.startswith(folder + os.sep) for path in paths)]
+    return relative_names(paths, folders)
+
+
 def _kinds_of(plan: SourcePlan) -> set[str]:
     kinds = {*plan.train.file_kinds, *plan.validation.file_kinds}
     if isinstance(plan.source.train, DatasetSplit | PythonData):
@@ -172,7 +190,7 @@ class _Planner:
     source: Source
     show_progress: bool
     max_unit_bytes: int
-    scratch: Path | None
+    scratch: Folder | None
     is_validation: bool = False
 
     def plan(self, location: Location | None, paths: list[str]) -> Input:
@@ -185,8 +203,9 @@ class _Planner:
 
     def _plan_files(self, paths: list[str], patterns: tuple[str, ...]) -> Input:
         reading = self.source.reading
+        each: Any = side_by_side if any(map(is_url, paths)) else map
         both_paths = zip(paths, absolute_paths(paths), strict=True)
-        on_disk = [inspect_file(path, reading, absolute_path) for path, absolute_path in both_paths]
+        on_disk: list[InputFile] = list(each(lambda pair: inspect_file(pair[0], reading, pair[1]), both_paths))
         archives = {file.path: list_archive(file, reading) for file in on_disk if file.kind in ARCHIVE_KINDS}
         files: list[InputFile] = []
         for file in on_disk:
@@ -194,18 +213,24 @@ class _Planner:
         log_files(self.source.name + " (held out)" * self.is_validation, files, reading)
         unit_bytes = self._unit_bytes(sum(file.size for file in files if file.kind not in SKIPPED_KINDS))
 
+        def cut(numbered: tuple[InputFile, int]) -> list[FilePiece]:
+            return (cut_remote if numbered[0].stamp.is_remote else cut_file)(*numbered, reading, unit_bytes)
+
         stamps = [file.stamp for file in on_disk]
-        named_folders = absolute_paths([path for path in map(os.path.expanduser, patterns) if is_folder(path)])
         pieces: list[Piece] = []
         names: list[str] = []
-        for file, name in zip(on_disk, relative_names([stamp.path for stamp in stamps], named_folders), strict=True):
+        plain: list[tuple[InputFile, int]] = []
+        for file, name in zip(on_disk, _names_of(stamps, patterns), strict=True):
             if archive := archives.get(file.path):
                 pieces += archive.cut(len(names), unit_bytes)
                 members = (member for member in archive.files() if member.kind not in SKIPPED_KINDS)
                 names += (storable(name + member.path.removeprefix(file.path)) for member in members)
             elif file.kind not in SKIPPED_KINDS:
-                pieces += cut_file(file, len(names), reading, unit_bytes)
+                plain.append((file, len(names)))
                 names.append(storable(name))
+        for own in each(cut, plain):
+            pieces += own
+        pieces.sort(key=lambda piece: piece.file_number)
         kinds = Counter(file.kind for file in files)
         return self._input(pieces, unit_bytes, stamps=stamps, file_names=names, file_kinds=kinds)
 

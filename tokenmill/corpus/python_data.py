@@ -6,7 +6,6 @@ A `datasets.Dataset` needs no spooling: see `arrow_dataset`.
 import functools
 import math
 import os
-import shutil
 import sys
 import tempfile
 import weakref
@@ -18,7 +17,8 @@ from typing import Any
 import msgspec
 
 from ..errors import TokenmillError
-from . import filesystem, records
+from ..storage.folder import Folder, unique_name
+from . import records
 from .fields import UnreadableError, value_name
 from .records import (
     LEFT_OUT,
@@ -102,7 +102,8 @@ _Item = bytes | _Bad | _Marked
 class SpooledPiece:
     """Consecutive items of an iterable, in a scratch file."""
 
-    path: str
+    folder: Folder
+    name: str
     size: int
     first_item: int
     size_is_of_text = True
@@ -110,7 +111,7 @@ class SpooledPiece:
     counts_from_its_start = False
 
     def read(self, reading: Reading) -> Iterator[Record]:
-        items = msgspec.msgpack.decode(filesystem.read_file(self.path), type=list[_Item])
+        items = msgspec.msgpack.decode(self.folder.read_bytes(self.name), type=list[_Item])
         for number, item in enumerate(items, self.first_item):
             if isinstance(item, _Bad):
                 yield BadRecord(functools.partial(_place, number), item.problem, item.remedy)
@@ -128,15 +129,16 @@ class Spool:
     `piece_bytes` gives the size of the next piece from the size of all before it.
     """
 
-    def __init__(self, data: Any, reading: Reading, scratch: Path | None, piece_bytes: Callable[[int], int]) -> None:
+    def __init__(self, data: Any, reading: Reading, scratch: Folder | None, piece_bytes: Callable[[int], int]) -> None:
         if is_instance(data, "datasets", "IterableDataset"):
             data = data.with_format(None)
         self._data = data
         self._items: Iterator[Any] | None = None
         self._reading = reading
         self._selection = Selection(reading)
-        self._scratch = scratch
-        self._folder: str | None = None
+        self._folder = (scratch or Folder(Path(tempfile.gettempdir()))) / f"spool-{unique_name()}"
+        if scratch is None:
+            weakref.finalize(self, self._folder.clear)
         self._piece_bytes = piece_bytes
         self._pieces: list[SpooledPiece] = []
         self._item_count = 0
@@ -158,8 +160,9 @@ class Spool:
         try:
             items, size = self._take_items()
             if items:
-                path = self._write(items)
-                self._pieces.append(SpooledPiece(path, size, self._item_count - len(items)))
+                name = f"{len(self._pieces)}.msgpack"
+                self._folder.write_bytes(name, msgspec.msgpack.encode(items))
+                self._pieces.append(SpooledPiece(self._folder, name, size, self._item_count - len(items)))
                 self._total_bytes += size
         except BaseException as error:
             self._failure = error
@@ -194,17 +197,6 @@ class Spool:
                     self._documents_left -= 1
             self._item_count += 1
         return items, size
-
-    def _write(self, items: list[_Item]) -> str:
-        if self._folder is None:
-            if self._scratch:
-                self._scratch.mkdir(parents=True, exist_ok=True)
-            self._folder = tempfile.mkdtemp(prefix="spool-", dir=self._scratch)
-            if not self._scratch:
-                weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        path = Path(self._folder, f"{len(self._pieces)}.msgpack").absolute()
-        path.write_bytes(msgspec.msgpack.encode(items))
-        return str(path)
 
 
 def _take(item: Any, selection: Selection) -> tuple[bytes, Id]:

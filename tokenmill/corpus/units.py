@@ -3,11 +3,13 @@
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from ..kernels.chars import blank_rows
 from .batch import Batch, Tally
+from .fetching import fetched_ahead, fetching
 from .gathering import FILTERED, REPAIRED, Gatherer, Run
 from .pieces import Piece
 from .records import BadRecord, RuledOut
@@ -36,6 +38,10 @@ class Unit:
         """False where `size` says little about the amount of text, as for a compressed file."""
         return self.max_documents is None and all(piece.size_is_of_text for piece in self.pieces)
 
+    def fetching(self) -> Self:
+        """The same unit, for this process to read soon. If its first bytes are remote, they are now on their way."""
+        return replace(self, pieces=(fetching(self.pieces[0]), *self.pieces[1:]))
+
 
 def read_unit(unit: Unit) -> Iterator[Batch]:
     """The unit's documents in order, none of them blank, about `BATCH_BYTES` at a time.
@@ -47,7 +53,7 @@ def read_unit(unit: Unit) -> Iterator[Batch]:
     wanted = unit.max_documents
     tally = Tally()
     gatherer = Gatherer(unit.reading)
-    runs = gatherer.runs(unit.pieces)
+    runs = gatherer.runs(fetched_ahead(unit.pieces))
     for run in _in_turns(runs) if len(unit.pieces) > MANY_PIECES else runs:
         if isinstance(run, RuledOut):
             tally.skipped_filtered += run.rows

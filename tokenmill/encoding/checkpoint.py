@@ -4,7 +4,6 @@ import contextlib
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 
@@ -14,7 +13,7 @@ from ..storage.output import CHECKPOINT_FILE, Output
 from ..storage.work import read_sealed, write_sealed
 from .origins import Extent, OriginWriter
 from .select import Selected
-from .shards import Positions, StreamWriter
+from .shards import Listing, Positions, StreamWriter
 from .spec import EncodeSpec
 from .stream import LineCounters
 
@@ -27,6 +26,7 @@ class Checkpoint(msgspec.Struct):
     lines: LineCounters
     shards: Positions
     origins: dict[str, Extent]
+    leaving: Listing = {}  # the finished shards, where they are uploaded
 
     @classmethod
     def start(cls, sources: Iterable[str]) -> "Checkpoint":
@@ -41,7 +41,7 @@ class Staged:
     so_far: Checkpoint
     shards: StreamWriter
     origins: OriginWriter
-    path: Path
+    staging: Folder
     key: str
 
     def note_unit(self) -> None:
@@ -49,24 +49,25 @@ class Staged:
         self.so_far.units += 1
         self.so_far.shards = self.shards.positions()
         self.so_far.origins = self.origins.extents()
-        write_sealed(self.path, self.so_far, self.key)
+        self.so_far.leaving = self.shards.leaving()
+        write_sealed(self.staging, CHECKPOINT_FILE, self.so_far, self.key)
+        self.shards.note_checkpoint()
 
 
 @contextlib.contextmanager
 def resume(output: Output, key: str, spec: EncodeSpec, sources: Iterable[str]) -> Iterator[Staged]:
     """What a stopped run with the same key had staged, or else nothing."""
-    staging = Folder(output.staging)
-    path = output.staging / CHECKPOINT_FILE
-    checkpoint = read_sealed(path, Checkpoint, key)
+    staging = output.staging
+    checkpoint = read_sealed(staging, CHECKPOINT_FILE, Checkpoint, key)
     if checkpoint:
-        with StreamWriter(spec, staging) as shards, OriginWriter(staging, checkpoint.origins) as origins:
-            if shards.resume(checkpoint.shards) and origins.extents() == checkpoint.origins:
+        with StreamWriter(spec, output) as shards, OriginWriter(staging, checkpoint.origins) as origins:
+            if shards.resume(checkpoint.shards, checkpoint.leaving) and origins.extents() == checkpoint.origins:
                 logger.info("Resuming: %s work unit(s) are already written.", f"{checkpoint.units:,}")
-                yield Staged(checkpoint, shards, origins, path, key)
+                yield Staged(checkpoint, shards, origins, staging, key)
                 return
         logger.warning("What the stopped run had written is damaged, so it is written again.")
-    elif path.exists():
+    elif staging.exists(CHECKPOINT_FILE):
         logger.info("Discarding unfinished work that is damaged, or from other inputs or arguments.")
     output.clear_staging()
-    with StreamWriter(spec, staging) as shards, OriginWriter(staging, {}) as origins:
-        yield Staged(Checkpoint.start(sources), shards, origins, path, key)
+    with StreamWriter(spec, output) as shards, OriginWriter(staging, {}) as origins:
+        yield Staged(Checkpoint.start(sources), shards, origins, staging, key)

@@ -6,10 +6,8 @@ all but the lowest number are duplicates. Held-out data that is named outright i
 
 import functools
 import logging
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -20,6 +18,8 @@ from ..corpus.units import Unit, read_unit
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
 from ..storage.buckets import Buckets, bucket_by_hash, group_equal, read_chunks
+from ..storage.folder import Folder, unique_name
+from ..storage.remote.overlap import begun
 from ..storage.spec import fingerprint
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ NUMBERS_PER_FILE = 1 << 20  # of the files that list the duplicates
 @dataclass(frozen=True, kw_only=True)
 class DeduplicatedUnit(Unit):
     first_number: int
-    duplicates: Path  # a folder of files that list their numbers
+    duplicates: Folder  # of files that list their numbers
 
 
 def read_kept(unit: Unit) -> Iterator[Batch]:
@@ -50,14 +50,14 @@ def read_kept(unit: Unit) -> Iterator[Batch]:
         yield batch.take(~is_duplicate)
 
 
-def _flags(folder: Path, file: int) -> Array:
+def _flags(folder: Folder, file: int) -> Array:
     flags = np.zeros(NUMBERS_PER_FILE, np.bool_)
-    if (folder / str(file)).exists():
-        flags[np.fromfile(folder / str(file), NUMBER) % NUMBERS_PER_FILE] = True
+    if folder.is_file(str(file)):
+        flags[np.frombuffer(folder.read_bytes(str(file)), NUMBER) % NUMBERS_PER_FILE] = True
     return flags
 
 
-def deduplicate(plans: list[SourcePlan], scratch: Path, executor: Executor) -> list[SourcePlan]:
+def deduplicate(plans: list[SourcePlan], scratch: Folder, executor: Executor) -> list[SourcePlan]:
     """The same plans, with units that know their duplicates."""
     for plan in plans:
         may_be_endless = plan.train.is_stream or not plan.train.is_repeatable
@@ -68,20 +68,21 @@ def deduplicate(plans: list[SourcePlan], scratch: Path, executor: Executor) -> l
     units = [(place, unit) for place, each in enumerate(inputs) for unit in each.units]
     folder = scratch / "duplicates"
     marked: list[list[Unit]] = [[] for _ in inputs]
-    hashed: list[tuple[Path, int]] = []
+    hashed: list[tuple[str, int]] = []
     documents = 0
     with executor.progress("Finding duplicates") as progress:
         results = executor.map(functools.partial(_hash_unit, scratch), (unit for _, unit in units), progress)
-        for (place, unit), (_, (path, count)) in zip(units, results, strict=True):
+        for (place, unit), (_, (name, count)) in zip(units, results, strict=True):
             marked[place].append(DeduplicatedUnit(**vars(unit), first_number=documents, duplicates=folder))
-            hashed.append((path, documents))
+            hashed.append((name, documents))
             documents += count
     duplicates = Buckets(folder)
-    for _, found in executor.map(_find_in_bucket, _sort_into_buckets(hashed, documents, scratch), lead=1):
-        for numbers in read_chunks(found, NUMBER):
+    by_hash = _sort_into_buckets(hashed, documents, scratch)
+    for _, found in executor.map(functools.partial(_find_in_bucket, by_hash.folder), by_hash.finish(), lead=1):
+        for numbers in read_chunks(by_hash.folder, found, NUMBER):
             duplicates.add(numbers, numbers // NUMBERS_PER_FILE)
-        found.unlink()
     duplicates.finish()
+    by_hash.folder.clear()
     # What is kept of one input now depends on all the others, and so must any stored work.
     corpus = fingerprint([[plan.source.reading, plan.train.identity, plan.validation.identity] for plan in plans])
     kept = [_with_units(each, own, corpus) for each, own in zip(inputs, marked, strict=True)]
@@ -97,10 +98,11 @@ def _with_units(data: Input, units: list[Unit], corpus: str) -> Input:
     return kept
 
 
-def _hash_unit(scratch: Path, unit: Unit, advance: Advance) -> tuple[Path, int]:
+def _hash_unit(scratch: Folder, unit: Unit, advance: Advance) -> tuple[str, int]:
     """A file of the unit's records, numbered from 0, and how many they are."""
     count = 0
-    with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
+    name = unique_name()
+    with scratch.writing(name) as file:
         for batch in read_unit(unit):
             records = np.empty(len(batch), HASHED)
             records["high"], records["low"] = wide_hashes(batch["text"])
@@ -108,29 +110,31 @@ def _hash_unit(scratch: Path, unit: Unit, advance: Advance) -> tuple[Path, int]:
             file.write(records.tobytes())
             count += len(batch)
             advance(batch.tally.bytes)
-    return Path(file.name), count
+    return name, count
 
 
-def _sort_into_buckets(hashed: list[tuple[Path, int]], documents: int, scratch: Path) -> list[Path]:
+def _sort_into_buckets(hashed: list[tuple[str, int]], documents: int, scratch: Folder) -> Buckets:
     buckets = Buckets(scratch / "text-hashes")
-    for path, first_number in hashed:
-        for chunk in read_chunks(path, HASHED):
+    files = scratch.overlapped(lambda each: begun(read_chunks(scratch, each[0], HASHED)), hashed)
+    for (name, first_number), chunks in zip(hashed, files, strict=True):
+        for chunk in chunks:
             records = chunk.copy()
             records["number"] += first_number
             buckets.add(records, bucket_by_hash(records["high"], documents))
-        path.unlink()
-    return buckets.finish()
+        if not scratch.is_remote:  # where space is dearer than a request
+            scratch.remove(name)
+    return buckets
 
 
-def _find_in_bucket(path: Path, advance: Advance) -> Path:
+def _find_in_bucket(folder: Folder, name: str, advance: Advance) -> str:
     """A file of the duplicates' numbers. A bucket's records are in the order of those.
 
     Only the first of each text stays in memory, however often it comes.
     """
-    found = path.with_suffix(".duplicates")
+    found = unique_name()
     firsts = np.empty(0, HASHED)
-    with found.open("wb") as file:
-        for chunk in read_chunks(path, HASHED):
+    with folder.writing(found) as file:
+        for chunk in read_chunks(folder, name, HASHED):
             records, groups = group_equal(np.concatenate([firsts, chunk]))
             is_first = np.diff(groups, prepend=-1) > 0
             file.write(records["number"][~is_first].tobytes())

@@ -138,7 +138,7 @@ def encode_in_memory(
 
     `after_unit` is called once the consumer has dealt with a unit's last batch, and asks for the next.
     """
-    started = executor.map(functools.partial(_start_unit, encoder), units, progress, lead=2)
+    started = executor.map(functools.partial(_start_unit, encoder), map(Unit.fetching, units), progress, lead=2)
     with contextlib.closing(started):
         for unit, (batches, unread) in started:
             progress.correct(expected=unit.size, found=sum(batch.tally.bytes for batch in batches))

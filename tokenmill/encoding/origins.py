@@ -19,7 +19,6 @@ from ..kernels.ragged import Array, Ragged, offsets_of
 from ..storage.appending import GrowingFile
 from ..storage.folder import Folder
 from ..storage.manifests import SPLITS, ListedFile
-from .spill import load
 
 ROW = np.dtype([("file", "<i4"), ("line", "<i8"), ("id_bytes", "<i4"), ("id_is_integer", "?")])
 ORIGIN_COLUMNS = ("file", "line", "id", "id_is_integer")
@@ -78,14 +77,13 @@ class OriginWriter:
 
     def record(self, batch: Batch) -> Batch:
         """The same batch, without the columns that this has written down."""
-        origins = load(batch.without("ids", "mask"))
         rows = np.zeros(len(batch), ROW)
-        rows["file"] = origins["file"]
-        rows["line"] = origins["line"]
-        if "id" in origins.columns:
-            rows["id_bytes"] = origins["id"].lengths
-            rows["id_is_integer"] = origins["id_is_integer"]
-            self._files[f"{batch.split}.ids"].append(origins["id"].values.data)
+        rows["file"] = batch["file"]
+        rows["line"] = batch["line"]
+        if "id" in batch.columns:
+            rows["id_bytes"] = batch["id"].lengths
+            rows["id_is_integer"] = batch["id_is_integer"]
+            self._files[f"{batch.split}.ids"].append(batch["id"].values.data)
         self._files[f"{batch.split}.origins"].append(rows.view(np.uint8).data)
         return batch.without(*ORIGIN_COLUMNS)
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from ..corpus.batch import Batch
 from ..kernels.ragged import Array
-from .spill import load
 
 WINDOW_TOKENS = 1 << 22
 MIN_WINDOW_ROWS = 64  # for very long rows
@@ -23,7 +22,7 @@ def pack(batches: Iterable[Batch], length: int) -> Iterator[Batch]:
     window_tokens = max(WINDOW_TOKENS, MIN_WINDOW_ROWS * length)
     held: dict[str, list[Batch]] = {}
     held_tokens: dict[str, int] = {}
-    for batch in map(load, batches):
+    for batch in batches:
         split = batch.split
         while len(batch):
             totals = held_tokens.get(split, 0) + np.cumsum(batch["ids"].lengths)

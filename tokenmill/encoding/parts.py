@@ -11,7 +11,6 @@ import itertools
 import math
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import IO, NamedTuple
 
 import msgspec
@@ -20,6 +19,7 @@ from ..corpus.batch import Batch, Tally
 from ..corpus.units import Unit
 from ..executors.base import Advance, Executor
 from ..progress import Progress
+from ..storage.folder import Folder
 from ..storage.work import WorkFile
 from .duplicates import read_kept
 from .encode import Encoder, split_of
@@ -30,6 +30,7 @@ class Contents(msgspec.Struct):
     tallies: list[Tally]  # of each batch
     tokens: int
     is_whole: bool  # False if it stops short of the unit's end
+    edges: list[int] = []  # as `write_batches` returns them
 
 
 class PartRequest(NamedTuple):
@@ -45,12 +46,13 @@ class Part:
 
     def batches(self, first: int = 0) -> Iterator[Batch]:
         unit = self.request.unit
-        for number, tally in list(enumerate(self.contents.tallies))[first:]:
-            batch = read_spilled(self.request.file.path, number)
+        file = self.request.file
+        batches = read_spilled(file.folder, file.name, self.contents.edges[first:])
+        for batch, tally in zip(batches, self.contents.tallies[first:], strict=True):
             yield replace(batch, tally=tally, source=unit.source, split=split_of(unit))
 
 
-def request_parts(units: Iterable[Unit], folder: Path) -> Iterator[PartRequest]:
+def request_parts(units: Iterable[Unit], folder: Folder) -> Iterator[PartRequest]:
     """`units` are all those of one input, and `folder` is that input's."""
     return (PartRequest(unit, WorkFile(folder, number)) for number, unit in enumerate(units))
 
@@ -83,7 +85,7 @@ def _make_part(encoder: Encoder, request: PartRequest, advance: Advance) -> Cont
                 return
 
     def write(file: IO[bytes]) -> Contents:
-        write_batches(file, batches())
+        contents.edges = write_batches(file, batches())
         return contents
 
     return request.file.store(write)
@@ -93,7 +95,7 @@ class LazyParts:
     """One input's parts, made only as far as someone has read."""
 
     def __init__(
-        self, units: Iterable[Unit], folder: Path, encoder: Encoder, executor: Executor, progress: Progress
+        self, units: Iterable[Unit], folder: Folder, encoder: Encoder, executor: Executor, progress: Progress
     ) -> None:
         self.made: list[Part] = []
         self._requests = functools.partial(request_parts, units, folder)

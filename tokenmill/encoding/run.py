@@ -2,7 +2,8 @@
 
 import contextlib
 import logging
-from dataclasses import dataclass, field
+import tempfile
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ from ..executors.base import Executor
 from ..formats import FORMATS
 from ..formats.origins import ORIGINS_FILE
 from ..storage.folder import Folder, is_inside
+from ..storage.locations import Location
 from ..storage.manifests import SPLITS, EncodedSource, TokenManifest
-from ..storage.output import Destination, Key, Output, claim, scratch_folder
+from ..storage.output import Key, Output, claim, scratch_folder
 from ..storage.spec import fingerprint
+from ..storage.workspace import Destination
 from ..tokenizer.tokenizer import Tokenizer
 from . import version_1
 from .checkpoint import resume
@@ -29,6 +32,7 @@ from .select import Selected, hash_named_val, select
 from .shards import cut_into_shards, join_small_last_shard, write_on_workers
 from .shuffle import shuffle
 from .spec import EncodeSpec
+from .spill import load
 from .stream import EncodedCorpus
 
 logger = logging.getLogger(__name__)
@@ -42,12 +46,12 @@ class EncodeJob:
     tokenizer: Tokenizer
     tokenizer_files: dict[str, bytes]  # the copy that goes with the token files
     destination: Destination
-    output_dir: Path  # what tokenmill has written there is never input
+    output_dir: Location  # what tokenmill has written there is never input
 
 
 @dataclass(frozen=True)
 class EncodeResult:
-    tokens_dir: Path
+    tokens_dir: Location  # a Path, or a URL as a str
     train_tokens: int
     train_documents: int
     val_tokens: int
@@ -60,7 +64,7 @@ class EncodeResult:
     @classmethod
     def of(cls, sources: dict[str, EncodedSource], job: EncodeJob, *, up_to_date: bool) -> "EncodeResult":
         return cls(
-            tokens_dir=job.destination.folder.path,
+            tokens_dir=job.destination.folder.location,
             train_tokens=sum(source.train.tokens for source in sources.values()),
             train_documents=sum(source.train.documents for source in sources.values()),
             val_tokens=sum(source.val.tokens for source in sources.values()),
@@ -73,7 +77,8 @@ class EncodeResult:
 
 
 def encode(job: EncodeJob, executor: Executor) -> EncodeResult:
-    with claim(job.destination, TokenManifest) as output:
+    ships_early = job.spec.layout.shard_tokens is not None and job.spec.shuffle_seed is None
+    with claim(job.destination, TokenManifest, is_shared=not executor.is_local, spares_disk=ships_early) as output:
         plans = _plan(job, output.scratch, executor)
         key = _key_of(job, plans)
         manifest = output.current(key)
@@ -91,7 +96,11 @@ def encode(job: EncodeJob, executor: Executor) -> EncodeResult:
 
 def count(job: EncodeJob, executor: Executor) -> EncodeResult:
     """What `encode` would write, with nothing written."""
-    with scratch_folder(job.destination, "count", is_shared=not executor.is_local) as scratch:
+    with contextlib.ExitStack() as stack:
+        destination = job.destination
+        if executor.is_local:  # so the output folder need not even be writable
+            destination = replace(destination, folder=Folder(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+        scratch = stack.enter_context(scratch_folder(destination, "count", is_shared=not executor.is_local))
         plans = _plan(job, scratch, executor)
         executor.begin(scratch, _size_of(plans))
         corpus = _open_corpus(job, plans, scratch, scratch / "work", executor)
@@ -106,25 +115,25 @@ def _stage(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: 
     """Read, encode, select, arrange and write."""
     spec = job.spec
     packing = spec.encoding.packing
-    staging = Folder(output.staging)
+    staging = output.staging
     files = FileTable(plans)
     corpus = _open_corpus(job, plans, output.scratch, output.work, executor)
     named_val = None if spec.deduplicate else hash_named_val(corpus.named_val_units(), spec.split_seed, executor)
     with resume(output, corpus.key, spec, corpus.selections) as staged:
         so_far = staged.so_far
+        workers_write = corpus.is_spilled and not so_far.units and _can_write_on_workers(spec, executor, output)
         encoded = corpus.batches(skipped_units=so_far.units, lines=so_far.lines, after_unit=staged.note_unit)
         with contextlib.closing(encoded):
             batches = select(map(files.number, encoded), corpus.selections, so_far.selected, named_val)
             if spec.shuffle_seed is not None:
                 batches = shuffle(batches, spec.shuffle_seed, output.scratch, executor)
+            if corpus.is_spilled and not workers_write:
+                batches = output.work.overlapped(load, batches)
             if packing:
                 batches = pack(batches, packing.length)
             batches = map(staged.origins.record, batches)
             placed = cut_into_shards(batches, spec.layout.shard_tokens, so_far.shards)
-            if corpus.is_spilled and spec.layout.shard_tokens and not so_far.units and not packing:
-                shards = write_on_workers(placed, spec, staging, output.scratch, executor)
-            else:
-                shards = staged.shards.write(placed)
+            shards = write_on_workers(placed, spec, output, executor) if workers_write else staged.shards.write(placed)
         job.tokenizer.drop_caches()
         origins = staged.origins.finish(files)
     return describe_output(
@@ -139,13 +148,23 @@ def _stage(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: 
     )
 
 
-def _plan(job: EncodeJob, scratch: Path, executor: Executor) -> list[SourcePlan]:
+def _can_write_on_workers(spec: EncodeSpec, executor: Executor, output: Output) -> bool:
+    """They need several shards, whose ids are still spilled and whose files the driver will not touch again."""
+    is_in_memory = spec.encoding.packing or (spec.shuffle_seed is not None and executor.shares_memory)
+    if not spec.layout.shard_tokens or is_in_memory:
+        return False
+    if output.folder.is_remote:
+        return not spec.layout.kind.avoids_small_last_shard
+    return executor.is_local or not output.scratch.is_remote  # or else they may not see the output folder
+
+
+def _plan(job: EncodeJob, scratch: Folder, executor: Executor) -> list[SourcePlan]:
     shown = executor.draws_bars
     return plan_corpus(job.sources, job.output_dir, scratch=scratch, show_progress=shown, max_unit_bytes=UNIT_BYTES)
 
 
 def _open_corpus(
-    job: EncodeJob, plans: list[SourcePlan], scratch: Path, work: Path, executor: Executor
+    job: EncodeJob, plans: list[SourcePlan], scratch: Folder, work: Folder, executor: Executor
 ) -> EncodedCorpus:
     if job.spec.deduplicate:
         plans = deduplicate(plans, scratch, executor)

@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import tempfile
+import itertools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -16,6 +15,9 @@ from ..formats.documents import read_documents
 from ..formats.writing import Position, ShardWriter
 from ..storage.folder import Folder
 from ..storage.manifests import SPLITS, ListedShard
+from ..storage.output import Output
+from ..storage.remote.commit import Inbox
+from ..storage.remote.outbox import Outbox
 from .spec import EncodeSpec
 from .spill import ids_bytes, load
 
@@ -47,14 +49,20 @@ def cut_into_shards(batches: Iterable[Batch], shard_tokens: int | None, written:
 
 
 class StreamWriter:
-    """Writes shards in this process as their batches arrive. Use it as a context manager."""
+    """Writes shards in this process as their batches arrive. Use it as a context manager.
 
-    def __init__(self, spec: EncodeSpec, staging: Folder) -> None:
+    Where the output is remote, a finished shard is uploaded, and its local files are removed.
+    """
+
+    def __init__(self, spec: EncodeSpec, output: Output) -> None:
         self._spec = spec
-        self._staging = staging
+        self._staging = output.staging
+        self._outbox = Outbox(output.inbox, output.staging) if output.inbox else None
         self._open: dict[str, ShardWriter] = {}  # each split's last shard
         self._finished: Listing = {split: [] for split in SPLITS}
         self._finished_positions: Positions = {split: [] for split in SPLITS}
+        self._unsent: list[tuple[str, int]] = []  # a split, and a shard's number
+        self._resumable: dict[str, int] = {}  # the shards that the last checkpoint would take up again
 
     def __enter__(self) -> Self:
         return self
@@ -63,13 +71,25 @@ class StreamWriter:
         with contextlib.ExitStack() as stack:
             for writer in self._open.values():
                 stack.push(writer)
+            if self._outbox:
+                stack.push(self._outbox)
 
-    def resume(self, written: Positions) -> bool:
-        """Take up the staged files of a stopped run. Returns whether they hold what they should."""
+    def resume(self, written: Positions, finished: Listing) -> bool:
+        """Take up the files of a stopped run. Returns whether they hold what they should."""
+        uploaded = self._outbox.inbox.held() if self._outbox else set()
+        self._resumable = {split: len(positions) - 1 for split, positions in written.items()}
         for split, positions in written.items():
-            for position in positions:
-                self._start_shard(split, position)
-        return self.positions() == written
+            for position, entry in itertools.zip_longest(positions, finished.get(split, ())):
+                if split in self._open:
+                    self._finish_shard(split)
+                if entry and uploaded.issuperset(_files_of(entry)):
+                    self._finished[split].append(entry)
+                    self._finished_positions[split].append(position)
+                else:
+                    self._start_shard(split, position)
+                    if self._open[split].position() != position:
+                        return False
+        return True
 
     def positions(self) -> Positions:
         positions = {split: list(finished) for split, finished in self._finished_positions.items()}
@@ -77,34 +97,58 @@ class StreamWriter:
             positions[split].append(writer.position())
         return positions
 
+    def leaving(self) -> Listing:
+        """The shards that a later run may find uploaded, and no longer here."""
+        return self._finished if self._outbox else {}
+
+    def note_checkpoint(self) -> None:
+        self._resumable = {split: len(self._finished[split]) for split in self._open}
+        self._send()
+
     def write(self, placed: Iterable[Placed]) -> Listing:
         for number, batch in placed:
-            if batch.split not in self._open or number > len(self._finished[batch.split]):
+            if batch.split in self._open and number > len(self._finished[batch.split]):
+                self._finish_shard(batch.split)
+                self._send()
+            if batch.split not in self._open:
                 self._start_shard(batch.split, Position())
             _append(self._open[batch.split], batch)
         for split in list(self._open):
             self._finish_shard(split)
+        if self._outbox:
+            self._outbox.wait()  # the rest is uploaded with the manifest
         return self._finished
 
     def _start_shard(self, split: str, position: Position) -> None:
-        if split in self._open:
-            self._finish_shard(split)
         name = self._spec.layout.shard_name(split, len(self._finished[split]))
         shard = _shard(self._spec, self._staging, name, position)
         self._open[split] = ShardWriter(self._spec.layout.kind, shard)
 
     def _finish_shard(self, split: str) -> None:
+        self._unsent.append((split, len(self._finished[split])))
         with self._open.pop(split) as writer:
             self._finished_positions[split].append(writer.position())
             self._finished[split].append(writer.finish(self._spec.layout.tokenizer_name))
 
+    def _send(self) -> None:
+        """All finished shards, but for those that may be appended to again."""
+        if self._outbox is None:
+            return
+        kind = self._spec.layout.kind
+        for split, number in list(self._unsent):
+            may_be_joined = kind.avoids_small_last_shard and number == len(self._finished[split]) - 1
+            if not may_be_joined and number != self._resumable.get(split):
+                self._unsent.remove((split, number))
+                entry = self._finished[split][number]
+                shard = _shard(self._spec, self._staging, entry.path, entry)
+                self._outbox.send(_files_of(entry), spent=kind.growing_files(shard))
 
-def write_on_workers(
-    placed: Iterable[Placed], spec: EncodeSpec, staging: Folder, scratch: Path, executor: Executor
-) -> Listing:
+
+def write_on_workers(placed: Iterable[Placed], spec: EncodeSpec, output: Output, executor: Executor) -> Listing:
     """Write shards side by side. The batches are spilled, so a worker is sent only where its documents lie."""
     listing: Listing = {split: [] for split in SPLITS}
-    task = functools.partial(_write_whole_shard, spec, staging, scratch)
+    spool = output.work if output.work.is_remote else output.scratch
+    task = functools.partial(_write_whole_shard, spec, output.inbox or output.staging, spool)
     with executor.progress("Writing") as progress:
         for (_, batches), entry in executor.map(task, _whole_shards(placed), progress, lead=2):
             listing[batches[0].split].append(entry)
@@ -121,22 +165,32 @@ def _whole_shards(placed: Iterable[Placed]) -> Iterator[tuple[int, list[Batch]]]
 
 
 def _write_whole_shard(
-    spec: EncodeSpec, staging: Folder, scratch: Path, shard: tuple[int, list[Batch]], advance: Advance
+    spec: EncodeSpec, target: Inbox | Folder, spool: Folder, shard: tuple[int, list[Batch]], advance: Advance
 ) -> ListedShard:
-    """Its files enter `staging` only once they are whole, since a worker given up for lost may write them too."""
+    """Its files reach `target` only once they are whole, since a worker given up for lost may write them too."""
     number, batches = shard
     layout = spec.layout
-    folder = Folder(Path(tempfile.mkdtemp(dir=scratch)))
+    folder = spool.local_scratch()
     name = layout.shard_name(batches[0].split, number)
-    with ShardWriter(layout.kind, _shard(spec, folder, name, Position())) as writer:
-        for batch in batches:
-            _append(writer, batch)
-            advance(ids_bytes(batch))
-        entry = writer.finish(layout.tokenizer_name)
-    for name in (entry.path, *(companion.path for companion in entry.companions)):
-        folder.sync(name)
-        folder.move(name, staging)
+    try:
+        with ShardWriter(layout.kind, _shard(spec, folder, name, Position())) as writer:
+            for batch in spool.overlapped(load, batches):
+                _append(writer, batch)
+                advance(ids_bytes(batch))
+            entry = writer.finish(layout.tokenizer_name)
+        if isinstance(target, Inbox):
+            target.upload(folder, _files_of(entry))
+        else:
+            for name in _files_of(entry):
+                folder.sync(name)
+                folder.move(name, target)
+    finally:
+        folder.clear()
     return entry
+
+
+def _files_of(entry: ListedShard) -> list[str]:
+    return [entry.path, *(companion.path for companion in entry.companions)]
 
 
 def join_small_last_shard(shards: list[ListedShard], spec: EncodeSpec, staging: Folder) -> list[ListedShard]:
@@ -157,7 +211,7 @@ def join_small_last_shard(shards: list[ListedShard], spec: EncodeSpec, staging: 
 
 
 def _append(writer: ShardWriter, batch: Batch) -> None:
-    columns = load(batch).columns
+    columns = batch.columns
     writer.append(columns["ids"], columns.get("mask"), columns.get("ends_row"))
 
 

@@ -7,12 +7,9 @@ goes through the same two steps by the next bits. The order depends on the seed 
 
 import functools
 import itertools
-import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -21,13 +18,17 @@ from ..corpus.batch import Batch
 from ..corpus.split import random_keys
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
+from ..progress import Progress
+from ..storage.folder import Folder, unique_name
 from ..storage.manifests import SPLITS
-from .spill import ids_bytes, load, map_batches, read_spilled, write_batches
+from ..storage.remote.overlap import begun
+from .spill import ids_bytes, load, load_neighbours, read_spilled, write_batches
 
 MEMORY_BYTES = 1 << 25  # sorting holds about three times this
 BUCKET_BITS = 7  # so that a bucket's share of a run is about 256 KB
 BYTES_PER_DOCUMENT = 48  # its key, its offset and the sort's scratch
 BATCH_TOKENS = 1 << 20  # of the shuffled batches
+EDGE = np.dtype("<i8")  # a run starts with the edges of its buckets
 
 
 class Load(NamedTuple):
@@ -38,22 +39,38 @@ class Load(NamedTuple):
     batches: list[Batch]
 
 
-def shuffle(batches: Iterable[Batch], seed: int, scratch: Path, executor: Executor) -> Iterator[Batch]:
-    """The same documents, each split's in a new order. Nothing comes out until all have gone in."""
-    runs = {split: Path(tempfile.mkdtemp(dir=scratch)) for split in SPLITS}
+def shuffle(batches: Iterable[Batch], seed: int, scratch: Folder, executor: Executor) -> Iterator[Batch]:
+    """The same documents, each split's in a new order. Nothing comes out until all have gone in.
+
+    The ids come in memory from workers that are threads, and spilled from any others.
+    """
+    runs = scratch / "runs"
     sizes = {split: np.zeros(1 << BUCKET_BITS, np.int64) for split in SPLITS}
-    shuffled = []
     with executor.progress("Shuffling") as progress:
         for done, added in executor.map(functools.partial(_write_load, seed, runs), _loads(batches), progress, lead=2):
             sizes[done.split] += added
+        gather = _gather_in_memory if executor.shares_memory else _gather_spilled
         for split in SPLITS:
-            sort = functools.partial(_write_sorted, runs[split], scratch)
-            for _, (path, count) in executor.map(sort, _bucket_ranges(sizes[split]), progress):
-                shuffled.append((split, path, count))
-            shutil.rmtree(runs[split])
-    for split, path, count in shuffled:
-        for number in range(count):
-            yield replace(read_spilled(path, number), split=split)
+            for batch in gather(runs / split, _bucket_ranges(sizes[split]), scratch, executor, progress):
+                yield replace(batch, split=split)
+            (runs / split).clear()
+
+
+def _gather_in_memory(
+    runs: Folder, ranges: Iterator[range], scratch: Folder, executor: Executor, progress: Progress
+) -> Iterator[Batch]:
+    def start(buckets: range, advance: Advance) -> Iterator[Batch]:
+        return begun(_sorted_batches(runs, buckets, scratch, advance))
+
+    for _, batches in executor.map(start, ranges, progress, lead=1):
+        yield from batches
+
+
+def _gather_spilled(
+    runs: Folder, ranges: Iterator[range], scratch: Folder, executor: Executor, progress: Progress
+) -> Iterator[Batch]:
+    for _, (name, edges) in executor.map(functools.partial(_write_sorted, runs, scratch), ranges, progress):
+        yield from read_spilled(scratch, name, edges)
 
 
 def _memory_needed(batch: Batch) -> int:
@@ -89,60 +106,67 @@ def _bucket_ranges(sizes: Array) -> Iterator[range]:
             start = stop
 
 
-def _write_load(seed: int, runs: dict[str, Path], full: Load, advance: Advance) -> Array:
+def _write_load(seed: int, runs: Folder, full: Load, advance: Advance) -> Array:
     """Returns the memory that the load adds to each bucket."""
-    documents = Batch.join([load(batch) for batch in full.batches])
+    documents = Batch.join(list(runs.overlapped(load, full.batches)))
     documents = documents.with_columns(key=random_keys(seed, full.split, full.first_document, len(documents)))
     advance(ids_bytes(documents))
-    return _write_run(_sort(documents), runs[full.split] / f"{full.first_document}.run", used_bits=0)
+    return _write_run(_sort(documents), runs / full.split, full.first_document, used_bits=0)
 
 
 def _sort(documents: Batch) -> Batch:
     return documents.take(np.argsort(documents["key"]))
 
 
-def _write_run(documents: Batch, path: Path, used_bits: int) -> Array:
+def _write_run(documents: Batch, runs: Folder, number: int, used_bits: int) -> Array:
     """The documents are sorted, and their keys share the first `used_bits`."""
     numbers = documents["key"] << np.uint64(used_bits) >> np.uint64(64 - BUCKET_BITS)
     firsts = numbers.searchsorted(np.arange((1 << BUCKET_BITS) + 1, dtype=np.uint64)).tolist()
     buckets = [documents.slice(start, stop) for start, stop in itertools.pairwise(firsts)]
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        write_batches(file, buckets)
-    Path(file.name).replace(path)
+    with runs.writing(f"{number}.run", partial_suffix=unique_name()) as file:
+        file.seek(len(firsts) * EDGE.itemsize)
+        edges = write_batches(file, buckets)
+        file.seek(0)
+        file.write(np.array(edges, EDGE).data)
     return np.array([_memory_needed(bucket) for bucket in buckets])
 
 
-def _write_sorted(runs: Path, scratch: Path, buckets: range, advance: Advance) -> tuple[Path, int]:
-    """Returns the file of the buckets' documents in order, and the number of its batches."""
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    count = 0
-
-    def batches() -> Iterator[Batch]:
-        nonlocal count
-        for documents in _in_key_order(runs, buckets, BUCKET_BITS, folder):
-            edges = np.flatnonzero(np.diff(documents["ids"].offsets[:-1] // BATCH_TOKENS)) + 1
-            for start, stop in itertools.pairwise([0, *edges.tolist(), len(documents)]):
-                count += 1
-                yield documents.without("key").slice(start, stop)
-            advance(ids_bytes(documents))
-
-    with (folder / "sorted").open("wb") as file:
-        write_batches(file, batches())
-    return folder / "sorted", count
+def _read_run(runs: Folder, buckets: range, name: str) -> list[Batch]:
+    stored = runs.read_range(name, buckets.start * EDGE.itemsize, (buckets.stop + 1) * EDGE.itemsize)
+    batches = read_spilled(runs, name, np.frombuffer(stored, EDGE).tolist())
+    return load_neighbours(list(filter(len, batches)))
 
 
-def _in_key_order(runs: Path, buckets: range, used_bits: int, scratch: Path) -> Iterator[Batch]:
-    stored = (batch for path in runs.glob("*.run") for batch in map_batches(path, buckets) if len(batch))
-    loads = _loads(stored)
+def _write_sorted(runs: Folder, scratch: Folder, buckets: range, advance: Advance) -> tuple[str, list[int]]:
+    """Returns the name of a file of the buckets' documents in order, and its edges."""
+    name = unique_name()
+    with scratch.writing(name) as file:
+        return name, write_batches(file, _sorted_batches(runs, buckets, scratch, advance))
+
+
+def _sorted_batches(runs: Folder, buckets: range, scratch: Folder, advance: Advance) -> Iterator[Batch]:
+    for documents in _in_key_order(runs, buckets, BUCKET_BITS, scratch):
+        advance(ids_bytes(documents))
+        edges = np.flatnonzero(np.diff(documents["ids"].offsets[:-1] // BATCH_TOKENS)) + 1
+        for start, stop in itertools.pairwise([0, *edges.tolist(), len(documents)]):
+            yield documents.without("key").slice(start, stop)
+
+
+def _in_key_order(runs: Folder, buckets: range, used_bits: int, scratch: Folder) -> Iterator[Batch]:
+    names = [name for name in runs.names() if name.endswith(".run")]
+    stored = runs.overlapped(functools.partial(_read_run, runs, buckets), names)
+    loads = _loads(itertools.chain.from_iterable(stored))
     first_two = list(itertools.islice(loads, 2))
     if len(first_two) == 1:
         yield _sort(Batch.join(first_two.pop().batches))
         return
-    inner = Path(tempfile.mkdtemp(dir=scratch))
-    sizes = np.zeros(1 << BUCKET_BITS, np.int64)
-    for full in itertools.chain(first_two, loads):
-        sizes += _write_run(_sort(Batch.join(full.batches)), inner / f"{full.first_document}.run", used_bits)
-    del first_two
-    for some in _bucket_ranges(sizes):
-        yield from _in_key_order(inner, some, used_bits + BUCKET_BITS, scratch)
-    shutil.rmtree(inner)
+    inner = scratch.local_scratch()
+    try:
+        sizes = np.zeros(1 << BUCKET_BITS, np.int64)
+        for full in itertools.chain(first_two, loads):
+            sizes += _write_run(_sort(Batch.join(full.batches)), inner, full.first_document, used_bits)
+        del first_two
+        for some in _bucket_ranges(sizes):
+            yield from _in_key_order(inner, some, used_bits + BUCKET_BITS, scratch)
+    finally:
+        inner.clear()

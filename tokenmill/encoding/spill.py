@@ -1,91 +1,140 @@
-"""Batches on disk, as Arrow files in a folder that all workers see.
+"""Batches in a file that all workers see, laid out so that a store can serve them in few requests.
 
-Whoever reads one back gets its small columns at once, and its ids only by `load`. So the driver can select
-documents and cut shards for a corpus whose ids it never reads.
+First come the ids and masks of all batches, and then their *heads*, which hold all other columns. Whoever reads a
+batch back gets its head at once, and its ids only by `load`. So the driver can select documents and cut shards for
+a corpus whose ids it never reads.
 """
 
-from collections.abc import Iterable, Iterator
+import itertools
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import IO, Any
 
+import msgspec
 import numpy as np
 
 from ..corpus.batch import Batch
-from ..kernels.ragged import Array, Ragged
+from ..kernels.ragged import Array, Ragged, offsets_of
+from ..storage.folder import Folder
+
+LARGE_COLUMNS = ("ids", "mask")
+HEADS_AT_ONCE = 32
+HELD_HEAD_BYTES = 1 << 24
+ALIGNMENT = 8
+Edges = Sequence[int]  # where each head starts in the file, and where the last one ends
+
+
+class _Column(msgspec.Struct, array_like=True):
+    dtype: str
+    values: bytes | int  # or where they start in the file
+    lengths: bytes | None = None  # of a ragged column's rows, as uint32
 
 
 @dataclass(frozen=True)
 class Spilled:
-    """Stands in a batch for a `Ragged` column that is still on disk. It is small, and can go to another machine."""
+    """Stands in a batch for a `Ragged` column that is still in its file. It is small, and can go to another machine."""
 
-    path: Path
-    batch_number: int
-    stored_rows: Array  # ascending
+    folder: Folder
+    name: str
+    dtype: np.dtype[Any]
+    starts: Array  # of the rows in the file, in bytes; ascending
     lengths: Array
-    itemsize: int
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def take(self, rows: Array | slice) -> "Spilled":
-        return replace(self, stored_rows=self.stored_rows[rows], lengths=self.lengths[rows])
+        return replace(self, starts=self.starts[rows], lengths=self.lengths[rows])
 
     def rows(self, start: int, stop: int) -> "Spilled":
         return self.take(slice(start, stop))
 
+    @property
+    def span(self) -> range:
+        """The bytes from its first row to its last."""
+        if not len(self):
+            return range(0)
+        return range(self.starts[0], self.starts[-1] + self.lengths[-1] * self.dtype.itemsize)
 
-def write_batches(file: IO[bytes], batches: Iterable[Batch]) -> None:
-    import pyarrow as pa
-
-    writer = None
-    for batch in batches:
-        table = batch.to_arrow()
-        writer = writer or pa.ipc.new_file(file, table.schema)
-        writer.write_batch(table)
-    if writer:
-        writer.close()
-
-
-def map_batches(path: Path, numbers: Iterable[int]) -> Iterator[Batch]:
-    """Some of a file's batches, memory-mapped."""
-    import pyarrow as pa
-
-    with pa.memory_map(str(path)) as file:
-        reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
-        for number in numbers:
-            yield Batch.from_arrow(reader.get_batch(number))
+    def within(self, data: memoryview) -> Ragged:
+        """`data` is what the file holds at `span`."""
+        values = np.frombuffer(data, self.dtype)
+        offsets = offsets_of(self.lengths)
+        if offsets[-1] == len(values):
+            return Ragged(values, offsets)
+        return Ragged.from_ranges(values, (self.starts - self.starts[0]) // self.dtype.itemsize, self.lengths)
 
 
-def read_spilled(path: Path, number: int) -> Batch:
-    """One of a file's batches, with its ragged columns left on disk."""
+def write_batches(file: IO[bytes], batches: Iterable[Batch]) -> list[int]:
+    """Returns the `Edges`."""
+    sizes = []
+    with tempfile.SpooledTemporaryFile(HELD_HEAD_BYTES) as heads:
+        for batch in batches:
+            head = {name: _write_column(file, name, column) for name, column in batch.columns.items()}
+            sizes.append(heads.write(msgspec.msgpack.encode(head)))
+        edges = list(itertools.accumulate(sizes, initial=file.tell()))
+        heads.seek(0)
+        shutil.copyfileobj(heads, file)
+    return edges
 
-    def detached(column: Array | Ragged) -> Array | Spilled:
-        if not isinstance(column, Ragged):
-            return column.copy()
-        rows = np.arange(len(column), dtype=np.uint32)
-        return Spilled(path, number, rows, column.lengths, column.values.itemsize)
 
-    (batch,) = map_batches(path, [number])
-    return Batch({name: detached(column) for name, column in batch.columns.items()})
+def _write_column(file: IO[bytes], name: str, column: Array | Ragged) -> _Column:
+    if not isinstance(column, Ragged):
+        return _Column(column.dtype.str, column.tobytes())
+    lengths = column.lengths.astype(np.uint32).tobytes()
+    if name not in LARGE_COLUMNS:
+        return _Column(column.values.dtype.str, column.values.tobytes(), lengths)
+    start = file.tell()
+    file.write(column.values.data)
+    file.write(bytes(-column.values.nbytes % ALIGNMENT))
+    return _Column(column.values.dtype.str, start, lengths)
+
+
+def read_spilled(folder: Folder, name: str, edges: Edges) -> Iterator[Batch]:
+    """The batches whose heads lie between those edges, with their large columns left in the file."""
+    for first in range(0, len(edges) - 1, HEADS_AT_ONCE):
+        some = edges[first : first + HEADS_AT_ONCE + 1]
+        heads = memoryview(folder.read_range(name, some[0], some[-1]))
+        for start, end in itertools.pairwise(some):
+            head = msgspec.msgpack.decode(heads[start - some[0] : end - some[0]], type=dict[str, _Column])
+            yield Batch({key: _read_column(folder, name, column) for key, column in head.items()})
+
+
+def _read_column(folder: Folder, name: str, column: _Column) -> Array | Ragged | Spilled:
+    dtype = np.dtype(column.dtype)
+    lengths = np.frombuffer(column.lengths or b"", np.uint32).astype(np.int64)
+    if isinstance(column.values, int):
+        return Spilled(folder, name, dtype, column.values + dtype.itemsize * offsets_of(lengths)[:-1], lengths)
+    values = np.frombuffer(column.values, dtype)
+    return values.copy() if column.lengths is None else Ragged(values, offsets_of(lengths))
 
 
 def load(batch: Batch) -> Batch:
     """The batch with every column in memory."""
-    return batch.with_columns(**{name: _load(name, column) for name, column in batch.columns.items()})
+    (loaded,) = load_neighbours([batch])
+    return loaded
 
 
-def _load(name: str, column: Any) -> Array | Ragged:
-    if not isinstance(column, Spilled):
-        return column
-    (stored,) = map_batches(column.path, [column.batch_number])
-    rows = column.stored_rows
-    if len(rows) and rows[-1] - rows[0] + 1 == len(rows):
-        return stored[name].rows(int(rows[0]), int(rows[-1]) + 1)
-    return stored[name].take(rows)
+def load_neighbours(batches: list[Batch]) -> list[Batch]:
+    """`load` for batches that lie side by side in one file, with one read."""
+    spilled = [column for batch in batches for column in batch.columns.values() if isinstance(column, Spilled)]
+    if not spilled:
+        return batches
+    spans = [column.span for column in spilled if len(column)] or [range(0)]
+    start = min(span.start for span in spans)
+    data = memoryview(spilled[0].folder.read_range(spilled[0].name, start, max(span.stop for span in spans)))
+
+    def in_memory(column: Any) -> Array | Ragged:
+        if not isinstance(column, Spilled):
+            return column
+        return column.within(data[column.span.start - start :][: len(column.span)])
+
+    return [replace(batch, columns={key: in_memory(each) for key, each in batch.columns.items()}) for batch in batches]
 
 
 def ids_bytes(batch: Batch) -> int:
     """The size of a batch's ids, whether they are in memory or not."""
     ids = batch["ids"]
-    return int(ids.lengths.sum()) * ids.itemsize if isinstance(ids, Spilled) else ids.values.nbytes
+    return int(ids.lengths.sum()) * ids.dtype.itemsize if isinstance(ids, Spilled) else ids.values.nbytes

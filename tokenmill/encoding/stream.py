@@ -3,13 +3,14 @@
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
-from pathlib import Path
 
 from ..corpus.batch import Batch
 from ..corpus.origins import LineCounter
 from ..corpus.plan import Input, SourcePlan
 from ..corpus.units import Unit
 from ..executors.base import Executor
+from ..storage.folder import Folder
+from ..storage.remote.overlap import begun
 from ..storage.spec import fingerprint
 from ..storage.work import count_finished, open_work
 from .budgets import SourceShare, share_budget
@@ -25,9 +26,10 @@ TYPICAL_EXPANSION = 4  # bytes of text in a compressed byte
 
 class EncodedCorpus:
     def __init__(
-        self, plans: list[SourcePlan], spec: EncodeSpec, encoder: Encoder, executor: Executor, work: Path
+        self, plans: list[SourcePlan], spec: EncodeSpec, encoder: Encoder, executor: Executor, work: Folder
     ) -> None:
         self._plans = plans
+        self._work = work
         self._spec = spec
         self._encoder = encoder
         self._executor = executor
@@ -77,9 +79,13 @@ class EncodedCorpus:
         for (source, is_validation), own in by_input:
             selection = self.selections[source]
             if is_validation or selection.epochs == 1:
-                yield from _read_parts(own, lines)
+                yield from self._read_parts(own, lines)
             else:
-                yield from repeat(functools.partial(_read_parts, list(own)), selection)
+                yield from repeat(functools.partial(self._read_parts, list(own)), selection)
+
+    def _read_parts(self, parts: Iterable[Part], lines: LineCounters | None = None) -> Generator[Batch, None, None]:
+        opened = self._work.overlapped(lambda part: begun(part.batches()), parts)
+        return _number_lines(itertools.chain.from_iterable(opened), {} if lines is None else lines)
 
     def _parts(self, skipped_units: int) -> Iterator[Part]:
         if self._budgeted_parts is None:
@@ -113,10 +119,6 @@ class EncodedCorpus:
             return None
         units = list(self._units())[skipped_units:]
         return sum(unit.size for unit in units) if all(unit.size_is_of_text for unit in units) else None
-
-
-def _read_parts(parts: Iterable[Part], lines: LineCounters | None = None) -> Generator[Batch, None, None]:
-    return _number_lines((batch for part in parts for batch in part.batches()), {} if lines is None else lines)
 
 
 def _number_lines(batches: Iterable[Batch], lines: LineCounters) -> Generator[Batch, None, None]:

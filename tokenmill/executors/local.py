@@ -1,9 +1,9 @@
 """Run items on this machine: on threads, or where there are many cores and much text, on a process each."""
 
 from collections.abc import Generator, Iterable
-from pathlib import Path
 
 from ..progress import Progress
+from ..storage.folder import Folder
 from .base import Executor, Item, Result, Task
 from .threads import Threads
 
@@ -22,7 +22,7 @@ class Local(Executor):
         self.workers = workers
         self._pool: Executor = Threads(workers)
 
-    def begin(self, shared_folder: Path, input_bytes: int) -> None:
+    def begin(self, shared_folder: Folder, input_bytes: int) -> None:
         if self.shares_memory and self._is_worth_processes(input_bytes):
             from .processes import Processes
 

@@ -7,13 +7,13 @@ import threading
 import time
 from collections.abc import Generator, Iterable
 from concurrent.futures import BrokenExecutor, Future
-from pathlib import Path
 
 import loky
 from tqdm import tqdm
 
 from ..errors import TokenmillError
 from ..progress import Progress
+from ..storage.folder import Folder
 from .base import Executor, Item, Result, Task, in_order
 from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
 from .threads import cancel_or_wait
@@ -24,7 +24,7 @@ WATCH_SECONDS = 0.2
 class Processes(Executor):
     is_local = True
 
-    def __init__(self, workers: int, shared_folder: Path) -> None:
+    def __init__(self, workers: int, shared_folder: Folder) -> None:
         self.workers = workers
         self._driver = Driver(shared_folder)
         one_thread_each = {"RAYON_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

@@ -10,7 +10,6 @@ import os
 import pickle
 from collections.abc import Callable, Generator, Iterable, Iterator
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -19,6 +18,7 @@ from accelerate import PartialState
 from ..cores import usable_cores
 from ..errors import TokenmillError
 from ..progress import Progress
+from ..storage.folder import Folder
 from .base import Advance, Executor, Item, Result, Task
 from .environment import MainRankError, launched_rank
 from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
@@ -70,7 +70,7 @@ class Ranks(Executor):
             self._driver.log_shares()
         return self._broadcast(outcome).result
 
-    def begin(self, shared_folder: Path, input_bytes: int) -> None:
+    def begin(self, shared_folder: Folder, input_bytes: int) -> None:
         self._driver = self._driver or Driver(shared_folder)
 
     def map(

@@ -4,7 +4,6 @@ import logging
 import os
 import pickle
 from collections.abc import Generator, Iterable
-from pathlib import Path
 from typing import Any
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -14,6 +13,7 @@ import ray
 from ..cores import usable_cores
 from ..errors import TokenmillError
 from ..progress import Progress
+from ..storage.folder import Folder
 from .base import Executor, Item, Result, Task, in_order
 from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
 
@@ -34,7 +34,7 @@ class RayCluster(Executor):
         self._driver: Driver | None = None
         self._is_ours = False
 
-    def begin(self, shared_folder: Path, input_bytes: int) -> None:
+    def begin(self, shared_folder: Folder, input_bytes: int) -> None:
         self._driver = self._driver or Driver(shared_folder)
         if not ray.is_initialized():
             self._is_ours = True

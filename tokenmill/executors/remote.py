@@ -8,19 +8,21 @@ import functools
 import logging
 import os
 import pickle
-import secrets
 import socket
 import threading
 import traceback
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import __version__
 from ..errors import TokenmillError
 from ..progress import Progress
+from ..storage.folder import Folder, unique_name
+from ..storage.locations import Location
+from ..storage.remote.folder import folder_at
+from ..storage.remote.retrying import StoreError
 
 logger = logging.getLogger(__name__)
 MAX_LISTED_WORKERS = 16
@@ -32,7 +34,8 @@ class PackedTask(NamedTuple):
 
     version: str
     working_directory: str
-    token: str  # a file in the shared folder
+    shared_folder: Location  # absolute
+    token: str  # a file there
     pickled: bytes
 
 
@@ -48,13 +51,14 @@ class Reply:
 class Driver:
     """The sending side. It leaves a token in the shared folder, which each worker must be able to see."""
 
-    def __init__(self, shared_folder: Path) -> None:
-        self._token = shared_folder.absolute() / f"token-{secrets.token_hex(8)}"
-        self._token.touch()
+    def __init__(self, shared_folder: Folder) -> None:
+        self._folder = shared_folder.location if shared_folder.is_remote else shared_folder.path.absolute()
+        self._token = f"token-{unique_name()}"
+        shared_folder.write_bytes(self._token, b"")
         self._done_by: Counter[str] = Counter()
 
     def pack(self, task: object) -> PackedTask:
-        return PackedTask(__version__, os.getcwd(), str(self._token), pickle.dumps(task))
+        return PackedTask(__version__, os.getcwd(), self._folder, self._token, pickle.dumps(task))
 
     def receive(self, reply: Reply, progress: Progress | None) -> Any:
         """What the task returned on its worker. What it logged or raised there happens here."""
@@ -88,7 +92,8 @@ def run_packed(packed: PackedTask, pickled_item: bytes, worker: str) -> Reply:
             task = _unpack(packed)
         reply.result = task(pickle.loads(pickled_item), advance)
     except TokenmillError as error:
-        reply.error = TokenmillError(str(error))
+        kind = StoreError if isinstance(error, StoreError) else TokenmillError
+        reply.error = kind(str(error))
     except OSError as error:
         reply.error = OSError(error.errno, error.strerror or str(error), error.filename)
     except MemoryError:
@@ -105,10 +110,12 @@ def _unpack(packed: PackedTask) -> Any:
         raise TokenmillError(
             f"A worker has tokenmill {__version__}, and the driver {packed.version}. Install the same one."
         )
-    if not os.path.exists(packed.token):
+    shared_folder = folder_at(packed.shared_folder)
+    if not shared_folder.is_file(packed.token):
+        folder = str(shared_folder).rpartition("/.tokenmill-")[0]
         raise TokenmillError(
-            f"A worker on {socket.gethostname()} does not see the folder {Path(packed.token).parents[2]} as the "
-            "driver does. Put the output and the corpus on a file system that every machine mounts at the same path."
+            f"A worker on {socket.gethostname()} does not see the folder {folder} as the driver does. Put the "
+            "output and the corpus in a bucket, or on a file system that every machine mounts at the same path."
         )
     with contextlib.suppress(OSError):  # it matters to relative paths only, and those then name the fault
         os.chdir(packed.working_directory)

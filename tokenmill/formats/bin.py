@@ -111,6 +111,10 @@ class BinFormat:
     def mask_name(self, shard: Shard) -> str:
         return f"{shard.name}.mask"
 
+    def growing_files(self, shard: Shard) -> list[str]:
+        """Those that a writer may append to, whether they are published or not."""
+        return [self.ids_name(shard), shard.index_name, self.mask_name(shard), shard.rows_name]
+
     def companions(self, shard: Shard) -> list[str]:
         """All files that are published beside a shard."""
         mask = [self.mask_name(shard)] if shard.has_mask else []

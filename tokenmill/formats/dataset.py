@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..errors import TokenmillError
+from ..storage.locations import shown
 from ..storage.manifests import SPLITS
 from .bin import IGNORED
 from .orders import Blend, permuted
@@ -34,6 +35,8 @@ class TokenDataset:
 
     Packed files give their rows, padded to `seq_len` with -100 as the label. `seq_len` defaults to their
     `pack_length`, and else to 2048.
+
+    From a URL, each shard is fetched into `cache_dir` when it is first read. Ranks can share that folder.
     """
 
     def __init__(
@@ -42,6 +45,8 @@ class TokenDataset:
         seq_len: int | None = None,
         split: str = "train",
         seed: int = 0,
+        *,
+        cache_dir: Location | None = None,
     ) -> None:
         weights = _checked_weights(folder)
         if seq_len is not None:
@@ -50,10 +55,10 @@ class TokenDataset:
         if split not in SPLITS:
             raise TokenmillError(f"split must be 'train' or 'val', not {split!r}.")
         self._seed = int(seed)
-        self._splits, self._pad_id = _open_splits(list(weights), split)
+        self._splits, self._pad_id = _open_splits(list(weights), split, cache_dir)
         self.seq_len = int(seq_len or max(each.pack_length or 0 for each in self._splits) or DEFAULT_SEQ_LEN)
         for location, each in zip(weights, self._splits, strict=True):
-            _require_window(each, self.seq_len, f"The {split} split in {os.fspath(location)}")
+            _require_window(each, self.seq_len, f"The {split} split in {shown(os.fspath(location))}")
             each.max_mapped_shards = min(each.max_mapped_shards, max(MAX_MAPPED_IN_BLEND // len(weights), 1))
         self._windows = [each.num_rows or len(each) // self.seq_len for each in self._splits]
         self._blend = Blend(list(weights.values()))
@@ -132,12 +137,12 @@ def _require_whole(name: str, value: object, *, least: int) -> None:
         raise TokenmillError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
-def _open_splits(locations: list[Location], split: str) -> tuple[list[TokenSplit], int]:
+def _open_splits(locations: list[Location], split: str, cache_dir: Location | None) -> tuple[list[TokenSplit], int]:
     """Each folder's split, and the id to pad with."""
     splits = []
     first = None
     for location in locations:
-        with open_token_folder(location) as stored:
+        with open_token_folder(location, cache_dir) as stored:
             splits.append(stored.split(split))
         first = first or stored
         if stored.manifest.tokenizer_sha256 != first.manifest.tokenizer_sha256:

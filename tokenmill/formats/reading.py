@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -11,8 +11,11 @@ import numpy as np
 
 from ..errors import TokenmillError
 from ..storage.folder import Folder, is_inside
-from ..storage.locations import local_path
+from ..storage.locations import cache_home, local_path, locate
 from ..storage.manifests import FORMAT_VERSION, SPLITS, ListedSplit, TokenManifest
+from ..storage.remote.cache import CachedFolder
+from ..storage.remote.commit import read_committed
+from ..storage.remote.folder import RemoteFolder, folder_at
 from . import FORMATS
 from .bin import BinFormat, DamagedFileError, Shard
 from .origins import Origins
@@ -36,6 +39,7 @@ class TokenFolder:
     manifest: TokenManifest
     kind: BinFormat
     dtype: np.dtype[Any]
+    meta: dict[str, Any]  # as it stands in the file
 
     def shards(self, split: str) -> list[Shard]:
         listed = self.manifest.splits[split].files
@@ -58,8 +62,12 @@ class TokenFolder:
         )
 
     def check_layout(self) -> None:
+        """Of files that are fetched when they are needed, this sees only that they exist. The rest comes then."""
+        is_lazy = isinstance(self.folder, CachedFolder)
+        if isinstance(self.folder, CachedFolder) and (missing := self.folder.missing()):
+            raise DamagedFileError(self.folder, missing[0], "is missing")
         for name in SPLITS:
-            for shard in self.shards(name):
+            for shard in () if is_lazy else self.shards(name):
                 self.kind.check_layout(shard)
             listed = self.manifest.splits[name]
             if listed != ListedSplit.of(listed.files):
@@ -88,10 +96,16 @@ def read_token_folder(folder: Folder) -> TokenFolder:
     is_sound &= all(bool(file.num_rows) == bool(manifest.packing) for file in manifest.shards)
     if kind is None or manifest.dtype not in kind.capacity or manifest.splits.keys() != set(SPLITS) or not is_sound:
         raise DamagedFileError(folder, META_FILE, "is damaged, or was not written by tokenmill")
-    return TokenFolder(folder, manifest, kind, kind.choose_dtype(manifest.dtype, 0))
+    return TokenFolder(folder, manifest, kind, kind.choose_dtype(manifest.dtype, 0), meta)
 
 
-def load_tokens(folder: str | os.PathLike[str], *, min_train_tokens: int = 0, min_val_tokens: int = 0) -> Tokens:
+def load_tokens(
+    folder: str | os.PathLike[str],
+    *,
+    min_train_tokens: int = 0,
+    min_val_tokens: int = 0,
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> Tokens:
     """Open the token files in `folder`, or in its `tokens` subfolder.
 
     Raises `TokenmillError` if a file is missing or has the wrong size, or if a split has too few tokens.
@@ -99,9 +113,11 @@ def load_tokens(folder: str | os.PathLike[str], *, min_train_tokens: int = 0, mi
 
         tokens = load_tokens("output/demo")
         batch = tokens.train[1000:2024]
+
+    From a URL, each shard is fetched into `cache_dir` when it is first read, and its checksum is checked.
     """
-    with open_token_folder(folder) as stored:
-        tokens = Tokens(stored.split("train"), stored.split("val"), stored.folder.read_json(META_FILE) or {})
+    with open_token_folder(folder, cache_dir) as stored:
+        tokens = Tokens(stored.split("train"), stored.split("val"), stored.meta)
         stored.check_layout()
     for name, split, least in (("train", tokens.train, min_train_tokens), ("val", tokens.val, min_val_tokens)):
         if len(split) < least:
@@ -111,21 +127,31 @@ def load_tokens(folder: str | os.PathLike[str], *, min_train_tokens: int = 0, mi
 
 
 @contextlib.contextmanager
-def open_token_folder(location: object) -> Iterator[TokenFolder]:
+def open_token_folder(location: object, cache_dir: str | os.PathLike[str] | None = None) -> Iterator[TokenFolder]:
     """The splits that are made within the block all belong to this meta.json."""
     folder = _find_token_folder(location)
+    if isinstance(folder, RemoteFolder):
+        cache = local_path(cache_dir, "cache_dir").absolute() if cache_dir else cache_home() / "tokens"
+        stored = read_committed(folder, META_FILE, read_token_folder)
+        yield replace(stored, folder=CachedFolder.of(folder, stored.folder, stored.manifest.checksums(), cache))
+        return
     version = folder.version(META_FILE)
     yield read_token_folder(folder)
     if folder.version(META_FILE) != version:
         raise TokenmillError(f"{folder} was encoded again while it was being opened. Open it once more.")
 
 
-def _find_token_folder(location: object) -> Folder:
-    if not isinstance(location, str | os.PathLike):
+def _find_token_folder(given: object) -> Folder:
+    if not isinstance(given, str | os.PathLike):
         raise TokenmillError(
-            f"Give the path of one folder, not {type(location).__name__}. TokenDataset can blend several by weight."
+            f"Give the path of one folder, not {type(given).__name__}. TokenDataset can blend several by weight."
         )
-    folder = Folder(local_path(location, "The token folder").absolute())
+    location = locate(given, "The token folder")
+    folder = folder_at(location if isinstance(location, str) else location.absolute())
+    if folder.is_file(META_FILE):
+        return folder
+    if folder.is_file(f"tokens/{META_FILE}") or (not folder.is_remote and folder.is_folder("tokens")):
+        return folder / "tokens"
     if folder.is_file(""):
         raise TokenmillError(f"{folder} is a file. Pass the folder that holds it and {META_FILE}.")
-    return folder / "tokens" if not folder.exists(META_FILE) and folder.is_folder("tokens") else folder
+    return folder

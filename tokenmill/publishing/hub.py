@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..corpus.spec import Source
 from ..errors import TokenmillError
+from ..storage.folder import Folder
 from ..storage.manifests import SWEEP_FOLDER, TrainingManifest
 from ..tokenizer.names import BASE_FILE
 from .card import MARK, write_card
@@ -44,7 +45,7 @@ class Repository:
                 "Make it private on the Hub, or choose another --hub_model_id."
             )
 
-    def upload(self, folder: Path, manifest: TrainingManifest, sources: Sequence[Source]) -> str:
+    def upload(self, folder: Folder, manifest: TrainingManifest, sources: Sequence[Source]) -> str:
         """Returns the repository's address."""
         from huggingface_hub import CommitOperationAdd
 
@@ -53,7 +54,7 @@ class Repository:
         retry = f"The tokenizer is safe in {folder}; run the same command to try the upload again."
         with _explained(f"The upload to {self.name} failed", retry):
             url = self._api.create_repo(self.name, private=self._private, exist_ok=True)
-            operations = [CommitOperationAdd(name, folder / name) for name in names]
+            operations = [CommitOperationAdd(name, folder.read_bytes(name)) for name in names]
             operations.append(CommitOperationAdd(self._card_name(), card))
             self._api.create_commit(self.name, operations, commit_message="Upload tokenizer")
         return str(url)

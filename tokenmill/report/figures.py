@@ -10,6 +10,7 @@ import numpy as np
 from ..corpus.spec import DatasetSplit, Files, Source
 from ..formats.bin import chunks_of
 from ..formats.reading import TokenFolder
+from ..storage.locations import is_url, shown
 from ..storage.manifests import SPLITS, SWEEP_FOLDER, TrainingManifest
 from ..tokenizer.names import BASE_FILE, TOKENIZER_FILE
 from ..tokenizer.recognise import Engine
@@ -38,13 +39,15 @@ def load_others(tokenizer: Tokenizer, names: Sequence[str], cache_dir: str | Non
     if folder and (folder / BASE_FILE).is_file():
         compared[BASE_NAME] = Tokenizer.from_pretrained(folder / BASE_FILE, engine=engine)
     for name in names:
-        compared[name] = Tokenizer.from_pretrained(name, cache_dir=cache_dir, engine=engine, flag="--compare_with")
+        compared[shown(name)] = Tokenizer.from_pretrained(
+            name, cache_dir=cache_dir, engine=engine, flag="--compare_with"
+        )
     return Others(compared, [Tokenizer.from_pretrained(path.parent, engine=engine) for path in swept])
 
 
 def names_of(tokenizer: Tokenizer, sources: Sequence[Source]) -> dict[str, Any]:
     """What a report is about. Reports are passed on, so a path gives only its last part."""
-    name = _last_part(tokenizer.name) if os.path.isabs(tokenizer.name) else tokenizer.name
+    name = _last_part(tokenizer.name) if os.path.isabs(tokenizer.name) or is_url(tokenizer.name) else tokenizer.name
     return {"tokenizer": name, "corpus": [each for source in sources for each in _names_in(source)]}
 
 

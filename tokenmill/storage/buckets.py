@@ -1,12 +1,12 @@
 """Records that do not fit in memory, sorted into files of which each one does."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..kernels.ragged import Array
+from .folder import Folder
 
 BUCKET_RECORDS = 1 << 20  # what a file should come to
 HELD_RECORDS = 1 << 20
@@ -14,14 +14,14 @@ MAX_BUCKET_BITS = 14
 
 
 class Buckets:
-    """Records keep their order within a bucket. Read one with `read_chunks` once `finish` has returned its path."""
+    """Records keep their order within a bucket. Read one with `read_chunks` once `finish` has returned its name."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._local = folder.local_scratch()  # where files can grow
         self._records: list[Array] = []
         self._numbers: list[Array] = []
         self._held = 0
-        folder.mkdir()
 
     def add(self, records: Array, bucket_numbers: Array) -> None:
         self._records.append(records)
@@ -30,10 +30,13 @@ class Buckets:
         if self._held >= HELD_RECORDS:
             self._flush()
 
-    def finish(self) -> list[Path]:
+    def finish(self) -> list[str]:
         """The buckets that have any record, each in a file named for its number."""
         self._flush()
-        return sorted(self._folder.iterdir())
+        names = self._local.names()
+        list(self.folder.overlapped(lambda name: self._local.move(name, self.folder), names))
+        self._local.clear()
+        return names
 
     def _flush(self) -> None:
         if self._held:
@@ -42,16 +45,16 @@ class Buckets:
             records = np.concatenate(self._records)[order]
             distinct, firsts = np.unique(numbers[order], return_index=True)
             for number, some in zip(distinct.tolist(), np.split(records, firsts[1:]), strict=True):
-                with (self._folder / str(number)).open("ab") as file:
+                with (self._local.path / str(number)).open("ab") as file:
                     file.write(some.tobytes())
         self._records = []
         self._numbers = []
         self._held = 0
 
 
-def read_chunks(path: Path, dtype: np.dtype[Any]) -> Iterator[Array]:
+def read_chunks(folder: Folder, name: str, dtype: np.dtype[Any]) -> Iterator[Array]:
     """A file's records. A bucket is one chunk, unless a great many equal records have swollen it."""
-    with path.open("rb") as file:
+    with folder.open(name) as file:
         while data := file.read(2 * BUCKET_RECORDS * dtype.itemsize):
             yield np.frombuffer(data, dtype)
 

@@ -1,35 +1,48 @@
-"""An output folder. Every read and write of stored output goes through here, and through fsspec.
-
-Scratch and work files do not: they are always local, and are plain paths.
-"""
+"""A folder of output or of work files, through fsspec. This one is local; `remote.folder` has the kind behind a URL."""
 
 import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator
+import secrets
+import shutil
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
+from .locations import Location, shown
 from .syncing import sync
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 CHUNK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Folder:
-    """Files go by their names relative to `path`, with `/` between the parts."""
+    """Files go by their names relative to the folder, with `/` between the parts."""
 
-    path: Path
+    location: Location
     filesystem = LocalFileSystem()
+    is_remote = False
+
+    @property
+    def path(self) -> Path:
+        """Only a local folder has one."""
+        assert isinstance(self.location, Path)
+        return self.location
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(str(self).rstrip("/"))
 
     def __str__(self) -> str:
-        return str(self.path)
+        return shown(str(self.location))
 
     def __truediv__(self, name: str) -> "Folder":
         return Folder(self.path / name)
@@ -55,10 +68,26 @@ class Folder:
         listed = self.filesystem.ls(self._address(""), detail=False) if self.is_folder("") else []
         return sorted(map(os.path.basename, listed))
 
+    def files(self) -> list[str]:
+        """All files below the folder."""
+        return sorted(path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file())
+
+    def snapshot(self) -> "Folder":
+        """The same folder, for many questions about what it holds now."""
+        return self
+
+    def overlapped(self, call: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """`map`, for a call that reads or writes here. Where that means waiting, later calls start meanwhile."""
+        return map(call, items)
+
+    def may_have_changed(self, name: str, since: str) -> bool:
+        """Whether a file may have been changed after the file `since` was written."""
+        return True
+
     def size(self, name: str) -> int:
         return int(self.filesystem.size(self._address(name)))
 
-    def version(self, name: str) -> tuple[int, float] | None:
+    def version(self, name: str) -> object:
         """Changes when the file is replaced. None if there is no such file."""
         try:
             info = self.filesystem.info(self._address(name))
@@ -74,11 +103,15 @@ class Folder:
             file.seek(start)
             return file.read(size)
 
+    def read_range(self, name: str, start: int, end: int) -> bytes:
+        """Bytes that the caller knows to be there."""
+        return self.read_bytes(name, start, end - start)
+
     def read_json(self, name: str) -> dict[str, Any] | None:
         """The object in a file; None if the file is missing or holds anything else."""
         try:
-            value = json.loads(self.read_bytes(name)) if self.is_file(name) else None
-        except (ValueError, RecursionError):
+            value = json.loads(self.read_bytes(name)) if self.is_remote or self.is_file(name) else None
+        except (ValueError, RecursionError, FileNotFoundError):
             return None
         return value if isinstance(value, dict) else None
 
@@ -116,10 +149,22 @@ class Folder:
         self.write_bytes(name, to_json(value))
 
     def move(self, name: str, target: "Folder") -> None:
-        """Move a file to the same name in another folder."""
-        destination = target._address(name)
-        self.filesystem.makedirs(os.path.dirname(destination), exist_ok=True)
-        self.filesystem.mv(self._address(name), destination)
+        """Move a local file to the same name in another folder."""
+        target._move_in(Path(self._address(name)), name)
+
+    def _move_in(self, path: Path, name: str) -> None:
+        self.filesystem.makedirs(os.path.dirname(self._address(name)), exist_ok=True)
+        self.filesystem.mv(str(path), self._address(name))
+
+    def local_scratch(self) -> "Folder":
+        """A new folder on this machine, for files that will be moved here."""
+        local = self / unique_name()
+        local.path.mkdir(parents=True)
+        return local
+
+    def clear(self) -> None:
+        """Remove the folder, with all that it holds."""
+        shutil.rmtree(self.path, ignore_errors=True)
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -132,6 +177,11 @@ class Folder:
 
     def sync(self, name: str = "") -> None:
         sync(Path(self._address(name)))
+
+
+def unique_name() -> str:
+    """For a scratch file, which a worker that was given up for lost may be making too."""
+    return secrets.token_hex(8)
 
 
 def to_json(value: object) -> bytes:

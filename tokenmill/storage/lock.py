@@ -14,8 +14,8 @@ RETRY_SECONDS = 0.2
 
 
 @contextlib.contextmanager
-def locked(hidden: Path, *, wait: bool) -> Iterator[None]:
-    """Hold the lock in `hidden`, a stage's own folder inside the output folder. Folders left empty are removed.
+def locked(hidden: Path, output: object, *, wait: bool) -> Iterator[None]:
+    """Hold the lock in `hidden`, a stage's own folder for writing to `output`. Folders left empty are removed.
 
     Without `wait`, a lock that another run holds is an error.
     """
@@ -23,7 +23,7 @@ def locked(hidden: Path, *, wait: bool) -> Iterator[None]:
     lock = filelock.FileLock(hidden / "lock", blocking=False)
     while not _acquire(lock, hidden):
         if not wait:
-            raise TokenmillError(_who_holds(hidden))
+            raise TokenmillError(_who_holds(hidden, output))
         time.sleep(RETRY_SECONDS)
     try:
         yield
@@ -55,13 +55,13 @@ def _unwritable(hidden: Path, error: OSError) -> TokenmillError:
     return TokenmillError(f"Cannot write to {hidden.parent} ({error.strerror}). Choose a writable folder.")
 
 
-def _who_holds(hidden: Path) -> str:
+def _who_holds(hidden: Path, output: object) -> str:
     # Where the file system has no flock, the lock is the file itself, and it outlives a run that is killed.
     if_stale = f"If no run is alive, on any machine, remove {hidden / 'lock'}."
     tasks = os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ.get("SLURM_NTASKS", "1")
     if tasks != "1":
         return (
-            f"Slurm started {tasks} tasks, and another of them may be writing to {hidden.parent}. To share one job, "
+            f"Slurm started {tasks} tasks, and another of them may be writing to {output}. To share one job, "
             f"launch a task on each node that runs torchrun: srun --ntasks-per-node=1 torchrun ... {if_stale}"
         )
-    return f"Another run is writing to {hidden.parent}. Wait for it, or choose another folder. {if_stale}"
+    return f"Another run is writing to {output}. Wait for it, or choose another folder. {if_stale}"

@@ -1,16 +1,7 @@
-"""A stage's claim on its output folder, from the lock to the final swap.
-
-Everything unfinished lies in a hidden folder there:
-
-    .tokenmill-encode/work/      finished units, which a stopped run resumes from
-                      scratch/   what only this run needs
-                      new/       the staged output
-"""
+"""A stage's claim on its output folder, from the lock to the moment when the new output takes the old one's place."""
 
 import contextlib
 import logging
-import shutil
-import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,22 +9,15 @@ from typing import Generic, TypeVar
 
 from ..errors import TokenmillError
 from .folder import Folder
-from .lock import locked
 from .manifests import Manifest
+from .remote.commit import Commit, Inbox
+from .remote.folder import RemoteFolder
 from .swap import Swap
+from .workspace import Destination, Workspace
 
 logger = logging.getLogger(__name__)
 M = TypeVar("M", bound=Manifest)
 CHECKPOINT_FILE = "checkpoint.json"  # while it is among the staged files, those are kept for the next run
-
-
-@dataclass(frozen=True)
-class Destination:
-    """Where a stage's output goes, and what it may do there."""
-
-    folder: Folder
-    overwrite: bool = False
-    waits_for_lock: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,16 +37,23 @@ class Key:
 class Output(Generic[M]):
     """Use `claim` to get one."""
 
-    def __init__(self, destination: Destination, kind: type[M]) -> None:
+    def __init__(self, destination: Destination, kind: type[M], workspace: Workspace) -> None:
         self.folder = destination.folder
+        self.work = workspace.work
+        self.scratch = workspace.scratch
         self._overwrite = destination.overwrite
         self._kind = kind
-        hidden = self.folder / f".tokenmill-{kind.stage}"
-        self._swap = Swap(self.folder, hidden, kind.file_name)
-        self.hidden = hidden.path
-        self.work = self.hidden / "work"
-        self.scratch = self.hidden / "scratch"
-        self.staging = self._swap.staged.path
+        self._swap: Swap | Commit
+        if isinstance(self.folder, RemoteFolder):
+            self._swap = Commit(self.folder, workspace.hidden.name, workspace.home, kind.file_name)
+        else:
+            self._swap = Swap(self.folder, workspace.hidden, kind.file_name)
+        self.staging = self._swap.staged
+
+    @property
+    def inbox(self) -> Inbox | None:
+        """Where the output is remote, this takes files before the rest is finished."""
+        return self._swap.inbox if isinstance(self._swap, Commit) else None
 
     def current(self, key: Key, *, may_be_edited: bool = False) -> M | None:
         """The manifest, if this very job's output is here and whole. Refuses to go on over other output.
@@ -71,7 +62,7 @@ class Output(Generic[M]):
         """
         if not key.is_repeatable:
             self._discard_work()
-        if not self.folder.exists(self._kind.file_name):
+        if not self.folder.is_file(self._kind.file_name):
             return None
         manifest = self._kind.read(self.folder)
         if manifest is None or not key.is_repeatable or not key.matches(manifest.fingerprint):
@@ -84,12 +75,18 @@ class Output(Generic[M]):
             logger.info("An earlier release made this output, and may have read its inputs wrongly. It is made again.")
             return None
         self._discard_work()
+        self._swap.tidy(keep=list(manifest.checksums()))
         return manifest
 
     def _is_whole(self, manifest: M, *, may_be_edited: bool) -> bool:
+        folder = self.folder.snapshot()
         checksums = manifest.checksums()
-        missing = [name for name in checksums if not self.folder.is_file(name)]
-        changed = [name for name in checksums if name not in missing and self.folder.sha256(name) != checksums[name]]
+        missing = [name for name in checksums if not folder.is_file(name)]
+        doubted = [
+            name for name in checksums if name not in missing and folder.may_have_changed(name, manifest.file_name)
+        ]
+        found = folder.overlapped(folder.sha256, doubted)
+        changed = [name for name, checksum in zip(doubted, found, strict=True) if checksum != checksums[name]]
         if changed and may_be_edited:
             self._require_overwrite(f"{self.folder / changed[0]} has changed since it was written.")
         for name in (missing + changed)[:1]:
@@ -98,56 +95,51 @@ class Output(Generic[M]):
 
     def require_room_for(self, names: Iterable[str]) -> None:
         """Stop if something that no earlier run wrote stands where one of these files must go."""
-        ours = self._old_files()
+        folder = self.folder.snapshot()
+        ours = self._old_files(folder) | self._swap.claimed(folder)
         remedy = "Move it, or choose another folder."
         for name in names:
             for parent in map(str, Path(name).parents[:-1]):
-                if self.folder.exists(parent) and not self.folder.is_folder(parent):
-                    raise TokenmillError(f"{self.folder / parent} is a file, where a folder must go. {remedy}")
-            if self.folder.is_folder(name):
-                raise TokenmillError(f"{self.folder / name} is a folder, where a file must go. {remedy}")
-            if self.folder.exists(name) and name not in ours:
+                if folder.exists(parent) and not folder.is_folder(parent):
+                    raise TokenmillError(f"{folder / parent} is a file, where a folder must go. {remedy}")
+            if folder.is_folder(name):
+                raise TokenmillError(f"{folder / name} is a folder, where a file must go. {remedy}")
+            if folder.exists(name) and name not in ours:
                 self._require_overwrite(
-                    f"{self.folder / name} exists, and no {self._kind.file_name} says that tokenmill wrote it."
+                    f"{folder / name} exists, and no {self._kind.file_name} says that tokenmill wrote it."
                 )
 
     def publish(self, manifest: M, *, stale: Collection[str] = ()) -> None:
         """Swap the staged files that `manifest` lists for the old output. The `stale` files go with that."""
         names = list(manifest.checksums())
         self.require_room_for([*names, self._kind.file_name])
-        self._swap.staged.write_json(self._kind.file_name, manifest.to_dict())
-        self._swap.run(add=names, remove=sorted({*self._old_files(), *stale} - {*names, self._kind.file_name}))
+        self.staging.write_json(self._kind.file_name, manifest.to_dict())
+        old = {*self._old_files(self.folder), *stale}
+        self._swap.run(add=names, remove=sorted(old - {*names, self._kind.file_name}))
         self._discard_work()
 
     def clear_staging(self) -> None:
-        shutil.rmtree(self.staging, ignore_errors=True)
-        self.staging.mkdir()
+        self._swap.discard()
+        self.staging.path.mkdir()
 
     def _begin(self) -> None:
         self._swap.finish_pending()
-        self._tidy()
-        self.staging.mkdir(exist_ok=True)
-        self.scratch.mkdir()
+        self._tidy_staging()
+        self.staging.path.mkdir(exist_ok=True)
 
     def _discard_work(self) -> None:
-        shutil.rmtree(self.work, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            (self.staging / CHECKPOINT_FILE).unlink()
+        self.work.clear()
+        self.staging.remove(CHECKPOINT_FILE)
 
-    def _tidy(self) -> None:
+    def _tidy_staging(self) -> None:
         """Leave only what another run can resume from."""
-        if self._swap.is_pending:
-            return
-        unwanted = [self.scratch, self._swap.set_aside.path]
-        if not (self.staging / CHECKPOINT_FILE).exists():
-            unwanted.append(self.staging)
-        if not any(self.work.rglob("*.json")):
-            unwanted.append(self.work)
-        for path in unwanted:
-            shutil.rmtree(path, ignore_errors=True)
+        if not self._swap.is_pending:
+            self._swap.discard_old()
+            if not self.staging.exists(CHECKPOINT_FILE):
+                self._swap.discard()
 
-    def _old_files(self) -> set[str]:
-        manifest = self._kind.read(self.folder)
+    def _old_files(self, folder: Folder) -> set[str]:
+        manifest = self._kind.read(folder)
         return {self._kind.file_name, *manifest.checksums()} if manifest else set()
 
     def _require_overwrite(self, problem: str) -> None:
@@ -156,38 +148,33 @@ class Output(Generic[M]):
 
 
 @contextlib.contextmanager
-def claim(destination: Destination, kind: type[M]) -> Iterator[Output[M]]:
-    """Lock a folder for the stage that writes this kind of manifest."""
-    output = Output(destination, kind)
-    with locked(output.hidden, wait=destination.waits_for_lock):
-        try:
-            output._begin()
-            yield output
-        except OSError as error:
-            raise TokenmillError(
-                f"{error.filename or output.folder}: {error.strerror or error}. Earlier output is untouched. "
-                "Free some space or mend the cause, then run the same command to resume."
-            ) from error
-        finally:
-            output._tidy()
+def claim(
+    destination: Destination, kind: type[M], *, is_shared: bool = False, spares_disk: bool = False
+) -> Iterator[Output[M]]:
+    """Lock a folder for the stage that writes this kind of manifest. `Workspace.of` explains the keywords."""
+    workspace = Workspace.of(destination, kind.stage, is_shared=is_shared, spares_disk=spares_disk)
+    output = Output(destination, kind, workspace)
+    try:
+        with workspace.held(wait=destination.waits_for_lock):
+            try:
+                output._begin()
+                yield output
+            finally:
+                output._tidy_staging()
+    except OSError as error:
+        raise TokenmillError(
+            f"{error.filename or output.folder}: {error.strerror or error}. Earlier output is untouched. "
+            "Free some space or mend the cause, then run the same command to resume."
+        ) from error
 
 
 @contextlib.contextmanager
-def scratch_folder(destination: Destination, stage: str, *, is_shared: bool) -> Iterator[Path]:
-    """For a stage that publishes no manifest. A shared one lies in the destination, where all workers see it."""
-    with contextlib.ExitStack() as stack:
-        parent = None
-        if is_shared:
-            parent = destination.folder.path / f".tokenmill-{stage}"
-            stack.enter_context(locked(parent, wait=destination.waits_for_lock))
-            for left_by_a_kill in parent.glob("scratch*"):
-                shutil.rmtree(left_by_a_kill, ignore_errors=True)
-        try:
-            yield Path(
-                stack.enter_context(
-                    tempfile.TemporaryDirectory(prefix="scratch", dir=parent, ignore_cleanup_errors=True)
-                )
-            )
-        except OSError as error:
-            where = error.filename or destination.folder
-            raise TokenmillError(f"{where}: {error.strerror or error}. Mend that, and run again.") from error
+def scratch_folder(destination: Destination, stage: str, *, is_shared: bool) -> Iterator[Folder]:
+    """For a stage that publishes no manifest. It locks the destination for that stage."""
+    workspace = Workspace.of(destination, stage, is_shared=is_shared)
+    try:
+        with workspace.held(wait=destination.waits_for_lock):
+            yield workspace.scratch
+    except OSError as error:
+        where = error.filename or destination.folder
+        raise TokenmillError(f"{where}: {error.strerror or error}. Mend that, and run again.") from error

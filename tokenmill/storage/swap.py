@@ -28,6 +28,20 @@ class Swap:
     def is_pending(self) -> bool:
         return self._hidden.exists(PLAN_FILE) and self.staged.exists(self._manifest_name)
 
+    def claimed(self, listed: Folder) -> set[str]:
+        """The files in the folder that an unfinished run has put there: none, since it puts all there at its end."""
+        return set()
+
+    def discard(self) -> None:
+        """Remove what an unfinished run has staged."""
+        self.staged.clear()
+
+    def discard_old(self) -> None:
+        self.set_aside.clear()
+
+    def tidy(self, keep: list[str]) -> None:
+        """A finished swap leaves nothing behind in the folder."""
+
     def run(self, *, add: list[str], remove: list[str]) -> None:
         """`add` and the manifest are staged. `remove` is the old output's other files."""
         for name in (*add, self._manifest_name, *_parents(add)):

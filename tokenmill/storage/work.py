@@ -1,36 +1,33 @@
-"""The results of finished work units, kept on disk so that a stopped run can resume.
+"""The results of finished work units, kept so that a stopped run can resume.
 
-Nothing is synced: a file that a crash left in part fails its digest.
+Nothing is synced: a local file that a crash left in part fails its digest. A store keeps a file whole or not at all.
 """
 
 import hashlib
 import logging
-import secrets
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, TypeVar
 
 import msgspec
 import xxhash
 
-from .folder import Folder
+from .folder import Folder, unique_name
 from .spec import fingerprint
 
 logger = logging.getLogger(__name__)
 Figures = TypeVar("Figures")
-WORK_VERSION = 2  # raise it when the layout or the meaning of a work file changes
+WORK_VERSION = 3  # raise it when the layout or the meaning of a work file changes
 
 
-def write_sealed(path: Path, figures: object, about: object) -> None:
+def write_sealed(folder: Folder, name: str, figures: object, about: object) -> None:
     """Store figures as JSON, with a seal that covers both them and what they are `about`."""
-    Folder(path.parent).write_json(path.name, {"figures": msgspec.to_builtins(figures), "seal": _seal(figures, about)})
+    folder.write_json(name, {"figures": msgspec.to_builtins(figures), "seal": _seal(figures, about)})
 
 
-def read_sealed(path: Path, kind: type[Figures], about: object) -> Figures | None:
+def read_sealed(folder: Folder, name: str, kind: type[Figures], about: object) -> Figures | None:
     """None unless the file is whole, and about the same thing."""
-    stored = Folder(path.parent).read_json(path.name) or {}
+    stored = folder.read_json(name) or {}
     if stored.get("seal") != _seal(stored.get("figures"), about):
         return None
     return msgspec.convert(stored["figures"], kind)
@@ -44,63 +41,57 @@ def _seal(figures: object, about: object) -> str:
 class WorkFile:
     """One unit's result: `7.data`, and then `7.json`, which holds the unit's figures and vouches for the data."""
 
-    folder: Path  # named for everything that affects the result, so work for anything else is never found
+    folder: Folder  # named for everything that affects the result, so work for anything else is never found
     number: int
 
     @property
-    def path(self) -> Path:
-        return self.folder / f"{self.number}.data"
+    def name(self) -> str:
+        return f"{self.number}.data"
 
     def store(self, write: Callable[[IO[bytes]], Figures]) -> Figures:
         """`write` fills the file, and returns the figures."""
-        # Under a name of its own, since a worker that was given up for lost may still be writing this unit.
-        partial = self.path.with_suffix(f".{secrets.token_hex(4)}.partial")
-        try:
-            with partial.open("wb") as file:
-                figures = write(file)
-            about = self._about(partial)
-            self._marker.unlink(missing_ok=True)
-            partial.replace(self.path)
-        finally:
-            partial.unlink(missing_ok=True)
-        write_sealed(self._marker, figures, about)
+        with self.folder.writing(self.name, partial_suffix=f"{unique_name()}.partial") as file:
+            figures = write(file)
+        write_sealed(self.folder, self._marker, figures, self._about())
         return figures
 
     def load(self, kind: type[Figures]) -> Figures | None:
         """The unit's figures, if it is done and its file is whole."""
-        if not self._marker.exists():
+        if not self.folder.is_file(self._marker):
             return None
-        figures = read_sealed(self._marker, kind, self._about(self.path)) if self.path.is_file() else None
+        has_data = self.folder.is_file(self.name)
+        figures = read_sealed(self.folder, self._marker, kind, self._about()) if has_data else None
         if figures is None:
             logger.warning("Work unit %d is damaged, so it is done again.", self.number)
         return figures
 
     @property
-    def _marker(self) -> Path:
-        return self.path.with_suffix(".json")
+    def _marker(self) -> str:
+        return f"{self.number}.json"
 
-    def _about(self, data: Path) -> list[object]:
-        with data.open("rb") as file:
+    def _about(self) -> list[object]:
+        if self.folder.is_remote:
+            return [self.folder.name, self.number, self.folder.version(self.name)]
+        with (self.folder.path / self.name).open("rb") as file:
             return [self.folder.name, self.number, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()]
 
 
-def open_work(parent: Path, keys: Sequence[object]) -> list[Path]:
+def open_work(parent: Folder, keys: Sequence[object]) -> list[Folder]:
     """A folder for each key, with whatever an earlier run finished there. Work under any other key is removed."""
-    folders = [parent / fingerprint([WORK_VERSION, key])[:24] for key in keys]
-    parent.mkdir(parents=True, exist_ok=True)
-    stale = set(parent.iterdir()) - set(folders)
+    names = [fingerprint([WORK_VERSION, key])[:24] for key in keys]
+    files = parent.files()
+    stale = {file.partition("/")[0] for file in files}.difference(names)
     if stale:
         logger.info("Discarding unfinished work from other inputs or arguments.")
-    for folder in stale:
-        shutil.rmtree(folder)
-    for folder in folders:
-        folder.mkdir(exist_ok=True)
-        for partial in list(folder.glob("*.partial")):
-            partial.unlink()
-    if finished := count_finished(parent):
+    for name in stale:
+        (parent / name).clear()
+    for file in files:
+        if file.endswith(".partial"):
+            parent.remove(file)
+    if finished := sum(file.endswith(".json") and file.partition("/")[0] in names for file in files):
         logger.info("Resuming: %s work unit(s) are already done.", f"{finished:,}")
-    return folders
+    return [parent / name for name in names]
 
 
-def count_finished(parent: Path) -> int:
-    return sum(1 for _ in parent.glob("*/*.json"))
+def count_finished(parent: Folder) -> int:
+    return sum(name.endswith(".json") for name in parent.files())

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TokenmillError
+from ..storage.locations import Location, is_url
 from .names import SETTINGS_FILES
 
 Json = dict[str, Any]
@@ -20,9 +21,14 @@ class BrokenTokenizerError(TokenmillError):
 class TokenizerFiles:
     """All that defines a tokenizer, in memory, so that it outlives its folder and can travel to other machines."""
 
-    name: str  # what AutoTokenizer takes to load it: an absolute path, or a Hub id
-    folder: Path | None  # None for a lone file
+    name: str  # an absolute path, a Hub id or a URL
+    folder: Path | None  # None for a lone file; for a URL, a local copy
     contents: dict[str, bytes]  # by file name: tokenizer.json, the settings and the chat templates
+
+    @property
+    def loadable_name(self) -> str:
+        """What AutoTokenizer takes, if there is a folder."""
+        return str(self.folder) if is_url(self.name) else self.name
 
     @property
     def templates(self) -> dict[str, bytes]:
@@ -33,6 +39,11 @@ class TokenizerFiles:
         """Changes whenever any of the files does."""
         sums = {name: hashlib.sha256(content).hexdigest() for name, content in self.contents.items()}
         return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
+
+    def lie_in(self, location: Location) -> bool:
+        if isinstance(location, str):
+            return self.name == location.rstrip("/")
+        return self.folder is not None and self.folder.resolve() == location.resolve()
 
     def read_settings(self, name: str) -> Json:
         """One of the JSON files beside the tokenizer; empty if there is none."""

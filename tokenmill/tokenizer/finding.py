@@ -1,10 +1,12 @@
-"""Find a tokenizer's files and read them: from a folder, a lone file or the Hub. No remote code is run."""
+"""Find a tokenizer's files and read them: from a folder, a lone file, a URL or the Hub. No remote code is run."""
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from ..errors import TokenmillError
+from ..storage.locations import locate, parent, shown
 from . import converting
 from .files import TokenizerFiles, read_file
 from .names import CONFIG_FILE, SENTENCEPIECE_FILE, SETTINGS_FILES, TEMPLATE_FILE, TEMPLATE_FOLDER, TOKENIZER_FILE
@@ -14,10 +16,18 @@ _FILE_SUFFIXES = (".json", ".model")
 
 
 def find_files(name: str | os.PathLike[str], cache_dir: str | None = None, flag: str = "name") -> TokenizerFiles:
-    """`name` is a folder, a file or, if it is a str, a Hub id. Messages call it `flag`."""
+    """`name` is a folder or a file, by its path or URL; or, if it is a str, a Hub id. Messages call it `flag`."""
     if not isinstance(name, str | os.PathLike) or not name:
         raise TokenmillError(f"{flag} must be a folder, a {TOKENIZER_FILE} or a Hub id, not {name!r:.60}.")
-    path = Path(name).expanduser().absolute()
+    location = locate(name, flag)
+    if isinstance(location, str):
+        from .remote import copy_to_cache
+
+        copy = copy_to_cache(location, flag)
+        files = find_files(copy, cache_dir, flag)
+        url = parent(location) if files.folder and copy.is_file() else location
+        return replace(files, name=shown(url).rstrip("/"))
+    path = location.absolute()
     if os.path.isfile(path):
         return _read_folder(str(path.parent), path.parent, cache_dir, flag) if _stands_for_folder(path) else _lone(path)
     may_be_hub_id = isinstance(name, str) and _HUB_ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES)

@@ -8,6 +8,7 @@ import msgspec
 
 from ..errors import TokenmillError
 from ..storage.folder import Folder
+from ..storage.locations import Location
 from ..tokenizer.building import Merges
 from ..tokenizer.files import Json
 from ..tokenizer.names import BASE_FILE, NEW_TOKENS_FILE, OLD_IDS_FILE, TOKENIZER_FILE
@@ -120,7 +121,7 @@ class Replacement(Adaptation):
     verb = "given new tokens"
 
     def __init__(
-        self, name: str, roles: dict[str, str], output_dir: Path, *, cache_dir: str | None, how_many: int
+        self, name: str, roles: dict[str, str], output_dir: Location, *, cache_dir: str | None, how_many: int
     ) -> None:
         super().__init__(name, roles, output_dir, cache_dir=cache_dir)
         self._how_many = how_many

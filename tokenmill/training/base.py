@@ -12,6 +12,7 @@ import tokenizers
 from tokenizers.implementations.base_tokenizer import BaseTokenizer
 
 from ..errors import TokenmillError
+from ..storage.locations import Location, shown
 from ..tokenizer.building import Merges, save_tokenizer
 from ..tokenizer.files import Json
 from ..tokenizer.names import CONFIG_FILE, TOKENIZER_FILE
@@ -35,9 +36,9 @@ class Base:
     flag: ClassVar[str]
     verb: ClassVar[str]  # for "it cannot be ..."
 
-    def __init__(self, name: str, roles: dict[str, str], output_dir: Path, *, cache_dir: str | None) -> None:
+    def __init__(self, name: str, roles: dict[str, str], output_dir: Location, *, cache_dir: str | None) -> None:
         """`roles` override the tokenizer's own."""
-        self.name = name
+        self.name = shown(name)
         self._roles = roles
         self._cache_dir = cache_dir
         self.tokenizer = base = Tokenizer.from_pretrained(name, cache_dir=cache_dir, flag=self.flag)
@@ -47,7 +48,7 @@ class Base:
             raise TokenmillError(
                 f"{self.flag} {name} cannot be {self.verb}: {reason}. Pass a byte-level BPE tokenizer, such as GPT-2's."
             ) from None
-        if base.folder and base.folder.resolve() == output_dir.resolve():
+        if base.files.lie_in(output_dir):
             raise TokenmillError(f"{self.flag} {name} would be overwritten. Choose another --output_dir.")
         for role, token in roles.items():
             if token not in base.vocab:
@@ -112,7 +113,9 @@ class Base:
         from transformers import AutoTokenizer
 
         try:
-            loaded = AutoTokenizer.from_pretrained(files.name, cache_dir=self._cache_dir, trust_remote_code=False)
+            loaded = AutoTokenizer.from_pretrained(
+                files.loadable_name, cache_dir=self._cache_dir, trust_remote_code=False
+            )
         except (OSError, ValueError):  # it needs remote code, so its files are all that we go by
             return {}
         return {role: getattr(loaded, role) for role in ALL_ROLES}

@@ -5,9 +5,6 @@ A word's group follows from its hash, so groups add up side by side, and their s
 
 import contextlib
 import functools
-import os
-import tempfile
-from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -16,6 +13,7 @@ from ..corpus.batch import Tally
 from ..executors.base import Advance, Executor
 from ..kernels.count import WordCounter, WordCounts
 from ..kernels.ragged import Array, Ragged, offsets_of
+from ..storage.folder import Folder, unique_name
 from ..storage.work import WorkFile
 from ..tokenizer.steps import PreTokenizer
 from .documents import Sample, SourceFigures, TrainingUnit, read_training_text, text_bytes
@@ -29,30 +27,30 @@ CHECK_MEMORY_EVERY = 1 << 26  # bytes of one unit, which only an archive has so 
 class CountFiles(NamedTuple):
     """Where one source's units keep their counts."""
 
-    folder: Path
+    folder: Folder
     units: int
     groups: int
 
 
 class GroupTotal(NamedTuple):
-    path: Path
+    name: str  # of a scratch file
     words: int
     word_bytes: int
 
 
 def count_words(
-    samples: list[Sample], folders: list[Path], pre_tokenizer: PreTokenizer, scratch: Path, executor: Executor
+    samples: list[Sample], folders: list[Folder], pre_tokenizer: PreTokenizer, scratch: Folder, executor: Executor
 ) -> list[tuple[WordCounts, SourceFigures]]:
     """Each sample's words. `folders` has a work folder for each."""
     files = [
         CountFiles(folder, len(each.units), _groups_for(each)) for each, folder in zip(samples, folders, strict=True)
     ]
-    items = [
-        (unit, WorkFile(own.folder, number), own.groups)
+    items = (
+        (item.fetching() if executor.shares_memory else item, WorkFile(own.folder, number), own.groups)
         for each, own in zip(samples, files, strict=True)
-        for number, unit in enumerate(each.units)
-    ]
-    tallies: dict[Path, list[Tally]] = {folder: [] for folder in folders}
+        for number, item in enumerate(each.units)
+    )
+    tallies: dict[Folder, list[Tally]] = {folder: [] for folder in folders}
     with executor.progress("Counting words", text_bytes(samples)) as progress:
         for (item, file, _), tally in executor.map(functools.partial(_count_unit, pre_tokenizer), items, progress):
             progress.correct(expected=item.unit.size, found=tally.bytes)
@@ -89,7 +87,7 @@ def _count_unit(pre_tokenizer: PreTokenizer, item: tuple[TrainingUnit, WorkFile,
     return file.store(write)
 
 
-def _add_up(files: list[CountFiles], scratch: Path, executor: Executor) -> list[WordCounts]:
+def _add_up(files: list[CountFiles], scratch: Folder, executor: Executor) -> list[WordCounts]:
     totals: dict[CountFiles, list[GroupTotal]] = {own: [] for own in files}
     groups = [(own, group) for own in files for group in range(own.groups)]
     with contextlib.closing(executor.map(functools.partial(_add_up_group, scratch), groups)) as results:
@@ -97,28 +95,25 @@ def _add_up(files: list[CountFiles], scratch: Path, executor: Executor) -> list[
             totals[own].append(total)
             words = sum(each.words for each in totals[own])
             require_memory(words, sum(each.word_bytes for each in totals[own]))
-    return [_join(totals[own]) for own in files]
+    return [_join(scratch, totals[own]) for own in files]
 
 
-def _add_up_group(scratch: Path, item: tuple[CountFiles, int], advance: Advance) -> GroupTotal:
+def _add_up_group(scratch: Folder, item: tuple[CountFiles, int], advance: Advance) -> GroupTotal:
     files, group = item
     counter = WordCounter()
-    for number in range(files.units):
-        with WorkFile(files.folder, number).path.open("rb") as file:
-            counter.update(_read_group(file, group, files.groups))
+    names = (WorkFile(files.folder, number).name for number in range(files.units))
+    for counted in files.folder.overlapped(lambda name: _read_group(files.folder, name, group, files.groups), names):
+        counter.update(counted)
         advance(0)  # a chance to be stopped
     counted, firsts = counter.export_groups(1)
-    with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as total:
+    name = unique_name()
+    with scratch.writing(name) as total:
         _write_groups(total, counted, firsts)
-    return GroupTotal(Path(total.name), len(counted.words), len(counted.words.values))
+    return GroupTotal(name, len(counted.words), len(counted.words.values))
 
 
-def _join(totals: list[GroupTotal]) -> WordCounts:
-    groups = []
-    for total in totals:
-        with total.path.open("rb") as file:
-            groups.append(_read_group(file, 0, 1))
-        total.path.unlink()
+def _join(scratch: Folder, totals: list[GroupTotal]) -> WordCounts:
+    groups = list(scratch.overlapped(lambda total: _read_group(scratch, total.name, 0, 1), totals))
     return WordCounts(Ragged.join([words for words, _ in groups]), np.concatenate([counts for _, counts in groups]))
 
 
@@ -129,10 +124,14 @@ def _write_groups(file: IO[bytes], counted: WordCounts, firsts: Array) -> None:
         file.write(array.data)
 
 
-def _read_group(file: IO[bytes], group: int, groups: int) -> WordCounts:
+def _read_group(folder: Folder, name: str, group: int, groups: int) -> WordCounts:
+    end = 0
+
     def read(dtype: type, count: int, *, skipped_bytes: int) -> Array:
-        file.seek(skipped_bytes, os.SEEK_CUR)
-        return np.frombuffer(file.read(count * np.dtype(dtype).itemsize), dtype)
+        nonlocal end
+        start = end + skipped_bytes
+        end = start + count * np.dtype(dtype).itemsize
+        return np.frombuffer(folder.read_range(name, start, end), dtype)
 
     firsts, places = read(np.int64, 2 * (groups + 1), skipped_bytes=0).reshape(2, -1).tolist()
     before = firsts[group]

@@ -22,6 +22,9 @@ class TrainingUnit(NamedTuple):
     text: TrainingText
     chosen: Array | None = None  # the numbers of the sampled documents among the unit's candidates; None for all
 
+    def fetching(self) -> "TrainingUnit":
+        return self._replace(unit=self.unit.fetching())
+
 
 class SourceFigures(msgspec.Struct):
     """What a source turned out to give. Stored word counts hold these names."""

@@ -13,9 +13,11 @@ from ..executors.base import Executor
 from ..publishing.hub import Repository
 from ..publishing.tiktoken import TIKTOKEN_FILES, export_tiktoken
 from ..storage.folder import Folder
+from ..storage.locations import Location
 from ..storage.manifests import SWEEP_FOLDER, BaseTokenizer, TrainingManifest
-from ..storage.output import Destination, Key, claim
+from ..storage.output import Key, claim
 from ..storage.spec import fingerprint
+from ..storage.workspace import Destination
 from ..tokenizer.alphabet import SYMBOLS
 from ..tokenizer.building import save_tokenizer, trained_tokenizer, untrained_config
 from ..tokenizer.names import TOKENIZER_FILES
@@ -42,7 +44,7 @@ class TrainJob:
 
 @dataclass(frozen=True)
 class TrainResult:
-    output_dir: Path
+    output_dir: Location  # a Path, or a URL as a str
     vocab_size: int  # the real one, which is smaller than asked where the corpus cannot fill it
     num_documents: int
     num_bytes: int
@@ -52,10 +54,10 @@ class TrainResult:
 
 
 def train(job: TrainJob, executor: Executor) -> TrainResult:
-    with claim(job.destination, TrainingManifest) as output:
+    with claim(job.destination, TrainingManifest, is_shared=not executor.is_local) as output:
         plans = plan_corpus(
             job.sources,
-            output.folder.path,
+            output.folder.location,
             scratch=output.scratch,
             show_progress=executor.draws_bars,
             with_validation=False,
@@ -68,12 +70,12 @@ def train(job: TrainJob, executor: Executor) -> TrainResult:
                 learned = learn_natively(plans, job.spec, job.pre_tokenizer, job.base, executor, output)
             else:
                 learned = learn_by_reference(plans, job.spec, job.base, executor, output)
-            manifest = _stage(job, plans, learned, output.staging)
+            manifest = _stage(job, plans, learned, output.staging.path)
             require_inputs_unchanged(plans)
             output.publish(manifest)
-        hub_url = job.repository.upload(output.folder.path, manifest, job.sources) if job.repository else None
+        hub_url = job.repository.upload(output.folder, manifest, job.sources) if job.repository else None
     return TrainResult(
-        output_dir=output.folder.path,
+        output_dir=output.folder.location,
         vocab_size=manifest.vocab_size,
         num_documents=sum(source.documents for source in manifest.sources.values()),
         num_bytes=sum(source.bytes for source in manifest.sources.values()),

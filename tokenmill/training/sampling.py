@@ -8,11 +8,9 @@ A streamed dataset is too large for that pass, so its shards are measured in a s
 import bisect
 import contextlib
 import functools
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +22,7 @@ from ..corpus.units import Unit
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
 from ..progress import Progress
+from ..storage.folder import Folder, unique_name
 from .documents import Sample, TrainingUnit, read_candidates
 from .spec import TrainingText, TrainSpec
 
@@ -37,14 +36,14 @@ LENGTH = np.dtype("<u4")
 class Measured(NamedTuple):
     """A unit's candidates."""
 
-    lengths_file: Path
+    lengths_file: str  # in the scratch folder
     documents: int
     bytes: int
     tally: Tally
 
 
 def sample(
-    plans: list[SourcePlan], spec: TrainSpec, budget: int | None, scratch: Path, executor: Executor
+    plans: list[SourcePlan], spec: TrainSpec, budget: int | None, scratch: Folder, executor: Executor
 ) -> list[Sample]:
     """Each source's share of `budget` bytes; with no budget, all of each."""
     if budget is None:
@@ -56,24 +55,26 @@ def sample(
         return [source.draw(share) for source, share in zip(sources, shares, strict=True)]
 
 
-def _measure_unit(text: TrainingText, scratch: Path, unit: Unit, advance: Advance) -> Measured:
+def _measure_unit(text: TrainingText, scratch: Folder, unit: Unit, advance: Advance) -> Measured:
     documents = 0
     size = 0
     tally = Tally()
-    with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
+    name = unique_name()
+    with scratch.writing(name) as file:
         for batch in read_candidates(unit, text, advance):
             file.write(batch["bytes"].astype(LENGTH).data)
             documents += len(batch)
             size += int(batch["bytes"].sum())
             tally += batch.tally
-    return Measured(Path(file.name), documents, size, tally)
+    return Measured(name, documents, size, tally)
 
 
 class _MeasuredSource:
     def __init__(
-        self, plan: SourcePlan, spec: TrainSpec, scratch: Path, executor: Executor, progress: Progress
+        self, plan: SourcePlan, spec: TrainSpec, scratch: Folder, executor: Executor, progress: Progress
     ) -> None:
         self.plan = plan
+        self._scratch = scratch
         self._text = spec.text_of(plan.source)
         self._seed = spec.sample_seed
         self._map = functools.partial(
@@ -123,9 +124,10 @@ class _MeasuredSource:
         chosen: dict[int, list[Array]] = defaultdict(list)
         room = budget
         misfits = 0
-        for run in _seeded_runs(self._firsts[-1], budget / self._bytes, self._seed, self.plan.source.name):
+        runs = _seeded_runs(self._firsts[-1], budget / self._bytes, self._seed, self.plan.source.name)
+        for run in self._scratch.overlapped(lambda run: list(self._lengths(run)), runs):
             is_whole = True
-            for number, start, lengths in self._lengths(run):
+            for number, start, lengths in run:
                 rows = _fitting(lengths, room)
                 room -= int(lengths[rows].sum())
                 is_whole &= len(rows) == len(lengths)
@@ -142,8 +144,9 @@ class _MeasuredSource:
             number = bisect.bisect_right(self._firsts, run.start) - 1
             start = run.start - self._firsts[number]
             count = min(run.stop, self._firsts[number + 1]) - run.start
-            path = self._measured[number].lengths_file
-            yield number, start, np.fromfile(path, LENGTH, count, offset=start * LENGTH.itemsize).astype(np.int64)
+            name = self._measured[number].lengths_file
+            stored = self._scratch.read_range(name, start * LENGTH.itemsize, (start + count) * LENGTH.itemsize)
+            yield number, start, np.frombuffer(stored, LENGTH).astype(np.int64)
             run = run[count:]
 
 

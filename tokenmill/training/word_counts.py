@@ -90,7 +90,7 @@ class CorpusCounts:
         place: list[object] = [pre_tokenizer]
         for each in involved:
             place.append(
-                [[stamp.path for stamp in each.train.stamps], each.train.remote, self._spec.text_of(each.source)]
+                [[stamp.path for stamp in each.train.key_stamps], each.train.remote, self._spec.text_of(each.source)]
             )
         if budget:
             shares = [[each.source.name, each.source.weight, each.train.is_stream] for each in involved]

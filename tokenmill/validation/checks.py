@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..errors import TokenmillError
+from ..storage.remote.retrying import StoreError
 
 
 class CheckFailedError(Exception):
@@ -28,6 +29,8 @@ def run_check(name: str, check: Callable[[], str], *, moot_because: str | None =
     """`check` returns what it found, or raises. With `moot_because`, what it found is only a figure."""
     try:
         result = Check(name, True, check())
+    except StoreError:  # which says nothing about the files
+        raise
     except (CheckFailedError, TokenmillError) as failure:
         result = Check(name, False, str(failure))
     return not_applicable(name, f"{moot_because}: {result.detail}") if moot_because else result

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
@@ -23,6 +22,7 @@ from ..executors.base import Advance, Executor
 from ..kernels.decode import Spellings
 from ..kernels.ragged import Array, Ragged
 from ..progress import Progress
+from ..storage.folder import Folder
 from ..storage.manifests import EncodedSource, TokenManifest
 from ..tokenizer.reference import encode_by_reference
 from ..tokenizer.tokenizer import Tokenizer
@@ -110,7 +110,7 @@ class CorpusReader:
     """Feeds the hashes of the documents that belong in the token files to `buckets`."""
 
     def __init__(
-        self, manifest: TokenManifest, encoder: CheckingEncoder, buckets: Hashes, scratch: Path, executor: Executor
+        self, manifest: TokenManifest, encoder: CheckingEncoder, buckets: Hashes, scratch: Folder, executor: Executor
     ) -> None:
         self._encoder = encoder
         self._manifest = manifest
@@ -162,7 +162,6 @@ class CorpusReader:
             encode = functools.partial(encode_in_memory, data.units, self._encoder, executor, progress)
         else:
             folder = self._scratch / f"input-{len(self.expected.inputs)}"
-            folder.mkdir()
             parts = LazyParts(data.units, folder, self._encoder, executor, progress)
             encode = functools.partial(parts.batches, selection.train_tokens / (1 - (selection.val_fraction or 0)))
         return lambda: self._numbered(encode(), first)

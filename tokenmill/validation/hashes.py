@@ -6,7 +6,6 @@ memory however large the corpus is.
 
 import functools
 from enum import IntEnum
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from ..corpus.split import wide_hashes
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array, Ragged
 from ..storage.buckets import Buckets, bucket_by_hash, group_equal, read_chunks
+from ..storage.folder import Folder
 from ..storage.manifests import SPLITS
 
 RECORD = np.dtype([("high", "<u8"), ("low", "<u8"), ("number", "<i8"), ("side", "u1")])
@@ -51,7 +51,7 @@ class Differences(NamedTuple):
 
 
 class HashBuckets:
-    def __init__(self, folder: Path, expected_records: int) -> None:
+    def __init__(self, folder: Folder, expected_records: int) -> None:
         self._buckets = Buckets(folder)
         self._expected_records = expected_records
 
@@ -64,7 +64,7 @@ class HashBuckets:
         self._buckets.add(records, bucket_by_hash(high, self._expected_records))
 
     def compare(self, executor: Executor) -> Differences:
-        results = executor.map(_compare_bucket, self._buckets.finish(), lead=1)
+        results = executor.map(functools.partial(_compare_bucket, self._buckets.folder), self._buckets.finish(), lead=1)
         return functools.reduce(_sum, (differences for _, differences in results), _NONE)
 
 
@@ -92,10 +92,10 @@ def _sum(ours: Differences, theirs: Differences) -> Differences:
     )
 
 
-def _read_bucket(path: Path) -> Array:
+def _read_bucket(folder: Folder, name: str) -> Array:
     """Its records as COUNTED, in memory that does not grow with how often a document is repeated."""
     records = np.empty(0, COUNTED)
-    for chunk in read_chunks(path, RECORD):
+    for chunk in read_chunks(folder, name, RECORD):
         counted = np.ones(len(chunk), COUNTED)
         counted[list(RECORD.names or ())] = chunk
         records = np.concatenate([_folded(records), counted]) if len(records) else counted
@@ -111,8 +111,8 @@ def _folded(records: Array) -> Array:
     return folded
 
 
-def _compare_bucket(path: Path, advance: Advance) -> Differences:
-    records, groups = group_equal(_read_bucket(path))
+def _compare_bucket(folder: Folder, name: str, advance: Advance) -> Differences:
+    records, groups = group_equal(_read_bucket(folder, name))
     times = np.zeros((groups[-1] + 1, len(Side)), np.int64)
     np.add.at(times.reshape(-1), groups * len(Side) + records["side"], records["times"])
 

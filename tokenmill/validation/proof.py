@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import msgspec
 
@@ -12,6 +11,7 @@ from ..encoding.duplicates import deduplicate
 from ..encoding.overlong import overlong_of
 from ..executors.base import Executor
 from ..formats.reading import TokenFolder
+from ..storage.folder import Folder
 from ..storage.manifests import SPLITS, EncodedSource, TokenManifest
 from ..tokenizer.tokenizer import Tokenizer
 from .checks import Check, CheckFailedError, not_applicable, run_check, verify
@@ -59,7 +59,7 @@ class Proof:
     stored: TokenFolder
     plans: list[SourcePlan]
     tokenizer: Tokenizer
-    scratch: Path
+    scratch: Folder
     executor: Executor
     checks: list[Check] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)

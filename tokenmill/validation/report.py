@@ -1,12 +1,12 @@
 """The result of a validation, and report.json and report.html, which hold it."""
 
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from ..errors import TokenmillError
 from ..report.page import GENERATOR, render_report
 from ..storage.folder import Folder
+from ..storage.locations import Location
 from ..storage.manifests import REPORT_FILES
 from .checks import Check
 
@@ -29,7 +29,7 @@ class Domain:
 
 @dataclass(frozen=True)
 class ValidateResult:
-    report_path: Path
+    report_path: Location  # a Path, or a URL as a str
     checks: list[Check]
     domains: dict[str, Domain]
     info: dict[str, Any]

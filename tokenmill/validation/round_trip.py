@@ -72,7 +72,9 @@ class RoundTrip:
         files = self._tokenizer.files
         try:
             if files.read_settings("tokenizer_config.json") or files.read_settings("config.json"):
-                return AutoTokenizer.from_pretrained(files.name, cache_dir=self._cache_dir, trust_remote_code=False)
+                return AutoTokenizer.from_pretrained(
+                    files.loadable_name, cache_dir=self._cache_dir, trust_remote_code=False
+                )
             return PreTrainedTokenizerFast(tokenizer_object=load_reference(files))
         except Exception as error:
             raise CheckFailedError(f"transformers cannot load it: {' '.join(str(error).split())[:200]}") from None

@@ -17,8 +17,10 @@ from ..report.fine_tuning import describe_mask, describe_packing
 from ..report.pieces import token_text
 from ..storage.folder import Folder
 from ..storage.manifests import SPLITS, TrainingManifest
-from ..storage.output import Destination, scratch_folder
+from ..storage.output import scratch_folder
+from ..storage.remote.commit import committed
 from ..storage.spec import fingerprint
+from ..storage.workspace import Destination
 from ..tokenizer.files import BrokenTokenizerError
 from ..tokenizer.finding import find_files
 from ..tokenizer.recognise import Engine
@@ -46,14 +48,14 @@ class ValidateJob:
 
 def run_validation(job: ValidateJob, executor: Executor) -> ValidateResult:
     folder = job.destination.folder
-    with scratch_folder(job.destination, "validate", is_shared=True) as scratch:
+    with scratch_folder(job.destination, "validate", is_shared=not executor.is_local) as scratch:
         remove_report(folder, overwrite=job.destination.overwrite)
         files = find_files(job.tokenizer_name, job.cache_dir, "--tokenizer_name")
-        stored = _open_token_files(job.tokens)
         meta_version = job.tokens.version(META_FILE)
+        stored = _open_token_files(committed(job.tokens, META_FILE).snapshot())
         sources = as_encoded(job.sources, stored.manifest) if isinstance(stored, TokenFolder) else job.sources
         plans = plan_corpus(
-            sources, folder.path, scratch=scratch, show_progress=executor.draws_bars, max_unit_bytes=UNIT_BYTES
+            sources, folder.location, scratch=scratch, show_progress=executor.draws_bars, max_unit_bytes=UNIT_BYTES
         )
         executor.begin(scratch, sum(plan.train.size for plan in plans))
         try:
@@ -61,7 +63,7 @@ def run_validation(job: ValidateJob, executor: Executor) -> ValidateResult:
         except BrokenTokenizerError as error:
             checks = [Check("tokenizer_loads", False, str(error))]
             not_checked = ["anything else, since the tokenizer cannot be loaded"]
-            result = ValidateResult(folder.path / JSON_FILE, checks, {}, {}, not_checked=not_checked)
+            result = ValidateResult((folder / JSON_FILE).location, checks, {}, {}, not_checked=not_checked)
         require_inputs_unchanged(plans)
         if job.tokens.version(META_FILE) != meta_version:
             raise TokenmillError(f"{job.tokens} was encoded again during the validation. Validate it once more.")
@@ -89,10 +91,10 @@ def _check(
     tokenizer: Tokenizer,
     stored: TokenFolder | Check | None,
     plans: list[SourcePlan],
-    scratch: Path,
+    scratch: Folder,
     executor: Executor,
 ) -> ValidateResult:
-    path = job.destination.folder.path / JSON_FILE
+    path = (job.destination.folder / JSON_FILE).location
     vocabulary = StoredVocabulary.of(tokenizer)
     if not vocabulary.can_be_run:
         not_checked = ["anything else, since a tokenizer with such ids cannot be run"]

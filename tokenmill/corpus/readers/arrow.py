@@ -71,6 +71,25 @@ def row_groups_of(path: str, reading: Reading) -> list[RowGroup]:
         return list(_row_groups(parquet, table, range(parquet.num_row_groups)))
 
 
+def stored_ranges(file: InputFile, reading: Reading) -> tuple[int, list[list[range]]]:
+    """The size of a Parquet file's footer, and for each row group the bytes that reading it takes."""
+    with _opened(file) as stream:
+        parquet = pq.ParquetFile(stream)
+        table = TableReader(parquet.schema_arrow, reading, file.path)
+        needed = tuple(".".join(path) + "." for path in table.paths.values())
+        leaves = [place for place, leaf in enumerate(parquet.schema) if f"{leaf.path}.".startswith(needed)]
+        groups = []
+        for number, group in enumerate(_row_groups(parquet, table, range(parquet.num_row_groups))):
+            chunks = map(parquet.metadata.row_group(number).column, [] if group.is_ruled_out else leaves)
+            groups.append(list(map(_stored_range, chunks)))
+        return parquet.metadata.serialized_size, groups
+
+
+def _stored_range(chunk: pq.ColumnChunkMetaData) -> range:
+    start = chunk.dictionary_page_offset or chunk.data_page_offset
+    return range(start, start + chunk.total_compressed_size)
+
+
 def _row_groups(parquet: pq.ParquetFile, table: TableReader, numbers: range) -> Iterator[RowGroup]:
     places = {parquet.schema.column(place).path: place for place in range(len(parquet.schema))}
     leaves = {field: places.get(".".join(path)) for field, path in table.paths.items()}
@@ -135,10 +154,7 @@ def _data_end(metadata: pq.FileMetaData) -> int:
         return 0
     group = metadata.row_group(metadata.num_row_groups - 1)
     chunks = map(group.column, range(group.num_columns))
-    return max(
-        ((chunk.dictionary_page_offset or chunk.data_page_offset) + chunk.total_compressed_size for chunk in chunks),
-        default=0,
-    )
+    return max((_stored_range(chunk).stop for chunk in chunks), default=0)
 
 
 def _refuse_joined(file: InputFile, stream: IO[bytes], magic: bytes, start: int, end: int) -> None:

@@ -1,0 +1,228 @@
+"""Corpora and tokenizers behind a URL: in a bucket, and on a web server."""
+
+import functools
+import gzip
+import io
+import itertools
+import json
+import re
+import sys
+import threading
+import zipfile
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import encode, encoded, ids_of, read, reference_ids, snapshot, train, validate
+from hypothesis import given
+from hypothesis import strategies as st
+from store_stand_in import KEY, SECRET
+
+import tokenmill
+from tokenmill import TokenmillError
+from tokenmill.storage.remote import ranges
+
+
+def jsonl(texts):
+    return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+
+
+def parquet(texts, **columns):
+    stream = io.BytesIO()
+    pq.write_table(pa.table({"text": texts, **columns}), stream, row_group_size=40, compression="none")
+    return stream.getvalue()
+
+
+def zipped(data):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive:
+        archive.writestr("inner.jsonl", data)
+    return stream.getvalue()
+
+
+@pytest.fixture
+def few_units(monkeypatch):
+    monkeypatch.setattr("tokenmill.corpus.plan.MIN_UNIT_BYTES", 30_000)
+
+
+@pytest.fixture
+def folder(tmp_path, documents):
+    files = {
+        "a.jsonl": jsonl(documents[:300]),
+        "b c/aé#1.parquet": parquet(documents[300:500]),
+        "b c/z.jsonl.gz": gzip.compress(jsonl(documents[500:550])),
+        "d.zip": zipped(jsonl(documents[550:])),
+        "empty.txt": b"",
+        ".hidden/x.txt": b"never read",
+    }
+    for name, data in files.items():
+        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "data" / name).write_bytes(data)
+    return tmp_path / "data"
+
+
+def test_a_bucket_reads_as_the_same_folder_on_disk(tmp_path, bucket, folder, documents, trained, few_units):
+    url = bucket.put_folder(folder, "data")
+    assert read(url) == read(f"{url}/") == documents
+    assert read(f"{url}/**/*.parquet") == documents[300:500]
+    assert read([f"{url}/d.zip", f"{url}/?.jsonl"]) == read([folder / "d.zip", folder / "a.jsonl"])
+    for name, place in (("local", folder), ("remote", url)):
+        encode(tmp_path / name, train_file=place, tokenizer_name=trained, val_fraction=0.1)
+    local, remote = (snapshot(tmp_path / name) for name in ("local", "remote"))
+    assert {name for name in local if local[name] != remote[name]} == {"tokens/meta.json"}  # by its fingerprint
+
+
+def test_plain_files_and_parquet_are_read_in_ranges(bucket, documents, few_units):
+    unwanted = [str(number) * 3000 for number in range(100, 700)]
+    stored = {"a.jsonl": jsonl(documents * 2), "b.parquet": parquet(documents, unwanted=unwanted)}
+    assert read(bucket.put("a.jsonl", stored["a.jsonl"])) == documents * 2
+    assert read(bucket.put("b.parquet", stored["b.parquet"])) == documents
+    fetched = {name: [] for name in stored}
+    for request in bucket.store.requests:
+        if request.range:
+            first, last = map(int, re.findall(r"\d+", request.range))
+            fetched[request.path.rpartition("/")[2]].append(last + 1 - first)
+    assert max(fetched["a.jsonl"]) < len(stored["a.jsonl"]) / 2
+    assert sum(fetched["b.parquet"]) < len(stored["b.parquet"]) / 2
+
+
+@pytest.mark.parametrize("fault", [500, 503, "drop", "cut", "short"])
+def test_a_passing_fault_is_retried(bucket, documents, few_units, fault):
+    url = bucket.put("a.jsonl", jsonl(documents))
+    numbers = itertools.count()
+    bucket.store.fault = lambda request: fault if request.range and next(numbers) in (0, 3, 4) else None
+    assert read(url) == documents
+    assert next(numbers) > 5
+
+
+def test_a_reply_that_stays_short_is_never_the_end_of_the_file(tmp_path, bucket, trained):
+    url = bucket.put("a.txt", b"line\n" * 40_000)
+    bucket.store.fault = lambda request: "short" if request.range and request.range != "bytes=0-65535" else None
+    with pytest.raises(TokenmillError, match=r"a\.txt cannot be read .* bytes came where"):
+        encode(tmp_path / "out", train_file=url, tokenizer_name=trained)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_change_is_told_by_the_etag(tmp_path, bucket, trained):
+    text = b"line\n" * 40_000
+    options = {"train_file": bucket.put("a.txt", text), "tokenizer_name": trained}
+    encode(tmp_path, **options)
+    bucket.put("a.txt", text)
+    assert encode(tmp_path, **options).up_to_date
+    bucket.put("a.txt", text[:-2] + b"x\n")
+    with pytest.raises(TokenmillError, match="other inputs"):
+        encode(tmp_path, **options)
+
+
+def test_a_file_that_is_replaced_during_the_run_is_an_error(tmp_path, bucket, trained):
+    text = b"line\n" * 40_000
+
+    def replace(request):
+        if request.range and request.range != "bytes=0-65535":
+            bucket.put("a.txt", text.upper())
+
+    bucket.store.fault = replace
+    with pytest.raises(TokenmillError, match="changed during the run"):
+        encode(tmp_path, train_file=bucket.put("a.txt", text), tokenizer_name=trained)
+
+
+def test_messages_say_what_is_wrong_and_hold_no_credential(bucket, monkeypatch):
+    bucket.put("bad.jsonl", b'{"text": "fine"}\n{"text": 7}\n')
+    cases = {
+        f"{bucket.url}/bad.jsonl": r"bad\.jsonl, line 2",
+        f"{bucket.url}/none/*.txt": "matches no file",
+        "s3://no-such-bucket/a.txt": "s3://no-such-bucket/a.txt",
+        f"s3://{KEY}:{SECRET}@{bucket.name}/bad.jsonl": "has a credential in its URL",
+        "nonsense://a/b": "no known kind of store",
+    }
+    for url, message in cases.items():
+        with pytest.raises(TokenmillError, match=message) as raised:
+            read(url)
+        assert KEY not in str(raised.value)
+    bucket.store.fault = lambda request: 403
+    with pytest.raises(TokenmillError, match="Check the credentials") as raised:
+        read(f"{bucket.url}/bad.jsonl")
+    assert KEY not in str(raised.value)
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    with pytest.raises(TokenmillError, match=r"needs gcsfs.*\[gcs\]"):
+        read("gs://bucket/a.txt")
+
+
+def test_a_tokenizer_in_a_bucket(tmp_path, bucket, trained, corpus, documents):
+    url = bucket.put_folder(trained, "tokenizer")
+    expected = reference_ids(trained / "tokenizer.json", documents)
+    for name in (url, f"{url}/tokenizer.json", bucket.put("other.json", (trained / "tokenizer.json").read_bytes())):
+        assert tokenmill.Tokenizer.from_pretrained(name).encode_batch(documents).to_pylist() == expected
+    tokens = encoded(tmp_path, train_file=corpus, tokenizer_name=url, val_fraction=0)
+    assert [ids[:-1] for ids in ids_of(tokens.train)] == expected
+    with pytest.raises(TokenmillError, match=r"no tokenizer at s3://.*/nothing"):
+        encode(tmp_path, train_file=corpus, tokenizer_name=f"{bucket.url}/nothing")
+    with pytest.raises(TokenmillError, match="would be overwritten"):
+        train(url, train_file=corpus, extend_tokenizer=url, vocab_size=900)
+
+
+class PlainServer(SimpleHTTPRequestHandler):
+    """Python's own, which ignores ranges and lists folders as pages."""
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def web(tmp_path, own_cache):
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(PlainServer, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_web_server_with_no_ranges(tmp_path, web, folder, documents, trained, few_units):
+    assert read(f"{web}/data") == documents
+    assert read(f"{web}/data/*.jsonl") == documents[:300]
+    local = encoded(tmp_path / "out", train_file=folder, tokenizer_name=trained)
+    assert ids_of(tokenmill.load_tokens(f"{web}/out").train) == ids_of(local.train)
+    options = {"tokens_dir": f"{web}/out/tokens", "tokenizer_name": f"{web}/out/tokens", "train_file": f"{web}/data"}
+    assert validate(tmp_path / "report", **options).passed
+    with pytest.raises(TokenmillError, match="only read"):
+        encode(f"{web}/new", train_file=folder, tokenizer_name=trained)
+
+
+def test_a_signed_url_leaves_no_signature_anywhere(tmp_path, bucket, documents, few_units, caplog):
+    bucket.put("a.jsonl", jsonl(documents))
+
+    def signed(seconds):
+        return bucket.client.generate_presigned_url("get_object", {"Bucket": bucket.name, "Key": "a.jsonl"}, seconds)
+
+    caplog.set_level("DEBUG", "tokenmill")
+    out = tmp_path / "out"
+    train(out, train_file=signed(1000), vocab_size=300)
+    assert encode(out, train_file=signed(2000)).train_documents > 590
+    assert validate(out, train_file=signed(3000)).passed
+    assert train(out, train_file=signed(4000), vocab_size=300).up_to_date
+    written = b"".join(path.read_bytes() for path in out.rglob("*") if path.is_file()) + caplog.text.encode()
+    assert KEY in signed(1000)
+    assert KEY.encode() not in written
+
+
+@given(
+    st.integers(0, 3000),
+    st.lists(st.tuples(st.integers(0, 3200), st.integers(0, 900)), max_size=4),
+    st.lists(st.tuples(st.none() | st.integers(0, 3200), st.integers(-1, 700)), max_size=30),
+)
+def test_a_range_file_reads_like_a_file(size, expected, reads):
+    data = bytes(number % 251 for number in range(size))
+
+    def fetch(start, end):
+        assert 0 <= start < end <= size
+        return data[start:end]
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"SPAN_BYTES": 128, "MIN_SPAN_BYTES": 16, "AHEAD_BYTES": 256, "HELD_BYTES": 512}.items():
+            patch.setattr(ranges, name, value)
+        ours = ranges.RangeFile(ranges.Ranges(fetch, size, [range(start, start + count) for start, count in expected]))
+        theirs = io.BytesIO(data)
+        for place, count in reads:
+            if place is not None:
+                assert ours.seek(place) == theirs.seek(place)
+            assert ours.read(count) == theirs.read(count)

@@ -1,0 +1,261 @@
+"""Output in a bucket: the bytes of a local run, whole at every moment, and read back from there."""
+
+import hashlib
+import itertools
+import json
+import pickle
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from helpers import command_line, encode, encoded, ids_of, make_documents, run_ok, train, validate, write_jsonl
+
+import tokenmill
+from tokenmill import TokenmillError
+from tokenmill.corpus.pieces import FilePiece
+from tokenmill.formats import FORMATS
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def files_in(*folders):
+    return [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+
+
+@pytest.fixture
+def options(corpus, trained, monkeypatch):
+    monkeypatch.setattr("tokenmill.corpus.plan.MIN_UNIT_BYTES", 30_000)
+    return {"train_file": corpus, "tokenizer_name": trained, "val_fraction": 0.1}
+
+
+@pytest.mark.parametrize("output_format", FORMATS)
+def test_each_format_has_the_bytes_of_a_local_run(tmp_path, bucket, own_cache, options, output_format):
+    options |= {"output_format": output_format, "shard_tokens": 28_000}
+    local = encoded(tmp_path / "local", **options)
+    assert encode(f"{bucket.url}/out", **options).tokens_dir == f"{bucket.url}/out/tokens"
+    assert bucket.contents("out") == contents(tmp_path / "local")
+    assert not files_in(own_cache / "work")
+    remote = tokenmill.load_tokens(f"{bucket.url}/out")
+    assert (ids_of(remote.train), remote.meta) == (ids_of(local.train), local.meta)
+    assert remote.val.locate(99) == local.val.locate(99)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"shuffle": True, "shard_tokens": 40_000, "deduplicate": True},
+        {"max_train_tokens": 50_000, "shard_tokens": 20_000},
+    ],
+    ids=["shuffled", "budget"],
+)
+def test_all_three_stages_in_a_bucket(tmp_path, bucket, options, more):
+    del options["tokenizer_name"]
+    for folder in (tmp_path / "out", f"{bucket.url}/out"):
+        train(folder, vocab_size=300, **options)
+        encode(folder, **options, **more)
+        assert validate(folder, **options).passed
+    assert bucket.contents("out") == contents(tmp_path / "out")
+    assert train(folder, vocab_size=300, **options).up_to_date
+    assert encode(folder, **options, **more).up_to_date
+
+
+def test_validation_finds_damage_in_a_bucket_and_the_next_run_mends_it(bucket, options):
+    url = f"{bucket.url}/out"
+    encode(url, **options)
+    whole = bucket.get("out/tokens/train.bin")
+    bucket.put("out/tokens/train.bin", whole[2:4] + whole[:2] + whole[4:])
+    failed = {check.name for check in validate(url, **options).checks if not check.passed}
+    assert failed == {"token_file_checksums", "documents_in_corpus"}
+    assert not encode(url, **options).up_to_date
+    assert bucket.get("out/tokens/train.bin") == whole
+    bucket.store.fault = lambda request: 403 if request.path.endswith("train.bin") else None
+    with pytest.raises(TokenmillError, match="cannot be read"):  # which is no verdict on the files
+        validate(url, **options)
+
+
+def test_files_of_others_are_not_replaced_unasked(bucket, options):
+    bucket.put("out/tokens/train_00001.bin", b"mine")
+    with pytest.raises(TokenmillError, match=r"train_00001\.bin exists"):
+        encode(f"{bucket.url}/out", shard_tokens=28_000, **options)
+    assert bucket.get("out/tokens/train_00001.bin") == b"mine"
+
+
+@pytest.mark.parametrize("more", [{}, {"epochs": 2}], ids=["straight", "spilled"])
+def test_shards_leave_the_disk_as_they_finish(tmp_path, bucket, own_cache, options, more):
+    sizes = []
+
+    def measure(request):
+        if request.is_change:
+            files = files_in(tmp_path / "work", own_cache)
+            sizes.append(sum(path.suffix in (".bin", ".data") for path in files))
+
+    bucket.store.fault = measure
+    encode(
+        f"{bucket.url}/out", shard_tokens=4000 * more.get("epochs", 1), work_dir=tmp_path / "work", **options, **more
+    )
+    assert len([key for key in bucket.names() if key.endswith(".bin")]) > 18
+    assert 0 < max(sizes) <= 8
+    assert not files_in(tmp_path / "work")
+
+
+def seen_by_a_reader(bucket):
+    """By meta.json alone, as another tool would read the folder."""
+    stored = bucket.contents("out/tokens")
+    if "meta.json" not in stored:
+        return None
+    shards = [shard for split in json.loads(stored["meta.json"])["splits"].values() for shard in split["files"]]
+    for file in [*shards, *(companion for shard in shards for companion in shard["companions"])]:
+        assert hashlib.sha256(stored[file["path"]]).hexdigest() == file["sha256"]
+    ours = tokenmill.load_tokens(f"{bucket.url}/out")
+    assert np.concatenate([ours.train[:], ours.val[:]]).tobytes() == b"".join(stored[each["path"]] for each in shards)
+    return [shard["sha256"] for shard in shards]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("replaces", [False, True])
+def test_a_reader_sees_the_old_output_or_the_new_wherever_a_run_ends(tmp_path, bucket, options, replaces):
+    url = f"{bucket.url}/out"
+    encode(tmp_path / "old", shard_tokens=30_000, split_seed=1, **options)
+    options |= {"shard_tokens": 50_000, "overwrite_output_dir": True}
+
+    def start(changes):
+        """After that many, nothing more reaches the store."""
+        bucket.clear("out")
+        if replaces:
+            bucket.put_folder(tmp_path / "old", "out")
+        before = seen_by_a_reader(bucket)
+        numbers = itertools.count()
+        bucket.store.reset()
+        bucket.store.fault = lambda request: 403 if request.is_change and next(numbers) >= changes else None
+        return before
+
+    old = start(1000)
+    encode(url, **options)
+    total = sum(request.is_change for request in bucket.store.requests)
+    new, whole, seen = seen_by_a_reader(bucket), bucket.contents("out"), []
+    for changes in range(1, total, 4):
+        start(changes)
+        with pytest.raises(TokenmillError, match="HTTP 403"):
+            encode(url, **options)
+        bucket.store.reset()
+        seen.append(seen_by_a_reader(bucket))
+        encode(url, **options)
+        assert bucket.contents("out") == whole
+    assert [state for state, _ in itertools.groupby(seen)] == [old, new]
+
+
+@pytest.mark.parametrize("output_format", ["bin", "llmc", "parquet"])
+def test_a_stopped_run_neither_reads_nor_uploads_again_what_it_had(
+    tmp_path, bucket, options, monkeypatch, output_format
+):
+    options |= {"shard_tokens": 12_000, "output_format": output_format}
+    encode(tmp_path / "local", **options)
+    read, started = FilePiece.read, []
+
+    def spy(piece, reading):
+        started.append(piece.start)
+        if is_first_run and piece.start > 5 * piece.size:
+            raise TokenmillError("stopped")
+        return read(piece, reading)
+
+    monkeypatch.setattr(FilePiece, "read", spy)
+    is_first_run = True
+    with pytest.raises(TokenmillError, match="stopped"):
+        encode(f"{bucket.url}/out", **options)
+    first_shard = "out/tokens/" + FORMATS[output_format].shard_name("train", 0)
+    assert first_shard in bucket.names()
+    is_first_run = False
+    started.clear()
+    bucket.store.reset()
+    encode(f"{bucket.url}/out", **options)
+    assert min(started) > 0
+    assert not [
+        request for request in bucket.store.requests if request.is_change and request.path.endswith(first_shard)
+    ]
+    assert bucket.contents("out") == contents(tmp_path / "local")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("next_machine", ["same", "other"])
+def test_a_killed_run_is_finished_from_any_machine(tmp_path, bucket, trained, next_machine):
+    corpus = write_jsonl(tmp_path / "a.jsonl", make_documents(6000))
+    options = {"train_file": corpus, "tokenizer_name": trained, "shard_tokens": 100_000}
+    encode(tmp_path / "local", **options)
+    command = command_line("encode", output_dir=f"{bucket.url}/out", **options)
+    with subprocess.Popen([*command, "--work_dir", tmp_path / "same"]) as process:
+        bucket.store.fault = lambda request: process.kill() if request.path.endswith("tokens/train_00007.bin") else None
+    assert process.returncode == -signal.SIGKILL
+    bucket.store.reset()
+    with pytest.raises(TokenmillError, match="no complete token files"):
+        tokenmill.load_tokens(f"{bucket.url}/out/tokens")
+    finished = run_ok([*command, "--work_dir", tmp_path / next_machine])
+    assert ("Resuming" in finished.stderr) == (next_machine == "same")
+    assert bucket.contents("out") == contents(tmp_path / "local")
+
+
+def test_of_two_runs_into_one_folder_the_later_wins(tmp_path, bucket, options):
+    url = f"{bucket.url}/out"
+    encode(tmp_path / "local", split_seed=1, **options)
+
+    def meanwhile(request):
+        if request.method == "HEAD" and "/runs/" in request.path:
+            bucket.store.reset()
+            encode(url, split_seed=1, work_dir=tmp_path / "other", **options)
+
+    bucket.store.fault = meanwhile
+    with pytest.raises(TokenmillError, match="Another run"):
+        encode(url, shard_tokens=50_000, **options)
+    assert bucket.contents("out") == contents(tmp_path / "local")
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_work_dir_takes_the_work_of_a_local_output(tmp_path, bucket, options, monkeypatch, is_remote):
+    options |= {"shuffle": True, "shard_tokens": 40_000}
+    encode(tmp_path / "usual", **options)
+    options["work_dir"] = f"{bucket.url}/work" if is_remote else tmp_path / "work"
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("tokenmill.encoding.run.describe_output", lambda *args, **more: 1 / 0)
+        encode(tmp_path / "out", **options)
+    assert not files_in(tmp_path / "out")
+    assert any(str(name).endswith("0.data") for name in bucket.names() + files_in(tmp_path / "work"))
+    monkeypatch.setattr(FilePiece, "read", None)
+    encode(tmp_path / "out", **options)
+    assert contents(tmp_path / "out") == contents(tmp_path / "usual")
+    assert not bucket.names() + list(tmp_path.glob("work/*"))
+
+
+def test_shards_are_fetched_when_needed_and_once_for_all_ranks(tmp_path, bucket, options):
+    local = encoded(tmp_path / "local", shard_tokens=28_000, **options)
+    url, cache = bucket.put_folder(tmp_path / "local", "out"), tmp_path / "cache"
+
+    def fetched():
+        gets = [request.path for request in bucket.store.requests if request.method == "GET"]
+        return [path.rpartition("/")[2] for path in gets if path.endswith(".bin")]
+
+    def first_window(rank):
+        data = tokenmill.TokenDataset(url, seq_len=64, cache_dir=cache)
+        return pickle.loads(pickle.dumps(data))[0]["input_ids"].tolist()
+
+    assert list(ThreadPoolExecutor(4).map(first_window, range(4))) == [local.train[:64].tolist()] * 4
+    assert fetched() == ["train_00000.bin"]
+    copy = cache / local.meta["splits"]["train"]["files"][0]["sha256"]
+    copy.write_bytes(bytes(copy.stat().st_size))
+    assert first_window(0) == local.train[:64].tolist()
+    assert fetched() == ["train_00000.bin"] * 2
+
+
+def test_a_shard_that_is_not_the_manifest_s_is_never_handed_out(tmp_path, bucket, options):
+    encode(f"{bucket.url}/out", shard_tokens=28_000, **options)
+    tokens = tokenmill.load_tokens(f"{bucket.url}/out")
+    bucket.put("out/tokens/train_00001.bin", bytes(len(bucket.get("out/tokens/train_00001.bin"))))
+    assert len(tokens.train[:100]) == 100
+    with pytest.raises(TokenmillError, match=r"train_00001\.bin is missing or damaged"):
+        tokens.train[30_000]
+    bucket.client.delete_object(Bucket=bucket.name, Key="out/tokens/train_00002.bin")
+    with pytest.raises(TokenmillError, match=r"train_00002\.bin is missing"):
+        tokenmill.load_tokens(f"{bucket.url}/out")

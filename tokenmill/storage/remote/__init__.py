@@ -1,0 +1,1 @@
+"""Files behind URLs: object stores, the Hub and web servers, through fsspec."""

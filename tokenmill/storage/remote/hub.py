@@ -1,0 +1,45 @@
+"""hf://. A file at a known commit is read with no call to the Hub's API, which allows few."""
+
+import re
+from typing import Any
+from urllib.parse import quote
+
+from huggingface_hub import HfApi, HfFileSystem, constants, get_session
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+from .retrying import BadReplyError
+
+TIMEOUT_SECONDS = 60
+PINNED = re.compile(r"hf://(?P<repository>[^@]+)@(?P<commit>[0-9a-f]{40})(?:/(?P<path>.*))?")
+
+
+class HubFiles(HfFileSystem):
+    cachable = False  # `store` keeps one for all threads, so that they share its listings
+
+    def pin(self, url: str) -> str:
+        """The same URL at the commit that its branch or tag is at now. A bucket has no commits."""
+        if PINNED.fullmatch(url) or url.startswith("hf://buckets/"):
+            return url
+        found: Any = self.resolve_path(url)
+        commit = HfApi().repo_info(found.repo_id, repo_type=found.repo_type, revision=found.revision).sha
+        prefix = constants.REPO_TYPES_URL_PREFIXES.get(found.repo_type, "")
+        return f"hf://{prefix}{found.repo_id}@{commit}/{found.path_in_repo}".rstrip("/")
+
+    def forget(self, url: str) -> None:
+        """What is known of a place that can change."""
+        if not PINNED.fullmatch(url):
+            self.dircache.clear()
+
+    def cat_file(self, path: str, start: int = 0, end: int = 0, **options: Any) -> bytes:
+        if pinned := PINNED.fullmatch(path):
+            address = f"{self.endpoint}/{pinned['repository']}/resolve/{pinned['commit']}/{quote(pinned['path'])}"
+        else:
+            address = self.url(path)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        reply = get_session().get(address, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS)
+        hf_raise_for_status(reply)
+        if reply.status_code != 206:  # a mirror that ignores ranges
+            return reply.content[start:end]
+        if not reply.headers.get("Content-Range", f"bytes {start}-").startswith(f"bytes {start}-"):
+            raise BadReplyError("the reply holds another range than was asked for")
+        return reply.content

@@ -1,0 +1,128 @@
+"""A remote file that reads like a local one, from ranges that are asked for before they are needed."""
+
+import io
+import itertools
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any
+
+from .overlap import background
+
+SPAN_BYTES = 1 << 22  # of one request
+MIN_SPAN_BYTES = 1 << 16
+AHEAD_BYTES = 4 * SPAN_BYTES
+HELD_BYTES = 2 * AHEAD_BYTES
+Fetch = Callable[[int, int], bytes]  # exactly the bytes from a start to an end
+
+
+class Ranges:
+    """The spans of a file that have lately been asked for. Several `RangeFile`s may share them."""
+
+    def __init__(self, fetch: Fetch, size: int, expected: Iterable[range] = ()) -> None:
+        """The `expected` ranges will be read in that order. The first of them are asked for at once."""
+        self.size = size
+        self._fetch = fetch
+        self._spans: dict[range, Future[bytes]] = {}  # oldest first
+        self._expected = [span for each in expected for span in _cut(range(each.start, min(each.stop, size)))]
+        self._reached = 0  # the place in `_expected` of what was read last
+        self._lock = threading.Lock()
+        self._ask_for_expected()
+
+    def read(self, start: int, end: int, read_in_order: int) -> bytes:
+        """The more bytes a reader has `read_in_order` before, the further ahead is asked for."""
+        end = min(end, self.size)
+        with self._lock:
+            if self._is_expected(start):
+                self._ask_for_expected()
+            else:
+                self._ask_for_more(start, end, read_in_order)
+            self._ask_for(start, end)
+            needed = []
+            while start < end and (span := self._span_at(start)):
+                needed.append((self._spans[span], start - span.start, end - span.start))
+                start = span.stop
+            while len(self._spans) > 1 and sum(map(len, self._spans)) > HELD_BYTES:
+                del self._spans[next(iter(self._spans))]
+        return b"".join(memoryview(future.result())[first:last] for future, first, last in needed)
+
+    def _is_expected(self, place: int) -> bool:
+        numbers = itertools.chain(range(self._reached, len(self._expected)), range(self._reached))
+        found = next((number for number in numbers if place in self._expected[number]), None)
+        self._reached = self._reached if found is None else found
+        return found is not None
+
+    def _ask_for_expected(self) -> None:
+        ahead = 0
+        for span in itertools.islice(self._expected, self._reached, None):
+            if ahead >= AHEAD_BYTES:
+                break
+            self._ask_for(span.start, span.stop, span_bytes=len(span))
+            ahead += max(len(span), SPAN_BYTES // 8)
+
+    def _ask_for_more(self, start: int, end: int, read_in_order: int) -> None:
+        """A reader that stops early has cost at most twice what it read."""
+        if read_in_order >= 2 * SPAN_BYTES and not self._expected:
+            ahead = min(read_in_order // 2, AHEAD_BYTES)
+            self._ask_for(start, (end + ahead) // SPAN_BYTES * SPAN_BYTES)
+        elif not self._span_at(end - 1):
+            self._ask_for(start, end + max(min(read_in_order, SPAN_BYTES), MIN_SPAN_BYTES - (end - start)))
+
+    def _ask_for(self, start: int, end: int, span_bytes: int = 0) -> None:
+        """Whatever is not yet held or on its way."""
+        end = min(end, self.size)
+        while start < end:
+            span = self._span_at(start)
+            if not span:
+                next_held = min((each.start for each in self._spans if each.start > start), default=end)
+                span = range(start, min(start + (span_bytes or SPAN_BYTES), next_held, end))
+                self._spans[span] = background().submit(self._fetch, span.start, span.stop)
+            start = span.stop
+
+    def _span_at(self, place: int) -> range | None:
+        return next((span for span in self._spans if place in span), None)
+
+
+def _cut(whole: range) -> list[range]:
+    """Into spans of about the same size."""
+    count = max(round(len(whole) / SPAN_BYTES), 1)
+    edges = [whole.start + len(whole) * number // count for number in range(count + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(edges) if start < stop]
+
+
+class RangeFile(io.RawIOBase):
+    """A read gives all that it asks for, up to the end of the file."""
+
+    def __init__(self, ranges: Ranges) -> None:
+        self._ranges = ranges
+        self._place = 0
+        self._read_in_order = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        place = offset + (0, self._place, self._ranges.size)[whence]
+        if place < 0:
+            raise OSError("a seek to before the start of the file")
+        if place != self._place:
+            self._read_in_order = 0
+        self._place = place
+        return place
+
+    def read(self, size: int | None = -1) -> bytes:
+        end = self._ranges.size if size is None or size < 0 else min(self._place + size, self._ranges.size)
+        if end <= self._place:
+            return b""
+        data = self._ranges.read(self._place, end, self._read_in_order)
+        self._place += len(data)
+        self._read_in_order += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)

@@ -1,0 +1,89 @@
+"""Tell a passing failure from a lasting one, and try again after the first kind."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import tenacity
+
+from ...errors import TokenmillError
+
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
+ATTEMPTS = 7
+FIRST_WAIT_SECONDS = 0.25  # it doubles, so the attempts span a quarter of a minute
+MAX_TOLD_SECONDS = 900
+_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+# By name, since each client has its own: aiohttp's, httpx's, requests', botocore's and gcsfs's.
+_PASSING_ERRORS = {
+    *("ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError", "TransportError"),
+    *("ChunkedEncodingError", "HTTPClientError", "IncompleteReadError", "FlexibleChecksumError", "ChecksumError"),
+}
+_LASTING_ERRORS = {"OfflineModeIsEnabled", "SSLCertVerificationError"}
+
+
+class StoreError(TokenmillError):
+    """A request failed for good. It says nothing about the data."""
+
+
+class BadReplyError(ConnectionError):
+    """A reply that claims success, and does not hold what was asked for."""
+
+
+def with_retries(call: Callable[[], Result]) -> Result:
+    """Waits as long as the server says, or else longer each time. The last failure is raised."""
+    stop = tenacity.stop_after_attempt(ATTEMPTS)
+    return tenacity.Retrying(retry=tenacity.retry_if_exception(is_passing), stop=stop, wait=_wait, reraise=True)(call)
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, and those that led to it."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def kinds_of(error: BaseException) -> set[str]:
+    return {kind.__name__ for cause in causes(error) for kind in type(cause).__mro__}
+
+
+def status_of(error: BaseException) -> int | None:
+    return _reply_of(error)[0]
+
+
+def is_passing(error: BaseException) -> bool:
+    kinds = kinds_of(error)
+    if isinstance(error, TokenmillError) or kinds & _LASTING_ERRORS:
+        return False
+    status = status_of(error)
+    if status is not None and status >= 400:
+        return status in _PASSING_STATUSES
+    return bool(kinds & _PASSING_ERRORS)
+
+
+def _reply_of(error: BaseException | None) -> tuple[int | None, Any]:
+    """The status and the headers of the reply that an error is about."""
+    for cause in causes(error):
+        reply = getattr(cause, "response", None)
+        if isinstance(reply, dict):  # botocore
+            about = reply.get("ResponseMetadata", {})
+            return about.get("HTTPStatusCode"), about.get("HTTPHeaders", {})
+        if reply is not None:  # httpx and requests
+            return reply.status_code, reply.headers
+        status = getattr(cause, "status", None) or getattr(cause, "code", None)  # aiohttp and gcsfs
+        if isinstance(status, int):
+            return status, getattr(cause, "headers", None) or {}
+    return None, {}
+
+
+def _wait(state: tenacity.RetryCallState) -> float:
+    assert state.outcome
+    _, headers = _reply_of(state.outcome.exception())
+    told = re.fullmatch(r"(\d+)", headers.get("retry-after", ""))
+    told = told or re.search(r"\br=0; *t=(\d+)", headers.get("ratelimit", ""))  # the Hub's: none left, for t seconds
+    if told is None:
+        return tenacity.wait_exponential_jitter(FIRST_WAIT_SECONDS, jitter=FIRST_WAIT_SECONDS)(state)
+    seconds = min(int(told[1]), MAX_TOLD_SECONDS)
+    logger.info("The server asks for a pause of %d s.", seconds)
+    return seconds + FIRST_WAIT_SECONDS

@@ -1,0 +1,45 @@
+"""s3://"""
+
+import os
+from typing import Any
+
+from fsspec.asyn import sync_wrapper
+from s3fs import S3FileSystem
+
+from .overlap import MAX_REQUESTS
+
+UPLOAD_PART_BYTES = 1 << 23  # ten are on their way at once, from memory
+MAX_UPLOAD_PARTS = 9000  # S3 takes 10,000
+
+
+class S3Files(S3FileSystem):
+    """s3fs's, with one request for each question. Where it finds nothing, its own methods ask up to twice more."""
+
+    def __init__(self, **settings: Any) -> None:
+        """fsspec passes the user's own settings, such as FSSPEC_S3_ANON."""
+        retries = {"mode": "standard", "total_max_attempts": 2}  # the client's own, for the parts of an upload
+        config = {"max_pool_connections": 2 * MAX_REQUESTS, "retries": retries} | settings.get("config_kwargs", {})
+        super().__init__(**settings | {"use_listings_cache": False, "config_kwargs": config})
+
+    async def _ls(self, path: str, **options: Any) -> list[dict[str, Any]]:
+        return await self._lsdir(self._strip_protocol(path).rstrip("/"), refresh=True)
+
+    async def _find(self, path: str, **options: Any) -> dict[str, dict[str, Any]]:
+        entries = await self._lsdir(self._strip_protocol(path).rstrip("/"), delimiter="")
+        return {entry["name"]: entry for entry in entries}
+
+    async def _file_info(self, path: str) -> dict[str, Any]:
+        bucket, key, _ = self.split_path(path)
+        if not key:
+            return {"type": "directory"}
+        found = await self._call_s3("head_object", self.kwargs, Bucket=bucket, Key=key, **self.req_kw)
+        return found | {"type": "file", "size": found["ContentLength"]}
+
+    async def _put_file(self, local: str, path: str, **options: Any) -> None:
+        part_bytes = max(UPLOAD_PART_BYTES, -(-os.path.getsize(local) // MAX_UPLOAD_PARTS))
+        await super()._put_file(local, path, chunksize=part_bytes)
+
+    ls = sync_wrapper(_ls)
+    find = sync_wrapper(_find)
+    file_info = sync_wrapper(_file_info)
+    put_file = sync_wrapper(_put_file)

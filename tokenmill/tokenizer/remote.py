@@ -1,0 +1,66 @@
+"""Copy a tokenizer from behind a URL into the user's cache, where it is read like any local one."""
+
+import hashlib
+from pathlib import Path
+
+from ..errors import TokenmillError
+from ..storage.folder import Folder, is_inside, unique_name
+from ..storage.locations import cache_home, is_web, parent, shown
+from ..storage.manifests import TrainingManifest
+from ..storage.remote import store
+from ..storage.remote.commit import read_committed
+from ..storage.remote.folder import RemoteFolder
+from ..storage.remote.overlap import side_by_side
+from ..storage.spec import fingerprint
+from .names import BASE_FILE, OLDER_FILES, SETTINGS_FILES, TEMPLATE_FILE, TEMPLATE_FOLDER, TOKENIZER_FILES
+
+_USUAL_FILES = {*TOKENIZER_FILES, *SETTINGS_FILES, *OLDER_FILES, TEMPLATE_FILE}
+_MANIFEST = TrainingManifest.file_name
+
+
+def copy_to_cache(url: str, flag: str) -> Path:
+    """The copy of the folder or of the file. One of a tokenizer's usual files comes with its neighbours."""
+    try:
+        url = store.pin(url)
+        info = store.info(url)
+        is_file = info is not None and not info.is_folder
+        name = RemoteFolder(url).name if is_file else ""
+        contents = {name: store.read_whole(url)} if is_file else {}
+        is_signed = shown(url) != url  # for that one file
+        if not is_file or (name in _USUAL_FILES and not is_signed):
+            contents |= read_committed(RemoteFolder(parent(url) if is_file else url), _MANIFEST, _read_files)
+    except FileNotFoundError:
+        contents = {}
+    if not contents:
+        raise TokenmillError(
+            f"There is no tokenizer at {shown(url)}. Train one into that folder first, or pass {flag} with another."
+        )
+    digests = {each: hashlib.sha256(content).hexdigest() for each, content in sorted(contents.items())}
+    copy = Folder(cache_home() / "tokenizers" / fingerprint(digests)[:32])
+    try:
+        for each, content in contents.items():
+            if not copy.is_file(each) or copy.sha256(each) != digests[each]:
+                with copy.writing(each, partial_suffix=unique_name()) as file:  # other ranks may be here too
+                    file.write(content)
+    except OSError as error:
+        raise TokenmillError(
+            f"{shown(url)} cannot be copied to {copy} ({error.strerror}). Set XDG_CACHE_HOME."
+        ) from None
+    return copy.path / name
+
+
+def _read_files(folder: Folder) -> dict[str, bytes]:
+    def read(name: str) -> bytes | None:
+        try:
+            return folder.read_bytes(name)
+        except FileNotFoundError:
+            return None
+
+    folder = folder.snapshot()
+    manifest = TrainingManifest.read(folder)
+    names = {*_USUAL_FILES, BASE_FILE, _MANIFEST}
+    names.update(manifest.checksums() if manifest else ())
+    if not is_web(str(folder)):
+        names.update(name for name in folder.files() if name.startswith(f"{TEMPLATE_FOLDER}/") and is_inside(name))
+    found = zip(names, side_by_side(read, names), strict=True)
+    return {name: content for name, content in found if content is not None}
