@@ -1,3 +1,4 @@
+import importlib
 import os
 import secrets
 import shutil
@@ -15,8 +16,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-# No test may reach a real store, or ask the machine for credentials. The `bucket` fixture names its own endpoint.
-os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": "http://127.0.0.1:0"}
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +39,7 @@ def trained(tmp_path_factory, corpus):
 @pytest.fixture
 def small_units(monkeypatch):
     """Cut even a small corpus into many units and batches."""
+    importlib.import_module("tokenmill.api.validation")  # first, so that no module keeps a patched value for good
     monkeypatch.setattr("tokenmill.corpus.plan.MIN_UNIT_BYTES", 500)
     monkeypatch.setattr("tokenmill.encoding.encode.MAX_HELD_BYTES", 5000)
     monkeypatch.setattr("tokenmill.corpus.records.BATCH_BYTES", 257)

@@ -1,16 +1,53 @@
-"""Just enough of the Hub's HTTP interface, on loopback, for the real clients."""
+"""Just enough of the Hub's HTTP interface, on loopback, for the real clients; and a dataset to put there."""
 
 import base64
 import hashlib
+import io
 import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+CARD = """---
+configs:
+- config_name: one
+  default: true
+  data_files:
+  - {split: train, path: data/train-*}
+  - {split: test, path: data/test-*}
+- config_name: two
+  data_files: other/*
+---
+"""
+
+
+def texts(name):
+    return [f"{name} {i}" for i in range(300)]
+
+
+def parquet(name):
+    stream = io.BytesIO()
+    pq.write_table(pa.table({"id": range(300), "Text": texts(name)}), stream)
+    return stream.getvalue()
+
+
+def repository(edition=""):
+    paths = ("data/train-0", "data/train-1", "data/train-2", "data/test-0", "other/part")
+    return {"README.md": CARD.encode()} | {f"{path}.parquet": parquet(path + edition) for path in paths}
+
+
+TRAIN = texts("data/train-0") + texts("data/train-1") + texts("data/train-2")
+
 
 class Hub(ThreadingHTTPServer):
-    """`repos` is {name: {revision: {path: bytes}}}, of datasets. Uploads go to `models`, {name: {path: bytes}}."""
+    """`repos` is {name: {revision: {path: bytes}}}, of datasets. Uploads go to `models`, {name: {path: bytes}}.
+
+    `fault(method, path)` gives None, a status, or "empty" for a file's reply with nothing in it.
+    """
 
     daemon_threads = True
 
@@ -18,8 +55,9 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.repos, self.gated, self.downloads = dict(repos), gated, set()
         self.models, self.private, self.refuses_commits = {}, set(), False
+        self.requests, self.sent_bytes, self.fault = [], 0, lambda method, path: None
         self.url = f"http://127.0.0.1:{self.server_port}"
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def __exit__(self, *error):
         self.shutdown()
@@ -41,10 +79,15 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         if self.command != "HEAD":
+            self.server.sent_bytes += len(body)
             self.wfile.write(body)
 
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.requests.append(self.path)
+        self.fault = self.server.fault(self.command, unquote(self.path))
+        if isinstance(self.fault, int):
+            return self.reply(self.fault, **({"Retry_After": 1} if self.fault == 429 else {}))
         route = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", urlsplit(self.path).path)
         if not route:
             return self.serve_models(urlsplit(self.path).path, body)
@@ -110,6 +153,8 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X_Repo_Commit": commit_of(files)}
         if self.command == "GET":
             self.server.downloads.add(path)
+            if self.fault == "empty":
+                return self.reply(200, **headers)
         if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             return self.reply(206, data[int(wanted[1]) : int(wanted[2] or len(data)) + 1], **headers)
         return self.reply(200, data, **headers)

@@ -1,6 +1,7 @@
 """moto's S3 server on loopback, behind a proxy that notes each request and can spoil it."""
 
 import contextlib
+import hashlib
 import http.client
 import subprocess
 import sys
@@ -144,6 +145,9 @@ class Bucket:
 
     def contents(self, prefix):
         return {key.removeprefix(f"{prefix}/"): self.get(key) for key in self.names(f"{prefix}/")}
+
+    def snapshot(self, prefix):
+        return {name: hashlib.sha256(data).hexdigest() for name, data in self.contents(prefix).items()}
 
     def clear(self, prefix):
         for key in self.names(f"{prefix}/"):

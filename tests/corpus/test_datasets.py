@@ -1,6 +1,6 @@
-"""The real `load_dataset`, on local repositories and against a stand-in for the Hub."""
+"""The real `load_dataset`, on local repositories."""
 
-import io
+import gzip
 import json
 import lzma
 import os
@@ -10,41 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import decoded, encoded, read, run, watched, write_jsonl
-from hub_stand_in import Hub
+from hub_stand_in import TRAIN, parquet, repository, texts
 
-import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.corpus.compression import zstd
-
-CARD = """---
-configs:
-- config_name: one
-  default: true
-  data_files:
-  - {split: train, path: data/train-*}
-  - {split: test, path: data/test-*}
-- config_name: two
-  data_files: other/*
----
-"""
-
-
-def texts(name):
-    return [f"{name} {i}" for i in range(300)]
-
-
-def parquet(name):
-    stream = io.BytesIO()
-    pq.write_table(pa.table({"id": range(300), "Text": texts(name)}), stream)
-    return stream.getvalue()
-
-
-def repository(edition=""):
-    paths = ("data/train-0", "data/train-1", "data/train-2", "data/test-0", "other/part")
-    return {"README.md": CARD.encode()} | {f"{path}.parquet": parquet(path + edition) for path in paths}
-
-
-TRAIN = texts("data/train-0") + texts("data/train-1") + texts("data/train-2")
+from tokenmill.corpus.hub.library import library_settings
 
 
 @pytest.fixture
@@ -109,7 +79,7 @@ def test_the_library_s_misreadings_are_mended_or_refused(tmp_path, file, streami
         ("date.jsonl", '{"text":"2024-01-01"}\n'),
         ("mixed.jsonl", '{"text":"007"}\n{"text":7}\n'),
     ):
-        with pytest.raises(TokenmillError, match="--train_file"):
+        with pytest.raises(TokenmillError, match=r"--train_file|cut\.jsonl\.zst is cut off"):
             through("json", file(data, name))
 
 
@@ -133,71 +103,6 @@ def test_local_data_uses_no_network(tmp_path, local, flag):
         assert (finished.returncode, "NETWORK" in finished.stdout) == (0, False), finished.stderr
 
 
-@pytest.fixture
-def hub():
-    with Hub({"org/data": {"main": repository(), "old": repository("old")}}, gated=["org/gated"]) as server:
-        yield server
-
-
-@pytest.fixture
-def encode_from(tmp_path, trained, hub):
-    def start(name="org/data", endpoint=hub.url, **options):
-        environment = os.environ | {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "home")}
-        options |= {"tokenizer_name": trained, "val_fraction": 0, "show_progress": False}
-        return run(watched("encode", tmp_path / "out", dataset_name=name, **options), env=environment)
-
-    return start
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("options", "expected", "fetched"),
-    [
-        ({}, TRAIN, 3),
-        ({"streaming": True}, TRAIN, 3),
-        ({"data_files": "data/train-1.parquet"}, texts("data/train-1"), 1),
-        ({"dataset_revision": "old", "dataset_config_name": "two"}, texts("other/partold"), 1),
-    ],
-    ids=["whole", "streaming", "one file", "revision"],
-)
-def test_a_hub_dataset_fetches_only_what_is_asked_for(tmp_path, trained, hub, encode_from, options, expected, fetched):
-    finished = encode_from(**options)
-    assert finished.returncode == 0, finished.stderr
-    assert decoded(tokenmill.load_tokens(tmp_path / "out").train, trained) == expected
-    assert len(hub.downloads - {"README.md"}) == fetched
-
-
-@pytest.mark.slow
-def test_a_new_commit_on_the_hub_is_a_changed_input(hub, encode_from):
-    assert encode_from(streaming=True).returncode == 0
-    assert "Nothing to do" in encode_from(streaming=True).stdout
-    hub.repos["org/data"]["main"] = repository("new")
-    assert "--overwrite_output_dir" in encode_from(streaming=True).stderr
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"name": "org/gated"}, "is gated"),
-        ({"name": "org/missing"}, "was not found"),
-        ({"dataset_revision": "nope"}, "no such revision"),
-    ],
-)
-def test_hub_errors_say_which(encode_from, options, message):
-    finished = encode_from(**options)
-    assert (finished.returncode, "Traceback" in finished.stderr) == (2, False)
-    assert message in finished.stderr.splitlines()[-1]
-
-
-@pytest.mark.slow
-def test_an_unreachable_hub_says_so(encode_from):
-    with Hub() as closed:
-        pass
-    finished = encode_from(endpoint=closed.url)
-    assert (finished.returncode, "unreachable" in finished.stderr.splitlines()[-1]) == (2, True)
-
-
 def test_parquet_is_read_by_row_groups_with_no_arrow_copy(tmp_path, file, small_units):
     rows = [text.encode() for text in TRAIN]
     rows[700] = b"\xff"
@@ -207,7 +112,7 @@ def test_parquet_is_read_by_row_groups_with_no_arrow_copy(tmp_path, file, small_
     options = {"dataset_name": tmp_path / "repo", "cache_dir": tmp_path / "cache"}
     assert read(on_bad_record="skip", **options) == TRAIN[:700] + TRAIN[701:]
     assert not list(tmp_path.rglob("*.arrow"))
-    with pytest.raises(TokenmillError, match="shard 3, row 651: not valid UTF-8"):
+    with pytest.raises(TokenmillError, match=r"c\.parquet, row 651: not valid UTF-8"):
         read(**options)
 
 
@@ -243,3 +148,36 @@ def test_a_card_s_filters_hold(tmp_path, file):
         "repo/README.md",
     )
     assert read(dataset_name=tmp_path / "repo", cache_dir=tmp_path / "cache") == ["a 0", "a 1"]
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".jsonl.gz"])
+def test_only_the_wanted_columns_of_json_lines_matter(tmp_path, file, trained, small_units, suffix):
+    others = [{}, {"meta": 1}, {"meta": "one"}, {"meta": {"a": [1]}, "more": True}]
+    rows = [{"text": text, **others[number // 40 % 4]} for number, text in enumerate(TRAIN[:320])]
+    rows[0]["keep"] = rows[160]["keep"] = rows[300]["keep"] = 1
+    for name, part in (("a", rows[:160]), ("b", rows[160:])):
+        lines = "".join(json.dumps(row) + "\n" for row in part).encode()
+        file(gzip.compress(lines) if suffix.endswith(".gz") else lines, f"repo/{name}{suffix}")
+    options = {"dataset_name": tmp_path / "repo", "cache_dir": tmp_path / "cache"}
+    split = encoded(tmp_path / "out", tokenizer_name=trained, val_fraction=0, **options).train
+    assert decoded(split, trained) == TRAIN[:320]
+    origins = map(split.origin, range(320))
+    assert [(each.file, each.line) for each in origins] == [(n + suffix, i + 1) for n in "ab" for i in range(160)]
+    assert read(filters=[["keep", "==", 1]], **options) == [TRAIN[0], TRAIN[160], TRAIN[300]]
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.txt", "".join(f"line {number}\r\n" for number in range(200))),
+        ("a.json", json.dumps([{"text": text} for text in TRAIN[:9]], indent=1)),
+        ("a.json", '\ufeff{"text": "one"}\n\n{"text": "two"}'),
+        ("a.tsv", "id\ttext\n1\tone, two\n"),
+    ],
+    ids=["text", "array", "lines", "tsv"],
+)
+def test_pieces_give_the_rows_of_one_call_to_the_library(tmp_path, file, small_units, name, data):
+    folder, cache = str(file(data.encode(), f"repo/{name}").parent), str(tmp_path / "cache")
+    with library_settings():
+        expected = list(datasets.load_dataset(folder, split="train", cache_dir=cache)["text"])
+    assert read(dataset_name=folder, cache_dir=cache) == expected

@@ -18,6 +18,7 @@ from tokenmill.arguments.sources import source_specs
 from tokenmill.corpus.batch import Tally
 from tokenmill.corpus.plan import plan_corpus
 from tokenmill.corpus.units import read_unit
+from tokenmill.storage.folder import Folder
 
 TEXTS = [[f"document {i} é", " ", None][i % 7 // 5 + (i % 7 == 6)] for i in range(900)]
 ROWS = [{"id": i, "meta": {"body": text}} for i, text in enumerate(TEXTS)]
@@ -27,7 +28,7 @@ ROWS = [{"id": i, "meta": {"body": text}} for i, text in enumerate(TEXTS)]
 def plan(tmp_path):
     def make(data, **options):
         sources = source_specs(tokenmill.EncodeArguments(**options), data)
-        return plan_corpus(sources, tmp_path / "out", show_progress=False, scratch=tmp_path / "scratch")[0]
+        return plan_corpus(sources, tmp_path / "out", show_progress=False, scratch=Folder(tmp_path / "scratch"))[0]
 
     return make
 
@@ -168,7 +169,7 @@ def test_what_is_not_documents_is_refused(plan, data, options, message):
 def test_an_iterable_does_not_import_datasets(tmp_path):
     script = (
         "import sys; from tokenmill.arguments.sources import DataArguments, source_specs;"
-        "from tokenmill.corpus.plan import Path, plan_corpus;"
+        "from tokenmill.corpus.plan import plan_corpus; from pathlib import Path;"
         "plans = plan_corpus(source_specs(DataArguments(), ['a']), Path('out'), show_progress=False);"
         "print(len(list(plans[0].train.units)), 'datasets' in sys.modules)"
     )

@@ -32,6 +32,7 @@ from helpers import (
 )
 
 from tokenmill import TokenmillError
+from tokenmill.cli.commands import run_command
 from tokenmill.executors import local, remote
 from tokenmill.storage.folder import Folder
 
@@ -87,6 +88,22 @@ def test_two_ranks_share_a_validation(tmp_path, job, full_python):
     assert finished.stdout.count("All 18 checks passed") == 1
 
 
+def test_ranks_with_no_shared_disk_work_through_a_bucket(tmp_path, job, full_python, bucket):
+    """/proc/self/cwd is another folder for each rank."""
+    corpus = bucket.put("a.jsonl", job[0].with_name("a.jsonl").read_bytes())
+    shared = {"train_file": corpus, "val_fraction": 0.1, "deduplicate": True, "shuffle": True, "shard_tokens": 300_000}
+    (tmp_path / "args.json").write_text(json.dumps(shared | {"vocab_size": 400, "max_train_bytes": 900_000}))
+    for name in SCRIPTS:
+        assert run_command(name, [str(tmp_path / "args.json"), "--output_dir", str(tmp_path / "out")], "test") == 0
+        words = [ROOT / SCRIPTS[name], tmp_path / "args.json", "--output_dir", f"{bucket.url}/out"]
+        folders = [tempfile.mkdtemp(dir=tmp_path) for _ in range(2)]
+        main, other = start_ranks(full_python, [*words, "--work_dir", "/proc/self/cwd/work"], folders)
+        said = main.communicate(timeout=300)[1]
+        assert (main.returncode, other.wait(timeout=60)) == (0, 0), said
+        assert shares(said).keys() == {"rank 0", "rank 1"}
+    assert bucket.snapshot("out") == snapshot(tmp_path / "out")
+
+
 def test_a_killed_local_run_resumes_on_two_ranks(tmp_path, job, full_python):
     run_ok(command_line("train", job[0], output_dir=tmp_path))
     killed = watched("encode", tmp_path, 25)
@@ -106,7 +123,7 @@ def test_a_rank_that_fails_ends_the_job_with_its_message(tmp_path, full_python):
 
 
 def start_ranks(python, words, folders):
-    group = LOOPBACK | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    group = LOOPBACK | os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     return [
         subprocess.Popen(
             [python, *map(str, words)],
@@ -162,7 +179,7 @@ def test_no_process_does_the_job_alone_by_mistake(tmp_path, corpus, monkeypatch,
 
 
 @pytest.fixture
-def ray_address(full_python):
+def ray_address(full_python, bucket):
     address, folder, nodes = (
         f"127.0.0.2:{free_port()}",
         tempfile.mkdtemp(prefix="ray"),
@@ -173,7 +190,7 @@ def ray_address(full_python):
         for host, role in enumerate((head, [f"--address={address}"]), 2):  # Ray takes 127.0.0.1 for "my own address"
             size = ["--num-cpus=1", "--object-store-memory=100000000", f"--node-ip-address=127.0.0.{host}"]
             command = [full_python.with_name("ray"), "start", *role, *size, "--disable-usage-stats", "--block"]
-            environment = CLUSTER | {"PYTHONUNBUFFERED": "1"}
+            environment = CLUSTER | bucket.store.environment | {"PYTHONUNBUFFERED": "1"}
             nodes.append(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, start_new_session=True))
             assert any(b"Ray runtime started" in line for line in nodes[-1].stdout)
         yield address
@@ -184,11 +201,14 @@ def ray_address(full_python):
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def test_two_ray_nodes_give_the_local_result(tmp_path, job, full_python, ray_address):
+def test_two_ray_nodes_give_the_local_result(tmp_path, job, full_python, ray_address, bucket):
     for name in ("train", "encode"):
         finished = run_ok([full_python, *script(name, job, tmp_path, "--ray_address", ray_address)], env=CLUSTER)
         assert len(shares(finished.stderr)) == 2
     assert snapshot(tmp_path) == job[1]
+    words = script("encode", job, f"{bucket.url}/out", "--tokenizer_name", tmp_path, "--ray_address", ray_address)
+    assert len(shares(run_ok([full_python, *words], env=CLUSTER | os.environ).stderr)) == 2
+    assert bucket.snapshot("out/tokens") == snapshot(tmp_path / "tokens")
 
 
 def descendants(pid):

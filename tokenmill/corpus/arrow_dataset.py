@@ -1,8 +1,8 @@
-"""A `datasets.Dataset` that was passed as `dataset=`: read in ranges of rows, where it lies."""
+"""A `datasets.Dataset`, read in ranges of rows, where it lies."""
 
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -11,18 +11,13 @@ from datasets.table import MemoryMappedTable
 
 from .filesystem import Stamp, stamp_file
 from .pieces import Piece
+from .plannable import Plannable
 from .python_data import FILE_NAME, NAME
 from .readers.tables import TablePiece, TableReader, serialize
 from .records import Record
 from .spec import Reading
 
 BATCH_ROWS = 1000
-
-
-def row_ranges(rows: int, size: int, piece_bytes: int) -> list[range]:
-    """Cut `rows` rows of `size` bytes in all into ranges of about `piece_bytes`."""
-    step = max(rows * piece_bytes // max(size, 1), 1)
-    return [range(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
 def tables_in(dataset: Any, rows: range) -> Iterator[pa.Table]:
@@ -38,43 +33,51 @@ class RowsPiece:
     dataset: Any
     rows: range
     size: int
+    where: str
     size_is_of_text = True
     file_number = 0
     counts_from_its_start = False
 
     def read(self, reading: Reading) -> Iterator[Record]:
-        table = TableReader(self.dataset.data.schema, reading, NAME)
+        table = TableReader(self.dataset.data.schema, reading, self.where)
         return table.records(tables_in(self.dataset, self.rows), self.rows.start)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets these rows alone. It needs neither the dataset nor its files."""
         stream = io.BytesIO()
         serialize(tables_in(self.dataset, self.rows), self.dataset.data.schema, stream)
-        return TablePiece, (stream.getvalue(), NAME, self.rows.start, self.size)
+        return TablePiece, (stream.getvalue(), self.where, self.rows.start, self.size)
 
 
-class GivenDataset:
-    """The needed columns of a user's dataset, with its filter, selection or shuffle, and without its format."""
+def in_ranges(dataset: Any, reading: Reading, where: str, stamps: list[Stamp], identity: Any) -> Plannable:
+    """`where` is for messages, and is its documents' origin."""
+    dataset = _needed_columns(dataset, reading, where)
+    total = len(dataset)
+    size = dataset.data.nbytes * total // max(dataset.data.num_rows, 1)
 
-    def __init__(self, dataset: Any, reading: Reading) -> None:
-        columns = TableReader(dataset.data.schema, reading, NAME).column_names
-        self._dataset = dataset.with_format("arrow").select_columns(columns)
-        stored = self._dataset.data
-        self.size = stored.nbytes * len(dataset) // max(stored.num_rows, 1)
-        self.file_names = [FILE_NAME]
-        self.stamps: list[Stamp] = []
-        # The library's own fingerprint is not enough: a `map` that is run again keeps it, whatever comes out.
-        if _is_on_disk(dataset.data):
-            self.stamps = [stamp_file(path)[0] for path in dict.fromkeys(_files_of(dataset.data))]
-            contents = dataset._fingerprint
-        else:
-            contents = _hash_table(stored.table)
-        self.identity = [NAME, contents, _hash_indices(dataset._indices)]
+    def cut(piece_bytes: int) -> list[Piece]:
+        step = max(total * piece_bytes // max(size, 1), 1)
+        ranges = (range(start, min(start + step, total)) for start in range(0, total, step))
+        return [RowsPiece(dataset, rows, size * len(rows) // total, where) for rows in ranges]
 
-    def cut(self, piece_bytes: int) -> list[Piece]:
-        total = len(self._dataset)
-        ranges = row_ranges(total, self.size, piece_bytes)
-        return [RowsPiece(self._dataset, rows, self.size * len(rows) // total) for rows in ranges]
+    return Plannable(size=size, cut=cut, stamps=stamps, identity=identity, file_names=[where])
+
+
+def given_dataset(dataset: Any, reading: Reading) -> Plannable:
+    """A user's, with its filter, selection or shuffle, and without its format."""
+    stamps = []
+    # The library's own fingerprint is not enough: a `map` that is run again keeps it, whatever comes out.
+    if _is_on_disk(dataset.data):
+        stamps = [stamp_file(path)[0] for path in dict.fromkeys(_files_of(dataset.data))]
+        contents = dataset._fingerprint
+    else:
+        contents = _hash_table(_needed_columns(dataset, reading, NAME).data.table)
+    identity = [NAME, contents, _hash_indices(dataset._indices)]
+    return replace(in_ranges(dataset, reading, NAME, stamps, identity), file_names=[FILE_NAME])
+
+
+def _needed_columns(dataset: Any, reading: Reading, where: str) -> Any:
+    return dataset.with_format("arrow").select_columns(TableReader(dataset.data.schema, reading, where).column_names)
 
 
 def _blocks(table: Any) -> list[Any]:

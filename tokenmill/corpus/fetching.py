@@ -32,11 +32,11 @@ def cut_remote(file: InputFile, number: int, reading: Reading, piece_bytes: int)
 
 def _parquet_ranges(file: InputFile, reading: Reading, pieces: list[FilePiece]) -> list[tuple[range, ...]]:
     """The footer, and the needed columns of each piece's row groups."""
-    from .readers.arrow import stored_ranges  # pyarrow is slow to import
+    from .readers.arrow import layout_of  # pyarrow is slow to import
 
-    footer_bytes, groups = stored_ranges(file, reading)
+    groups, _, footer_bytes = layout_of(file, reading)
     footer = range(max(file.size - footer_bytes - MIN_SPAN_BYTES, 0), file.size)
-    chunks = ([chunk for group in groups[piece.start : piece.end] for chunk in group] for piece in pieces)
+    chunks = ([chunk for group in groups[piece.start : piece.end] for chunk in group.needed] for piece in pieces)
     return [(footer, *joined(own)) for own in chunks]
 
 

@@ -74,8 +74,8 @@ class FilePiece(Struct, frozen=True):
         start = self.start
         end = self.end
         if end is not None and (boundary := _boundary(self.file, reading)):
-            start = _next_boundary(self.file, boundary, start) if start else 0
-            end = _next_boundary(self.file, boundary, end)
+            start = next_boundary(self.file, boundary, start) if start else 0
+            end = next_boundary(self.file, boundary, end)
         yield from read_file(self.file, reading, start, end)
         require_local_unchanged(self.file.stamp)
 
@@ -130,7 +130,7 @@ def _boundary(file: InputFile, reading: Reading) -> Boundary | None:
     return LINE_END if file.kind == "jsonl" else None
 
 
-def _next_boundary(file: InputFile, boundary: Boundary, offset: int) -> int:
+def next_boundary(file: InputFile, boundary: Boundary, offset: int) -> int:
     """The end of the first boundary that starts at or after `offset`, or the end of the file."""
     with file.open() as stream:
         for at in range(offset, file.size, SEARCH_BYTES):

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -24,6 +24,7 @@ from .files import SKIPPED_KINDS, InputFile, inspect_file
 from .filesystem import Stamp, absolute_paths, is_folder, real_path, require_local_unchanged, require_unchanged
 from .origins import as_path, relative_names, storable
 from .pieces import FilePiece, Piece, cut_file, group_sizes
+from .plannable import Plannable
 from .spec import DatasetSplit, Files, Location, PythonData, Source
 from .summary import DATASET, log_files, refuse_idle_arguments
 from .units import Unit, read_unit
@@ -33,6 +34,7 @@ logger = logging.getLogger(__name__)
 UNITS_PER_INPUT = 64
 MIN_UNIT_BYTES = 1 << 18
 MAX_UNIT_BYTES = 1 << 25
+COSTLY_UNIT_BYTES = 1 << 23
 MAX_SMALL_UNITS = 1 << 16  # bounds the plan where a small sample is drawn from a huge input
 
 
@@ -47,7 +49,9 @@ class Input:
     file_names: list[str] = field(default_factory=list)  # what a batch's `file` column points to; never absolute
     file_kinds: Counter[str] = field(default_factory=Counter)
     is_repeatable: bool = True  # False for an iterable: nothing tells whether another run would get the same data
-    is_stream: bool = False  # a streamed `dataset_name`, which may be too large to read whole
+    is_stream: bool = False  # a streamed `dataset_name`
+    is_costly: bool = False  # that, or one that must be downloaded: under a budget, it is never read whole
+    size_is_of_text: bool = False
 
     @cached_property
     def units(self) -> Iterable[Unit]:
@@ -56,6 +60,13 @@ class Input:
         Under max_documents, finding them reads text.
         """
         return list(_first_documents(self.planned)) if isinstance(self.planned, list) else self.planned
+
+    def estimate_text_bytes(self, measure: Callable[[Unit], int]) -> int:
+        """From its size, and unless that says enough, from what `measure` finds in its first unit."""
+        first = next(iter(self.units), None)
+        if first is None or (self.size_is_of_text and not first.reading.filters):
+            return self.size
+        return measure(first) * self.size // max(first.size, 1)
 
     @property
     def key_stamps(self) -> list[Stamp]:
@@ -244,23 +255,27 @@ class _Planner:
     def _plan_python_data(self, data: Any) -> Input:
         # A transform makes its texts as they are asked for, so such a dataset is only an iterable.
         if python_data.is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
-            from .arrow_dataset import GivenDataset
+            from .arrow_dataset import given_dataset
 
-            return self._dataset_input(GivenDataset(data, self.source.reading), is_stream=False)
+            return self._dataset_input(given_dataset(data, self.source.reading))
         spool = python_data.Spool(data, self.source.reading, self.scratch, self._unit_bytes)
         units = _SpooledUnits(spool, self._unit([]))
         return Input(units, remote=python_data.NAME, file_names=[python_data.FILE_NAME], is_repeatable=False)
 
-    def _dataset_input(self, dataset: Any, *, is_stream: bool) -> Input:
+    def _dataset_input(self, dataset: Plannable, *, is_stream: bool = False) -> Input:
+        is_costly = is_stream or dataset.is_remote
         unit_bytes = self._unit_bytes(dataset.size)
-        pieces = dataset.cut(unit_bytes)
+        if is_costly:  # a reader that stops early has then fetched little that it does not use
+            unit_bytes = replace(self, max_unit_bytes=COSTLY_UNIT_BYTES)._unit_bytes(dataset.size)
         return self._input(
-            pieces,
-            unit_bytes,
+            dataset.cut(unit_bytes),
+            0 if is_costly else unit_bytes,
             stamps=dataset.stamps,
             remote=dataset.identity,
             file_names=dataset.file_names,
             is_stream=is_stream,
+            is_costly=is_costly,
+            size_is_of_text=dataset.size_is_of_text,
         )
 
     def _input(self, pieces: list[Piece], unit_bytes: int, **identity: Any) -> Input:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -160,7 +160,7 @@ def _smallest_fraction(parts: LazyParts, train: int, val: int) -> float:
 def _natural_weights(shares: list[SourceShare], executor: Executor) -> Sequence[float]:
     if len(shares) == 1:
         return [1]
-    logger.info("The sources have no weights, so each is read through to learn its share of the text.")
+    logger.info("The sources have no weights, so each is measured to learn its share of the text.")
     return [share.selection.epochs * _estimate_tokens(share, executor) or 1 for share in shares]
 
 
@@ -179,10 +179,10 @@ def _estimate_tokens(share: SourceShare, executor: Executor) -> float:
 
 
 def _text_bytes(source: Input, executor: Executor) -> int:
-    """A stream is too large to read through, so its first shard stands for all."""
-    units = list(source.units)
-    measured = units[:1] if source.is_stream else units
-    return sum(size for _, size in executor.map(_measure_unit, measured)) * len(units) // len(measured)
+    def measure(units: Iterable[Unit]) -> int:
+        return sum(size for _, size in executor.map(_measure_unit, units))
+
+    return source.estimate_text_bytes(lambda first: measure([first])) if source.is_costly else measure(source.units)
 
 
 def _measure_unit(unit: Unit, advance: Advance) -> int:

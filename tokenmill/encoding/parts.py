@@ -25,6 +25,8 @@ from .duplicates import read_kept
 from .encode import Encoder, split_of
 from .spill import read_spilled, write_batches
 
+MAX_GROWTH = 16  # so that a first unit with little text is not taken for the rule
+
 
 class Contents(msgspec.Struct):
     tallies: list[Tally]  # of each batch
@@ -58,9 +60,9 @@ def request_parts(units: Iterable[Unit], folder: Folder) -> Iterator[PartRequest
 
 
 def make_parts(
-    requests: Iterable[PartRequest], encoder: Encoder, executor: Executor, progress: Progress, *, lead: int = 4
+    requests: Iterable[PartRequest], encoder: Encoder, executor: Executor, progress: Progress
 ) -> Generator[Part, None, None]:
-    results = executor.map(functools.partial(_make_part, encoder), requests, progress, lead=lead)
+    results = executor.map(functools.partial(_make_part, encoder), requests, progress)
     with contextlib.closing(results):
         for request, contents in results:
             progress.correct(expected=request.unit.size, found=sum(tally.bytes for tally in contents.tallies))
@@ -107,10 +109,21 @@ class LazyParts:
             yield from self._whole_unit(number)
         requests = itertools.islice(self._requests(), len(self.made), None)
         limited = (request._replace(enough_tokens=1.25 * expected_tokens) for request in requests)
-        with contextlib.closing(self._make(limited, lead=4 if expected_tokens == math.inf else 1)) as parts:
-            for part in parts:
-                self.made.append(part)
-                yield from self._whole_unit(len(self.made) - 1)
+        for first in limited:
+            some = itertools.chain([first], itertools.islice(limited, self._units_ahead(expected_tokens)))
+            with contextlib.closing(self._make(some)) as parts:
+                for part in parts:
+                    self.made.append(part)
+                    yield from self._whole_unit(len(self.made) - 1)
+
+    def _units_ahead(self, expected_tokens: float) -> int | None:
+        """How many more to start beside the next one, so that little is read that the reader will not want."""
+        if expected_tokens == math.inf:
+            return None
+        tokens = sum(part.contents.tokens for part in self.made)
+        if not 0 < tokens < expected_tokens:
+            return len(self.made) // 8
+        return int(min((expected_tokens - tokens) / tokens, MAX_GROWTH) * len(self.made))
 
     def _whole_unit(self, number: int) -> Iterator[Batch]:
         """A part that stopped too soon is made again, twice as long."""

@@ -2,34 +2,36 @@
 
 One pass notes the length of every document. The sample is then drawn by the documents' numbers, in short runs
 from all over the source, so it does not depend on how they are stored. Counting reads only the units that it touches.
-A streamed dataset is too large for that pass, so its shards are measured in a seeded order until they hold enough.
+A stream or a large download is too costly for that pass, so an excerpt of it takes its place.
 """
 
 import bisect
-import contextlib
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from ..corpus.batch import Tally
 from ..corpus.plan import SourcePlan
-from ..corpus.split import random_keys, seeded_order
+from ..corpus.split import random_keys
 from ..corpus.units import Unit
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
 from ..progress import Progress
 from ..storage.folder import Folder, unique_name
 from .documents import Sample, TrainingUnit, read_candidates
+from .excerpts import take_excerpt
 from .spec import TrainingText, TrainSpec
 
 RUNS_PER_SAMPLE = 4096  # so the sample comes from this many places, and a second pass reads at most as many units
 SPARE_RUNS = 8  # times as many are drawn, in case those runs have short documents
 MAX_MISFITS = 256  # runs that do not fit whole, after which the sample counts as full
-MIN_STREAMED_SHARDS = 8
+MAX_DOWNLOADED_BUDGETS = 2  # a dataset up to this many times the budget is downloaded whole
 LENGTH = np.dtype("<u4")
 
 
@@ -49,7 +51,9 @@ def sample(
     if budget is None:
         return [Sample.whole(plan, spec.text_of(plan.source)) for plan in plans]
     with executor.progress("Sampling") as progress:
-        sources = [_MeasuredSource(plan, spec, scratch, executor, progress) for plan in plans]
+        sources = [_MeasuredSource(plan, spec, budget, scratch, executor, progress) for plan in plans]
+        if len(sources) == 1:
+            return [sources[0].draw(budget)]
         weights = [Fraction(source.plan.source.weight or source.estimate_bytes()) for source in sources]
         shares = [int(budget * weight / (sum(weights) or 1)) for weight in weights]
         return [source.draw(share) for source, share in zip(sources, shares, strict=True)]
@@ -71,53 +75,63 @@ def _measure_unit(text: TrainingText, scratch: Folder, unit: Unit, advance: Adva
 
 class _MeasuredSource:
     def __init__(
-        self, plan: SourcePlan, spec: TrainSpec, scratch: Folder, executor: Executor, progress: Progress
+        self, plan: SourcePlan, spec: TrainSpec, budget: int, scratch: Folder, executor: Executor, progress: Progress
     ) -> None:
+        """`budget` is that of all sources."""
         self.plan = plan
-        self._scratch = scratch
         self._text = spec.text_of(plan.source)
         self._seed = spec.sample_seed
-        self._map = functools.partial(
-            executor.map, functools.partial(_measure_unit, self._text, scratch), progress=progress
-        )
+        self._scratch = scratch
+        self._executor = executor
+        self._progress = progress
         self._units = list(plan.train.units)
-        if plan.train.is_stream:
-            self._units = [self._units[number] for number in seeded_order(self._seed, len(self._units))]
+        is_large = plan.train.is_stream or plan.train.size > MAX_DOWNLOADED_BUDGETS * budget
+        self._needs_excerpt = plan.train.is_costly and is_large and plan.source.reading.max_documents is None
         self._measured: list[Measured] = []
         self._firsts = [0]  # the number of each measured unit's first document
         self._bytes = 0
 
-    def estimate_bytes(self) -> float:
-        """The text in the whole source, which is its natural weight. It is exact but for a stream."""
-        self._measure(1)
-        return self._bytes * len(self._units) / max(len(self._measured), 1)
+    def estimate_bytes(self) -> int:
+        """The text in the whole source, which is its natural weight. It is exact, unless only an excerpt is read."""
+        if self._needs_excerpt:
+            return self.plan.train.estimate_text_bytes(lambda first: self._measure([first])[0].bytes)
+        self._measure_all()
+        return self._bytes
 
     def draw(self, budget: int) -> Sample:
-        self._measure(budget)
+        left_out = self._keep_to_excerpt(budget) if self._needs_excerpt else Tally()
+        self._measure_all()
         if self._bytes <= budget:
-            units = [TrainingUnit(unit, self._text) for unit in self._units[: len(self._measured)]]
-            return Sample(self.plan, units, budget, is_short=self._bytes < budget)
+            units = [TrainingUnit(unit, self._text) for unit in self._units]
+            return Sample(self.plan, units, budget, is_short=self._bytes < budget, left_out=left_out)
         chosen = self._choose(budget)
         units = [TrainingUnit(self._units[number], self._text, rows) for number, rows in sorted(chosen.items())]
-        left_out = Tally.total(each.tally for number, each in enumerate(self._measured) if number not in chosen)
+        left_out += Tally.total(each.tally for number, each in enumerate(self._measured) if number not in chosen)
         return Sample(self.plan, units, budget, left_out=left_out)
 
-    def _measure(self, wanted_bytes: int) -> None:
-        def has_enough() -> bool:
-            return (
-                self.plan.train.is_stream and self._bytes >= wanted_bytes and len(self._measured) >= MIN_STREAMED_SHARDS
-            )
+    def _keep_to_excerpt(self, budget: int) -> Tally:
+        """Returns what was read beside it."""
+        excerpt = take_excerpt(
+            self._units,
+            self._text,
+            wanted_bytes=max(budget, 1),
+            seed=self._seed,
+            scratch=self._scratch,
+            executor=self._executor,
+            progress=self._progress,
+        )
+        self._units = excerpt.units
+        self._text = msgspec.structs.replace(self._text, val_fraction=0)
+        return excerpt.left_out
 
-        if has_enough():
-            return
-        results = self._map(self._units[len(self._measured) :], lead=1 if self.plan.train.is_stream else 4)
-        with contextlib.closing(results):
-            for _, measured in results:
-                self._measured.append(measured)
-                self._firsts.append(self._firsts[-1] + measured.documents)
-                self._bytes += measured.bytes
-                if has_enough():
-                    break
+    def _measure(self, units: list[Unit]) -> list[Measured]:
+        task = functools.partial(_measure_unit, self._text, self._scratch)
+        return [measured for _, measured in self._executor.map(task, units, self._progress)]
+
+    def _measure_all(self) -> None:
+        self._measured = self._measured or self._measure(self._units)
+        self._firsts = [0, *itertools.accumulate(each.documents for each in self._measured)]
+        self._bytes = sum(each.bytes for each in self._measured)
 
     def _choose(self, budget: int) -> dict[int, Array]:
         """By unit, the documents of one run after another that still fit."""

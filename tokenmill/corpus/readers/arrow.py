@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from ...errors import TokenmillError
 from .. import records
-from ..files import InputFile, inspect_file
+from ..files import InputFile
 from ..filesystem import open_file
 from ..filters import Condition
 from ..records import LineCount, Record, RuledOut
@@ -61,28 +61,39 @@ class RowGroup(NamedTuple):
     is_ruled_out: bool  # its statistics show that `filters` keep none of its rows
 
 
-def row_groups_of(path: str, reading: Reading) -> list[RowGroup]:
-    """For a Parquet file that something else will read."""
-    file = inspect_file(path, Reading(file_type="parquet"))
+class StoredGroup(NamedTuple):
+    group: RowGroup
+    first_row: int
+    stored: range  # its bytes in the file
+    needed: list[range]  # of those, what reading it takes
+
+
+class ParquetLayout(NamedTuple):
+    groups: list[StoredGroup]
+    columns: list[str]  # the top-level ones that are needed
+    footer_bytes: int
+
+
+def layout_of(file: InputFile, reading: Reading) -> ParquetLayout:
+    """For a Parquet file whose bytes must be fetched, or that something else will read."""
     with _opened(file) as stream:
         parquet = pq.ParquetFile(stream)
         _refuse_joined_parquet(file, stream, parquet.metadata)
-        table = TableReader(parquet.schema_arrow, reading, path)
-        return list(_row_groups(parquet, table, range(parquet.num_row_groups)))
-
-
-def stored_ranges(file: InputFile, reading: Reading) -> tuple[int, list[list[range]]]:
-    """The size of a Parquet file's footer, and for each row group the bytes that reading it takes."""
-    with _opened(file) as stream:
-        parquet = pq.ParquetFile(stream)
         table = TableReader(parquet.schema_arrow, reading, file.path)
-        needed = tuple(".".join(path) + "." for path in table.paths.values())
-        leaves = [place for place, leaf in enumerate(parquet.schema) if f"{leaf.path}.".startswith(needed)]
+        prefixes = tuple(".".join(path) + "." for path in table.paths.values())
+        leaves = [place for place, leaf in enumerate(parquet.schema) if f"{leaf.path}.".startswith(prefixes)]
         groups = []
+        row = 0
+        start = 0
         for number, group in enumerate(_row_groups(parquet, table, range(parquet.num_row_groups))):
-            chunks = map(parquet.metadata.row_group(number).column, [] if group.is_ruled_out else leaves)
-            groups.append(list(map(_stored_range, chunks)))
-        return parquet.metadata.serialized_size, groups
+            chunks = list(
+                map(_stored_range, map(parquet.metadata.row_group(number).column, range(len(parquet.schema))))
+            )
+            start = max(min(chunk.start for chunk in chunks), start)  # an empty group may claim to be anywhere
+            needed = [chunks[leaf] for leaf in leaves] if group.rows and not group.is_ruled_out else []
+            groups.append(StoredGroup(group, row, range(start, max(chunk.stop for chunk in chunks)), needed))
+            row += group.rows
+        return ParquetLayout(groups, table.column_names, parquet.metadata.serialized_size)
 
 
 def _stored_range(chunk: pq.ColumnChunkMetaData) -> range:

@@ -1,8 +1,9 @@
 """hf://. A file at a known commit is read with no call to the Hub's API, which allows few."""
 
+import functools
 import re
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from huggingface_hub import HfApi, HfFileSystem, constants, get_session
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
@@ -11,6 +12,8 @@ from .retrying import BadReplyError
 
 TIMEOUT_SECONDS = 60
 PINNED = re.compile(r"hf://(?P<repository>[^@]+)@(?P<commit>[0-9a-f]{40})(?:/(?P<path>.*))?")
+# The Hub sends a large file's readers to a signed URL. It limits its own requests, and not those.
+_redirects: dict[str, str] = {}
 
 
 class HubFiles(HfFileSystem):
@@ -35,9 +38,14 @@ class HubFiles(HfFileSystem):
             address = f"{self.endpoint}/{pinned['repository']}/resolve/{pinned['commit']}/{quote(pinned['path'])}"
         else:
             address = self.url(path)
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        reply = get_session().get(address, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS)
-        hf_raise_for_status(reply)
+        headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        get = functools.partial(get_session().get, follow_redirects=True, timeout=TIMEOUT_SECONDS)
+        reply = get(_redirects[address], headers=headers) if address in _redirects else None
+        if reply is None or reply.status_code != 206:  # it may have expired
+            reply = get(address, headers=build_hf_headers() | headers)
+            hf_raise_for_status(reply)
+            if pinned and reply.url.host != urlsplit(address).hostname:
+                _redirects[address] = str(reply.url)
         if reply.status_code != 206:  # a mirror that ignores ranges
             return reply.content[start:end]
         if not reply.headers.get("Content-Range", f"bytes {start}-").startswith(f"bytes {start}-"):

@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 ATTEMPTS = 7
 FIRST_WAIT_SECONDS = 0.25  # it doubles, so the attempts span a quarter of a minute
 MAX_TOLD_SECONDS = 900
-_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 # By name, since each client has its own: aiohttp's, httpx's, requests', botocore's and gcsfs's.
 _PASSING_ERRORS = {
     *("ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError", "TransportError"),
@@ -58,7 +58,7 @@ def is_passing(error: BaseException) -> bool:
         return False
     status = status_of(error)
     if status is not None and status >= 400:
-        return status in _PASSING_STATUSES
+        return status in PASSING_STATUSES
     return bool(kinds & _PASSING_ERRORS)
 
 
@@ -83,7 +83,7 @@ def _wait(state: tenacity.RetryCallState) -> float:
     told = re.fullmatch(r"(\d+)", headers.get("retry-after", ""))
     told = told or re.search(r"\br=0; *t=(\d+)", headers.get("ratelimit", ""))  # the Hub's: none left, for t seconds
     if told is None:
-        return tenacity.wait_exponential_jitter(FIRST_WAIT_SECONDS, jitter=FIRST_WAIT_SECONDS)(state)
+        return (tenacity.wait_exponential(FIRST_WAIT_SECONDS) + tenacity.wait_random(0, FIRST_WAIT_SECONDS))(state)
     seconds = min(int(told[1]), MAX_TOLD_SECONDS)
     logger.info("The server asks for a pause of %d s.", seconds)
     return seconds + FIRST_WAIT_SECONDS

@@ -1,0 +1,199 @@
+"""Which files make up a dataset's split, and how the library loads them. Only this asks the Hub's API.
+
+A Hub dataset is listed at one commit. The listing is kept, so that the same arguments work offline.
+"""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import posixpath
+import re
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import datasets
+import msgspec
+from datasets.packaged_modules import _PACKAGED_DATASETS_MODULES as LOADERS
+from huggingface_hub import HfApi, get_session
+from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
+
+from ...errors import TokenmillError
+from ...storage.folder import unique_name
+from ...storage.locations import is_url, shown
+from ...storage.remote import store
+from ...storage.remote.hub import PINNED, TIMEOUT_SECONDS
+from ...storage.remote.overlap import side_by_side
+from ...storage.remote.retrying import PASSING_STATUSES, with_retries
+from ...storage.spec import fingerprint
+from ..filesystem import Stamp
+from ..origins import relative_names, storable
+from ..spec import DatasetSplit
+from .files import DataFile, cache_of, checked_stamp
+from .library import is_unreachable
+
+logger = logging.getLogger(__name__)
+_HUB_ID = re.compile(r"(?:hf://datasets/)?((?!buckets/)\w[\w.-]*(?:/\w[\w.-]*)?)")
+# A card's features would have every shard cast to them, in columns that nobody wants too.
+_NOT_OPTIONS = {"name", "version", "data_dir", "data_files", "description", "features", "columns"}
+
+
+class Listing(msgspec.Struct, frozen=True):
+    loader: str  # the library's name for it, such as parquet
+    options: dict[str, Any]  # for the loader, from the dataset's card
+    files: dict[str, list[DataFile]]  # of each split that is drawn on
+    identity: Any  # of all but local files' contents
+
+    @property
+    def all_files(self) -> list[DataFile]:
+        return [file for files in self.files.values() for file in files]
+
+    @property
+    def stamps(self) -> list[Stamp]:
+        return [file.stamp for file in self.all_files if file.stamp]
+
+
+class UnlistedError(TokenmillError):
+    """The Hub is out of reach, and no listing is kept for these arguments."""
+
+
+def hub_id_of(spec: DatasetSplit) -> str | None:
+    named = _HUB_ID.fullmatch(spec.name)
+    return named[1] if named and spec.name not in LOADERS and not os.path.isdir(spec.name) else None
+
+
+def split_names(split: str) -> list[str]:
+    """The splits that an expression draws on: train[:10%]+test -> train, test."""
+    return [re.sub(r"\[.*", "", part).strip() for part in split.split("+")]
+
+
+def require_split(split: str, known: list[str], spec: DatasetSplit, flag: str) -> None:
+    if split not in known:
+        found = ", ".join(map(str, known))
+        raise TokenmillError(f'{spec.name} has no split "{split}" (found: {found}). Pass another --{flag}.')
+
+
+def list_dataset(spec: DatasetSplit, flag: str) -> Listing:
+    repository = hub_id_of(spec)
+    if repository is None:
+        return _list(spec, spec.revision, flag)
+    revision = spec.revision or "main"
+    try:
+        info = with_retries(
+            lambda: HfApi().dataset_info(repository, revision=revision, expand=["sha"], timeout=TIMEOUT_SECONDS)
+        )
+    except Exception as error:  # the client lets its HTTP library's own errors through
+        if not is_unreachable(error):
+            raise
+        return _kept_listing(spec, revision)
+    listing = _list(spec, info.sha, flag)
+    for each in {revision, info.sha or revision}:
+        with contextlib.suppress(OSError), cache_of(spec).writing(_kept_name(spec, each), unique_name()) as file:
+            file.write(msgspec.json.encode(listing))
+    return listing
+
+
+def _kept_name(spec: DatasetSplit, revision: str) -> str:
+    parts = split_names(spec.split)
+    key = [hub_id_of(spec), revision, spec.config_name, spec.data_files, spec.data_files_split, parts]
+    return f"listings/{fingerprint(key)[:32]}.json"
+
+
+def _kept_listing(spec: DatasetSplit, revision: str) -> Listing:
+    try:
+        listing = msgspec.json.decode(cache_of(spec).read_bytes(_kept_name(spec, revision)), type=Listing)
+    except (OSError, msgspec.DecodeError):
+        raise UnlistedError(
+            f"--dataset_name {spec.name} is no local folder, the Hub is unreachable, and its revision {revision} has "
+            "not been downloaded with these arguments. Check the network, HF_ENDPOINT and HF_HUB_OFFLINE."
+        ) from None
+    logger.warning("The Hub is out of reach, so %s is read as %s was when it was downloaded.", spec.name, revision)
+    return msgspec.structs.replace(listing, identity=[spec.split, *listing.identity[1:]])
+
+
+def _list(spec: DatasetSplit, revision: str | None, flag: str) -> Listing:
+    builder = with_retries(lambda: _builder_of(spec, revision))
+    if builder.name == "pandas":
+        raise TokenmillError(
+            f"--dataset_name {spec.name} would load pickles, which can run code. Convert them to Parquet."
+        )
+    parts = split_names(spec.split)
+    for part in parts:
+        require_split(part, list(builder.config.data_files), spec, flag)
+    paths = {part: builder.config.data_files[part] for part in parts}
+    described = _describe([str(path) for listed in paths.values() for path in listed])
+    files = {part: [described[str(path)] for path in listed] for part, listed in paths.items()}
+    remote: list[Any] = [[list(listed), listed.origin_metadata] for listed in paths.values() if "://" in listed[0]]
+    if versions := [file.version for file in described.values() if file.version]:
+        remote = [[list(map(shown, described)), versions]]
+    identity = msgspec.to_builtins([spec.split, builder.name, builder.config.name, remote])
+    return Listing(builder.name, _options_of(builder.config), files, identity)
+
+
+def _builder_of(spec: DatasetSplit, revision: str | None) -> Any:
+    """With an empty cache, where the library finds no other revision to fall back on."""
+    data_files = {split_names(spec.data_files_split)[0]: list(spec.data_files)} if spec.data_files else None
+    with tempfile.TemporaryDirectory() as empty, _no_failure_unseen():
+        name = os.path.expanduser(spec.name)
+        return datasets.load_dataset_builder(
+            name, spec.config_name, revision=revision, data_files=data_files, cache_dir=empty
+        )
+
+
+@contextlib.contextmanager
+def _no_failure_unseen() -> Iterator[None]:
+    """The library takes some failed requests for "no such file", and would list too few. This raises the failure."""
+    last_replies: dict[tuple[str, str], Any] = {}
+
+    def note(reply: Any) -> None:
+        if reply.status_code in PASSING_STATUSES:
+            reply.read()
+        last_replies[reply.request.method, str(reply.url)] = reply
+
+    hooks = get_session().event_hooks["response"]
+    hooks.append(note)
+    try:
+        yield
+    finally:
+        hooks.remove(note)
+        for reply in last_replies.values():
+            if reply.status_code in PASSING_STATUSES:
+                hf_raise_for_status(reply)
+
+
+def _options_of(config: Any) -> dict[str, Any]:
+    fields = (field for field in dataclasses.fields(config) if field.name not in _NOT_OPTIONS)
+    return {field.name: value for field in fields if (value := getattr(config, field.name)) != field.default}
+
+
+def _describe(paths: list[str]) -> dict[str, DataFile]:
+    """By path."""
+    if all(map(PINNED.fullmatch, paths)) and len({path.partition("@")[0] for path in paths}) == 1:
+        return _describe_in_repository(paths)
+    names = relative_names([os.sep + shown(path).lstrip(os.sep) for path in paths], [])
+    each: Any = side_by_side if any(map(is_url, paths)) else map
+    return dict(zip(paths, each(lambda pair: _describe_one(*pair), zip(paths, names, strict=True)), strict=True))
+
+
+def _describe_in_repository(urls: list[str]) -> dict[str, DataFile]:
+    folder = posixpath.commonpath([posixpath.dirname(url.removeprefix("hf://")) for url in urls])
+    listed = store.list_files(f"hf://{folder}")
+    files = {}
+    for url in urls:
+        name = url.partition("@")[2].partition("/")[2]
+        files[url] = DataFile(url, name, listed[url.removeprefix(f"hf://{folder}/")].size)
+    return files
+
+
+def _describe_one(path: str, name: str) -> DataFile:
+    if "://" not in path:
+        stamp = checked_stamp(path)
+        return DataFile(path, storable(name), stamp.size, stamp=stamp)
+    if "::" in path:  # a file within another, which only the library can open
+        return DataFile(path, name, 0)
+    url = store.pin(path)
+    info = store.info(url)
+    if info is None:
+        raise store.not_found(url)
+    return DataFile(url, name, info.size, version=f"{shown(url)} {info.size} {info.version}")
