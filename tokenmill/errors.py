@@ -14,7 +14,7 @@ class Setting:
 
     argument: str
     value: str = ""  # to suggest, if there is one
-    clause: str = ""  # ends the sentence, and names no flag: "if the cells are cut wrongly"
+    clause: str = ""  # ends the scripts' sentence: "if the cells are cut wrongly"
 
     def __str__(self) -> str:
         return " ".join(filter(None, (f"pass --{self.argument}", self.value, self.clause)))

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..corpus.conversations import Conversation, conversation_of, decode_conversation, stored_form
 from ..corpus.fields import UnreadableError
-from ..errors import TokenmillError
+from ..errors import Setting, TokenmillError
 from ..kernels.masks import Aligner
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..tokenizer.alphabet import to_bytes
@@ -23,7 +23,8 @@ from .spec import Chat, LossOn
 from .template import RefusedError, find_template
 
 UNCERTAIN_REMEDY = (
-    "Pass a --chat_template that has {% generation %} and {% endgeneration %} around what is learned, or --loss_on all"
+    Setting("chat_template", clause="with {% generation %} and {% endgeneration %} around what is learned"),
+    Setting("loss_on", "all"),
 )
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
@@ -51,9 +52,9 @@ def encode_conversation(
         ids, mask = encoder.by_reference(encoder.render(decode_conversation(stored)))
     except (UnreadableError, RefusedError) as error:
         problem, *remedy = error.args
-        raise TokenmillError(f"{problem[0].upper()}{problem[1:]}. {''.join(remedy) or 'Mend it'}.") from None
+        raise TokenmillError(f"{problem[0].upper()}{problem[1:]}", *remedy or ["Mend it"]) from None
     except UncertainError as error:
-        raise TokenmillError(f"The loss mask cannot be found with certainty: {error}. {UNCERTAIN_REMEDY}.") from None
+        raise TokenmillError(f"The loss mask cannot be found with certainty: {error}", UNCERTAIN_REMEDY) from None
     return ids.tolist(), mask.astype(np.bool_).tolist()
 
 

@@ -8,7 +8,7 @@ from jinja2 import nodes
 from jinja2.exceptions import SecurityError
 
 from ..corpus.conversations import REASONING_FIELDS, Conversation, Message
-from ..errors import TokenmillError
+from ..errors import Setting, TokenmillError
 from ..tokenizer.files import TokenizerFiles
 from ..tokenizer.names import CONFIG_FILE, TEMPLATE_FILE, TEMPLATE_FOLDER
 from .sandbox import GENERATION_VARIABLES, Sandbox
@@ -27,8 +27,9 @@ def find_template(files: TokenizerFiles) -> ChatTemplate:
     sources = _in_files(files) or _in_settings(settings.get("chat_template"))
     if not sources.get("default", "").strip():
         raise TokenmillError(
-            f"{files.name} has no chat template, which conversations need. Pass --chat_template with a Jinja file, "
-            "or use the tokenizer of a model that was trained to chat."
+            f"{files.name} has no chat template, which conversations need",
+            Setting("chat_template", clause="with a Jinja file"),
+            "use the tokenizer of a model that was trained to chat",
         )
     template = ChatTemplate(
         default=sources["default"], tool_use=sources.get("tool_use"), special_tokens=_special_tokens(settings)
@@ -44,7 +45,8 @@ def require_valid(source: str, name: str) -> None:
     except jinja2.TemplateSyntaxError as error:
         problem = str(error.message).rstrip(".")
         raise TokenmillError(
-            f"{name} is not valid Jinja, in line {error.lineno}: {problem}. Pass a mended one as --chat_template."
+            f"{name} is not valid Jinja, in line {error.lineno}: {problem}",
+            Setting("chat_template", clause="with a mended one"),
         ) from None
 
 
@@ -101,7 +103,8 @@ class Program:
             return "".join(self._template.root_render_func(self._template.new_context(variables, shared=True)))
         except SecurityError as error:
             raise TokenmillError(
-                f"The chat template does what Jinja's sandbox forbids ({error}). Pass another --chat_template."
+                f"The chat template does what Jinja's sandbox forbids ({error})",
+                Setting("chat_template", clause="with another"),
             ) from None
         except Exception as error:  # a template can fail as any Python expression can
             cause = str(error) if type(error) is jinja2.TemplateError else f"{type(error).__name__}: {error}"

@@ -10,7 +10,7 @@ import os
 import re
 from typing import NamedTuple
 
-from ..errors import TokenmillError
+from ..errors import Setting, TokenmillError
 from . import compression, sniffing
 from .spec import Reading
 from .stand_ins import POINTER, refuse_pointer, refuse_web_page
@@ -29,6 +29,7 @@ _KINDS = {
     ".tsv": "tsv",
     ".txt": "text",
 }
+_AS_TEXT = Setting("file_type", "text", "to read the file as it stands")
 _PROSE_SUFFIXES = (".txt", ".text", ".md", ".rst")
 _SIGNATURE = re.compile(
     rb"(?P<parquet>PAR1[\x15\x00])|(?P<arrow>ARROW1\0\0|\xff{4}...\0[\x04-\x40]\0{3})"
@@ -175,8 +176,9 @@ def _refuse_unsupported(path: str, head: bytes, suffix: str) -> None:
 
 def _misnamed(path: str, named: str, found: str) -> TokenmillError:
     return TokenmillError(
-        f"{path} is named as {named}, but holds {found} records. "
-        f"Pass --file_type {found} to read their text, or --file_type text to read the file as it stands."
+        f"{path} is named as {named}, but holds {found} records",
+        Setting("file_type", found, "to read their text"),
+        _AS_TEXT,
     )
 
 
@@ -189,7 +191,7 @@ def _text_encoding(path: str, head: bytes, reading: Reading) -> tuple[str, int]:
     unmarked = _unmarked_utf16(head)
     if unmarked and encoding == "utf-8":
         raise TokenmillError(
-            f"{path}, line 1: this looks like UTF-16 with no byte order mark. Pass --text_encoding {unmarked}."
+            f"{path}, line 1: this looks like UTF-16 with no byte order mark", Setting("text_encoding", unmarked)
         )
     if encoding in ("utf-16", "utf-32"):
         return unmarked or f"{encoding}-le", 0
@@ -236,7 +238,8 @@ def _kind_by_content(path: str, head: bytes, kind: str, suffix: str, reading: Re
     is_json = found in ("json", "jsonl")
     if is_json and not sniffing.has_text_key(head, reading) and not sniffing.ends_in_first_line(head):
         raise TokenmillError(
-            f'{path} holds JSON records with no "{reading.text_column}" field. '
-            "Pass --text_column with the field that holds the text, or --file_type text to read the file as it stands."
+            f'{path} holds JSON records with no "{reading.text_column}" field',
+            Setting("text_column", clause="with the field that holds the text"),
+            _AS_TEXT,
         )
     return found or "text"

@@ -4,6 +4,8 @@ import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ..errors import Remedy, Setting
+
 USUAL_TEXT_NAMES = ("text", "content", "body", "code")
 USUAL_MESSAGES_NAMES = ("messages", "conversations", "conversation")
 _VALUE_NAMES = {bool: "true or false", numbers.Number: "a number", list: "a list", Mapping: "an object", str: "text"}
@@ -62,28 +64,28 @@ def _field_names(record: Mapping[str, Any]) -> Iterator[str]:
             yield str(key)
 
 
-def no_such_field(wanted: str, names: Iterable[str], noun: str) -> tuple[str, str]:
+def no_such_field(wanted: str, names: Iterable[str], noun: str) -> tuple[str, Remedy]:
     """The problem and the remedy for a missing text column, given the names that could be meant."""
     found = [name[:40] for name in names if name.strip()]
     listing = ", ".join(found[:12]) + (", ..." if len(found) > 12 else "")
-    return f'no "{wanted}" {noun} (found: {listing or "none"})', f"Pass {_likely_flags(found)}"
+    return f'no "{wanted}" {noun} (found: {listing or "none"})', _likely_setting(found)
 
 
-def _likely_flags(names: list[str]) -> str:
+def _likely_setting(names: list[str]) -> Setting:
     if likely := [name for name in names if name.rpartition(".")[2].lower() in USUAL_TEXT_NAMES]:
-        return f"--text_column {likely[0]}"
+        return Setting("text_column", likely[0])
     if likely := [name for name in names if name.lower() in USUAL_MESSAGES_NAMES]:
-        return f"--messages_column {likely[0]}"
+        return Setting("messages_column", likely[0])
     if {"prompt", "completion"} <= set(names):
-        return "--prompt_column prompt --completion_column completion"
-    return "--text_column NAME"
+        return Setting("prompt_column", "prompt", "--completion_column completion")
+    return Setting("text_column", "NAME")
 
 
 def not_text(column: str, value: object) -> UnreadableError:
     problem = f'"{column}" is {value_name(value)}, not text'
     if are_messages(value):
-        return UnreadableError(problem, f"Pass --messages_column {column}")
-    return UnreadableError(problem, "Pass --text_column with a field that holds text")
+        return UnreadableError(problem, Setting("messages_column", column))
+    return UnreadableError(problem, Setting("text_column", clause="with a field that holds text"))
 
 
 def are_messages(value: object) -> bool:

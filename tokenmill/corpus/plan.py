@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ..errors import TokenmillError
+from ..errors import Setting, TokenmillError
 from ..storage.folder import Folder
 from ..storage.locations import Location as Place
 from ..storage.locations import is_url, shown
@@ -134,7 +134,12 @@ class SourcePlan:
         if isinstance(location, PythonData):
             raise TokenmillError(f"{python_data.NAME} has no documents: {cause}. A generator can be used only once.")
         where = location.name if isinstance(location, DatasetSplit) else ", ".join(map(shown, _patterns(location)[:3]))
-        raise TokenmillError(f"{where} has no documents: {cause}. Check the path, --text_column and --sample_by.")
+        raise TokenmillError(
+            f"{where} has no documents: {cause}",
+            "Check that it is the right input",
+            Setting("text_column", clause="with another field"),
+            Setting("sample_by", clause="if it is plain text"),
+        )
 
 
 def require_inputs_unchanged(plans: list[SourcePlan]) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 
 import msgspec
 
-from ..errors import TokenmillError
+from ..errors import Setting, TokenmillError
 from ..storage.folder import Folder, unique_name
 from . import records
 from .fields import UnreadableError, value_name
@@ -68,7 +68,7 @@ def require_documents_in(data: Any) -> None:
 
 class _Bad(msgspec.Struct, tag=True):
     problem: str
-    remedy: str = "Mend it"
+    remedy: str | Setting = "Mend it"
 
 
 class _Marked(msgspec.Struct, tag=True):

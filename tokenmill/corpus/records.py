@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec import Struct
 
-from ..errors import TokenmillError
+from ..errors import Remedy, Setting, TokenmillError
 from ..kernels.ragged import Array, Ragged
 from ..kernels.utf8 import invalid_rows
 from .fields import UnreadableError
@@ -15,10 +15,10 @@ from .spec import EncodingErrors
 
 MAX_DOCUMENT_BYTES = 300_000_000  # as stored: a JSON record's escapes and other fields count too
 BATCH_BYTES = 1 << 20
-REPAIR_REMEDY = "Pass --encoding_errors replace to repair it"
+REPAIR_REMEDY = Setting("encoding_errors", "replace", "to repair it")
 ENCODING_REMEDY = (
-    "If the file has another encoding, pass it: --text_encoding cp1252. "
-    "If only a few bytes are wrong, pass --encoding_errors replace"
+    Setting("text_encoding", "cp1252", "if the file has that encoding"),
+    Setting("encoding_errors", "replace", "if only a few bytes are wrong"),
 )
 _HALF_PAIRS = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the surrogates between these stand for undecoded bytes
 
@@ -27,13 +27,15 @@ _HALF_PAIRS = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the surrogates betwe
 class BadRecord:
     place: Callable[[], str]  # called only for records that get reported, since it may have to count lines
     problem: str
-    remedy: str = "Mend it"
+    remedy: Remedy = "Mend it"
 
     def __str__(self) -> str:
         return f"{self.place()}: {self.problem}"
 
     def error(self) -> TokenmillError:
-        return TokenmillError(f"{self}. {self.remedy}, or pass --on_bad_record skip to count and skip such records.")
+        return TokenmillError(
+            str(self), self.remedy, Setting("on_bad_record", "skip", "to count and skip such records")
+        )
 
 
 class Repaired(bytes):

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+from ..errors import Remedy
 from .conversations import OPTIONAL_FIELDS, conversation_of, stored_form
 from .fields import UnreadableError, find_field, no_such_field, not_text, value_name
 from .filters import Condition
@@ -31,7 +32,7 @@ class Selection:
             self.flags |= {field: flag for flag, field in reading.conversation_fields.items()}
         self.is_text_only = not (self.template or self.filters or reading.id_column or reading.is_conversations)
 
-    def missing(self, field: str, names: list[str], noun: str) -> tuple[str, str]:
+    def missing(self, field: str, names: list[str], noun: str) -> tuple[str, Remedy]:
         """The problem and the remedy for a field that is not among `names`."""
         problem, remedy = no_such_field(field, names, noun)
         return problem, remedy if self.flags[field] == "text_column" else f"Check the name in --{self.flags[field]}"

@@ -2,7 +2,7 @@
 
 import re
 
-from ..errors import TokenmillError
+from ..errors import Setting, TokenmillError
 
 _MAX_POINTER_BYTES = 2048
 POINTER = re.compile(
@@ -38,6 +38,7 @@ def refuse_web_page(path: str, head: bytes, *, only_errors: bool = False) -> Non
     """For a file whose name promises something else. With `only_errors`, an ordinary page passes."""
     if _WEB_PAGE.match(head) and (not only_errors or _ERROR_PAGE.search(head)):
         raise TokenmillError(
-            f"{path} is a web page, as a failed download leaves in place of the data. Download the file itself again. "
-            "If the page is your text, pass --file_type text."
+            f"{path} is a web page, as a failed download leaves in place of the data",
+            "Download the file itself again",
+            Setting("file_type", "text", "if the page is your text"),
         )

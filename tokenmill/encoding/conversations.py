@@ -26,7 +26,7 @@ def encode_conversations(batch: Batch, encoder: ChatEncoder, unit: Unit, file_na
             rendered.append(encoder.render(decode_conversation(stored)))
         except UncertainError as error:
             problem = f"the loss mask cannot be found with certainty: {error}"
-            raise TokenmillError(f"{_place(unit, file_names, batch, row)}: {problem}. {UNCERTAIN_REMEDY}.") from None
+            raise TokenmillError(f"{_place(unit, file_names, batch, row)}: {problem}", UNCERTAIN_REMEDY) from None
         except RefusedError as error:
             place = functools.partial(_place, unit, file_names, batch, row)
             bad = BadRecord(place, str(error), "Mend it, use another --chat_template")

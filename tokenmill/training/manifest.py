@@ -3,12 +3,13 @@
 import logging
 
 from ..corpus.plan import SourcePlan
-from ..errors import TokenmillError
+from ..errors import Setting, TokenmillError
 from ..storage.manifests import TrainedSource
 from .documents import SourceFigures
 from .spec import TrainSpec
 
 logger = logging.getLogger(__name__)
+_FOR_A_BUDGET = (Setting("max_train_bytes", clause="with more"), Setting("max_document_chars"))
 
 
 def describe_sources(
@@ -17,8 +18,10 @@ def describe_sources(
     scaled = [each.tally.trained_bytes * multiplier for each, multiplier in zip(figures, multipliers, strict=True)]
     if not any(scaled):
         raise TokenmillError(
-            "No text is left to train on: every document is held out or larger than the budget. "
-            "Lower --val_fraction, raise --max_train_bytes or pass --max_document_chars."
+            "No text is left to train on: every document is held out or larger than the budget",
+            "Add documents",
+            Setting("val_fraction", clause="with a smaller share"),
+            *(_FOR_A_BUDGET if spec.max_train_bytes else ()),
         )
     sources = {
         plan.source.name: _describe_source(plan, spec, each, share=size / sum(scaled))

@@ -3,13 +3,16 @@
 import logging
 
 from ..cores import usable_memory
-from ..errors import TokenmillError
+from ..errors import Setting, TokenmillError, with_remedies
 
 logger = logging.getLogger(__name__)
 # Merging holds a cell and a position for each byte, and spare positions. docs/performance.md has measurements.
 BYTES_PER_WORD, BYTES_PER_WORD_BYTE = 30, 14
 LEAST_SHARE = 0.6  # of the estimate: cells and first positions, which no run can do without
-REMEDY = "Train on a sample with --max_train_bytes, or cap each document with --max_document_chars."
+REMEDIES = (
+    Setting("max_train_bytes", clause="to train on a sample"),
+    Setting("max_document_chars", clause="to cap each document"),
+)
 
 
 def needed_bytes(words: int, word_bytes: int) -> int:
@@ -22,7 +25,8 @@ def require_memory(words: int, word_bytes: int) -> None:
     if LEAST_SHARE * needed > usable:
         raise TokenmillError(
             f"The corpus has {words:,} distinct words or more. Merging them needs about {needed / 1e9:,.2f} GB "
-            f"of memory, and there is {usable / 1e9:,.2f} GB. {REMEDY}"
+            f"of memory, and there is {usable / 1e9:,.2f} GB",
+            REMEDIES,
         )
 
 
@@ -34,6 +38,5 @@ def announce_memory(words: int, word_bytes: int) -> None:
         "%s distinct words. Merging needs about %d MB, %d bytes for each.", f"{words:,}", -(-needed // 10**6), each
     )
     if needed > 0.8 * usable_memory():
-        logger.warning(
-            "That is near the %.2f GB that there is. If the run is killed: %s", usable_memory() / 1e9, REMEDY
-        )
+        problem = f"That is near the {usable_memory() / 1e9:.2f} GB that there is, so the run may be killed"
+        logger.warning(with_remedies(problem, REMEDIES))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import TokenmillError
+from ...errors import Remedy, Setting, TokenmillError
 from .. import records
 from ..fields import UnreadableError, match_name
 from ..files import InputFile
@@ -20,6 +20,7 @@ from ..streams import RecordTooLargeError, blocks
 from .csv_layout import MAX_TITLE_LINES, Layout, Row, depends_on_guess, find_header, later_header, quotes_are_syntax
 
 logger = logging.getLogger(__name__)
+_NO_QUOTING = Setting("quoting", "none", "if quotes are plain text in this file")
 _BOM = "\ufeff"
 _MAX_CELL_LINES = 200  # how far to look for the end of a cell that a misplaced quote has broken
 
@@ -66,7 +67,7 @@ class _Table:
             name = match_name(field, names)
             if name is None:
                 problem, remedy = self._selection.missing(field, names, "column")
-                raise TokenmillError(f"{self._file.place(0, header_line)}: {problem}. {remedy}.")
+                raise TokenmillError(f"{self._file.place(0, header_line)}: {problem}", remedy)
             if names.count(name) > 1:
                 raise TokenmillError(f'{self._file.place(0, header_line)}: two columns are named "{name}". Rename one.')
             columns[field] = names.index(name)
@@ -151,7 +152,7 @@ class _Table:
             self._require_one_row(len(lines), lines[1:])
             if _has_odd_quotes(lines):
                 self._open_quote_line = self._line
-            remedy = "Double each quote in a quoted cell; if quotes are plain text in this file, pass --quoting none"
+            remedy: Remedy = ("Double each quote in a quoted cell", _NO_QUOTING)
             raise UnreadableError(f"a quote is misplaced or never closed ({cells})", remedy)
         if self._open_quote_line is not None:
             self._require_not_rest_of_row(self._open_quote_line, lines)
@@ -161,12 +162,13 @@ class _Table:
             self._require_one_row(len(lines), [line for cell in cells for line in cell.splitlines()[1:]])
             remedy = "Put quotes around text that holds the delimiter or a newline"
             if self._is_guessed and not self._has_quotes:
-                remedy += " and pass --quoting csv"
+                remedy = Setting("quoting", "csv", "once text that holds the delimiter or a newline is in quotes")
             raise UnreadableError(f"{len(cells)} cell(s) where the header has {width}", remedy)
         if self._is_guessed and '"' in lines[0] and self._is_ambiguous(cells, lines):
             raise TokenmillError(
-                f"{self._place()}: it is ambiguous whether these quotes are part of the text. Pass --quoting csv if "
-                "they enclose cells, as spreadsheets and pandas write them, or --quoting none if they are text."
+                f"{self._place()}: it is ambiguous whether these quotes are part of the text",
+                Setting("quoting", "csv", "if they enclose cells, as spreadsheets and pandas write them"),
+                _NO_QUOTING,
             )
         if self._selection.is_text_only:
             return Document(self._encode(cells[self._layout.column]), self._line + 1)
@@ -198,8 +200,9 @@ class _Table:
         if any(line.strip() and line.count(self._layout.delimiter) >= delimiters for line in quoted_lines):
             raise TokenmillError(
                 f"{self._place()}: a quote is misplaced or never closed, and takes in the rows down to line "
-                f"{self._line + line_count:,}, so this row cannot be skipped alone. Close or double the quote; "
-                "if quotes are plain text in this file, pass --quoting none."
+                f"{self._line + line_count:,}, so this row cannot be skipped alone",
+                "Close or double the quote",
+                _NO_QUOTING,
             )
 
     def _require_not_rest_of_row(self, skipped_line: int, lines: list[str]) -> None:

@@ -4,7 +4,7 @@ import csv
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ...errors import TokenmillError
+from ...errors import Setting, TokenmillError
 from ..fields import match_name, plain_name
 from ..files import InputFile
 from ..selection import Selection
@@ -75,7 +75,8 @@ def _no_header(file: InputFile, lines: list[str], delimiters: str, reading: Read
     usual_width = max(_filled(cells) for number, cells in splits if number < 5)
     number, cells = next(split for split in splits if _filled(split[1]) >= min(usual_width, 2))
     problem, remedy = Selection(reading).missing(reading.text_column, cells, "column")
-    return TokenmillError(f"{file.place(0, number)}: {problem}. {remedy}, or --delimiter if the cells are cut wrongly.")
+    recut = Setting("delimiter", clause="if the cells are cut wrongly")
+    return TokenmillError(f"{file.place(0, number)}: {problem}", remedy, recut)
 
 
 def _is_wide_header(lines: list[str], reading: Reading) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ...errors import TokenmillError
+from ...errors import Remedy, TokenmillError
 from ...kernels.json_array import ArrayToLines
 from ...kernels.json_lines import extract_field
 from ...kernels.ragged import Array
@@ -60,7 +60,7 @@ class _Reader:
         self.line = 0  # how many lie behind
         self._parser = RecordParser(reading, file.encoding, bare_strings=not self._is_lines)
         self._is_first = start == 0 and end in (None, file.size) and not reading.json_field
-        self._first_value: tuple[BadRecord, str] | None = None  # held back until it is known whether others follow
+        self._first_value: tuple[BadRecord, tuple[str, Remedy]] | None = None  # held back until others follow
 
     def place(self) -> str:
         return self._file.place(self._start, self.line)
@@ -103,7 +103,8 @@ class _Reader:
         except UnreadableError as error:
             bad = BadRecord(functools.partial(self._file.place, self._start, self.line), *error.args)
             if isinstance(error, LayoutError) and error.is_certain:
-                raise TokenmillError(f"{self.place()}: {error.layout}.") from None
+                problem, remedy = error.layout
+                raise TokenmillError(f"{self.place()}: {problem}", remedy) from None
             if isinstance(error, JsonSyntaxError) and not self._is_lines and _may_hold_several(record):
                 raise TokenmillError(
                     f"{bad}. A quote, bracket or comma is out of place here, so the records after it cannot be told "
@@ -117,8 +118,8 @@ class _Reader:
 
     def finish(self) -> None:
         if self._first_value:  # to skip it would be to skip the whole file
-            bad, layout = self._first_value
-            raise TokenmillError(f"{bad.place()}: {layout}.")
+            bad, (problem, remedy) = self._first_value
+            raise TokenmillError(f"{bad.place()}: {problem}", remedy)
 
 
 def _may_hold_several(element: Block) -> bool:

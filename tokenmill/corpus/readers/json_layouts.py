@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...errors import TokenmillError
+from ...errors import Remedy, Setting, TokenmillError
 from ...kernels.json_array import ArrayToLines
 from .. import records
 from ..fields import are_messages, match_name, match_path
@@ -18,33 +18,31 @@ _MAX_NAMES = 12
 _MAX_DEPTH = 1000
 
 
-def describe_layout(value: Any, column: str) -> str | None:
-    """If a value that is no record holds many, says how, and what to do."""
+def describe_layout(value: Any, column: str) -> tuple[str, Remedy] | None:
+    """If a value that is no record holds many: how, and what to do."""
     if isinstance(value, list):
         is_array = any(_has_column(item, column) for item in value)
-        return (
-            "this is an array of records, where one record should be. Give it a file of its own" if is_array else None
-        )
+        problem = "this is an array of records, where one record should be"
+        return (problem, "Give it a file of its own") if is_array else None
     if not isinstance(value, dict) or any(map(are_messages, value.values())):
         return None
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
-        return f'this is pandas\' "split" layout, with the names apart from the rows. {_PANDAS_REMEDY}'
+        return 'this is pandas\' "split" layout, with the names apart from the rows', _PANDAS_REMEDY
     if _is_by_columns(value, column):
-        return f'this is pandas\' default "columns" layout, with an object for each column. {_PANDAS_REMEDY}'
+        return 'this is pandas\' default "columns" layout, with an object for each column', _PANDAS_REMEDY
     if value and all(_has_column(inner, column) for inner in value.values()) and (len(value) > 1 or _is_indexed(value)):
-        return f'the records lie under keys of their own, as in pandas\' "index" layout. {_PANDAS_REMEDY}'
+        return 'the records lie under keys of their own, as in pandas\' "index" layout', _PANDAS_REMEDY
     if _is_indexed(value):
-        return f"the values lie under their row numbers, as pandas writes a Series. {_PANDAS_REMEDY}"
+        return "the values lie under their row numbers, as pandas writes a Series", _PANDAS_REMEDY
     lists = dict(_lists_in(value, depth=3))
     holds_text = [name for name, items in lists.items() if name == column or _has_column(items[0], column)]
     if holds_text:
-        return f'the records are in a list under "{holds_text[0]}". Pass --json_field {holds_text[0]}'
+        return f'the records are in a list under "{holds_text[0]}"', Setting("json_field", holds_text[0])
     for name, items in lists.items():
         if isinstance(items[0], dict) and not _has_column(value, column):
-            return (
-                f'there is no "{column}" field, but a list of records under "{name}". '
-                f"Pass --json_field {name}, and --text_column with one of: {', '.join(list(items[0])[:_MAX_NAMES])}"
-            )
+            problem = f'there is no "{column}" field, but a list of records under "{name}"'
+            fields = ", ".join(list(items[0])[:_MAX_NAMES])
+            return problem, Setting("json_field", f"{name},", f"and --text_column with one of: {fields}")
     return None
 
 

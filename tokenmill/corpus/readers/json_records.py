@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 
 import msgspec
 
+from ...errors import Remedy
 from ..fields import Step, UnreadableError, find_field, not_text, value_name
 from ..records import ENCODING_REMEDY, Id, to_utf8
 from ..selection import Selection
@@ -30,7 +31,7 @@ class JsonSyntaxError(UnreadableError):
 class LayoutError(UnreadableError):
     """The value is no record, but may be a whole table. `layout` says how, for when it is the file's only value."""
 
-    def __init__(self, error: UnreadableError, layout: str, *, is_certain: bool) -> None:
+    def __init__(self, error: UnreadableError, layout: tuple[str, Remedy], *, is_certain: bool) -> None:
         super().__init__(*error.args)
         self.layout = layout
         self.is_certain = is_certain

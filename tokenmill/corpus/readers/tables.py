@@ -60,7 +60,7 @@ class TableReader:
             if step is None:
                 names = [inner.name for field in schema for inner in field.flatten()]
                 problem, remedy = self.selection.missing(wanted, names, "column")
-                raise TokenmillError(f"{self._where}: {problem}. {remedy}.")
+                raise TokenmillError(f"{self._where}: {problem}", remedy)
             name, rest = step
             path.append(name)
             kind, *others = (field.type for field in fields if field.name == name)
