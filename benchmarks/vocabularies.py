@@ -9,8 +9,10 @@ from typing import Any
 import xxhash
 from tokenizers import Tokenizer
 
+import tokenmill
+
 from .chart import Panel
-from .harness import VOCAB_SIZE, Bench, sha256_of, table, texts_of
+from .harness import VOCAB_SIZE, Bench, Run, sha256_of, table, texts_of
 
 HELD_OUT = 0.02
 SWEEP = [4096, 8192, 16384, 24576]
@@ -100,26 +102,27 @@ def adaptation(bench: Bench) -> list[Panel]:
 
 def superwords(bench: Bench) -> list[Panel]:
     files, options = bench.files, {"pre_tokenizer": "cl100k", "val_fraction": HELD_OUT}
-    plain, superword = bench.compare(
+    longer = options | {"superword_fraction": 0.2}
+    runs = bench.compare(
         {
             "plain": lambda: bench.train(files, "plain", **options),
-            "super": lambda: bench.train(files, "super", superword_fraction=0.2, **options),
+            "lines": lambda: bench.train(files, "lines", **longer),
+            "multiline": lambda: bench.train(files, "multiline", multiline_superwords=True, **longer),
         }
-    ).values()
-    rows = _fewer_tokens(bench, _load(bench.folder / "plain"), _load(bench.folder / "super"))
-    table("Superwords, cl100k, the last 20% of 32,768", "Text | Plain | Superwords | Fewer | Round trip", rows)
-    tokenizer, part = bench.folder / "super/tokenizer.json", bench.part(files, 20e6)
-    bench.encode([part], tokenizer_name=tokenizer)
-    reference = bench.job("encode_reference", tokenizer, files=[part]).answer
-    verdict = bench.agree("superword ids", reference["ids"] == sha256_of(bench.folder / "encoded/tokens/train.bin"))
-    seconds = bench.encode(files, tokenizer_name=tokenizer).seconds
-    speed = bench.text_mb() / seconds
-    ratio = superword.seconds / plain.seconds
-    print(
-        f"\nTraining: {superword.seconds:.1f} s and {superword.peak_gb:.2f} GB, {ratio:.2f}x "
-        f"the plain time. Encoding, whole process: {speed:.0f} MB/s, {speed / reference['mb_per_second']:.0f}x "
-        f"`encode_batch_fast`, ids {verdict}."
     )
+    part = bench.part(files, 20e6)
+
+    def row(name: str, run: Run) -> str:
+        tokenizer = bench.folder / name / "tokenizer.json"
+        bench.encode([part], tokenizer_name=tokenizer)
+        reference = bench.job("encode_reference", tokenizer, files=[part]).answer
+        verdict = bench.agree(f"{name} ids", reference["ids"] == sha256_of(bench.folder / "encoded/tokens/train.bin"))
+        seconds = bench.encode(files, tokenizer_name=tokenizer).seconds
+        speed = bench.text_mb() / seconds
+        return f"{name} | {run} | {speed:.0f} | {speed / reference['mb_per_second']:.0f}x | {verdict}"
+
+    header = "Tokenizer | Training | Peak | Encoding, MB/s | Over `encode_batch_fast` | Ids"
+    table("Superwords, cl100k, the last 20% of 32,768", header, (row(name, run) for name, run in runs.items()))
     return []
 
 
@@ -130,15 +133,20 @@ def superword_recipes(bench: Bench) -> list[Panel]:
     held_out = [_held_out(path) for path in files]
 
     def count_tokens() -> list[int]:
-        tokenizer = _load(bench.folder / "recipe")
-        return [sum(map(len, tokenizer.encode_batch_fast(texts))) for texts in held_out]
+        tokenizer = tokenmill.Tokenizer.from_pretrained(bench.folder / "recipe")
+        return [len(tokenizer.encode_batch(texts).values) for texts in held_out]
 
     bench.train(files, "recipe", pre_tokenizer="cl100k", **shared)
     plain = count_tokens()
     counts = {}
     for share in (0.1, 0.2, 0.3, 0.5):
         bench.train(files, "recipe", pre_tokenizer="cl100k", superword_fraction=share, **shared)
-        counts[f"Ours | {share:.0%}"] = count_tokens()
+        counts[f"Lines | {share:.0%}"] = count_tokens()
+    for share in (0.2, 0.3):
+        bench.train(
+            files, "recipe", pre_tokenizer="cl100k", superword_fraction=share, multiline_superwords=True, **shared
+        )
+        counts[f"Multiline | {share:.0%}"] = count_tokens()
     for share in (0.2, 0.3):
         bench.train(files, "words", pre_tokenizer="cl100k", vocab_size=VOCAB_SIZE - round(share * VOCAB_SIZE), **shared)
         config = bench.read("words/tokenizer.json")

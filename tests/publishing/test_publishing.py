@@ -95,6 +95,7 @@ def test_a_failed_upload_can_be_repeated_and_a_model_s_own_card_stays(hub, push)
 
 
 EXPRESSIBLE = PIPELINES[:6] + [{"superword_fraction": 0.2, **options} for options in PIPELINES[:4]]
+EXPRESSIBLE += [{"superword_fraction": 0.2, "multiline_superwords": True}]
 EXPRESSIBLE += [{"split_pattern": r" ?[a-z]++|[0-9]{1,2}|[^a-z]"}]
 
 

@@ -161,6 +161,30 @@ def test_new_tokens_take_the_freed_ids_and_no_other_moves(tmp_path, base, foreig
     assert_keeps_its_setup(name, tmp_path)
 
 
+@pytest.mark.parametrize("ignores_merges", [False, True])
+def test_replacing_is_pruning_and_then_extending(tmp_path, trained, base, documents, ignores_merges):
+    name = base if ignores_merges else trained
+    size = load(name).get_vocab_size()
+    train(tmp_path / "replaced", documents, extend_tokenizer=name, replace_tokens=300)
+    train(tmp_path / "pruned", documents, prune_tokenizer=name, vocab_size=size - 300)
+    train(tmp_path / "both", documents, extend_tokenizer=tmp_path / "pruned", vocab_size=size)
+    replaced, both = (read_json(tmp_path / each / "tokenizer.json")["model"] for each in ("replaced", "both"))
+    assert replaced["merges"] == both["merges"]
+
+
+def test_a_base_that_lacks_bytes_is_warned_of(tmp_path, trained, corpus, caplog):
+    lacking = shutil.copy(trained / "tokenizer.json", tmp_path / "lacking.json")
+    edit_json(lacking, lambda config: config["model"]["vocab"].update(unused=config["model"]["vocab"].pop("Ą")))
+    train(tmp_path / "out", train_file=corpus, prune_tokenizer=lacking, vocab_size=500)
+    assert "no token for 1 byte(s) that text can hold, such as 0x04" in caplog.text
+
+
+def test_a_folder_named_base_is_not_taken_for_the_base(tmp_path, trained, corpus):
+    out = shutil.copytree(trained, tmp_path / "out")
+    shutil.copytree(trained, out / "base")
+    assert validate(out, train_file=corpus).figures["change_from_base"] == {}
+
+
 def test_a_token_that_is_learned_again_keeps_its_id(tmp_path, trained, documents):
     train(tmp_path, documents[:100], extend_tokenizer=trained, replace_tokens=400)
     old, new = load(trained).get_vocab(), load(tmp_path).get_vocab()

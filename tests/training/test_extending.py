@@ -29,6 +29,7 @@ from tokenmill import TokenmillError
 from tokenmill.tokenizer.samples import EDGE_CASES
 
 CYRILLIC = str.maketrans("abcdefghijklmnopqrstuvwxyz", "абцдефгхийклмнопярстувшщыз")
+MULTILINE = [{"multiline_superwords": True, "pre_tokenizer": name} for name in ("gpt2", "cl100k")]
 BASES = [
     "openai-community/gpt2",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -132,6 +133,7 @@ def test_text_that_has_an_id_or_is_too_long_is_passed_over(tmp_path, trained):
         ({"eos_token": "<new>"}, "not in the vocabulary"),
         ({"engine": "tokenizers"}, "has no --extend_tokenizer"),
         ({"extend_tokenizer": None, "superword_fraction": 20}, "For 20%, pass 0.2"),
+        ({"extend_tokenizer": None, "multiline_superwords": True}, "needs --superword_fraction"),
         ({"extend_tokenizer": None, "superword_fraction": 0.9}, "leaves no room"),
         ({"extend_tokenizer": None, "superword_fraction": 0.2, "add_prefix_space": True}, "Leave one out"),
     ],
@@ -160,13 +162,15 @@ def test_the_base_is_never_overwritten(tmp_path, trained, corpus):
     assert snapshot(base) == snapshot(trained)
 
 
-@pytest.mark.parametrize("options", [*PIPELINES[:4], PIPELINES[-1]], ids=pipeline_id)
+@pytest.mark.parametrize("options", [*PIPELINES[:4], PIPELINES[-1], *MULTILINE], ids=pipeline_id)
 def test_superwords_follow_plain_bpe_and_encode_natively(tmp_path, corpus, documents, options):
-    train(tmp_path / "plain", train_file=corpus, vocab_size=2000, **options)
+    train(tmp_path / "plain", train_file=corpus, vocab_size=2000, **options | {"multiline_superwords": False})
     out = train(tmp_path / "super", train_file=corpus, vocab_size=2000, superword_fraction=0.2, **options).output_dir
     merges, tokenizer = model_of(out)["merges"], Tokenizer.from_file(str(out / "tokenizer.json"))
     assert (len(merges), merges[:-400]) == (2000 - 288, model_of(tmp_path / "plain")["merges"][:-400])
     assert ["of", "Ġthe"] in merges or ["Ġof", "Ġthe"] in merges
+    spans_lines = any("Ċ" in "".join(pair).strip("Ċč") for pair in merges[-400:])
+    assert spans_lines == ("multiline_superwords" in options)
     if "normalizer" not in options:
         assert merges[-400:-385] == plain_continuation(tokenizer, merges[:-400], documents, 15)
     texts = [text for text in [*make_documents(100, seed=9), *EDGE_CASES] if text.strip()]

@@ -16,7 +16,7 @@ DEFAULT_SPECIAL_TOKENS = (
 )
 DECIDED_BY_BASE = (
     *("special_tokens", "num_reserved_tokens", "pre_tokenizer", "individual_digits", "split_pattern", "normalizer"),
-    *("digits_from_right", "add_prefix_space", "superword_fraction"),
+    *("digits_from_right", "add_prefix_space", "superword_fraction", "multiline_superwords"),
 )
 BASE_ARGUMENTS = ("extend_tokenizer", "prune_tokenizer", "pipeline_from")
 
@@ -70,6 +70,7 @@ class VocabularyArguments:
     superword_fraction: float | None = option(
         None, "The last share of the vocabulary, such as 0.2, whose tokens may span several words."
     )
+    multiline_superwords: bool = option(False, "Let those tokens span lines too, which saves more.")
 
 
 def base_argument(given: VocabularyArguments) -> str | None:
@@ -130,6 +131,11 @@ def resolve_vocabulary(given: VocabularyArguments, size: int | None = None) -> V
         model_max_length=given.model_max_length,
         superword_fraction=given.superword_fraction or None,
         digits_from_right=given.digits_from_right,
+        multiline_superwords=given.multiline_superwords,
+    )
+    require(
+        vocabulary.superword_fraction or not vocabulary.multiline_superwords,
+        "--multiline_superwords needs --superword_fraction, such as 0.2.",
     )
     if vocabulary.superword_fraction:
         _check_superwords(vocabulary)

@@ -36,7 +36,8 @@ def load_others(tokenizer: Tokenizer, names: Sequence[str], cache_dir: str | Non
     folder = tokenizer.folder
     swept = sorted(folder.glob(f"{SWEEP_FOLDER}/*/{TOKENIZER_FILE}")) if folder else []
     compared = {}
-    if folder and (folder / BASE_FILE).is_file():
+    kept = tokenizer.files.read_settings(TrainingManifest.file_name).get("files", ())
+    if folder and BASE_FILE in kept and (folder / BASE_FILE).is_file():  # and not a user's own folder of that name
         compared[BASE_NAME] = Tokenizer.from_pretrained(folder / BASE_FILE, engine=engine)
     for name in names:
         compared[shown(name)] = Tokenizer.from_pretrained(

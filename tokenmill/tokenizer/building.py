@@ -10,10 +10,10 @@ from tokenizers.implementations.base_tokenizer import BaseTokenizer
 
 from ..errors import TokenmillError
 from ..storage.folder import Folder
+from . import patterns
 from .alphabet import BYTE_OF
 from .files import Json
 from .names import CONFIG_FILE, TOKENIZER_FILE
-from .patterns import DIGITS_FROM_RIGHT, GPT2_PHRASE_PATTERN, cl100k_pattern, cl100k_phrase_pattern, o200k_pattern
 from .vocabulary import Vocabulary
 
 Merges = list[tuple[str, str]]
@@ -50,13 +50,13 @@ def untrained_tokenizer(vocabulary: Vocabulary) -> ByteLevelBPETokenizer:
     tokenizer = ByteLevelBPETokenizer(
         add_prefix_space=vocabulary.add_prefix_space, unicode_normalizer=vocabulary.normalizer
     )
-    named = {"cl100k": cl100k_pattern(), "o200k": o200k_pattern()}
+    named = {"cl100k": patterns.cl100k_pattern(), "o200k": patterns.o200k_pattern()}
     pattern = vocabulary.split_pattern or named.get(vocabulary.pre_tokenizer or "")
     if vocabulary.superword_fraction:
-        pattern = GPT2_PHRASE_PATTERN if vocabulary.pre_tokenizer == "gpt2" else cl100k_phrase_pattern()
+        pattern = _superword_pattern(vocabulary)
     steps: list[pre_tokenizers.PreTokenizer] = []
     if vocabulary.digits_from_right:
-        steps.append(pre_tokenizers.Split(Regex(DIGITS_FROM_RIGHT), "isolated"))
+        steps.append(pre_tokenizers.Split(Regex(patterns.DIGITS_FROM_RIGHT), "isolated"))
     if pattern:
         try:
             steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
@@ -68,6 +68,13 @@ def untrained_tokenizer(vocabulary: Vocabulary) -> ByteLevelBPETokenizer:
         byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, byte_level])
     return tokenizer
+
+
+def _superword_pattern(vocabulary: Vocabulary) -> str:
+    is_gpt2 = vocabulary.pre_tokenizer == "gpt2"
+    if vocabulary.multiline_superwords:
+        return patterns.GPT2_MULTILINE_PATTERN if is_gpt2 else patterns.CL100K_MULTILINE_PATTERN
+    return patterns.GPT2_PHRASE_PATTERN if is_gpt2 else patterns.cl100k_phrase_pattern()
 
 
 def untrained_config(vocabulary: Vocabulary) -> Json:

@@ -39,6 +39,11 @@ def cl100k_phrase_pattern(digits: str = r"\p{N}{1,3}") -> str:
     return rf"{digits}|[^\p{{N}}\r\n]+[\r\n]*|[\r\n]+"
 
 
+# For superwords that span lines too. These run as automata.
+GPT2_MULTILINE_PATTERN = r" ?\p{N}+|\P{N}+(?:(?<! )|(?!\p{N}))"
+CL100K_MULTILINE_PATTERN = r"\p{N}{1,3}|\P{N}+"
+
+
 def _scanners() -> dict[str, Splitter]:
     scanners = {GPT2_PATTERN: Splitter(GPT2), GPT2_PHRASE_PATTERN: Splitter(GPT2_PHRASES)}
     for digits, longest in DIGIT_GROUPS.items():

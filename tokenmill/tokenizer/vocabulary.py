@@ -29,6 +29,7 @@ class Vocabulary(Spec, frozen=True, kw_only=True):
     model_max_length: int | None
     superword_fraction: float | None
     digits_from_right: bool = False
+    multiline_superwords: bool = False
 
     @property
     def word_vocab_size(self) -> int:

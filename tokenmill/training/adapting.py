@@ -12,9 +12,11 @@ from ..storage.locations import Location
 from ..tokenizer.building import Merges
 from ..tokenizer.files import Json
 from ..tokenizer.names import BASE_FILE, NEW_TOKENS_FILE, OLD_IDS_FILE, TOKENIZER_FILE
+from ..tokenizer.recognise import missing_bytes
 from ..tokenizer.vocabulary import Vocabulary
 from .base import Base, Change
-from .merging import continue_merges, count_uses
+from .cutting import CutWords
+from .merging import continue_merges
 from .mixing import Mixture
 from .pruning import Pruner, without
 
@@ -22,6 +24,17 @@ logger = logging.getLogger(__name__)
 
 
 class Adaptation(Base):
+    def __init__(self, name: str, roles: dict[str, str], output_dir: Location, *, cache_dir: str | None) -> None:
+        super().__init__(name, roles, output_dir, cache_dir=cache_dir)
+        if missing := missing_bytes(self.tokenizer.config):
+            logger.warning(
+                "%s has no token for %d byte(s) that text can hold, such as 0x%02X. The new tokenizer will drop them "
+                "as it does, and validation will say so.",
+                name,
+                len(missing),
+                missing[0],
+            )
+
     def learn(self, words: Mixture, vocabularies: list[Vocabulary], *, show_progress: bool) -> dict[int, Change]:
         """The change for each vocabulary size. The largest comes first in `vocabularies`."""
         raise NotImplementedError
@@ -66,7 +79,13 @@ class Extension(Adaptation):
     def learn(self, words: Mixture, vocabularies: list[Vocabulary], *, show_progress: bool) -> dict[int, Change]:
         wanted = {each.vocab_size: each.vocab_size - self.tokenizer.vocab_size for each in vocabularies}
         merges = continue_merges(
-            words, self.model, self.added_tokens, max(wanted.values()), vocabularies[0], show_progress=show_progress
+            CutWords(words.counted, self.model).cut,
+            words.min_count,
+            self.model,
+            added_tokens=self.added_tokens,
+            how_many=max(wanted.values()),
+            vocabulary=vocabularies[0],
+            show_progress=show_progress,
         )
         return {size: Change(merges[:count]) for size, count in wanted.items()}
 
@@ -100,7 +119,7 @@ class Pruning(Adaptation):
 
     def learn(self, words: Mixture, vocabularies: list[Vocabulary], *, show_progress: bool) -> dict[int, Change]:
         surplus = {each.vocab_size: len(self.tokenizer.vocab) - each.vocab_size for each in vocabularies}
-        removed = self._pruner.least_useful(count_uses(words.counted, self.model), max(surplus.values()))
+        removed = self._pruner.least_useful(CutWords(words.counted, self.model).uses(), max(surplus.values()))
         return {size: Change([], removed[:count]) for size, count in surplus.items()}
 
     def save(self, change: Change, vocabulary: Vocabulary, folder: Path) -> int:
@@ -137,11 +156,18 @@ class Replacement(Adaptation):
 
     def learn(self, words: Mixture, vocabularies: list[Vocabulary], *, show_progress: bool) -> dict[int, Change]:
         (vocabulary,) = vocabularies
-        removed = self._pruner.least_useful(count_uses(words.counted, self.model), self._how_many)
+        cut_words = CutWords(words.counted, self.model)
+        removed = self._pruner.least_useful(cut_words.uses(), self._how_many)
         while True:
             pruned = without(self.model, removed)
             merges = continue_merges(
-                words, pruned, self.added_tokens, len(removed), vocabulary, show_progress=show_progress
+                cut_words.recut(pruned, removed),
+                words.min_count,
+                pruned,
+                added_tokens=self.added_tokens,
+                how_many=len(removed),
+                vocabulary=vocabulary,
+                show_progress=show_progress,
             )
             if len(merges) == len(removed):
                 break

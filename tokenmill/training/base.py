@@ -3,7 +3,7 @@
 import codecs
 import json
 from collections.abc import Sequence
-from functools import cached_property
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -41,6 +41,7 @@ class Base:
         self.name = shown(name)
         self._roles = roles
         self._cache_dir = cache_dir
+        self._lookup: Future[dict[str, str]] | None = None
         self.tokenizer = base = Tokenizer.from_pretrained(name, cache_dir=cache_dir, flag=self.flag)
         try:
             require_byte_level_bpe(base.config)
@@ -71,6 +72,14 @@ class Base:
         """Write the new tokenizer's files. Returns its number of ids."""
         raise NotImplementedError
 
+    def look_up_roles(self) -> Future[dict[str, str]]:
+        """Start on `_class_roles` in a thread, once. It imports transformers, which takes as long as merging."""
+        if self._lookup is None:
+            pool = ThreadPoolExecutor(1)
+            self._lookup = pool.submit(self._class_roles)
+            pool.shutdown(wait=False)
+        return self._lookup
+
     def _named_tokens(self) -> set[str]:
         """The added tokens, and any other that has a role or whose id the files mention."""
         base = self.tokenizer
@@ -99,11 +108,10 @@ class Base:
 
     def _settings(self, vocabulary: Vocabulary, vocab: dict[str, int]) -> Json:
         base = self.tokenizer
-        class_roles = {role: token for role, token in self._class_roles.items() if token in vocab}
+        class_roles = {role: token for role, token in self.look_up_roles().result().items() if token in vocab}
         roles = base.roles | class_roles | named_roles(base.files) | self._roles
         return portable_settings(base.files) | transformers_config(base.config, roles, vocabulary.model_max_length)
 
-    @cached_property
     def _class_roles(self) -> dict[str, str]:
         """Many tokenizers leave some roles to their transformers class, which the new files do not name."""
         files = self.tokenizer.files

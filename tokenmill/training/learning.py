@@ -15,6 +15,7 @@ from ..tokenizer.recognise import recognise
 from ..tokenizer.steps import PreTokenizer
 from .adapting import Adaptation
 from .base import Base, Change
+from .cutting import CutWords
 from .manifest import describe_sources
 from .memory import announce_memory
 from .merging import continue_merges, merge_words, spell_words
@@ -53,6 +54,8 @@ def learn_natively(
         mixture = mix(counts.get("words", pre_tokenizer, spec.max_train_bytes), weights, vocabulary.min_frequency)
         sources = describe_sources(plans, spec, mixture.figures, mixture.multipliers)
         announce_memory(len(mixture.counted.words), len(mixture.counted.words.values))
+        if base:
+            base.look_up_roles()  # on the core that merging leaves idle
         if isinstance(base, Adaptation):
             return Learned(base.learn(mixture, spec.vocabularies, show_progress=shown), sources, "native")
         min_count = mixture.min_count
@@ -97,7 +100,14 @@ def _with_superwords(by_size: dict[int, Change], phrases: Mixture, spec: TrainSp
     for each in spec.vocabularies:
         merges = by_size[each.vocab_size].merges
         model = json.loads(trained_tokenizer(each, merges).to_str())["model"]
-        wanted = each.vocab_size - len(model["vocab"])
-        more = continue_merges(phrases, model, each.special_tokens, wanted, each, show_progress=shown)
+        more = continue_merges(
+            CutWords(phrases.counted, model).cut,
+            phrases.min_count,
+            model,
+            added_tokens=each.special_tokens,
+            how_many=each.vocab_size - len(model["vocab"]),
+            vocabulary=each,
+            show_progress=shown,
+        )
         longer[each.vocab_size] = Change(merges + more)
     return longer
