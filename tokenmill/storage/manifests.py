@@ -92,7 +92,7 @@ class ListedShard(msgspec.Struct, kw_only=True, omit_defaults=True):
     num_documents: int
     num_rows: int | None = None  # where the documents are packed
     sha256: str = ""
-    companions: list[ListedFile] = msgspec.field(default_factory=list)  # written even if it is empty
+    companions: list[ListedFile] = msgspec.field(default_factory=lambda: [])  # noqa: PIE807, or it is omitted
 
 
 class ListedSplit(msgspec.Struct, kw_only=True):
