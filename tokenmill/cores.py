@@ -3,11 +3,20 @@
 `loky.cpu_count` reads the root control group only, and so misses the quota of a Slurm job or a systemd unit.
 """
 
+import contextlib
+import ctypes
 import math
 import os
 from pathlib import Path
 
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+YOUNG_OBJECTS = 200_000  # imports and tokenizers make many objects and no garbage, so the collector need seldom look
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what was freed between blocks that live on: over 100 MB, after a large tokenizer is loaded."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def usable_cores(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:

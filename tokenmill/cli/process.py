@@ -13,10 +13,10 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from .. import __version__
+from ..cores import YOUNG_OBJECTS
 from .commands import BAD_INPUT, DESCRIPTIONS, DONE, run_command
 
 CRASHED = 70  # EX_SOFTWARE, since 1 means that a check failed
-YOUNG_OBJECTS = 200_000
 
 
 def main() -> NoReturn:
@@ -56,7 +56,6 @@ def _run(name: str, argv: list[str], prog: str) -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here uses BLAS, whose threads spin as they start
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing, which is no matter
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which Python 3.14 reports as leaked after os._exit
-    # The imports make most of a run's objects and no garbage, so the collector need seldom look.
     gc.set_threshold(YOUNG_OBJECTS)
     codes: list[int] = []
     # Python runs signal handlers on the main thread only, and never inside a kernel, so that thread only waits.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..cores import return_freed_memory
 from ..corpus.conversations import Conversation, conversation_of, decode_conversation, stored_form
 from ..corpus.fields import UnreadableError
 from ..errors import Setting, TokenmillError
@@ -133,7 +134,7 @@ class ChatEncoder:
 
     @cached_property
     def _literal_encoder(self) -> LiteralEncoder:
-        return LiteralEncoder(self._tokenizer)
+        return LiteralEncoder(self.parser)
 
     @cached_property
     def _aligner(self) -> Aligner:
@@ -142,7 +143,9 @@ class ChatEncoder:
         for token, token_id in self.parser.vocab.items():
             spellings[token_id] = token.encode() if token_id in self._added else spell(token) or b""
         left, right = ([each for each, token in self._added.items() if token[side]] for side in ("lstrip", "rstrip"))
-        return Aligner(spellings, strips_left=left, strips_right=right)
+        aligner = Aligner(spellings, strips_left=left, strips_right=right)
+        return_freed_memory()  # this is the last of a worker's tables
+        return aligner
 
 
 def _spell_characters(token: str) -> bytes:

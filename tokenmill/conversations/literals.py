@@ -12,7 +12,7 @@ import msgspec
 import tokenizers
 
 from ..corpus.conversations import Conversation
-from ..tokenizer.reference import load_reference
+from ..tokenizer.reference import load_model, sharing_model, without_tokens
 from ..tokenizer.tokenizer import Tokenizer
 from .marks import FENCE, Layout, any_of, positions
 from .template import Program, RefusedError
@@ -89,10 +89,9 @@ class LiteralEncoder:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        """`tokenizer` reads special tokens as text."""
-        self._tokenizer = tokenizer
+        """`tokenizer` reads special tokens."""
         self._secret = f"{secrets.randbelow(10**18):018d}"
-        self._reference = load_reference(tokenizer.files)
+        self._reference = sharing_model(tokenizer.reference)
         self._specials = {token["id"]: token for token in tokenizer.config["added_tokens"] if token["special"]}
         settings = ("single_word", "lstrip", "rstrip", "normalized")
         self._reference.add_tokens(
@@ -102,7 +101,8 @@ class LiteralEncoder:
             ]
         )
         self._real_ids = {self._reference.token_to_id(self._alias(each)): each for each in self._specials}
-        self._reference.model = tokenizer.reference.model
+        if not tokenizer.is_byte_level:
+            self._reference.model = load_model(without_tokens(tokenizer.config["model"], tokenizer.special_tokens))
         self._reference.encode_special_tokens = True
 
     def _alias(self, token_id: int) -> str:

@@ -86,7 +86,7 @@ def encode(job: EncodeJob, executor: Executor) -> EncodeResult:
         if manifest is None:
             first_shards = [job.spec.layout.shard_name(split, 0) for split in SPLITS]
             output.require_room_for([*first_shards, *job.tokenizer_files, ORIGINS_FILE])
-            _begin(job.spec, plans, executor, output)
+            _begin(job, plans, executor, output)
             manifest = _stage(job, plans, executor, output)
             manifest.fingerprint = key.fingerprint
             require_inputs_unchanged(plans)
@@ -186,10 +186,13 @@ def _key_of(job: EncodeJob, plans: list[SourcePlan]) -> Key:
     )
 
 
-def _begin(spec: EncodeSpec, plans: list[SourcePlan], executor: Executor, output: Output) -> None:
+def _begin(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: Output) -> None:
     """Start the workers, and say what the user may not expect."""
+    spec = job.spec
     size = _size_of(plans)
     executor.begin(output.scratch, size)
+    if not executor.shares_memory:
+        job.tokenizer.drop_parsed()
     if not spec.layout.shard_tokens and executor.workers >= MANY_WORKERS and size >= MANY_WORKERS << 30:
         logger.info("One file has one writer, which may hold back this many workers. Pass --shard_tokens.")
     if len(plans) > 1 and spec.shuffle_seed is None:

@@ -1,5 +1,6 @@
 """Run items on a process each, through loky, which unlike multiprocessing never runs the user's script again."""
 
+import gc
 import os
 import pickle
 import signal
@@ -11,6 +12,7 @@ from concurrent.futures import BrokenExecutor, Future
 import loky
 from tqdm import tqdm
 
+from ..cores import YOUNG_OBJECTS
 from ..errors import TokenmillError
 from ..progress import Progress
 from ..storage.folder import Folder
@@ -69,5 +71,6 @@ def _set_up(parent: int) -> None:
         os._exit(0)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.set_threshold(YOUNG_OBJECTS)
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which would be reported as leaked
     threading.Thread(target=watch, daemon=True).start()

@@ -51,6 +51,16 @@ def load_reference(files: TokenizerFiles) -> tokenizers.Tokenizer:
     return reference
 
 
+def sharing_model(reference: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """A copy that costs next to nothing, and reads special tokens."""
+    copy = tokenizers.Tokenizer(reference.model)
+    copy.normalizer = reference.normalizer
+    copy.pre_tokenizer = reference.pre_tokenizer
+    copy.decoder = reference.decoder
+    copy.add_tokens([token for _, token in sorted(reference.get_added_tokens_decoder().items())])
+    return copy
+
+
 def describe(reference: tokenizers.Tokenizer, files: TokenizerFiles) -> Json:
     """tokenizer.json as the reference writes it, with old spellings brought up to date and every default given.
 

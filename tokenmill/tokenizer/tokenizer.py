@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 import tokenizers
 
-from ..cores import usable_cores
+from ..cores import return_freed_memory, usable_cores
 from ..errors import TokenmillError
 from ..kernels.ragged import Array, Ragged
 from .alphabet import to_bytes
@@ -24,7 +24,15 @@ from .finding import find_files
 from .inputs import utf8_of, whole_numbers
 from .names import CONFIG_FILE, TEMPLATE_FILE, TOKENIZER_FILE
 from .recognise import Engine, choose_engine, is_byte_level, is_lossless, log_engine
-from .reference import describe, encode_by_reference, library_errors, load_model, load_reference, without_tokens
+from .reference import (
+    describe,
+    encode_by_reference,
+    library_errors,
+    load_model,
+    load_reference,
+    sharing_model,
+    without_tokens,
+)
 from .settings import ALL_ROLES, find_roles, named_roles, portable_settings, transformers_config
 from .steps import PreTokenizer
 from .surprises import SurpriseCounter, Surprises
@@ -200,12 +208,24 @@ class Tokenizer:
         if self._parser:
             self._parser.drop_caches()
 
+    def drop_parsed(self) -> None:
+        """Free all but the files, for when other processes do the encoding."""
+        self.drop_caches()
+        self._parsed_files = None
+        self._parser = None
+        for name in ("reference", "config", "vocab", "_surprise_counter"):
+            vars(self).pop(name, None)
+        return_freed_memory()
+
     @property
     def special_token_parser(self) -> "Tokenizer":
         """The same tokenizer, but reading a special token's text as that token."""
         with self._building:
             if self._parser is None and not self.parse_special_tokens:
                 self._parser = Tokenizer(self.files, parse_special_tokens=True, engine=self._engine)
+                parsed = self._parsed_files
+                if parsed and parsed.model is parsed.config["model"]:
+                    self._parser._parsed_files = parsed._replace(reference=sharing_model(parsed.reference))
         return self._parser or self
 
     def _bpe(self) -> BPE:
@@ -296,6 +316,7 @@ class Tokenizer:
 
 def _parse(files: TokenizerFiles, parse_special_tokens: bool) -> _Parsed:
     reference = load_reference(files)
+    return_freed_memory()
     config = describe(reference, files)
     model = config["model"]
     if not parse_special_tokens and not is_byte_level(config):
