@@ -4,13 +4,13 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from . import batches, buckets, families, peers, pipeline, scaling, shapes, vocabularies, windows
+from . import batches, buckets, conversations, families, peers, pipeline, scaling, shapes, vocabularies, windows
 from .chart import draw
 from .harness import Bench
 
 _ALL = (
     *(peers.training, pipeline.encoding, peers.reference, pipeline.extras, pipeline.floor, buckets.buckets),
-    *(batches.batches, batches.strings, families.families, windows.windows),
+    *(batches.batches, batches.strings, families.families, windows.windows, conversations.conversations),
     *(scaling.workers, scaling.sizes, scaling.unrepeating, scaling.startup, shapes.reading, shapes.shapes),
     *(vocabularies.counting_once, vocabularies.extension, vocabularies.adaptation),
     *(vocabularies.superwords, vocabularies.superword_recipes),
