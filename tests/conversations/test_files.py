@@ -24,6 +24,7 @@ from transformers import AutoTokenizer
 from tokenmill import TokenDataset, TokenmillError
 from tokenmill.cli.show import show
 from tokenmill.conversations.encoding import ChatEncoder
+from tokenmill.encoding.checkpoint import Staged
 from tokenmill.formats import FORMATS
 
 WITH_MASKS = [name for name, kind in FORMATS.items() if kind.holds_mask]
@@ -94,6 +95,25 @@ def test_processes_give_what_threads_do(tmp_path, chat_options, monkeypatch):
     monkeypatch.setattr(ChatEncoder, "render", None)  # which only this process sees
     encode(tmp_path / "processes", num_workers=2, shard_tokens=10_000, **chat_options)
     assert snapshot(tmp_path / "threads") == snapshot(tmp_path / "processes")
+
+
+@pytest.mark.parametrize("name", ["parquet", "olmo"])
+def test_a_stopped_run_goes_on_with_its_masks(tmp_path, chat_options, small_units, monkeypatch, caplog, name):
+    def stopping(staged):
+        note_unit(staged)
+        if staged.so_far.units == 30:
+            raise KeyboardInterrupt
+
+    options = {"output_format": name, "shard_tokens": 10_000, **chat_options}
+    encode(tmp_path / "whole", **options)
+    note_unit = Staged.note_unit
+    monkeypatch.setattr(Staged, "note_unit", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        encode(tmp_path / "stopped", **options)
+    with caplog.at_level("INFO", "tokenmill"):
+        encode(tmp_path / "stopped", **options)
+    assert "Resuming: 30 work unit(s)" in caplog.text
+    assert snapshot(tmp_path / "stopped") == snapshot(tmp_path / "whole")
 
 
 def test_another_template_or_loss_is_another_job(tmp_path, chat_options):
