@@ -7,6 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 CARRIED_FOLDER = "tokenizers-offered"  # where app.py looks
+CARRIED_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 GRADIO = "6.34.0"  # a Space names one release; this is the one that the tests drive
 HEADER = f"""---
 title: tokenmill playground
@@ -29,7 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a new or empty folder")
     parser.add_argument(
-        "tokenizers", nargs="*", type=Path, help="tokenizer folders to offer; only tokenizer.json is copied"
+        "tokenizers", nargs="*", type=Path, help="tokenizer folders to offer, with their chat templates"
     )
     given = parser.parse_args()
     if given.folder.exists() and (given.folder.is_file() or any(given.folder.iterdir())):
@@ -42,7 +43,8 @@ def main() -> None:
         shutil.copy(ROOT / name, given.folder)
     for name, path in offered.items():
         (given.folder / CARRIED_FOLDER / name).mkdir(parents=True)
-        shutil.copy(path, given.folder / CARRIED_FOLDER / name)
+        for file in filter(Path.is_file, map(path.with_name, CARRIED_FILES)):
+            shutil.copy(file, given.folder / CARRIED_FOLDER / name)
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
     (given.folder / "requirements.txt").write_text("\n".join([*dependencies, f"gradio=={GRADIO}\n"]), "utf-8")
     (given.folder / "README.md").write_text(HEADER, "utf-8")

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TokenmillError
-from ..report.page import TEMPLATES
+from .limits import MAX_SESSIONS, MAX_UPLOAD_BYTES
+from .markup import STYLE_SHEETS
 
 PUBLISHED = (
-    *("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"),
-    *("FacebookAI/xlm-roberta-base", "google-bert/bert-base-uncased", "google-t5/t5-small"),
+    *("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM3-3B"),
+    *("EleutherAI/pythia-70m", "FacebookAI/xlm-roberta-base", "google-bert/bert-base-uncased", "google-t5/t5-small"),
 )
 CARRIED_FOLDER = "tokenizers-offered"  # in a Space; a folder named `tokenizers` would hide the library
 _FILE_ROUTES = re.compile(r"/(gradio_api/)?(file[=/]|proxy=)")
@@ -60,18 +61,21 @@ def _serve(own: list[str], port: int | None) -> None:
     from starlette.middleware import Middleware
 
     from .interface import build
-    from .visit import MAX_UPLOAD_MB, shared_tokenizer, warm_up
+    from .shelf import Shelf
+    from .training import warm_up
 
-    for name in own:
-        shared_tokenizer(name)
+    shelf = Shelf(list(dict.fromkeys([*own, *PUBLISHED])))
+    for label in shelf.labels[: len(set(own))]:
+        shelf.get(label, wait=None)  # so that a wrong name stops the start
     threading.Thread(target=warm_up, daemon=True).start()
-    build(list(dict.fromkeys([*own, *PUBLISHED]))).launch(
+    build(shelf).launch(
         server_port=port,
         share=False,
-        max_file_size=MAX_UPLOAD_MB * 10**6,
+        max_file_size=MAX_UPLOAD_BYTES,
+        state_session_capacity=MAX_SESSIONS,
         app_kwargs={"middleware": [Middleware(_ServeNoFiles)]},
         theme=gr.themes.Default(primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["monospace"]),
-        css_paths=[TEMPLATES / "tokens.css", TEMPLATES / "playground.css"],
+        css_paths=STYLE_SHEETS,
         footer_links=[],
         run_history=False,
         enable_monitoring=False,

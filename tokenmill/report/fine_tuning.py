@@ -11,7 +11,7 @@ from ..formats.reading import TokenFolder
 from ..formats.split import TokenSplit
 from ..storage.manifests import SPLITS
 from ..tokenizer.tokenizer import Tokenizer
-from .pieces import pieces_of_ids
+from .pieces import marked_pieces
 
 SAMPLES = 3
 SAMPLES_TRIED = 200  # in a corpus that is mostly text
@@ -45,14 +45,13 @@ def _samples(split: TokenSplit, tokenizer: Tokenizer, numbers: list[int]) -> Ite
         if mask.all():
             continue
         start = max(int(mask.argmax()) - CONTEXT_TOKENS, 0)
-        pieces = pieces_of_ids(tokenizer, ids[start : start + SAMPLE_TOKENS].tolist())
-        lasts = start + np.cumsum([len(piece["ids"]) for piece in pieces]) - 1
+        shown = slice(start, start + SAMPLE_TOKENS)
         yield {
             "document": number,
             "tokens": len(ids),
             "first_shown": start,
             "is_cut": start + SAMPLE_TOKENS < len(ids),
-            "pieces": [{**piece, "learned": bool(mask[last])} for piece, last in zip(pieces, lasts, strict=True)],
+            "pieces": marked_pieces(tokenizer, ids[shown].tolist(), mask[shown].tolist()),
         }
         count += 1
         if count == SAMPLES:

@@ -1,7 +1,8 @@
 """Tokens as a reader would see them."""
 
 import codecs
-from typing import TypedDict
+import itertools
+from typing import Any, TypedDict
 
 from ..tokenizer.tokenizer import Tokenizer
 
@@ -20,6 +21,13 @@ def token_text(tokenizer: Tokenizer, token_id: int) -> str:
 def pieces_of(tokenizer: Tokenizer, text: str) -> list[Piece]:
     """Encode a text: "a 語" -> [{"text": "a", "ids": [64]}, {"text": " 語", "ids": [5525, 103, 252]}]"""
     return pieces_of_ids(tokenizer, tokenizer.encode(text))
+
+
+def marked_pieces(tokenizer: Tokenizer, ids: list[int], mask: list[bool]) -> list[dict[str, Any]]:
+    """Each piece also says whether its last token is `learned`."""
+    pieces = pieces_of_ids(tokenizer, ids)
+    ends = itertools.accumulate(len(piece["ids"]) for piece in pieces)
+    return [{**piece, "learned": bool(mask[end - 1])} for piece, end in zip(pieces, ends, strict=True)]
 
 
 def pieces_of_ids(tokenizer: Tokenizer, ids: list[int]) -> list[Piece]:

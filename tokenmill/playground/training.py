@@ -1,0 +1,144 @@
+"""Train on a visitor's file, validate the result, and keep all of it in memory."""
+
+import base64
+import io
+import json
+import tempfile
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..api.training import train_tokenizer
+from ..api.validation import validate
+from ..arguments import TrainArguments, ValidateArguments
+from ..arguments.checks import require
+from ..report.page import render_report
+from ..storage.folder import Folder
+from ..storage.manifests import TrainingManifest
+from ..tokenizer.files import TokenizerFiles
+from ..tokenizer.finding import find_files
+from ..tokenizer.names import TOKENIZER_FILE, TOKENIZER_FILES
+from ..validation.report import JSON_FILE, PAGE_FILE
+from .limits import MAX_SPECIAL_TOKENS, MAX_TOKEN_CHARS, MAX_VOCAB_SIZE, MIN_VOCAB_SIZE
+from .shelf import YOURS, Choice
+from .uploads import Corpus
+from .wording import LABELS, reword_report
+
+HELD_OUT = 0.05
+EVAL_DOCUMENTS = 200
+_QUIETLY: dict[str, Any] = {"executor": "local", "show_progress": False}
+
+
+class Form(NamedTuple):
+    """The controls of the Train tab, as the visitor left them."""
+
+    sample_by: str = "paragraph"
+    text_column: str = "text"
+    skips_bad_records: bool = False
+    vocab_size: float | None = 4096
+    pre_tokenizer: str = "cl100k"
+    individual_digits: bool = False
+    special_tokens: str = "<|endoftext|>"
+
+
+@dataclass(frozen=True)
+class Trained:
+    corpus_name: str
+    corpus_id: str
+    form: Form
+    choice: Choice
+    vocab_size: int
+    skipped_records: int
+    compared: str | None  # what the report compares it with
+    report: str  # report.html
+    download: str  # a data: address for a zip of the tokenizer's files and the report
+
+
+def train(corpus: Corpus, form: Form, other: Choice | None) -> Trained:
+    """The report compares with `other`. Bad input raises `TokenmillError`."""
+    compared = other.label if other else None
+    if compared == YOURS:
+        compared = "your previous tokenizer"
+    with tempfile.TemporaryDirectory(prefix="tokenmill-training-") as scratch, corpus.named_in_errors():
+        output = Path(scratch, "output")
+        shared: dict[str, Any] = {"sources": [_source(corpus, form)], "output_dir": output, "val_fraction": HELD_OUT}
+        shared |= _QUIETLY
+        result = train_tokenizer(TrainArguments(**shared, **_vocabulary(form)))
+        beside = _copy(other, Path(scratch)) if other else None
+        validate(ValidateArguments(**shared, compare_with=beside, max_eval_documents=EVAL_DOCUMENTS))
+        report = json.loads((output / JSON_FILE).read_bytes())
+        reword_report(report, name=YOURS, compared=compared)
+        page = render_report(report)
+        Folder(output).write_json(JSON_FILE, report)
+        Folder(output).write_bytes(PAGE_FILE, page.encode(errors="backslashreplace"))
+        manifest = json.loads((output / TrainingManifest.file_name).read_bytes())
+        return Trained(
+            corpus_name=corpus.name,
+            corpus_id=corpus.id,
+            form=form,
+            choice=Choice(YOURS, _in_memory(output)),
+            vocab_size=result.vocab_size,
+            skipped_records=sum(source["skipped"]["bad_records"] for source in manifest["sources"].values()),
+            compared=compared,
+            report=page,
+            download=_zipped(output),
+        )
+
+
+def _source(corpus: Corpus, form: Form) -> dict[str, str]:
+    """The form has a setting for plain text and one for records, and a file takes only its own."""
+    source = {"name": corpus.name, "train_file": str(corpus.path)}
+    source["on_bad_record"] = "skip" if form.skips_bad_records else "error"
+    if corpus.is_plain_text:
+        return source | {"sample_by": form.sample_by}
+    column = (form.text_column or "").strip()
+    require(column, f"Fill in “{LABELS['text_column']}” with the field or column that holds the text of {corpus.name}.")
+    return source | {"text_column": column}
+
+
+def _vocabulary(form: Form) -> dict[str, Any]:
+    size = form.vocab_size
+    require(
+        size in range(MIN_VOCAB_SIZE, MAX_VOCAB_SIZE + 1),
+        f"“{LABELS['vocab_size']}” must be a whole number from {MIN_VOCAB_SIZE:,} to {MAX_VOCAB_SIZE:,} here.",
+    )
+    special_tokens = (form.special_tokens or "").split()
+    require(
+        len(special_tokens) <= MAX_SPECIAL_TOKENS and all(len(token) <= MAX_TOKEN_CHARS for token in special_tokens),
+        f"“{LABELS['special_tokens']}” takes at most {MAX_SPECIAL_TOKENS} tokens of {MAX_TOKEN_CHARS} characters.",
+    )
+    return {
+        "vocab_size": size,
+        "pre_tokenizer": form.pre_tokenizer,
+        "individual_digits": form.individual_digits,
+        "special_tokens": special_tokens,
+        "num_reserved_tokens": 0,
+    }
+
+
+def _copy(choice: Choice, folder: Path) -> str:
+    """A file for validation to load, so that it does not ask the Hub again."""
+    path = folder / "compared.json"
+    path.write_bytes(choice.files.contents[TOKENIZER_FILE])
+    return str(path)
+
+
+def _in_memory(output: Path) -> TokenizerFiles:
+    return TokenizerFiles(YOURS, None, find_files(output).contents)
+
+
+def _zipped(output: Path) -> str:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in (*TOKENIZER_FILES, PAGE_FILE, JSON_FILE):  # training.json has this server's paths
+            archive.write(output / name, name)
+    return f"data:application/zip;base64,{base64.b64encode(packed.getvalue()).decode()}"
+
+
+def warm_up() -> None:
+    """Compile the kernels, so that the first visitor to train does not wait for that."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "text.jsonl").write_text('{"text": "a few\\nwords"}')
+        options: dict[str, Any] = _QUIETLY | {"vocab_size": 289, "min_frequency": 0}
+        train_tokenizer(TrainArguments(train_file=f"{folder}/text.jsonl", output_dir=f"{folder}/out", **options))

@@ -1,0 +1,77 @@
+"""Errors and the report in the page's words: it has controls where the scripts have flags."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from ..errors import Setting, TokenmillError, with_remedies
+from .limits import FILE_TYPES
+
+# Each control's label, by the argument that it sets.
+LABELS = {
+    "sample_by": "A document in plain text is a",
+    "text_column": "Text column",
+    "on_bad_record": "Skip bad records",
+    "vocab_size": "Vocabulary size",
+    "pre_tokenizer": "Split pattern",
+    "individual_digits": "Every digit on its own",
+    "special_tokens": "Special tokens",
+}
+UPLOAD_TEXT = f"upload uncompressed text, as {', '.join(FILE_TYPES)}"
+DOCUMENT_KINDS = ("paragraph", "line")
+# What to do to the file, for an argument that has no control.
+_TO_THE_FILE = {
+    "text_encoding": "save the file as UTF-8",
+    "delimiter": "if the cells are cut wrongly, save the file with commas between them",
+    "quoting": "save the table as JSON lines",
+    "json_field": "save those records alone, as JSON lines",
+    "messages_column": "give each record a field of plain text",
+    "prompt_column": "give each record a field of plain text",
+    "max_train_bytes": "upload a smaller file",
+}
+
+
+def explain(error: TokenmillError) -> str:
+    return _sentences(error.problem, error.remedies) if error.remedies else error.problem
+
+
+def _sentences(problem: str, remedies: Iterable[str | Setting]) -> str:
+    ways = [way for way in dict.fromkeys(map(_on_the_page, remedies)) if way]
+    return with_remedies(problem, ways) if ways else f"{problem}."
+
+
+def _on_the_page(remedy: str | Setting) -> str | None:
+    """None for what a visitor cannot do."""
+    if isinstance(remedy, str):
+        return remedy
+    control = f"“{LABELS.get(remedy.argument)}”"
+    match remedy:
+        case Setting("text_column", "" | "NAME"):
+            return f"fill in {control} with the one that holds the text"
+        case Setting("text_column", column):
+            return f"fill in {control} with {column}"
+        case Setting("on_bad_record" | "individual_digits"):
+            return f"tick {control}"
+        case Setting("sample_by", kind) if kind in DOCUMENT_KINDS:
+            return f"choose {kind} under {control}"
+        case Setting("pre_tokenizer", pattern, clause):
+            return f"choose {pattern} under {control} {clause}".rstrip()
+        case Setting("file_type", kind) if f".{kind}" in FILE_TYPES:
+            return f"rename the file to end in .{kind}"
+        case Setting("file_type", "parquet" | "arrow"):
+            return UPLOAD_TEXT
+    return _TO_THE_FILE.get(remedy.argument)
+
+
+def reword_report(report: dict[str, Any], *, name: str, compared: str | None) -> None:
+    """Change report.json's content in place. It gets the tokenizers' names too, where it had this server's folders."""
+    report["names"]["tokenizer"] = name
+    if compared:
+        report["tokenizers"][1]["name"] = compared
+    report["not_checked"] = []  # only token files, which the playground does not make
+    for advice in report["advice"]:
+        advice["text"] = _sentences(advice["problem"], msgspec.convert(advice["remedies"], list[str | Setting]))
+    for domain in report["domains"].values():
+        too_few = "the file has too few documents to spare any, so this is training text"
+        domain["held_out_detail"] = "held out from training" if domain["held_out"] else too_few
