@@ -2,7 +2,7 @@
 
 import sys
 
-from helpers import ROOT, run_ok
+from helpers import ROOT, command_line, run_ok
 
 
 def test_help_imports_nothing_heavy():
@@ -10,3 +10,12 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in said.stderr.splitlines()}
     assert "argparse" in imported
     assert not imported & {"numba", "numpy", "pyarrow", "tokenizers", "datasets", "transformers"}
+
+
+def test_encoding_local_text_imports_nothing_that_it_does_not_use(tmp_path, trained, corpus):
+    python, *words = command_line("encode", train_file=corpus, tokenizer_name=trained, output_dir=tmp_path)
+    said = run_ok([python, "-X", "importtime", *words])
+    imported = {line.rpartition("|")[2].strip() for line in said.stderr.splitlines()}
+    assert "tokenizers" in imported
+    assert not imported & {"datasets", "transformers", "huggingface_hub", "pandas", "aiohttp", "tenacity"}
+    assert "tokenmill.conversations.template" not in imported

@@ -8,6 +8,7 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec
 import numpy as np
 import pytest
 from helpers import command_line, encode, encoded, ids_of, make_documents, run_ok, train, validate, write_jsonl
@@ -62,6 +63,18 @@ def test_all_three_stages_in_a_bucket(tmp_path, bucket, options, more):
     assert bucket.contents("out") == contents(tmp_path / "out")
     assert train(folder, vocab_size=300, **options).up_to_date
     assert encode(folder, **options, **more).up_to_date
+
+
+def test_a_store_of_another_kind_goes_through_fsspec_s_own_methods(tmp_path, own_cache, options):
+    files, url = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    files.pipe_file(f"{url}/data/a.jsonl", options["train_file"].read_bytes())
+    options |= {"train_file": f"{url}/data", "overwrite_output_dir": True}
+    for shard_tokens in (20_000, 50_000):
+        for folder in (tmp_path / "out", f"{url}/out"):
+            encode(folder, shard_tokens=shard_tokens, **options)
+    stored = {name.partition("/out/")[2]: files.cat_file(name) for name in files.find(f"{url}/out")}
+    assert stored == contents(tmp_path / "out")
+    assert tokenmill.load_tokens(f"{url}/out").val.locate(9).file == "a.jsonl"
 
 
 def test_validation_finds_damage_in_a_bucket_and_the_next_run_mends_it(bucket, options):

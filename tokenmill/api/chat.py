@@ -3,9 +3,7 @@
 import logging
 
 from ..arguments.scripts import EncodeArguments
-from ..conversations.encoding import ends_its_turns
 from ..conversations.spec import Chat
-from ..conversations.template import find_template, require_valid
 from ..corpus.spec import Source
 from ..encoding.spec import Packing
 from ..errors import TokenmillError
@@ -22,6 +20,8 @@ def read_chat_template(arguments: EncodeArguments) -> str | None:
     given = arguments.chat_template
     if given is None:
         return None
+    from ..conversations.template import require_valid  # Jinja is slow to import
+
     if "{%" in given or "{{" in given:
         raise TokenmillError("--chat_template takes the path of a Jinja file, not the template. Save it in a file.")
     try:
@@ -48,6 +48,9 @@ def chat_of(
             flag = "--chat_template" if arguments.chat_template else "--loss_on"
             raise TokenmillError(f"{flag} is for conversations. Pass --messages_column too, or leave it out.")
         return None
+    from ..conversations.encoding import ends_its_turns
+    from ..conversations.template import find_template
+
     chat = Chat(
         template=find_template(TokenizerFiles(tokenizer.name, None, copy)), loss_on=arguments.loss_on or "assistant"
     )

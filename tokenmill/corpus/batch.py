@@ -122,16 +122,11 @@ class Batch:
 
         return pa.RecordBatch.from_arrays([_to_arrow(column) for column in self.columns.values()], list(self.columns))
 
-    @classmethod
-    def from_arrow(cls, table: "pa.RecordBatch") -> "Batch":
-        """The reverse of `to_arrow`, also without a copy."""
-        return cls({name: _from_arrow(table.column(name)) for name in table.schema.names})
-
     def __repr__(self) -> str:
         return f"Batch({len(self):,} documents: {', '.join(self.columns)})"
 
 
-# These go by buffers, because pyarrow's own conversions from and to NumPy import pandas, which takes half a second.
+# This goes by buffers, because pyarrow's own conversion from NumPy imports pandas, which takes half a second.
 
 
 def _to_arrow(column: Array | Ragged) -> "pa.Array":
@@ -144,14 +139,3 @@ def _to_arrow(column: Array | Ragged) -> "pa.Array":
         return pa.Array.from_buffers(pa.large_binary(), len(column), [None, offsets, pa.py_buffer(column.values)])
     values = _to_arrow(column.values)
     return pa.Array.from_buffers(pa.large_list(values.type), len(column), [None, offsets], children=[values])
-
-
-def _from_arrow(array: "pa.Array") -> Array | Ragged:
-    import pyarrow as pa
-
-    buffers = array.buffers()
-    if pa.types.is_integer(array.type):
-        return np.frombuffer(buffers[1] or b"", str(array.type), len(array))
-    offsets = np.frombuffer(buffers[1], np.int64, len(array) + 1).copy() if len(array) else np.zeros(1, np.int64)
-    dtype = str(array.type.value_type) if pa.types.is_large_list(array.type) else "uint8"
-    return Ragged(np.frombuffer(buffers[-1] or b"", dtype, offsets[-1]), offsets)

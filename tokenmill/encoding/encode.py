@@ -4,12 +4,11 @@ import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import msgspec
 import numpy as np
 
-from ..conversations.encoding import ChatEncoder
 from ..corpus.batch import Batch, Tally
 from ..corpus.plan import SourcePlan
 from ..corpus.split import hash_documents
@@ -19,10 +18,12 @@ from ..kernels.ragged import Ragged, copy_ranges, offsets_of
 from ..progress import Progress
 from ..storage.manifests import SPLITS
 from ..tokenizer.tokenizer import Tokenizer
-from .conversations import encode_conversations
 from .duplicates import read_kept
 from .overlong import fit
 from .spec import Encoding
+
+if TYPE_CHECKING:  # Jinja is slow to import, and text has no need of it
+    from ..conversations.encoding import ChatEncoder
 
 UNIT_BYTES = 1 << 23  # a few units' ids wait in memory for each worker
 MAX_HELD_BYTES = 2 * UNIT_BYTES  # of text in one unit, which only one that cannot be cut has more of
@@ -80,6 +81,8 @@ class Encoder:
 
     def _encode_conversations(self, unit: Unit, number: int, batch: Batch) -> Batch:
         """They get no delimiters but their template's."""
+        from .conversations import encode_conversations
+
         encoder = self.chat_encoder
         batch = encode_conversations(batch, encoder, unit, self.file_names[unit.source, split_of(unit)])
         batch = self.check(unit, number, _with_surprises(batch, encoder.parser), encoder.parser)
@@ -89,7 +92,9 @@ class Encoder:
         return batch if self.spec.has_mask else batch.without("mask")
 
     @functools.cached_property
-    def chat_encoder(self) -> ChatEncoder:
+    def chat_encoder(self) -> "ChatEncoder":
+        from ..conversations.encoding import ChatEncoder
+
         assert self.spec.chat
         return ChatEncoder(self.tokenizer, self.spec.chat)
 

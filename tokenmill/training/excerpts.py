@@ -30,7 +30,7 @@ class Excerpt(NamedTuple):
     units: list[Unit]
     bytes: int
     left_out: Tally  # what was read beside them
-    is_whole: bool
+    is_whole: bool  # nothing was left unread
 
 
 def take_excerpt(

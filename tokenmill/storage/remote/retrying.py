@@ -1,11 +1,10 @@
 """Tell a passing failure from a lasting one, and try again after the first kind."""
 
 import logging
+import random
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
-
-import tenacity
 
 from ...errors import TokenmillError
 
@@ -33,6 +32,8 @@ class BadReplyError(ConnectionError):
 
 def with_retries(call: Callable[[], Result]) -> Result:
     """Waits as long as the server says, or else longer each time. The last failure is raised."""
+    import tenacity  # a local run never gets here
+
     stop = tenacity.stop_after_attempt(ATTEMPTS)
     return tenacity.Retrying(retry=tenacity.retry_if_exception(is_passing), stop=stop, wait=_wait, reraise=True)(call)
 
@@ -77,13 +78,12 @@ def _reply_of(error: BaseException | None) -> tuple[int | None, Any]:
     return None, {}
 
 
-def _wait(state: tenacity.RetryCallState) -> float:
-    assert state.outcome
+def _wait(state: Any) -> float:
     _, headers = _reply_of(state.outcome.exception())
     told = re.fullmatch(r"(\d+)", headers.get("retry-after", ""))
     told = told or re.search(r"\br=0; *t=(\d+)", headers.get("ratelimit", ""))  # the Hub's: none left, for t seconds
     if told is None:
-        return (tenacity.wait_exponential(FIRST_WAIT_SECONDS) + tenacity.wait_random(0, FIRST_WAIT_SECONDS))(state)
+        return FIRST_WAIT_SECONDS * (2 ** (state.attempt_number - 1) + random.random())
     seconds = min(int(told[1]), MAX_TOLD_SECONDS)
     logger.info("The server asks for a pause of %d s.", seconds)
     return seconds + FIRST_WAIT_SECONDS
