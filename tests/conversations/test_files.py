@@ -55,6 +55,19 @@ def test_every_format_gives_back_ids_and_masks(tmp_path, chat_options, chats, na
     assert not failed_checks(tmp_path, max_eval_documents=5, **chat_options)
 
 
+@pytest.mark.slow
+def test_conversations_go_through_a_bucket(tmp_path, chat_options, bucket):
+    options = {"chat_template": TEMPLATES["gemma"], "pack_length": 1024, "shard_tokens": 10_000, "shuffle": True}
+    chat_options = chat_options | {"train_file": bucket.put("chats.jsonl", chat_options["train_file"].read_bytes())}
+    encode(tmp_path / "out", **chat_options, **options)
+    encode(f"{bucket.url}/out", work_dir=f"{bucket.url}/work", **chat_options, **options)
+    assert bucket.snapshot("out") == snapshot(tmp_path / "out")
+    assert (
+        TokenDataset(f"{bucket.url}/out")[3]["labels"].tolist() == TokenDataset(tmp_path / "out")[3]["labels"].tolist()
+    )
+    assert not failed_checks(f"{bucket.url}/out", max_eval_documents=5, **chat_options)
+
+
 def test_conversations_mix_with_text(tmp_path, chat_options, corpus):
     sources = [
         {"name": "text", "train_file": str(corpus), "weight": 1},

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from ..corpus.filters import parse_filters
 from ..corpus.python_data import require_documents_in
-from ..corpus.spec import DatasetSplit, Files, Location, PythonData, Reading, Source
+from ..corpus.spec import DatasetSplit, Files, InputSpec, PythonData, Reading, Source
 from ..corpus.template import parse_template
 from .checks import Texts, as_list, require
 from .data import FILE_FIELDS, DataArguments, SourceArguments, default_source, resolve_sources
@@ -56,7 +56,7 @@ def _source_spec(given: SourceArguments) -> Source:
     )
 
 
-def _location(given: SourceArguments, files: Texts, split: str | None) -> Location | None:
+def _location(given: SourceArguments, files: Texts, split: str | None) -> InputSpec | None:
     if files:
         return Files(patterns=tuple(as_list(files)))
     if not (given.dataset_name and split):

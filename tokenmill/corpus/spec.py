@@ -64,15 +64,15 @@ class PythonData(Spec, frozen=True, kw_only=True):
     data: Any
 
 
-Location = Files | DatasetSplit | PythonData
+InputSpec = Files | DatasetSplit | PythonData
 
 
 class Source(Spec, frozen=True, kw_only=True):
     """One named part of the corpus."""
 
     name: str
-    train: Location | None  # None where only held-out data is given, to validate a tokenizer on
-    validation: Location | None = None  # held-out data named outright, which turns the hash split off
+    train: InputSpec | None  # None where only held-out data is given, to validate a tokenizer on
+    validation: InputSpec | None = None  # held-out data named outright, which turns the hash split off
     reading: Reading = Reading()
     weight: float | None = None
     epochs: float | None = None  # in encoding

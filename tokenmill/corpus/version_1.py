@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from .plan import Input, SourcePlan
+from .inputs import Input, SourcePlan
 from .spec import Reading
 
 _FIELDS = (

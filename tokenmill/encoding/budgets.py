@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..corpus.batch import Batch
-from ..corpus.plan import Input, SourcePlan
+from ..corpus.inputs import Input, SourcePlan
 from ..corpus.units import Unit
 from ..errors import TokenmillError
 from ..executors.base import Advance, Executor

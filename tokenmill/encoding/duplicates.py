@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..corpus.batch import Batch
-from ..corpus.plan import Input, SourcePlan
+from ..corpus.inputs import Input, SourcePlan
 from ..corpus.split import wide_hashes
 from ..corpus.units import Unit, read_unit
 from ..executors.base import Advance, Executor

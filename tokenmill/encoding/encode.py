@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from ..corpus.batch import Batch, Tally
-from ..corpus.plan import SourcePlan
+from ..corpus.inputs import SourcePlan
 from ..corpus.split import hash_documents
 from ..corpus.units import Unit
 from ..executors.base import Advance, Executor

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import msgspec
 
 from ..corpus.batch import Tally
-from ..corpus.plan import SourcePlan
+from ..corpus.inputs import SourcePlan
 from ..errors import TokenmillError
 from ..storage.folder import Folder
 from ..storage.manifests import (

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from ..corpus.batch import Batch
-from ..corpus.plan import SourcePlan
+from ..corpus.inputs import SourcePlan
 from ..formats.origins import ORIGINS_FILE
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..storage.appending import GrowingFile

@@ -9,7 +9,8 @@ from typing import Any
 
 import msgspec
 
-from ..corpus.plan import SourcePlan, plan_corpus, require_inputs_unchanged
+from ..corpus.inputs import SourcePlan, require_inputs_unchanged
+from ..corpus.plan import plan_corpus
 from ..corpus.spec import Source
 from ..executors.base import Executor
 from ..formats import FORMATS

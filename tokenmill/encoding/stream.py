@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
 
 from ..corpus.batch import Batch
+from ..corpus.inputs import Input, SourcePlan
 from ..corpus.origins import LineCounter
-from ..corpus.plan import Input, SourcePlan
 from ..corpus.units import Unit
 from ..executors.base import Executor
 from ..storage.folder import Folder

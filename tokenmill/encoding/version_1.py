@@ -1,6 +1,6 @@
 """Recognise token files from the release that wrote format version 1, whose fingerprint listed its fields by hand."""
 
-from ..corpus.plan import SourcePlan
+from ..corpus.inputs import SourcePlan
 from ..corpus.version_1 import identity_of, reading_of, was_read_rightly
 from ..storage.spec import fingerprint
 from ..tokenizer.tokenizer import Tokenizer

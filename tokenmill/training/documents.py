@@ -9,7 +9,7 @@ import numpy as np
 
 from ..corpus.batch import Batch, Tally
 from ..corpus.conversations import as_plain_text
-from ..corpus.plan import SourcePlan
+from ..corpus.inputs import SourcePlan
 from ..corpus.split import hash_documents, held_out
 from ..corpus.units import Unit, read_unit
 from ..executors.base import Advance

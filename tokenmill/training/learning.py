@@ -4,7 +4,7 @@ import json
 import logging
 from dataclasses import dataclass
 
-from ..corpus.plan import SourcePlan
+from ..corpus.inputs import SourcePlan
 from ..errors import TokenmillError
 from ..executors.base import Executor
 from ..kernels.merge import BYTE_TOKENS

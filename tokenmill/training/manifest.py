@@ -2,7 +2,7 @@
 
 import logging
 
-from ..corpus.plan import SourcePlan
+from ..corpus.inputs import SourcePlan
 from ..errors import Setting, TokenmillError
 from ..storage.manifests import TrainedSource
 from .documents import SourceFigures

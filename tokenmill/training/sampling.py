@@ -17,7 +17,7 @@ import msgspec
 import numpy as np
 
 from ..corpus.batch import Tally
-from ..corpus.plan import SourcePlan
+from ..corpus.inputs import SourcePlan
 from ..corpus.split import random_keys
 from ..corpus.units import Unit
 from ..executors.base import Advance, Executor

@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from ..corpus.plan import SourcePlan
+from ..corpus.inputs import SourcePlan
 from ..corpus.spec import DatasetSplit
 from ..corpus.version_1 import identity_of, reading_of, was_read_rightly
 from ..storage.spec import fingerprint

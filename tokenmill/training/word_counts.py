@@ -4,7 +4,7 @@ import logging
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
-from ..corpus.plan import SourcePlan
+from ..corpus.inputs import SourcePlan
 from ..executors.base import Executor
 from ..kernels.count import WordCounts
 from ..storage.folder import Folder

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..corpus.batch import Tally
 from ..corpus.conversations import as_plain_text
-from ..corpus.plan import Input, SourcePlan
+from ..corpus.inputs import Input, SourcePlan
 from ..corpus.spec import Files
 from ..corpus.split import hash_documents, held_out, seeded_order
 from ..corpus.units import Unit, read_unit

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from ..corpus.batch import Batch, Tally
-from ..corpus.plan import Input, SourcePlan
+from ..corpus.inputs import Input, SourcePlan
 from ..corpus.split import hash_documents, wide_hashes
 from ..corpus.units import Unit
 from ..encoding.encode import Encoder, Numbered, encode_in_memory

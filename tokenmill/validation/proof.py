@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from ..corpus.plan import Input, SourcePlan
+from ..corpus.inputs import Input, SourcePlan
 from ..corpus.spec import Source
 from ..encoding.duplicates import deduplicate
 from ..encoding.overlong import overlong_of

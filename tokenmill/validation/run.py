@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..corpus.plan import SourcePlan, plan_corpus, require_inputs_unchanged
+from ..corpus.inputs import SourcePlan, require_inputs_unchanged
+from ..corpus.plan import plan_corpus
 from ..corpus.spec import Source
 from ..encoding.encode import UNIT_BYTES
 from ..errors import TokenmillError
