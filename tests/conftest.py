@@ -71,9 +71,9 @@ def bucket(store, own_cache, monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    """`make test` needs no browser and no environment but its own."""
+    """`make test` needs no browser, no server, and no environment but its own."""
     for item in items:
-        if {"full_python", "transformers4_python", "space_python", "browser"} & set(item.fixturenames):
+        if {"full_python", "transformers4_python", "space_python", "browser", "store", "hub"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 

@@ -34,6 +34,7 @@ def answers(chat, marker):
     return [message["content"].strip() + marker for message in chat if message["role"] == "assistant"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_MASKS)
 @pytest.mark.parametrize("pack_length", [None, 1024])
 def test_every_format_gives_back_ids_and_masks(tmp_path, chat_options, chats, name, pack_length):
@@ -55,7 +56,6 @@ def test_every_format_gives_back_ids_and_masks(tmp_path, chat_options, chats, na
     assert not failed_checks(tmp_path, max_eval_documents=5, **chat_options)
 
 
-@pytest.mark.slow
 def test_conversations_go_through_a_bucket(tmp_path, chat_options, bucket):
     options = {"chat_template": TEMPLATES["gemma"], "pack_length": 1024, "shard_tokens": 10_000, "shuffle": True}
     chat_options = chat_options | {"train_file": bucket.put("chats.jsonl", chat_options["train_file"].read_bytes())}
@@ -83,6 +83,7 @@ def test_conversations_mix_with_text(tmp_path, chat_options, corpus):
     assert not failed_checks(tmp_path, max_eval_documents=5, **shared)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bin", "megatron", "llmc"])
 def test_with_the_loss_on_all_there_is_no_mask(tmp_path, chat_options, name):
     tokens = encoded(tmp_path / "all", loss_on="all", output_format=name, **chat_options)
@@ -110,6 +111,7 @@ def test_processes_give_what_threads_do(tmp_path, chat_options, monkeypatch):
     assert snapshot(tmp_path / "threads") == snapshot(tmp_path / "processes")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["parquet", "olmo"])
 def test_a_stopped_run_goes_on_with_its_masks(tmp_path, chat_options, small_units, monkeypatch, caplog, name):
     def stopping(staged):

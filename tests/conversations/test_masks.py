@@ -243,6 +243,7 @@ def without_marks(template):
     return re.sub(r"(\{%-?\s*(?:end)?)generation", r"\1with", template)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(st.tuples(texts, texts), min_size=1, max_size=3), st.booleans())
 def test_any_text_gets_transformers_mask_with_or_without_marks(tokenizer, theirs, exchanges, has_name):

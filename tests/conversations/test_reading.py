@@ -109,6 +109,7 @@ def test_of_a_prompt_and_a_completion_only_the_completion_is_learned(tmp_path, d
     assert [learned_texts(tokenizer, *each) for each in found] == [["Hello<end_of_turn>"], ["Learned<end_of_turn>"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("messages", "problem"),
     [

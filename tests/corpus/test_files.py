@@ -22,6 +22,7 @@ def test_every_format_in_every_compression(file, small_units, name, suffix):
     assert read(file(COMPRESS[suffix](CONTENTS[name]), name + suffix)) == TEXTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".gz", ".zst", ".bz2", ".XZ"])
 @pytest.mark.parametrize("keep", [1, 0.5, -1])
 def test_a_cut_off_archive_is_always_an_error(file, suffix, keep):

@@ -187,7 +187,6 @@ def test_a_new_commit_is_a_changed_input(tmp_path, hub, trained):
         encode(tmp_path / "out", **options)
 
 
-@pytest.mark.slow
 def test_workers_keep_to_the_driver_s_commit_and_never_ask_the_api(tmp_path, hub, trained, monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "workers"))
@@ -207,7 +206,6 @@ def test_workers_keep_to_the_driver_s_commit_and_never_ask_the_api(tmp_path, hub
     assert not [path for path in hub.requests if "/api/" in path]
 
 
-@pytest.mark.slow
 def test_a_script_that_stops_early_ends_cleanly_and_talks_to_the_hub_alone(tmp_path, hub, trained, monkeypatch):
     hub.repos["org/data"]["main"] = {f"{number}.parquet": shard(number, "parquet") for number in range(3)}
     monkeypatch.setenv("HF_ENDPOINT", hub.url)

@@ -40,6 +40,7 @@ DEFINITIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", DEFINITIONS, ids=repr)
 @given(
     text=st.lists(st.sampled_from(["a", "é", " ", "-", "\n", "\r\n", "\n\n"]), min_size=1, max_size=50).map("".join),

@@ -27,6 +27,7 @@ def overlapping(tmp_path, monkeypatch, small_units):
     return sources, texts
 
 
+@pytest.mark.slow
 def test_the_first_of_equal_documents_stays_and_a_held_out_one_wins(tmp_path, trained, overlapping):
     sources, texts = overlapping
     options = {"tokenizer_name": trained, "sources": sources, "val_fraction": 0}
@@ -47,6 +48,7 @@ def test_a_budget_is_met_with_distinct_documents(tmp_path, trained, overlapping)
     assert validate(tmp_path / "out", **options).passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epochs", [3, 1.5, 0.25])
 def test_epochs_repeat_the_training_documents_and_no_others(tmp_path, trained, documents, small_units, epochs):
     texts = documents[:100]
@@ -78,6 +80,7 @@ def test_a_small_source_meets_its_share_by_epochs(tmp_path, trained, corpus):
     assert validate(tmp_path, **options).passed
 
 
+@pytest.mark.slow
 def test_counting_gives_the_figures_of_a_real_run_and_writes_nothing(tmp_path, trained, overlapping, capsys):
     flags = ["--tokenizer_name", str(trained), "--sources", json.dumps(overlapping[0]), "--deduplicate"]
     flags += ["--output_dir", str(tmp_path / "out")]

@@ -46,6 +46,7 @@ def test_the_files_hold_the_reference_s_ids_split_by_hash(tmp_path, trained, cor
     assert not list(tmp_path.rglob(".*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"shuffle": True, "shard_tokens": 9000, "max_train_tokens": 30_000, "val_tokens": 1000}],
@@ -92,6 +93,7 @@ def test_special_tokens_in_text_are_parsed_only_when_asked(tmp_path, trained):
     assert min(encoded(tmp_path / "b", **options).train[:-1]) >= 32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parse", [False, True])
 @pytest.mark.parametrize(
     ("name", "engine", "eos"),

@@ -30,6 +30,7 @@ def test_characters_with_no_token_are_counted(tmp_path, caplog, unknown, lost, u
     assert f"default: {lost or unknowns} " in caplog.text
 
 
+@pytest.mark.slow
 def test_a_chat_tokenizer_is_copied_whole_and_its_markers_in_text_are_counted(tmp_path, caplog):
     text = "<|im_start|>user\nHi<|im_end|>"
     assert encode_one(tmp_path, text, tokenizer_name=CHAT).meta["sources"]["default"]["special_tokens_as_text"] == 2

@@ -107,8 +107,8 @@ def test_offsets_past_2_to_the_31(tmp_path, name):
     assert train.document(5).tolist() == train[-3:].tolist() == [7, 8, 9]
 
 
-def test_shards_are_planned_past_2_to_the_32(tmp_path):
-    batch = Batch({"ids": Spilled(tmp_path, 0, np.arange(5), np.full(5, 2**31 + 2), itemsize=2)})
+def test_shards_are_planned_past_2_to_the_32():
+    batch = Batch({"ids": Spilled(None, "", np.dtype("<u2"), np.arange(5), np.full(5, 2**31 + 2))})
     placed = cut_into_shards([batch], 2**32 + 5, {"train": []})
     assert [(number, len(documents)) for number, documents in placed] == [(0, 3), (1, 2)]
 

@@ -52,6 +52,7 @@ def test_words_equal_the_reference(options, documents):
     assert native_words(documents, options) == [reference_words(text, options) for text in documents]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", PIPELINES[:6] + RESPELLED, ids=lambda options: pipeline_id(options)[:40])
 @given(rng=st.randoms(use_true_random=True))
 def test_long_texts_with_runs_equal_the_reference(options, rng):

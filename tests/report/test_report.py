@@ -55,6 +55,7 @@ def full(tmp_path_factory):
     return out, sources, held
 
 
+@pytest.mark.slow
 def test_compression_figures_are_the_reference_s(full):
     out, _, held = full
     report = read_json(out / "report.json")

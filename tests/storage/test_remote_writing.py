@@ -45,7 +45,6 @@ def test_each_format_has_the_bytes_of_a_local_run(tmp_path, bucket, own_cache, o
     assert remote.val.locate(99) == local.val.locate(99)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "more",
     [
@@ -129,7 +128,6 @@ def seen_by_a_reader(bucket):
     return [shard["sha256"] for shard in shards]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("replaces", [False, True])
 def test_a_reader_sees_the_old_output_or_the_new_wherever_a_run_ends(tmp_path, bucket, options, replaces):
     url = f"{bucket.url}/out"
@@ -193,7 +191,6 @@ def test_a_stopped_run_neither_reads_nor_uploads_again_what_it_had(
     assert bucket.contents("out") == contents(tmp_path / "local")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("next_machine", ["same", "other"])
 def test_a_killed_run_is_finished_from_any_machine(tmp_path, bucket, trained, next_machine):
     corpus = write_jsonl(tmp_path / "a.jsonl", make_documents(6000))

@@ -131,6 +131,7 @@ def test_finished_units_are_reused_and_damaged_ones_redone(
     assert snapshot(folder) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output_format", ["bin", "megatron", "llmc", "datatrove"])
 @pytest.mark.parametrize("damaged", [None, "train*.index", "checkpoint.json"])
 def test_a_stream_resumes_after_its_last_whole_unit(tmp_path, trained, big_corpus, stop_after, output_format, damaged):
@@ -184,6 +185,7 @@ def test_an_input_that_changes_mid_run_is_an_error(tmp_path, trained, big_corpus
     assert visible(tmp_path / "out") == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "room"), [("train", 20_000), ("train", 200_000), ("encode", 100_000), ("encode", 900_000)]
 )

@@ -58,6 +58,7 @@ def test_unknown_tokens_are_counted(tmp_path, model):
     assert surprises(load(tmp_path, MODELS[model]()), "m é a 語", "l") == Surprises(unknown_tokens=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "text", "lost"),
     [

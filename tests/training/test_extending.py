@@ -162,6 +162,7 @@ def test_the_base_is_never_overwritten(tmp_path, trained, corpus):
     assert snapshot(base) == snapshot(trained)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [*PIPELINES[:4], PIPELINES[-1], *MULTILINE], ids=pipeline_id)
 def test_superwords_follow_plain_bpe_and_encode_natively(tmp_path, corpus, documents, options):
     train(tmp_path / "plain", train_file=corpus, vocab_size=2000, **options | {"multiline_superwords": False})

@@ -49,6 +49,7 @@ def test_the_sample_has_the_shares_and_comes_from_all_over(tmp_path, sources, se
     assert {int(text.split()[1]) // 5000 for text in seen if text.startswith("web")} == {0, 1, 2, 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"val_fraction": 0.2, "max_document_chars": 90}])
 def test_the_sample_does_not_depend_on_how_the_documents_are_stored(tmp_path, small_units, options):
     texts = make_documents(500)

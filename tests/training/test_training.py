@@ -157,6 +157,7 @@ def test_a_small_corpus_warns_and_records_the_real_size(tmp_path, caplog):
     assert "No training document holds a newline" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_10_mb_word_trains_and_encodes(tmp_path):
     """A quadratic loop would take hours here; benchmarks/ has the timings."""
     from helpers import decoded, encoded

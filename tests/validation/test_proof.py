@@ -78,6 +78,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
 def test_one_wrong_document_fails_and_is_named(tmp_path, options, trained, name):
     change, message = CHANGES[name]
@@ -103,6 +104,7 @@ def test_repeated_documents_must_be_there_as_often_as_in_the_corpus(tmp_path, op
     assert "is there 4 time(s) and should be 3" in failures(tmp_path, **options)["documents_in_corpus"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shaping",
     [
@@ -146,6 +148,7 @@ def as_the_first_release_wrote(meta):
             del source[key]
 
 
+@pytest.mark.slow
 def test_files_that_record_no_budget_are_proved_as_far_as_they_go(tmp_path, options):
     encode(tmp_path, max_train_tokens=20_000, **options)
     edit_json(tmp_path / "tokens/meta.json", as_the_first_release_wrote)
@@ -166,6 +169,7 @@ def test_texts_that_a_normalizer_makes_equal_are_in_both_splits(tmp_path, docume
     assert (check, detail.endswith("train document 0, 'café by the mill'")) == ("splits_disjoint", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("token", "expected"), [(None, {"reference_same_ids"}), (99, {"reference_same_ids", "documents_decode"})]
 )
@@ -189,6 +193,7 @@ def test_a_fault_in_the_native_engine_cannot_vouch_for_itself(tmp_path, options,
     assert failures(tmp_path, **options).keys() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -212,6 +217,7 @@ def test_figures_that_contradict_each_other_fail(tmp_path, options, change, mess
     assert message in failures(tmp_path, **options)["token_file_meta"]
 
 
+@pytest.mark.slow
 def test_what_was_not_checked_stands_beside_the_verdict(tmp_path, options, trained):
     def not_checked(**options):
         result = validate(tmp_path, **options)
@@ -263,6 +269,7 @@ def test_a_text_that_comes_more_often_than_a_bucket_holds_is_counted(tmp_path, o
     )
 
 
+@pytest.mark.slow
 def test_either_folder_may_be_given_for_the_token_files(tmp_path, options):
     encode(tmp_path, **options)
     forge(tmp_path, lambda train, val: train.pop())
@@ -270,6 +277,7 @@ def test_either_folder_may_be_given_for_the_token_files(tmp_path, options):
     assert "documents_in_corpus" in failures(tmp_path / "report", tokens_dir=tmp_path, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", [0, 1])
 def test_the_exit_code_is_true_though_nobody_reads_the_output(tmp_path, options, code):
     encode(tmp_path, **options)
