@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from ...errors import TokenmillError
@@ -52,7 +53,8 @@ def in_pieces(spec: DatasetSplit, reading: Reading, listing: Listing) -> Plannab
     if listing.loader == "parquet":
         most = max(file.size for file in files)
         typical = next(file for file in files if file.size >= most / 2)
-        sizes = [each.group.size for each in parquet_layout(spec, typical, reading).groups]
+        unfiltered = msgspec.structs.replace(reading, filters=None)  # which may rule out this very file
+        sizes = [each.group.size for each in parquet_layout(spec, typical, unfiltered).groups]
         expansion = max(sum(sizes), 1) / typical.size
         least_bytes = max(sizes, default=0)
 
@@ -92,8 +94,7 @@ class Loading:
         return self.loader in LINE_SUFFIXES and is_usual
 
     def can_cut(self, file: DataFile) -> bool:
-        suffixes = LINE_SUFFIXES[self.loader] if self.has_lines else (".parquet",) * (self.loader == "parquet")
-        return file.name.lower().endswith(suffixes)
+        return self.loader == "parquet" or (self.has_lines and file.name.lower().endswith(LINE_SUFFIXES[self.loader]))
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class DatasetPiece:
 
     @property
     def size_is_of_text(self) -> bool:
-        return not self.file.name.lower().endswith((*SUFFIXES, ".zip"))
+        return self.loading.loader == "parquet" or not self.file.name.lower().endswith((*SUFFIXES, ".zip"))
 
     @property
     def counts_from_its_start(self) -> bool:
@@ -121,8 +122,10 @@ class DatasetPiece:
         with explained(loading.spec):
             if loading.loader == "parquet":
                 yield from self._read_row_groups(reading)
+            elif loading.has_lines:
+                yield from self._read_lines(reading)
             else:
-                yield from self._read_lines(reading) if loading.has_lines else self._read_whole(reading)
+                yield from self._read_whole(reading)
 
     def _options(self, reading: Reading) -> dict[str, Any]:
         return self.loading.options | careful_options(self.loading.loader, reading)
