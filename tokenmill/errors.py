@@ -1,4 +1,4 @@
-"""The one error that users are meant to see, and the means to show their text safely."""
+"""The one error that users are meant to see, and the means to word messages and show users' text safely."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -53,3 +53,8 @@ def with_remedies(problem: str, remedies: Iterable[Remedy]) -> str:
 def printable(text: str) -> str:
     r"""Spell out the characters that a terminal would act on: ESC becomes the four characters `\x1b`."""
     return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 document", or "1,024 documents"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

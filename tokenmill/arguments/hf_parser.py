@@ -1,6 +1,6 @@
 """`transformers.HfArgumentParser`, loaded from its own file.
 
-Importing the `transformers` package takes a second or more, which is as long as encoding 400 MB takes.
+Importing the `transformers` package takes a second or more, which would double the time of a small job.
 """
 
 import importlib.util

@@ -159,8 +159,13 @@ def _check_superwords(vocabulary: Vocabulary) -> None:
 def _check_base(given: VocabularyArguments) -> None:
     argument = base_argument(given)
     require_range(given, 1, "replace_tokens")
+    require(
+        not given.replace_tokens or argument == "extend_tokenizer",
+        "--replace_tokens needs --extend_tokenizer, to name the tokenizer.",
+    )
+    if argument is None:
+        return
     if given.replace_tokens:
-        require(argument == "extend_tokenizer", "--replace_tokens needs --extend_tokenizer, to name the tokenizer.")
         require(
             given.vocab_size is None and not given.sweep_vocab_sizes,
             "--replace_tokens keeps the tokenizer's size. Leave out --vocab_size and --sweep_vocab_sizes.",
@@ -173,7 +178,7 @@ def _check_base(given: VocabularyArguments) -> None:
     elif argument == "prune_tokenizer":
         require(given.vocab_size is not None, "--prune_tokenizer needs --vocab_size: the number of ids to keep.")
         require(not given.max_token_length, "--prune_tokenizer learns no tokens. Leave out --max_token_length.")
-    for name in DECIDED_BY_BASE if argument else ():
+    for name in DECIDED_BY_BASE:
         require(
             not getattr(given, name),
             f"--{name} cannot be used with --{argument}, which keeps the base's pipeline and special tokens. "

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import tokenmill
 
 from ..arguments import EncodeArguments, TrainArguments, ValidateArguments
-from ..errors import TokenmillError, printable
+from ..errors import TokenmillError, counted, printable
 from ..executors.environment import MainRankError, launched_rank
 
 DONE, CHECK_FAILED, BAD_INPUT = range(3)
@@ -46,7 +46,7 @@ def _train(arguments: TrainArguments) -> int:
         _say(f"Nothing to do: the tokenizer in {result.output_dir} is already up to date.")
     else:
         pace = clock.pace(result.num_bytes)
-        _say(f"Trained {result.vocab_size:,} tokens on {result.num_documents:,} documents, {pace}.")
+        _say(f"Trained {result.vocab_size:,} tokens on {counted(result.num_documents, 'document')}, {pace}.")
         _say(f"The tokenizer is in {result.output_dir}.")
     if result.hub_url:
         _say(f"Uploaded to {result.hub_url}.")
@@ -59,14 +59,15 @@ def _encode(arguments: EncodeArguments) -> int:
     if arguments.count_only:
         for name, source in result.sources.items():
             splits = (f"{source[split]['tokens']:,} {split}" for split in ("train", "val"))
-            _say(f"{name}: {source['documents']:,} documents, {source['tokens']:,} tokens ({', '.join(splits)})")
+            documents = counted(source["documents"], "document")
+            _say(f"{name}: {documents}, {source['tokens']:,} tokens ({', '.join(splits)})")
         _say(f"Counted {clock.pace(result.num_bytes)}. Nothing was written.")
     elif result.up_to_date:
         _say(f"Nothing to do: the token files in {result.tokens_dir} are already up to date.")
     else:
         _say(f"Encoded {clock.pace(result.num_bytes)} into {result.tokens_dir}, as {result.dtype}.")
-    _say(f"train: {result.train_tokens:,} tokens in {result.train_documents:,} documents")
-    _say(f"val: {result.val_tokens:,} tokens in {result.val_documents:,} documents")
+    _say(f"train: {result.train_tokens:,} tokens in {counted(result.train_documents, 'document')}")
+    _say(f"val: {result.val_tokens:,} tokens in {counted(result.val_documents, 'document')}")
     return DONE
 
 

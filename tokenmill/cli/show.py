@@ -9,7 +9,7 @@ from typing import NoReturn
 import numpy as np
 
 from ..arguments.parsing import whole_number
-from ..errors import TokenmillError, printable
+from ..errors import TokenmillError, counted, printable
 from ..formats.reading import TokenFolder, open_token_folder
 from ..formats.split import TokenSplit
 from ..storage.manifests import SPLITS
@@ -60,11 +60,12 @@ def _summary(stored: TokenFolder) -> Iterator[str]:
     order = "in the corpus's order" if manifest.shuffle_seed is None else f"shuffled with seed {manifest.shuffle_seed}"
     yield f"{stored.folder}: {manifest.format}, {manifest.dtype}, a vocabulary of {manifest.vocab_size:,}, {order}"
     for name, split in manifest.splits.items():
-        yield f"{name}: {split.num_tokens:,} tokens in {split.num_documents:,} documents, {len(split.files):,} file(s)"
+        documents = counted(split.num_documents, "document")
+        yield f"{name}: {split.num_tokens:,} tokens in {documents}, {counted(len(split.files), 'file')}"
         for source, figures in manifest.sources.items():
             amount = getattr(figures, name)
             share = amount.tokens / max(split.num_tokens, 1)
-            yield f"  {source}: {amount.tokens:,} tokens ({share:.1%}) in {amount.documents:,} documents"
+            yield f"  {source}: {amount.tokens:,} tokens ({share:.1%}) in {counted(amount.documents, 'document')}"
         if manifest.packing and (rows := sum(file.num_rows or 0 for file in split.files)):
             waste = 1 - split.num_tokens / max(rows * manifest.packing.length, 1)
             yield f"  packed into {rows:,} rows of up to {manifest.packing.length:,} tokens, which waste {waste:.2%}"

@@ -50,7 +50,8 @@ def print_result(result: ValidateResult) -> None:
             held_out = f"{'yes' if domain.held_out else 'no'} ({domain.held_out_detail})"
             domains.add_row(_plain(name), *counts, *ratios, _plain(held_out))
         console.print(domains)
-    compared, sweep = result.figures.get("tokenizers", []), result.figures.get("sweep", [])
+    compared = result.figures.get("tokenizers", [])
+    sweep = result.figures.get("sweep", [])
     if result.domains and len(compared) > 1:
         rows = {each["name"]: [source["bytes_per_token"] for source in each["sources"].values()] for each in compared}
         console.print(_by_source("Bytes/token by tokenizer", result, rows))

@@ -19,6 +19,7 @@ import msgspec
 from ..errors import Setting, TokenmillError
 from ..storage.folder import Folder, unique_name
 from . import records
+from .extraction import Extractor
 from .fields import UnreadableError, value_name
 from .records import (
     LEFT_OUT,
@@ -32,7 +33,6 @@ from .records import (
     to_utf8,
     too_large,
 )
-from .selection import Selection
 from .spec import Reading
 
 NAME = "dataset="  # in messages
@@ -135,7 +135,7 @@ class Spool:
         self._data = data
         self._items: Iterator[Any] | None = None
         self._reading = reading
-        self._selection = Selection(reading)
+        self._extractor = Extractor(reading)
         self._folder = (scratch or Folder(Path(tempfile.gettempdir()))) / f"spool-{unique_name()}"
         if scratch is None:
             weakref.finalize(self, self._folder.clear)
@@ -182,7 +182,7 @@ class Spool:
                 self._is_finished = True
                 break
             try:
-                text, document_id = _take(value, self._selection)
+                text, document_id = _take(value, self._extractor)
             except UnreadableError as error:
                 items.append(_Bad(*error.args))
                 size += len(error.args[0])
@@ -199,13 +199,13 @@ class Spool:
         return items, size
 
 
-def _take(item: Any, selection: Selection) -> tuple[bytes, Id]:
+def _take(item: Any, extractor: Extractor) -> tuple[bytes, Id]:
     """The text and the id of an item, which is a text or a record."""
-    reading = selection.reading
+    reading = extractor.reading
     if not isinstance(item, str) and is_instance(item, "pyarrow", "Scalar"):
         item = item.as_py()
     if isinstance(item, Mapping):
-        return selection.take({key: None if _is_missing(value) else value for key, value in item.items()})
+        return extractor.take({key: None if _is_missing(value) else value for key, value in item.items()})
     if reading.is_conversations and not _is_missing(item):
         remedy = f'Give a dict for each conversation, as in {{"{reading.text_column}": ...}}'
         raise UnreadableError(f"the item is {value_name(item)}, not a dict", remedy)
@@ -213,7 +213,7 @@ def _take(item: Any, selection: Selection) -> tuple[bytes, Id]:
         if _is_missing(item):
             return b"", b""
         raise UnreadableError(f"the item is {value_name(item)}, not a str", "Give one str for each document")
-    if not selection.is_text_only:
+    if not extractor.is_text_only:
         remedy = "Give a dict for each document, or leave out text_template, filters and id_column"
         raise UnreadableError("the item is text, which has no fields", remedy)
     return to_utf8(item, reading.encoding_errors) if isinstance(item, str) else _checked(bytes(item), reading), b""

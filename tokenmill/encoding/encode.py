@@ -18,6 +18,7 @@ from ..kernels.ragged import Ragged, copy_ranges, offsets_of
 from ..progress import Progress
 from ..storage.manifests import SPLITS
 from ..tokenizer.tokenizer import Tokenizer
+from .cross_check import CHECK_EVERY_BATCHES, cross_check
 from .duplicates import read_kept
 from .overlong import fit
 from .spec import Encoding
@@ -27,9 +28,6 @@ if TYPE_CHECKING:  # Jinja is slow to import, and text has no need of it
 
 UNIT_BYTES = 1 << 23  # a few units' ids wait in memory for each worker
 MAX_HELD_BYTES = 2 * UNIT_BYTES  # of text in one unit, which only one that cannot be cut has more of
-# The reference is some hundred times slower, so checking this much adds a few percent.
-CHECKED_BYTES = 1 << 11
-CHECK_EVERY_BATCHES = 8
 Numbered = tuple[int, Batch]  # a batch of text, and its place in its unit
 
 
@@ -102,9 +100,7 @@ class Encoder:
         """Called while a unit's batch has both its `text` and the bare `ids` that `tokenizer` made of it."""
         if number % CHECK_EVERY_BATCHES == 0:
             sample = batch.take(batch["literals"] == 0) if "literals" in batch.columns else batch
-            texts = sample["text"]
-            where = f"Source {unit.source}"
-            tokenizer.cross_check(texts, sample["ids"], hash_documents(texts, 0), max_bytes=CHECKED_BYTES, where=where)
+            cross_check(tokenizer, sample["text"], sample["ids"], source=unit.source)
         return batch
 
     def with_delimiters(self, ids: Ragged) -> Ragged:

@@ -17,7 +17,7 @@ from ..storage.remote.cache import CachedFolder
 from ..storage.remote.commit import read_committed
 from ..storage.remote.folder import RemoteFolder, folder_at
 from . import FORMATS
-from .bin import BinFormat, DamagedFileError, Shard
+from .bin import BinFormat, DamagedFileError, Shard, chunks_of
 from .origins import Origins
 from .split import TokenSplit
 
@@ -49,6 +49,20 @@ class TokenFolder:
             for file in listed
         ]
 
+    @property
+    def all_shards(self) -> list[Shard]:
+        return [shard for split in SPLITS for shard in self.shards(split)]
+
+    def document_lengths(self) -> Iterator[np.ndarray]:
+        """Of both splits, in tokens, many at a time."""
+        for shard in self.all_shards:
+            ends = self.kind.open_ends(shard)
+            start = 0
+            for chunk in chunks_of(shard.num_documents):
+                lengths = np.diff(ends[chunk], prepend=start)
+                start += int(lengths.sum())
+                yield lengths
+
     def split(self, name: str) -> TokenSplit:
         origins = Origins(self.folder, self.manifest, name)
         packing = self.manifest.packing
@@ -63,12 +77,12 @@ class TokenFolder:
 
     def check_layout(self) -> None:
         """Of files that are fetched when they are needed, this sees only that they exist. The rest comes then."""
-        is_lazy = isinstance(self.folder, CachedFolder)
-        if isinstance(self.folder, CachedFolder) and (missing := self.folder.missing()):
+        if not isinstance(self.folder, CachedFolder):
+            for shard in self.all_shards:
+                self.kind.check_layout(shard)
+        elif missing := self.folder.missing():
             raise DamagedFileError(self.folder, missing[0], "is missing")
         for name in SPLITS:
-            for shard in () if is_lazy else self.shards(name):
-                self.kind.check_layout(shard)
             listed = self.manifest.splits[name]
             if listed != ListedSplit.of(listed.files):
                 problem = f"has a {name} num_tokens or num_documents that its files do not add up to"

@@ -13,8 +13,10 @@ from .compression import Corpus
 
 MIN_MARK_SHARE = 0.01  # of a source's characters; Indic scripts and Thai have about a quarter
 MAX_COST_RATIO = 2
-MIN_VOCABULARY_USE, TOKENS_FOR_EACH_ID = 0.5, 20  # fewer tokens than that say little about use
-MAX_DIGITS, MAX_TOKEN_BYTES = 3, 100
+MIN_VOCABULARY_USE = 0.5
+TOKENS_FOR_EACH_ID = 20  # fewer tokens than that say little about use
+MAX_DIGITS = 3
+MAX_TOKEN_BYTES = 100
 UINT16_IDS = 1 << 16
 
 
@@ -66,7 +68,8 @@ def _on_text(corpus: Corpus, training: dict[str, Any], tokenizer: Tokenizer) -> 
 
 
 def _on_vocabulary(own: dict[str, Any], audit: dict[str, Any], training: dict[str, Any]) -> Iterator[Advice]:
-    size, sources = own["vocab_size"], own["sources"]
+    size = own["vocab_size"]
+    sources = own["sources"]
     if own.get("cost_ratio", 1) > MAX_COST_RATIO:
         order = sorted(sources, key=lambda name: sources[name]["bytes_per_token"])
         problem = f"A byte of {order[0]} costs {own['cost_ratio']:.1f} times as many tokens as a byte of {order[-1]}"

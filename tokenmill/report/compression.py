@@ -13,7 +13,8 @@ RENYI_ORDER = 2.5
 BATCH_BYTES = 1 << 20
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han, which put no spaces between words.
 _UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
-MAX_UNSPACED_SHARE, MAX_WORD_CHARS = 0.05, 20
+MAX_UNSPACED_SHARE = 0.05
+MAX_WORD_CHARS = 20
 Corpus = Mapping[str, Sequence[str]]  # documents by source
 
 
@@ -30,8 +31,9 @@ def gini(values: Array) -> float:
 
 def has_words(texts: Sequence[str]) -> bool:
     """Whether what lies between whitespace is anything like a word."""
-    chars, unspaced = sum(map(len, texts)), sum(len(_UNSPACED.findall(text)) for text in texts)
-    return unspaced <= MAX_UNSPACED_SHARE * chars <= MAX_UNSPACED_SHARE * MAX_WORD_CHARS * _words(texts)
+    chars = sum(map(len, texts))
+    unspaced = sum(len(_UNSPACED.findall(text)) for text in texts)
+    return unspaced <= MAX_UNSPACED_SHARE * chars and chars <= MAX_WORD_CHARS * _words(texts)
 
 
 def _words(texts: Sequence[str]) -> int:
@@ -52,7 +54,8 @@ def measure(name: str, tokenizer: Tokenizer, corpus: Corpus, counts: dict[str, A
     figures: dict[str, Any] = {"name": name, "vocab_size": tokenizer.vocab_size, "lossy": not tokenizer.is_byte_level}
     figures["sources"] = {}
     for source, texts in corpus.items():
-        tokens, size = int(counts[source].sum()), sum(len(text.encode()) for text in texts)
+        tokens = int(counts[source].sum())
+        size = sum(len(text.encode()) for text in texts)
         ratios = {"bytes_per_token": size / max(tokens, 1), "tokens_per_word": tokens / max(_words(texts), 1)}
         figures["sources"][source] = {"tokens": tokens, **ratios}
     total = np.sum([np.zeros(tokenizer.vocab_size, np.int64), *counts.values()], axis=0)

@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from ..corpus.spec import DatasetSplit, Files, Source
-from ..formats.bin import chunks_of
 from ..formats.reading import TokenFolder
 from ..storage.locations import is_url, shown
 from ..storage.manifests import SPLITS, SWEEP_FOLDER, TrainingManifest
@@ -22,7 +21,8 @@ from .pieces import pieces_of
 
 OWN_NAME = "this tokenizer"
 BASE_NAME = "its base"
-SAMPLES_PER_SOURCE, SAMPLE_CHARS = 2, 500
+SAMPLES_PER_SOURCE = 2
+SAMPLE_CHARS = 500
 LENGTH_BITS = 33
 
 
@@ -107,15 +107,15 @@ def _changes(own: dict[str, Any], base: dict[str, Any]) -> dict[str, float]:
 
 def describe_token_files(folder: TokenFolder) -> dict[str, Any]:
     """Document lengths over both splits, in bins that double, and each source's share of the train split."""
-    bins, longest = np.zeros(LENGTH_BITS, np.int64), 0
-    for shard in (shard for name in SPLITS for shard in folder.shards(name)):
-        ends, start = folder.kind.open_ends(shard), 0
-        for chunk in chunks_of(shard.num_documents):
-            lengths = np.diff(ends[chunk], prepend=start)
-            bins += np.bincount(np.frexp(np.maximum(lengths, 1))[1] - 1, minlength=LENGTH_BITS)
-            start, longest = start + int(lengths.sum()), max(longest, int(lengths.max()))
+    bins = np.zeros(LENGTH_BITS, np.int64)
+    longest = 0
+    for lengths in folder.document_lengths():
+        _, bits = np.frexp(np.maximum(lengths, 1))
+        bins += np.bincount(bits - 1, minlength=LENGTH_BITS)
+        longest = max(longest, int(lengths.max()))
     splits = {name: folder.split(name) for name in SPLITS}
-    used, total = np.flatnonzero(bins), max(splits["train"].num_tokens, 1)
+    used = np.flatnonzero(bins)
+    total = max(splits["train"].num_tokens, 1)
     return {
         "format": folder.kind.name,
         "dtype": folder.dtype.name,

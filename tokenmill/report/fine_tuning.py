@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..formats.bin import chunks_of
 from ..formats.reading import TokenFolder
 from ..formats.split import TokenSplit
-from ..storage.manifests import SPLITS
 from ..tokenizer.tokenizer import Tokenizer
 from .pieces import marked_pieces
 
@@ -66,13 +64,8 @@ def describe_packing(folder: TokenFolder) -> dict[str, Any] | None:
     length = manifest.packing.length
     edges = np.unique(-(-np.arange(1, LENGTH_BINS + 1) * length // LENGTH_BINS))
     counts = np.zeros(len(edges), np.int64)
-    for shard in (shard for name in SPLITS for shard in folder.shards(name)):
-        ends = folder.kind.open_ends(shard)
-        start = 0
-        for chunk in chunks_of(shard.num_documents):
-            lengths = np.diff(ends[chunk], prepend=start)
-            counts += np.bincount(edges[:-1].searchsorted(lengths), minlength=len(edges))
-            start += int(lengths.sum())
+    for lengths in folder.document_lengths():
+        counts += np.bincount(edges[:-1].searchsorted(lengths), minlength=len(edges))
     rows = sum(shard.num_rows or 0 for shard in manifest.shards)
     overlong = [source.overlong for source in manifest.sources.values() if source.overlong]
     kinds = ("split", "truncated", "dropped", "lost_tokens")

@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from .. import __version__
-from ..errors import printable
+from ..errors import counted, printable
 
 TEMPLATES = Path(__file__).with_name("templates")
 GENERATOR = '<meta name="generator" content="tokenmill'
@@ -18,6 +18,7 @@ _WHITESPACE = {" ": "space", "\t": "tab", "\n": "newline"}
 _INVISIBLE = re.compile("[\xa0\xad\u200b\u200e\u200f\u2060\ufeff]")
 _JOINERS = re.compile("[\u200c\u200d\ufe0e\ufe0f]+")  # which show only in what they do to their neighbours
 _CHART = {"left": 44, "right": 455, "top": 12, "bottom": 216}  # in a box of 480 by 260
+_LABEL_WIDTH = 56
 
 
 def _visible(text: str) -> Markup:
@@ -33,10 +34,6 @@ def _visible(text: str) -> Markup:
     return Markup().join(parts)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _with_flags(text: str) -> Markup:
     return Markup(re.sub(r"(?<= )--[a-z_]+", r"<code>\g<0></code>", str(escape(printable(text)))))
 
@@ -45,7 +42,8 @@ def _sweep_chart(sweep: list[dict[str, Any]]) -> dict[str, Any]:
     """Coordinates for a line chart with sizes on a log scale."""
     values = [value for row in sweep for value in row["bytes_per_token"].values()]
     step = next(step for step in (0.1, 0.2, 0.5, 1, 2, 5, max(values)) if (max(values) - min(values)) / step <= 5)
-    low, high = math.floor(min(values) / step), math.floor(max(values) / step) + 1
+    low = math.floor(min(values) / step)
+    high = math.floor(max(values) / step) + 1
     logs = [math.log(row["vocab_size"]) for row in sweep]
     xs = [_scale(log, logs[0], logs[-1], _CHART["left"] + 10, _CHART["right"]) for log in logs]
 
@@ -54,7 +52,8 @@ def _sweep_chart(sweep: list[dict[str, Any]]) -> dict[str, Any]:
 
     labelled = [len(sweep) - 1]
     for i in reversed(range(len(sweep) - 1)):
-        labelled += [i] if xs[labelled[-1]] - xs[i] > 56 else []
+        if xs[labelled[-1]] - xs[i] > _LABEL_WIDTH:
+            labelled.append(i)
     return _CHART | {
         "x_ticks": [(xs[i], sweep[i]["vocab_size"]) for i in labelled],
         "y_ticks": [(y_of(tick * step), tick * step) for tick in range(low, high + 1)],
@@ -80,7 +79,7 @@ def templates() -> jinja2.Environment:
     )
     environment.filters |= {"visible": _visible, "number": "{:,}".format, "percent": "{:.1%}".format}
     environment.filters |= {"ratio": "{:.2f}".format, "sweep_chart": _sweep_chart, "with_flags": _with_flags}
-    environment.filters["counted"] = _counted
+    environment.filters["counted"] = counted
     environment.tests["starting_with"] = str.startswith
     return environment
 

@@ -89,9 +89,9 @@ class Output(Generic[M]):
         changed = [name for name, checksum in zip(doubted, found, strict=True) if checksum != checksums[name]]
         if changed and may_be_edited:
             self._require_overwrite(f"{self.folder / changed[0]} has changed since it was written.")
-        for name in (missing + changed)[:1]:
-            logger.warning("%s is missing or damaged, so the output is made again.", self.folder / name)
-        return bool(checksums) and not missing and not changed
+        if faulty := missing + changed:
+            logger.warning("%s is missing or damaged, so the output is made again.", self.folder / faulty[0])
+        return bool(checksums) and not faulty
 
     def require_room_for(self, names: Iterable[str]) -> None:
         """Stop if something that no earlier run wrote stands where one of these files must go."""

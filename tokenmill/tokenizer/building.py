@@ -87,7 +87,8 @@ def untrained_config(vocabulary: Vocabulary) -> Json:
 def trained_tokenizer(vocabulary: Vocabulary, merges: Merges) -> ByteLevelBPETokenizer:
     """Ids go to the special tokens, the 256 bytes and the merges, in that order."""
     learned = [left + right for left, right in merges]
-    for token in sorted(set(vocabulary.special_tokens).intersection(learned)):
+    if colliding := set(vocabulary.special_tokens).intersection(learned):
+        token = min(colliding)
         raise TokenmillError(
             f"The special token {token!r} collides with a token learned from the corpus, and would share its id. "
             f"Choose one that is no word, such as '<|{token}|>'."

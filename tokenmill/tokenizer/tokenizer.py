@@ -58,7 +58,8 @@ class Tokenizer:
         tokenizer.encode_batch(["Hello", " world"])   # a pyarrow list array: [[15496], [995]]
         tokenizer.decode([15496, 995])                # "Hello world"
 
-    It pickles, and threads may share it. Those four and `vocab_size` are public; the rest serves tokenmill's jobs.
+    It pickles, and threads may share it.
+    The four methods above and `vocab_size` are public; the rest serves tokenmill's jobs.
     """
 
     def __init__(self, files: TokenizerFiles, parse_special_tokens: bool = False, engine: Engine = "auto") -> None:
@@ -164,30 +165,6 @@ class Tokenizer:
             return Ragged(ids.values.astype(self.dtype), ids.offsets)
         pieces = self.pre_tokenizer.apply(documents)
         return pieces.join(self._bpe().encode(pieces.texts, pieces.first_pieces))
-
-    def cross_check(self, documents: Ragged, ids: Ragged, hashes: Array, *, max_bytes: int, where: str) -> None:
-        """Have the reference encode the documents with the lowest hashes again, and stop if it disagrees.
-
-        Where the first is longer than `max_bytes`, its start stands in for it.
-        """
-        if self.pre_tokenizer is None or not len(documents):
-            return
-        order = np.argsort(hashes)
-        chosen = order[np.cumsum(documents.lengths[order]) <= max_bytes]
-        if len(chosen):
-            sample = documents.take(chosen)
-            ours = ids.take(chosen)
-        else:
-            start = documents[order[0]][:max_bytes].tobytes().decode(errors="ignore")
-            sample = Ragged.from_bytes([start.encode()])
-            ours = self.encode_documents(sample)
-        expected = encode_by_reference(self.reference, sample, self.name)
-        for row, text in enumerate(sample.to_strings()):
-            if not np.array_equal(ours[row], expected[row]):
-                raise TokenmillError(
-                    f"{where}: the native engine and the tokenizers library give different ids for the document that "
-                    f"starts {text[:60]!r}. No token file was written. Pass --engine tokenizers, and report this bug."
-                )
 
     def count_surprises(self, documents: Ragged, ids: Ragged) -> Surprises:
         """What was lost, or may not be what the user meant, when `documents` became `ids`."""

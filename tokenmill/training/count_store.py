@@ -6,7 +6,6 @@ all that affects the counts, and PLACE all but the inputs' contents, so newer co
 
 import json
 import logging
-import secrets
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,7 +14,7 @@ import xxhash
 
 from ..kernels.count import WordCounts
 from ..kernels.ragged import Ragged
-from ..storage.folder import Folder
+from ..storage.folder import Folder, unique_name
 from ..storage.spec import fingerprint
 from .documents import SourceFigures
 
@@ -62,7 +61,7 @@ def save_counts(folder: Folder, key: CountsKey, counted: WordCounts, figures: So
     table = pa.Table.from_arrays([words, counts], ["word", "count"], metadata={_ABOUT: json.dumps(about)})
     stale = [name for name in folder.names() if name.lstrip(".").startswith(key.prefix) and name != key.name]
     try:
-        with folder.writing(key.name, partial_suffix=secrets.token_hex(4)) as file:  # other runs may share the folder
+        with folder.writing(key.name, partial_suffix=unique_name()) as file:  # other runs may share the folder
             pq.write_table(table, file, compression="lz4", use_dictionary=False, write_statistics=False)
     except FileNotFoundError:  # one of those has just stored these counts, and cleared up
         return

@@ -7,7 +7,8 @@ from ..errors import Setting, TokenmillError, with_remedies
 
 logger = logging.getLogger(__name__)
 # Merging holds a cell and a position for each byte, and spare positions. docs/performance.md has measurements.
-BYTES_PER_WORD, BYTES_PER_WORD_BYTE = 30, 14
+BYTES_PER_WORD = 30
+BYTES_PER_WORD_BYTE = 14
 LEAST_SHARE = 0.6  # of the estimate: cells and first positions, which no run can do without
 REMEDIES = (
     Setting("max_train_bytes", clause="to train on a sample"),
@@ -21,7 +22,8 @@ def needed_bytes(words: int, word_bytes: int) -> int:
 
 def require_memory(words: int, word_bytes: int) -> None:
     """Stop where merging cannot fit, which is kinder than being killed for it."""
-    needed, usable = needed_bytes(words, word_bytes), usable_memory()
+    needed = needed_bytes(words, word_bytes)
+    usable = usable_memory()
     if LEAST_SHARE * needed > usable:
         raise TokenmillError(
             f"The corpus has {words:,} distinct words or more. Merging them needs about {needed / 1e9:,.2f} GB "

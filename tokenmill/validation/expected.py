@@ -105,6 +105,13 @@ class Expected:
     findings: dict[int, int] = field(default_factory=dict)  # how many documents have each bit
     first_with: dict[int, int] = field(default_factory=dict)  # and the number of the first
 
+    def note(self, findings: Array, numbers: Array) -> None:
+        for bit in (RE_ENCODED, DIFFERS_FROM_REFERENCE, DOES_NOT_DECODE):
+            found = numbers[findings & bit != 0]
+            if len(found):
+                self.findings[bit] = self.findings.get(bit, 0) + len(found)
+                self.first_with.setdefault(bit, int(found[0]))
+
 
 class CorpusReader:
     """Feeds the hashes of the documents that belong in the token files to `buckets`."""
@@ -171,12 +178,9 @@ class CorpusReader:
         expected = self.expected
         with contextlib.closing(batches):
             for batch in batches:
-                for bit in (RE_ENCODED, DIFFERS_FROM_REFERENCE, DOES_NOT_DECODE) if first == expected.documents else ():
-                    rows = np.flatnonzero(batch["findings"] & bit)
-                    if len(rows):
-                        expected.findings[bit] = expected.findings.get(bit, 0) + len(rows)
-                        expected.first_with.setdefault(bit, first + int(batch["row"][rows[0]]))
                 numbers = first + batch["row"]
+                if first == expected.documents:
+                    expected.note(batch["findings"], numbers)
                 first += batch.tally.documents - batch.tally.duplicates
                 expected.documents = max(expected.documents, first)
                 yield batch.with_columns(number=numbers)

@@ -47,10 +47,11 @@ def check_tokenizer(manifest: TokenManifest, tokenizer: Tokenizer) -> str:
 
 def _check_listing(stored: TokenFolder) -> None:
     manifest = stored.manifest
-    ((name, times),) = Counter(shard.path for shard in manifest.shards).most_common(1) or [("", 0)]
-    verify(times == 1, f"meta.json lists {name} {times} times" if times else "meta.json lists no shard")
+    verify(manifest.shards, "meta.json lists no shard")
+    for name, times in Counter(shard.path for shard in manifest.shards).items():
+        verify(times == 1, f"meta.json lists {name} {times} times")
     checksums = manifest.checksums()
-    for shard in (shard for split in SPLITS for shard in stored.shards(split)):
+    for shard in stored.all_shards:
         for name in (shard.name, *stored.kind.companions(shard)):
             verify(checksums.get(name), f"meta.json has no checksum for {name}")
     verify(

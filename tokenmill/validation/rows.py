@@ -4,14 +4,13 @@ import numpy as np
 
 from ..formats.bin import BinFormat, Shard, chunks_of
 from ..formats.reading import TokenFolder
-from ..storage.manifests import SPLITS
 from .checks import verify
 
 
 def check_rows(stored: TokenFolder) -> str:
     packing = stored.manifest.packing
     assert packing
-    shards = [shard for split in SPLITS for shard in stored.shards(split)]
+    shards = stored.all_shards
     for shard in shards:
         _check_shard(stored.kind, shard, packing.length)
     rows = sum(shard.num_rows or 0 for shard in shards)

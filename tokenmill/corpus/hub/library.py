@@ -12,8 +12,8 @@ import pyarrow.dataset
 from ...errors import TokenmillError
 from ...storage.locations import shown
 from ...storage.remote.retrying import causes, is_passing, kinds_of
+from ..extraction import Extractor
 from ..filesystem import is_folder
-from ..selection import Selection
 from ..spec import DatasetSplit, Reading
 
 _settings_lock = threading.RLock()  # the settings are the process's
@@ -41,10 +41,10 @@ def careful_options(loader: str, reading: Reading) -> dict[str, Any]:
         return {"fragment_scan_options": scan}
     if loader != "csv":
         return {}
-    selection = Selection(reading)
-    as_text = [*selection.text_fields, *filter(None, [reading.id_column])]  # or NA would be no text, and 007 a number
+    extractor = Extractor(reading)
+    as_text = [*extractor.text_fields, *filter(None, [reading.id_column])]  # or NA would be no text, and 007 a number
     options: dict[str, Any] = {"converters": dict.fromkeys(as_text, str), "keep_default_na": False}
-    if compared := selection.flags.keys() - as_text:  # an empty cell must not make text of a column of numbers
+    if compared := extractor.flags.keys() - as_text:  # an empty cell must not make text of a column of numbers
         return options | {"na_values": {field: [""] for field in sorted(compared)}}
     return options | {"na_filter": False}
 

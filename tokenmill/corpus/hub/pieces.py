@@ -13,6 +13,7 @@ from ...errors import TokenmillError
 from .. import records
 from ..arrow_dataset import BATCH_ROWS
 from ..compression import SUFFIXES, compression_of, decompressed
+from ..extraction import Extractor
 from ..fetching import joined
 from ..fields import match_path
 from ..files import InputFile
@@ -22,7 +23,6 @@ from ..plannable import Plannable
 from ..readers.tables import TableReader
 from ..readers.text import LINE_END
 from ..records import LineCount, Record, RuledOut, too_large
-from ..selection import Selection
 from ..spec import DatasetSplit, Reading
 from ..streams import Block, RecordTooLargeError, blocks
 from .files import DataFile, as_input, parquet_layout, place_of
@@ -197,8 +197,8 @@ class DatasetPiece:
 
 def _with_missing_columns(table: pa.Table, reading: Reading) -> pa.Table:
     """A field that only some records have, to filter by, may be in none of a later block's."""
-    selection = Selection(reading)
-    for field in selection.flags.keys() - set(selection.text_fields):
+    extractor = Extractor(reading)
+    for field in extractor.flags.keys() - set(extractor.text_fields):
         if match_path(field, table.column_names) is None:
             table = table.append_column(field, pa.nulls(len(table)))
     return table

@@ -106,7 +106,7 @@ def _row_groups(parquet: pq.ParquetFile, table: TableReader, numbers: range) -> 
     leaves = {field: places.get(".".join(path)) for field, path in table.paths.items()}
     prefixes = tuple(".".join([*table.paths[field], ""]) for field in table.content_fields)
     content = [place for path, place in places.items() if f"{path}.".startswith(prefixes)]
-    filters = table.selection.filters
+    filters = table.extractor.filters
     for group in map(parquet.metadata.row_group, numbers):
         size = sum(group.column(leaf).total_uncompressed_size for leaf in content)
         may_pass = [all(_may_hold(each, group, leaves[each.field]) for each in conditions) for conditions in filters]

@@ -11,10 +11,10 @@ import numpy as np
 
 from ...errors import Remedy, Setting, TokenmillError
 from .. import records
+from ..extraction import Extractor
 from ..fields import UnreadableError, match_name
 from ..files import InputFile
 from ..records import ENCODING_REMEDY, BadRecord, Document, Documents, Record, repair, too_large
-from ..selection import Selection
 from ..spec import Reading
 from ..streams import RecordTooLargeError, blocks
 from .csv_layout import MAX_TITLE_LINES, Layout, Row, depends_on_guess, find_header, later_header, quotes_are_syntax
@@ -45,7 +45,7 @@ class _Table:
         self._file = file
         self._reading = reading
         self._layout = layout
-        self._selection = Selection(reading)
+        self._extractor = Extractor(reading)
         self._columns = self._find_columns(layout.header_line)
         self._header = header.strip()
         self._max_header_chars = 4 * len(header) + 256  # of a later header that has as many cells
@@ -63,15 +63,15 @@ class _Table:
         """The place in a row of each field that is needed."""
         names = self._layout.names
         columns = {}
-        for field in self._selection.flags:
+        for field in self._extractor.flags:
             name = match_name(field, names)
             if name is None:
-                problem, remedy = self._selection.missing(field, names, "column")
+                problem, remedy = self._extractor.missing(field, names, "column")
                 raise TokenmillError(f"{self._file.place(0, header_line)}: {problem}", remedy)
             if names.count(name) > 1:
                 raise TokenmillError(f'{self._file.place(0, header_line)}: two columns are named "{name}". Rename one.')
             columns[field] = names.index(name)
-        return columns | {field: names.index(field) for field in self._selection.optional_fields if field in names}
+        return columns | {field: names.index(field) for field in self._extractor.optional_fields if field in names}
 
     def _rows(self, *, has_quotes: bool) -> Iterator[Row]:
         return _parse(itertools.islice(_lines(self._file), self._line, None), self._layout, has_quotes)
@@ -105,7 +105,7 @@ class _Table:
     def _ordinary_text(self, row: Row) -> bytes | None:
         cells, lines = row
         first = lines[0]
-        if isinstance(cells, csv.Error) or len(cells) != len(self._layout.names) or not self._selection.is_text_only:
+        if isinstance(cells, csv.Error) or len(cells) != len(self._layout.names) or not self._extractor.is_text_only:
             return None
         if self._open_quote_line is not None or (self._is_guessed and '"' in first):
             return None
@@ -170,11 +170,11 @@ class _Table:
                 Setting("quoting", "csv", "if they enclose cells, as spreadsheets and pandas write them"),
                 _NO_QUOTING,
             )
-        if self._selection.is_text_only:
+        if self._extractor.is_text_only:
             return Document(self._encode(cells[self._layout.column]), self._line + 1)
         record = {field: cells[column] for field, column in self._columns.items()}
         try:
-            text, document_id = self._selection.take(record, are_cells=True)
+            text, document_id = self._extractor.take(record, are_cells=True)
         except UnreadableError:
             self._encode("".join(record.values()))  # names the encoding, if that is the cause
             raise

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...errors import Setting, TokenmillError
+from ..extraction import Extractor
 from ..fields import match_name, plain_name
 from ..files import InputFile
-from ..selection import Selection
 from ..sniffing import DELIMITERS
 from ..spec import Reading
 
@@ -74,7 +74,7 @@ def _no_header(file: InputFile, lines: list[str], delimiters: str, reading: Read
     splits = [(number, split_line(line, delimiter)) for number, line in enumerate(lines) for delimiter in delimiters]
     usual_width = max(_filled(cells) for number, cells in splits if number < 5)
     number, cells = next(split for split in splits if _filled(split[1]) >= min(usual_width, 2))
-    problem, remedy = Selection(reading).missing(reading.text_column, cells, "column")
+    problem, remedy = Extractor(reading).missing(reading.text_column, cells, "column")
     recut = Setting("delimiter", clause="if the cells are cut wrongly")
     return TokenmillError(f"{file.place(0, number)}: {problem}", remedy, recut)
 

@@ -66,7 +66,7 @@ class _Reader:
         return self._file.place(self._start, self.line)
 
     def read_block(self, block: Block) -> Iterator[Record]:
-        if self._is_lines and not self._first_value and self._parser.selection.is_text_only:
+        if self._is_lines and not self._first_value and self._parser.extractor.is_text_only:
             key = self._reading.text_column.encode(errors="surrogateescape")
             if extracted := extract_field(block, key):
                 texts, newlines = extracted

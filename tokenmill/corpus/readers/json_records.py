@@ -11,9 +11,9 @@ from typing import Any, TypedDict
 import msgspec
 
 from ...errors import Remedy
+from ..extraction import Extractor
 from ..fields import Step, UnreadableError, find_field, not_text, value_name
 from ..records import ENCODING_REMEDY, Id, to_utf8
-from ..selection import Selection
 from ..spec import Reading
 from ..streams import Block
 from .json_layouts import describe_layout
@@ -68,8 +68,8 @@ class RecordParser:
     """Gets the text out of records: quickly by the exact keys, and where that fails, with every allowance."""
 
     def __init__(self, reading: Reading, encoding: str, *, bare_strings: bool) -> None:
-        self.selection = Selection(reading)
-        self._fields = (*self.selection.flags, *self.selection.optional_fields)
+        self.extractor = Extractor(reading)
+        self._fields = (*self.extractor.flags, *self.extractor.optional_fields)
         self._column = reading.text_column
         self._is_conversations = reading.is_conversations
         self._errors = reading.encoding_errors
@@ -90,9 +90,9 @@ class RecordParser:
     def of_record(self, record: Block) -> list[tuple[bytes, Id]]:
         """One text and its id; or several, where files were joined that did not end their last line."""
         try:
-            if self.selection.is_text_only:
+            if self.extractor.is_text_only:
                 return [(self._get(self._decoder.decode(record)).encode(), b"")]
-            return [self.selection.take(_fields_decoder(self._fields).decode(record))]
+            return [self.extractor.take(_fields_decoder(self._fields).decode(record))]
         except _FAST_PATH_ERRORS:
             return [self._take(value) for value in self._parse(record)]
 
@@ -118,8 +118,8 @@ class RecordParser:
 
     def _take(self, record: Any) -> tuple[bytes, Id]:
         try:
-            if isinstance(record, dict) and not self.selection.is_text_only:
-                return self.selection.take(record)
+            if isinstance(record, dict) and not self.extractor.is_text_only:
+                return self.extractor.take(record)
             return to_utf8(self._find_text(record), self._errors), b""
         except UnreadableError as error:
             is_conversation = (

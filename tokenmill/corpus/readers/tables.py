@@ -1,4 +1,4 @@
-"""Records from Arrow tables, whether they came from a file or from `datasets`. As `Selection`, a column at a time."""
+"""Records from Arrow tables, whether they came from a file or from `datasets`. As `Extractor`, a column at a time."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -11,10 +11,10 @@ import pyarrow as pa
 from ...errors import TokenmillError
 from ...kernels.ragged import Array, Ragged, copy_ranges, offsets_of
 from .. import records
+from ..extraction import Extractor, as_id
 from ..fields import UnreadableError, match_path, value_name
 from ..filters import MEMBERSHIPS, Condition
 from ..records import LEFT_OUT, REPAIR_REMEDY, BadRecord, Document, Documents, Id, Record, only_utf8, too_large
-from ..selection import Selection, as_id
 from ..spec import Reading
 from ..template import Template
 from .columns import holds_text, texts_of, value_type
@@ -35,14 +35,14 @@ class TableReader:
     """Finds the needed columns in a schema, and reads tables that have them. `where` is for messages."""
 
     def __init__(self, schema: pa.Schema, reading: Reading, where: str) -> None:
-        self.selection = Selection(reading)
+        self.extractor = Extractor(reading)
         self._reading = reading
         self._where = where
         self.paths: dict[str, list[str]] = {}  # for each field, the names that lead to it: ["meta", "body"]
         self._types: dict[str, pa.DataType] = {}
-        optional = [name for name in self.selection.optional_fields if name in schema.names]
-        self.content_fields = [*self.selection.text_fields, *optional]
-        for field in (*self.selection.flags, *optional):
+        optional = [name for name in self.extractor.optional_fields if name in schema.names]
+        self.content_fields = [*self.extractor.text_fields, *optional]
+        for field in (*self.extractor.flags, *optional):
             self.paths[field], self._types[field] = self._find(schema, field)
         self._check_types()
 
@@ -59,7 +59,7 @@ class TableReader:
             step = match_path(rest, [field.name for field in fields])
             if step is None:
                 names = [inner.name for field in schema for inner in field.flatten()]
-                problem, remedy = self.selection.missing(wanted, names, "column")
+                problem, remedy = self.extractor.missing(wanted, names, "column")
                 raise TokenmillError(f"{self._where}: {problem}", remedy)
             name, rest = step
             path.append(name)
@@ -70,24 +70,28 @@ class TableReader:
         return path, kind
 
     def _check_types(self) -> None:
-        for field in () if self._reading.is_conversations else self.selection.text_fields:
+        if not self._reading.is_conversations:
+            self._check_text_types()
+        if field := self._reading.id_column:
+            kind = value_type(self._types[field])
+            if pa.types.is_nested(kind) or pa.types.is_boolean(kind):
+                raise self._wrong_type(field, "not text or numbers. Pass --id_column with a column that holds one")
+        for group in self.extractor.filters:
+            for condition in group:
+                if not _can_compare(value_type(self._types[condition.field]), condition.example):
+                    raise self._cannot_compare(condition)
+
+    def _check_text_types(self) -> None:
+        for field in self.extractor.text_fields:
             kind = self._types[field]
-            if self.selection.template and not (holds_text(kind) or pa.types.is_integer(kind)):
+            if self.extractor.template and not (holds_text(kind) or pa.types.is_integer(kind)):
                 raise self._wrong_type(field, "not text or whole numbers. Check the name in --text_template")
-            if not self.selection.template and not holds_text(kind):
+            if not self.extractor.template and not holds_text(kind):
                 raise self._wrong_type(
                     field,
                     "not text. Pass --text_column with a column of text, or --messages_column for conversations. "
                     "If load_dataset guessed this type for a JSON or CSV file, pass the file as --train_file",
                 )
-        if field := self._reading.id_column or "":
-            kind = value_type(self._types[field])
-            if pa.types.is_nested(kind) or pa.types.is_boolean(kind):
-                raise self._wrong_type(field, "not text or numbers. Pass --id_column with a column that holds one")
-        for group in self.selection.filters:
-            for condition in group:
-                if not _can_compare(value_type(self._types[condition.field]), condition.example):
-                    raise self._cannot_compare(condition)
 
     def _wrong_type(self, field: str, remainder: str) -> TokenmillError:
         return TokenmillError(f'{self._where}: "{field}" holds {str(self._types[field])[:60]}, {remainder}.')
@@ -106,7 +110,7 @@ class TableReader:
                 row += len(batch)
 
     def _read(self, batch: pa.RecordBatch, row: int) -> Iterator[Record]:
-        left_out = ~self._kept(batch) if self.selection.filters else None
+        left_out = ~self._kept(batch) if self.extractor.filters else None
         id_column = self._reading.id_column
         ids = [as_id(value, id_column) for value in self._array(batch, id_column).to_pylist()] if id_column else None
         if self._reading.is_conversations:
@@ -141,7 +145,7 @@ class TableReader:
                 continue
             try:
                 require_valid(values)
-                text = self.selection.conversation(dict(zip(self.content_fields, values, strict=True)))
+                text = self.extractor.conversation(dict(zip(self.content_fields, values, strict=True)))
             except UnreadableError as error:
                 yield BadRecord(functools.partial("{}, row {:,}".format, self._where, line), *error.args)
                 continue
@@ -157,13 +161,13 @@ class TableReader:
         return array
 
     def _texts(self, batch: pa.RecordBatch) -> Iterable[Ragged]:
-        arrays = [self._array(batch, field) for field in self.selection.text_fields]
-        if not self.selection.template:
+        arrays = [self._array(batch, field) for field in self.extractor.text_fields]
+        if not self.extractor.template:
             return texts_of(arrays[0])
-        return [_fill(self.selection.template, [_whole(array) for array in arrays])]
+        return [_fill(self.extractor.template, [_whole(array) for array in arrays])]
 
     def _kept(self, batch: pa.RecordBatch) -> Array:
-        groups = [[self._holds(condition, batch) for condition in group] for group in self.selection.filters]
+        groups = [[self._holds(condition, batch) for condition in group] for group in self.extractor.filters]
         return np.logical_or.reduce([np.logical_and.reduce(group) for group in groups])
 
     def _holds(self, condition: Condition, batch: pa.RecordBatch) -> Array:

@@ -1,4 +1,4 @@
-"""What is taken from a record: whether it is kept, its text and its id. `readers/columns` does the same for tables."""
+"""What is taken from a record: whether it is kept, its text and its id. `readers/tables` does the same for tables."""
 
 import numbers
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from .spec import Reading
 from .template import parse_template
 
 
-class Selection:
+class Extractor:
     """The fields that the reading arguments name, and what each is for."""
 
     def __init__(self, reading: Reading) -> None:
