@@ -137,7 +137,7 @@ def next_boundary(file: InputFile, boundary: Boundary, offset: int) -> int:
             if at - offset > records.MAX_DOCUMENT_BYTES:
                 raise too_large(file.place(offset, 0))
             stream.seek(at)
-            match = boundary.pattern.search(stream.read(SEARCH_BYTES + boundary.reach))
-            if match and match.start() < SEARCH_BYTES:
-                return at + match.end()
+            found = boundary.first_in(stream.read(SEARCH_BYTES + boundary.reach))
+            if found and found[0] < SEARCH_BYTES:
+                return at + found[1]
     return file.size

@@ -13,13 +13,13 @@ _MIX = (np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB))  # SplitMi
 
 def hash_documents(documents: Ragged, seed: int) -> Array:
     """XXH3-64 of each document's bytes."""
-    digests = map(xxhash.xxh3_64_intdigest, documents.to_bytes(), itertools.repeat(seed))
+    digests = map(xxhash.xxh3_64_intdigest, documents.buffers(), itertools.repeat(seed))
     return np.fromiter(digests, np.uint64, len(documents))
 
 
 def wide_hashes(documents: Ragged) -> tuple[Array, Array]:
     """XXH3-128 of each document's bytes, as two halves. Among ten billion documents, no two share one by chance."""
-    halves = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, documents.to_bytes())), np.uint64).reshape(-1, 2)
+    halves = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, documents.buffers())), np.uint64).reshape(-1, 2)
     return halves[:, 0].copy(), halves[:, 1].copy()
 
 

@@ -12,6 +12,7 @@ from .intrinsics import copy
 from .jit import kernel
 
 Array = NDArray[Any]
+LONG_ROW_BYTES = 1 << 10
 
 
 def offsets_of(lengths: Array) -> Array:
@@ -91,6 +92,13 @@ class Ragged:
 
     def to_bytes(self) -> list[bytes]:
         data = self.values.tobytes()
+        return [data[start:end] for start, end in pairwise((self.offsets * self.values.itemsize).tolist())]
+
+    def buffers(self) -> Sequence[bytes | memoryview]:
+        """Each row's bytes, to be read at once. Long rows are not copied; for short ones, that costs less."""
+        if self.values.nbytes < LONG_ROW_BYTES * len(self):
+            return self.to_bytes()
+        data = self.values.view(np.uint8).data
         return [data[start:end] for start, end in pairwise((self.offsets * self.values.itemsize).tolist())]
 
     def to_strings(self) -> list[str]:

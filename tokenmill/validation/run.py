@@ -1,5 +1,6 @@
 """The validation job, from the tokenizer, the token files and the corpus to the report."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -108,21 +109,20 @@ def _check(
     corpus = {name: each.texts for name, each in chosen.items()}
     documents = [text for texts in corpus.values() for text in texts]
     round_trip = RoundTrip(tokenizer, documents, seed=job.evaluation.seed, cache_dir=job.cache_dir)
-    checks += round_trip.checks()
-    figures = gather(tokenizer, corpus, others)
+    proof = None
+    with ThreadPoolExecutor(1) as beside_proof:  # these two take seconds of one core
+        round_trip_checks = beside_proof.submit(round_trip.checks)
+        gathered = beside_proof.submit(gather, tokenizer, corpus, others)
+        if isinstance(stored, TokenFolder):
+            proof = Proof(stored, plans, _as_in_encoding(tokenizer, stored), scratch, executor)
+            proof.run()
+    checks += round_trip_checks.result()
+    checks.append(_check_engines(tokenizer, round_trip, proof))
+    figures = gathered.result()
     figures["names"] = names_of(tokenizer, [plan.source for plan in plans])
-    figures["token_files"] = None
+    figures["token_files"] = _describe_files(proof, tokenizer) if proof else None
 
     not_checked = [] if plans else ["the tokenizer on your own text, since no corpus was given"]
-    proof = None
-    if isinstance(stored, TokenFolder):
-        proof = Proof(stored, plans, _as_in_encoding(tokenizer, stored), scratch, executor)
-        proof.run()
-        if all(check.passed for check in proof.checks if check.name.startswith(("token_", "document_index"))):
-            figures["token_files"] = describe_token_files(stored)
-            figures["token_files"]["loss_mask"] = describe_mask(stored, tokenizer, proof.learned_tokens)
-            figures["token_files"]["packing"] = describe_packing(stored)
-    checks.append(_check_engines(tokenizer, round_trip, proof))
     if proof:
         checks += proof.checks
         not_checked += proof.not_checked
@@ -134,6 +134,16 @@ def _check(
     domains = {name: _measure(each, figures["tokenizers"][0]["sources"][name]) for name, each in chosen.items()}
     info = _describe(tokenizer) | {"token_files_checked": stored is not None}
     return ValidateResult(path, checks, domains, info, figures, not_checked=not_checked)
+
+
+def _describe_files(proof: Proof, tokenizer: Tokenizer) -> dict[str, Any] | None:
+    """None for files that are not sound enough to be measured."""
+    if not all(check.passed for check in proof.checks if check.name.startswith(("token_", "document_index"))):
+        return None
+    return describe_token_files(proof.stored) | {
+        "loss_mask": describe_mask(proof.stored, tokenizer, proof.learned_tokens),
+        "packing": describe_packing(proof.stored),
+    }
 
 
 def _as_in_encoding(tokenizer: Tokenizer, stored: TokenFolder) -> Tokenizer:

@@ -26,6 +26,14 @@ class Boundary(NamedTuple):
     pattern: re.Pattern[bytes]
     reach: int
 
+    def first_in(self, data: bytes) -> tuple[int, int] | None:
+        """Where the first match starts and ends."""
+        if self is LINE_END:  # `find` is twenty times as fast
+            at = data.find(b"\n")
+            return (at, at + 1) if at >= 0 else None
+        match = self.pattern.search(data)
+        return match.span() if match else None
+
     def after_last(self, data: bytearray, new_from: int) -> int:
         """Where the last match ends, or 0 if there is none in the part of `data` that is new."""
         if not self.pattern.search(data, max(new_from - self.reach, 0)):
