@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .bpe import SHORT_BYTES, Chains, Turns, merge_long_word, merge_short_words, new_chains, new_tree, new_turns, spell
-from .front import Block, look_up_front, new_block, new_front, remember
-from .intrinsics import copy, load64, store64
-from .jit import inline, kernel
+from .front import ID_BYTES, KEY_BYTES, Block, look_up_front, new_block, new_front, remember
+from .intrinsics import choose, copy, load64, store64
+from .jit import helper, inline, kernel
 from .merge_table import EDGE, Model
 from .ragged import Array, Ragged
 from .vectors import LANES, ONE, ZERO
@@ -35,7 +35,8 @@ from .words import (
 )
 
 SPILLED = np.uint64(0xFF)
-UNCACHED = np.uint64(0xFE)  # in place of a slot or a size: a long word, which seldom comes again
+UNCACHED = np.uint64(0xFE)  # in place of a slot: a long word, which seldom comes again
+IN_SLOT = np.uint64(0xFF) << TOP_BYTE  # plus its slot, in place of the ids of a word that has too many to be packed
 SLACK = 16  # a value is written whole, and the next word's ids overwrite what was too much
 WORD, ROW, OUT = range(3)  # entries of `progress`: the next word, the next row, and the bytes written
 
@@ -190,36 +191,45 @@ def _fill_slots(cache: Cache, new: int) -> None:
             cache.pool_used[0] += size
 
 
-@inline
-def _read_slots(cache: Cache, placed: int) -> None:
+@helper
+def _read_slots(cache: Cache, text: Array, placed: int) -> None:
     """Hand the ids of the words that the front table missed to the block, and to that table."""
     block = cache.block
     for miss in range(np.uint64(placed)):
         slot = cache.table.block[SLOTS + miss]
-        word = block.missed[miss]
-        if slot == UNCACHED:
-            block.tails[word] = UNCACHED << TOP_BYTE
-            continue
-        head = block.heads[word] = cache.table.slots[slot + VALUE]
-        tail = block.tails[word] = cache.table.slots[slot + VALUE_2]
-        remember(cache.front, block.keys[word], head, tail)
+        packed = IN_SLOT | slot
+        if slot != UNCACHED:
+            head = cache.table.slots[slot + VALUE]
+            size = cache.table.slots[slot + VALUE_2] >> TOP_BYTE
+            packed = choose((size <= KEY_BYTES) & (head <= ID_BYTES), head | size << TOP_BYTE, packed)
+            remember(cache.front, text, block.starts[miss], block.ends[miss], packed)
+        block.packed[block.missed[miss]] = packed
 
 
 @inline
+def _write_slot(cache: Cache, slot: np.uint64, output: Array, out: int) -> int:
+    head = cache.table.slots[slot + VALUE]
+    tail = cache.table.slots[slot + VALUE_2]
+    if tail >> TOP_BYTE == SPILLED:
+        copy(output, out, cache.pool, np.int64(head >> HALF), np.int64(head & LOW_HALF))
+        return out + np.int64(head & LOW_HALF)
+    store64(output, out, head)
+    store64(output, out + 8, tail)
+    return out + np.int64(tail >> TOP_BYTE)
+
+
+@helper
 def _write_cached(cache: Cache, first: int, count: int, output: Array) -> int:
     """Write the ids of a block's words from number `first` on. Returns the first that is uncached, or `count`."""
     block = cache.block
     out = block.id_ends[first]
     for word in range(np.uint64(first), np.uint64(count)):
-        head = block.heads[word]
-        tail = block.tails[word]
-        if tail >> TOP_BYTE < UNCACHED:
-            store64(output, out, head)
-            store64(output, out + 8, tail)
-            out += np.int64(tail >> TOP_BYTE)
-        elif tail >> TOP_BYTE == SPILLED:
-            copy(output, out, cache.pool, np.int64(head >> HALF), np.int64(head & LOW_HALF))
-            out += np.int64(head & LOW_HALF)
+        packed = block.packed[word]
+        if packed < IN_SLOT:
+            store64(output, out, packed & ID_BYTES)
+            out += np.int64(packed >> TOP_BYTE)
+        elif packed != IN_SLOT | UNCACHED:
+            out = _write_slot(cache, packed - IN_SLOT, output, out)
         else:
             return np.int64(word)
         block.id_ends[word + ONE] = out
@@ -247,7 +257,7 @@ def _encode(
         placed, new = _find_slots(model, cache, text, missed, scratch.word_bytes)
         merge_short_words(model, cache.chains, cache.turns, np.uint64(new))
         _fill_slots(cache, new)
-        _read_slots(cache, placed)
+        _read_slots(cache, text, placed)
         count = len(bounds) - 1 if placed == np.int64(missed) else np.int64(cache.block.missed[placed])
         id_ends[0] = progress[OUT]
         word = np.int64(0)

@@ -62,6 +62,18 @@ def copy(typing: Any, target: Any, to: Any, source: Any, start: Any, count: Any)
 
 
 @intrinsic
+def choose(typing: Any, condition: Any, first: Any, second: Any) -> Any:
+    """`first if condition else second` for uint64, with no branch for the processor to guess wrongly."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        chosen = builder.select(*args)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return types.uint64(types.boolean, types.uint64, types.uint64), emit
+
+
+@intrinsic
 def prefetch(typing: Any, array: Any, row: Any) -> Any:
     """Start fetching `array[row]` into the cache. This reads nothing, so any row is safe."""
 

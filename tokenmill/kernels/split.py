@@ -6,10 +6,14 @@ from .chars import DIGIT, char_classes, read_char
 from .jit import helper, inline, kernel
 from .patterns import CL100K, GPT2, O200K, Splitter, cl100k_word_end, gpt2_word_end, o200k_word_end, phrase_end
 from .ragged import Array, Ragged
-from .vectors import ONE, WINDOW, ZERO, bit_count, bit_length, first_bit
+from .vectors import WINDOW, ZERO, bit_count, bit_length, store_sums
 from .windows import window_ends
 
-UNROLLED = 16  # ends written before asking how many there are; a window seldom has more
+SLACK = 8  # ends are written eight at a time, and the next ones overwrite what was too much
+# For each byte, the places of its set bits, a byte each: 0b1010 -> 0x0301
+_SET_BITS = np.array(
+    [int.from_bytes(bytes(i for i in range(8) if byte >> i & 1), "little") for byte in range(256)], np.uint64
+)
 
 
 def split_words(texts: Ragged, splitter: Splitter, *, vectorized: bool = True) -> tuple[Ragged, Array]:
@@ -17,7 +21,7 @@ def split_words(texts: Ragged, splitter: Splitter, *, vectorized: bool = True) -
 
     ["a cat", "it's"] -> ["a", " cat", "it", "'s"], [0, 2, 4]
     """
-    bounds = np.empty(len(texts.values) + 1 + UNROLLED, np.int64)
+    bounds = np.empty(len(texts.values) + 1 + SLACK, np.int64)
     first_words = np.empty(len(texts) + 1, np.int64)
     last_window = len(texts.values) - WINDOW if vectorized and splitter.family <= O200K else -1
     _split(texts.values, texts.offsets, splitter, char_classes(), last_window, bounds, first_words)
@@ -48,11 +52,10 @@ def _word_end(text: Array, at: int, end: int, classes: Array, splitter: Splitter
 
 @inline
 def _write_ends(bounds: Array, count: int, at: int, ends: np.uint64) -> None:
-    while ends:
-        for i in range(UNROLLED):
-            bounds[np.uint64(count + 1 + i)] = at + first_bit(ends)
-            ends &= ends - ONE
-        count += UNROLLED
+    for place in range(0, WINDOW, 8):
+        byte = ends >> np.uint64(place) & np.uint64(0xFF)
+        store_sums(bounds, count + 1, at + place, _SET_BITS[byte])
+        count += bit_count(byte)
 
 
 @kernel

@@ -101,6 +101,21 @@ def equal(typing: Any, text: Any, at: Any, byte: Any) -> Any:
     return types.uint64(text, types.int64, types.int64), emit
 
 
+@intrinsic
+def store_sums(typing: Any, target: Any, at: Any, base: Any, packed: Any) -> Any:
+    """`target[at + i] = base + byte i of packed`, for all eight bytes. `target` is int64."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        wide = ir.VectorType(I64, 8)
+        first = builder.insert_element(wide(None), args[2], I32(0))
+        bases = builder.shuffle_vector(first, first, ir.VectorType(I32, 8)(None))
+        sums = builder.add(bases, builder.zext(builder.bitcast(args[3], ir.VectorType(I8, 8)), wide))
+        pointer = address(context, builder, target, args[0], args[1], 8)
+        builder.store(sums, builder.bitcast(pointer, wide.as_pointer()), align=8)
+
+    return types.void(target, types.int64, types.int64, types.uint64), emit
+
+
 @inline
 def in_ranges(text: Array, at: int, ranges: Array) -> np.uint64:
     """The mask of the bytes from `text[at]` on that lie in one of the rows of (lowest, highest)."""
