@@ -20,6 +20,7 @@ from .streams import read_ahead, transcode
 SKIPPED_KINDS = ("binary", "empty", "link")
 MAX_COMPRESSIONS = 3  # a download is sometimes compressed twice; a file that holds itself would never end
 MAX_FETCHED_FOR_A_MESSAGE = 1 << 26
+LOCAL_BATCHES = 2  # are read at once, where reading too far costs no download, and may then travel as one
 Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
 
@@ -74,8 +75,9 @@ class InputFile(Struct, frozen=True):
             if start:
                 stream.seek(start)
             left = end - start
+            chunk_bytes = records.BATCH_BYTES * (1 if self.stamp.is_remote or self.opener else LOCAL_BATCHES)
             while left > 0:
-                chunk = stream.read(min(records.BATCH_BYTES, left))
+                chunk = stream.read(min(chunk_bytes, left))
                 if not chunk and self.compression:
                     return
                 if not chunk:

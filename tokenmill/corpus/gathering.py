@@ -111,7 +111,7 @@ class Gatherer:
     def _cut(self, documents: Documents) -> Iterator[Batch]:
         assert isinstance(documents.texts, Ragged)
         start = 0
-        for texts in documents.texts.batches(2 * records.BATCH_BYTES):
+        for texts in documents.texts.batches(3 * records.BATCH_BYTES):
             part = documents.slice(start, start + len(texts))
             start += len(texts)
             marks = np.zeros(len(texts), np.uint8) if part.left_out is None else FILTERED * part.left_out

@@ -29,9 +29,9 @@ _USED_BY = {
 def log_files(name: str, files: Sequence[InputFile], reading: Reading) -> None:
     """Count the files by name and kind, so that a stray README shows."""
     labels: Counter[str] = Counter()
-    for file in files:
-        if file.kind not in SKIPPED_KINDS:
-            labels[f"{''.join(split_suffixes(file.path)) or 'unsuffixed'} as {file.kind}"] += 1
+    for (suffixes, kind), count in Counter((split_suffixes(file.path), file.kind) for file in files).items():
+        if kind not in SKIPPED_KINDS:
+            labels[f"{''.join(suffixes) or 'unsuffixed'} as {kind}"] += count
     if labels:
         listing = ", ".join(f"{count:,} {label}" for label, count in labels.most_common())
         logger.info("%s: reading %s file(s): %s.", name, f"{labels.total():,}", listing)
