@@ -22,6 +22,7 @@ class Request(NamedTuple):
     path: str
     query: str
     range: str | None
+    is_conditional: bool
 
     @property
     def is_change(self):
@@ -87,14 +88,15 @@ class Proxy(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         url = urlsplit(self.path)
-        request = Request(self.command, unquote(url.path), url.query, self.headers.get("Range"))
+        is_conditional = "If-None-Match" in self.headers
+        request = Request(self.command, unquote(url.path), url.query, self.headers.get("Range"), is_conditional)
         self.server.requests.append(request)
         fault = self.server.fault(request)
         self.close_connection = fault in ("drop", "cut")
         if fault == "drop":
             return None
         if isinstance(fault, int):
-            code = {403: "AccessDenied", 503: "SlowDown"}.get(fault, "InternalError")
+            code = {403: "AccessDenied", 501: "NotImplemented", 503: "SlowDown"}.get(fault, "InternalError")
             error = f"<Error><Code>{code}</Code><Message>No, {KEY}.</Message></Error>".encode()
             return self.reply(fault, {"Content-Length": len(error)}, error)
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.moto_port)) as moto:

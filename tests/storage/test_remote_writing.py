@@ -6,6 +6,7 @@ import json
 import pickle
 import signal
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
@@ -221,6 +222,80 @@ def test_of_two_runs_into_one_folder_the_later_wins(tmp_path, bucket, options):
     with pytest.raises(TokenmillError, match="Another run"):
         encode(url, shard_tokens=50_000, **options)
     assert bucket.contents("out") == contents(tmp_path / "local")
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_an_upload_that_outlasts_its_run_s_turn_replaces_nothing(tmp_path, bucket, options, replaces):
+    url = f"{bucket.url}/out"
+    options["overwrite_output_dir"] = True
+    encode(tmp_path / "local", split_seed=1, **options)
+    if replaces:
+        encode(url, split_seed=2, **options)
+    has_uploaded, has_landed = threading.Event(), threading.Event()
+    pool, later = ThreadPoolExecutor(1), []
+
+    def hold_the_commit(request):
+        if request.method == "PUT" and request.path.endswith("/meta.json"):
+            has_uploaded.set()
+            has_landed.wait(60)
+
+    def hold_an_upload(request):
+        if request.method == "PUT" and request.path.endswith("/train.bin") and "/claims/" not in request.path:
+            bucket.store.fault = hold_the_commit
+            later.append(pool.submit(encode, url, split_seed=1, work_dir=tmp_path / "other", **options))
+            has_uploaded.wait(60)
+
+    bucket.store.fault = hold_an_upload
+    with pytest.raises(TokenmillError, match="Another run"):
+        encode(url, **options)
+    has_landed.set()
+    later[0].result()
+    assert bucket.contents("out") == contents(tmp_path / "local")
+
+
+def test_a_store_with_no_conditional_writes(tmp_path, bucket, options):
+    bucket.store.fault = lambda request: 501 if request.is_conditional else None
+    for folder in (tmp_path / "out", f"{bucket.url}/out"):
+        encode(folder, **options)
+    assert any(request.is_conditional for request in bucket.store.requests)
+    assert bucket.contents("out") == contents(tmp_path / "out")
+
+
+def refusing(ending):
+    return lambda request: 403 if request.method == "PUT" and request.path.endswith(ending) else None
+
+
+def stop_after_the_switch(bucket, **options):
+    bucket.store.fault = refusing("tokens/train.bin")
+    with pytest.raises(TokenmillError, match="HTTP 403"):
+        encode(f"{bucket.url}/out", overwrite_output_dir=True, **options)
+    bucket.store.reset()
+
+
+def test_a_run_that_takes_over_keeps_what_was_committed_while_it_planned(tmp_path, bucket, options):
+    url = f"{bucket.url}/out"
+    encode(url, **options)
+    committed = []
+
+    def meanwhile(request):
+        if "runs" in request.query:
+            stop_after_the_switch(bucket, split_seed=1, work_dir=tmp_path / "other", **options)
+            committed.append(seen_by_a_reader(bucket))
+            bucket.store.fault = refusing("new/train.bin")
+
+    bucket.store.fault = meanwhile
+    with pytest.raises(TokenmillError, match="HTTP 403"):
+        encode(url, split_seed=2, overwrite_output_dir=True, **options)
+    assert committed == [seen_by_a_reader(bucket)]
+
+
+def test_a_folder_whose_staged_files_were_deleted_can_be_written_again(tmp_path, bucket, options):
+    for folder in (tmp_path / "out", f"{bucket.url}/out"):
+        encode(folder, **options)
+    stop_after_the_switch(bucket, split_seed=1, **options)
+    bucket.clear("out/tokens/.tokenmill-encode")
+    encode(f"{bucket.url}/out", overwrite_output_dir=True, **options)
+    assert bucket.contents("out") == contents(tmp_path / "out")
 
 
 @pytest.mark.parametrize("is_remote", [False, True])

@@ -24,7 +24,7 @@ def find_remote(url: str, output_dir: Location, held_out: Collection[str], skipp
         return []
     root, wildcards = _split(url)
     info = None if wildcards and is_web(url) else store.info(url)  # before globbing, so that a[1].txt is that file
-    if info and not info.is_folder:
+    if info and not info.is_folder and not _stands_for_folder(url, info):
         return [url]
     if info:
         root, wildcards = url, ()
@@ -33,6 +33,11 @@ def find_remote(url: str, output_dir: Location, held_out: Collection[str], skipp
     search = _Search(root, output_dir, skipped)
     urls = (search.url_of(parts) for parts in sorted(set(search.matches((), wildcards))))
     return [each for each in urls if each not in held_out]
+
+
+def _stands_for_folder(url: str, info: store.Info) -> bool:
+    """Some tools mark a folder with an empty file of its name."""
+    return not info.size and not is_web(url) and bool(store.list_folder(url))
 
 
 def _split(url: str) -> tuple[str, Parts]:
@@ -63,14 +68,14 @@ class _Search:
         wanted, *rest = wildcards or ("*",)
         if wanted == "**":
             yield from self.matches(folder, tuple(rest))
-        entries = {name: info for name, info in self._entries(folder).items() if _fits(name, wanted)}
+        entries = {name: info for name, info in self._entries(folder).items() if _fits(name.lstrip("/"), wanted)}
         subfolders = [(*folder, name) for name, info in entries.items() if info.is_folder]
         unlisted = [each for each in subfolders if each not in self._listings]
         self._listings.update(zip(unlisted, side_by_side(store.list_folder, map(self.url_of, unlisted)), strict=True))
         for subfolder in subfolders:
             yield from self.matches(subfolder, wildcards if wanted == "**" else tuple(rest))
         if not rest:
-            yield from ((*folder, name) for name, info in entries.items() if not info.is_folder)
+            yield from ((*folder, name) for name, info in entries.items() if not info.is_folder or info.size)
 
     def _entries(self, folder: Parts) -> dict[str, store.Info]:
         """What may be data there."""

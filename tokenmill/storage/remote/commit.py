@@ -9,6 +9,7 @@ the plain manifest goes last. The next run finishes those copies if this one is 
                       new/        the staged files
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,9 @@ from ...errors import TokenmillError
 from ..folder import Folder, Result, is_inside, unique_name
 from .folder import RemoteFolder
 from .overlap import for_each
+from .retrying import StoreError
 
+logger = logging.getLogger(__name__)
 RUN_FILE = "run.json"  # a local one
 STAGED = "staged"  # the key of a manifest that points to the hidden folder
 
@@ -36,10 +39,14 @@ class Inbox:
         return self.folder if self.is_direct else self.hidden / "new"
 
     def upload(self, local: Folder, names: Sequence[str]) -> None:
+        """An upload may outlast this run's turn, so it replaces no file without asking again."""
+
         def upload_one(name: str) -> None:
             if self.is_direct:
                 (self.hidden / "claims").write_bytes(name, b"")
-            self.target.upload(local.path / name, name)
+            if not self.target.create(local.path / name, name):
+                self.require_turn()
+                self.target.upload(local.path / name, name)
 
         self.require_turn()
         for_each(upload_one, names)
@@ -49,8 +56,11 @@ class Inbox:
         files = set(self.target.files())
         return files.intersection((self.hidden / "claims").files()) if self.is_direct else files
 
+    def has_turn(self) -> bool:
+        return self.hidden.is_file(f"runs/{self.run}")
+
     def require_turn(self) -> None:
-        if not self.hidden.is_file(f"runs/{self.run}"):
+        if not self.has_turn():
             raise TokenmillError(f"Another run has begun to write to {self.folder}. Let it finish, or choose another.")
 
 
@@ -73,7 +83,7 @@ class Commit:
         if self._inbox is None:
             run = self._home.read_json(RUN_FILE)
             if run is None or not self._hidden.is_file(f"runs/{run['run']}"):
-                self._discard_uploads()
+                self._take_over()
                 is_empty = all(name.startswith(".") for name in self._folder.names())
                 run = {"run": unique_name(), "is_direct": is_empty}
                 self._home.write_json(RUN_FILE, run)
@@ -99,39 +109,57 @@ class Commit:
         inbox = self.inbox
         manifest = self.staged.read_json(self._manifest_name) or {}
         inbox.upload(self.staged, [name for name in add if self.staged.is_file(name)])
+        if not inbox.is_direct:
+            inbox.upload(self.staged, [self._manifest_name])
+        missing = set(add).difference(inbox.target.files())
         inbox.require_turn()
-        if missing := set(add).difference(inbox.target.files()):
+        if missing:
             raise TokenmillError(f"{inbox.target / min(missing)} is gone since it was uploaded. Run again.")
         if inbox.is_direct:
             self._folder.upload(self.staged.path / self._manifest_name, self._manifest_name)
-            self.tidy(keep=add)
         else:
-            inbox.upload(self.staged, [self._manifest_name])
             plan = {"in": f"{self._hidden.name}/new", "add": add, "remove": remove}
             self._folder.write_json(self._manifest_name, _moved(manifest, set(add), plan["in"]) | {STAGED: plan})
             self._settle(plan)
+        if inbox.has_turn():
+            self.tidy(keep=add)
 
     def finish_pending(self) -> None:
-        if plan := (self._folder.read_json(self._manifest_name) or {}).get(STAGED):
+        """Of a run that has switched the manifest, and was stopped before its files had their own names."""
+        if not (plan := self._pending_plan()):
+            return
+        if self._hidden.is_file(f"new/{self._manifest_name}"):
             self._settle(plan)
+            self.tidy(keep=plan["add"])
+        elif self._pending_plan():
+            logger.warning("%s has been deleted, and with it the output of the last run.", self._hidden / "new")
+            self._folder.remove(self._manifest_name)
+
+    def _pending_plan(self) -> dict[str, Any] | None:
+        return (self._folder.read_json(self._manifest_name) or {}).get(STAGED)
 
     def _settle(self, plan: dict[str, Any]) -> None:
         staged = self._hidden / "new"
-        add = list(filter(is_inside, plan["add"]))
-        for_each(lambda name: staged.copy(name, self._folder), add)
-        for_each(self._folder.remove, filter(is_inside, plan["remove"]))
-        staged.copy(self._manifest_name, self._folder)
-        self.tidy(keep=add)
+        try:
+            for_each(lambda name: staged.copy(name, self._folder), filter(is_inside, plan["add"]))
+            for_each(self._folder.remove, filter(is_inside, plan["remove"]))
+            staged.copy(self._manifest_name, self._folder)
+        except StoreError:
+            if self._pending_plan() == plan:  # or another run has finished this
+                raise
 
     def tidy(self, keep: Sequence[str]) -> None:
-        """Remove what unfinished runs have uploaded, but for the files of the manifest that stands."""
+        """End every run's turn and remove its uploads, but for the files of the manifest that stands."""
         hidden = [name for name in self._hidden.files() if name.partition("/")[0] in ("runs", "claims", "new")]
         claimed = {name.removeprefix("claims/") for name in hidden if name.startswith("claims/")}
         for_each(self._folder.remove, claimed.difference(keep))
         for_each(self._hidden.remove, hidden)
         self._home.remove(RUN_FILE)
 
-    def _discard_uploads(self) -> None:
+    def _take_over(self) -> None:
+        """The other run is stopped first, so that it commits nothing that is about to be removed."""
+        (self._hidden / "runs").clear()
+        self.finish_pending()
         has_manifest = self._folder.is_file(self._manifest_name)  # then the run that made the claims had finished
         self.tidy(keep=(self._hidden / "claims").files() if has_manifest else [])
 

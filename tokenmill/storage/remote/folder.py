@@ -137,6 +137,9 @@ class RemoteFolder(Folder):
     def upload(self, path: Path, name: str) -> None:
         store.upload(path, self._address(name))
 
+    def create(self, path: Path, name: str) -> bool:
+        return store.create(path, self._address(name))
+
     def copy(self, name: str, target: "RemoteFolder") -> None:
         store.copy(self._address(name), target._address(name))
 

@@ -22,7 +22,15 @@ class S3Files(S3FileSystem):
         super().__init__(**settings | {"use_listings_cache": False, "config_kwargs": config})
 
     async def _ls(self, path: str, **options: Any) -> list[dict[str, Any]]:
-        return await self._lsdir(self._strip_protocol(path).rstrip("/"), refresh=True)
+        bucket, _, key = self._strip_protocol(path).rstrip("/").partition("/")
+        return await self._entries(bucket, key and f"{key}/")
+
+    async def _entries(self, bucket: str, prefix: str) -> list[dict[str, Any]]:
+        """With those after a doubled slash, which S3 takes for a folder with no name."""
+        entries = await self._lsdir(bucket, prefix=prefix, refresh=True)
+        if any(entry["type"] == "directory" and entry["name"] == f"{bucket}/{prefix}" for entry in entries):
+            return entries + await self._entries(bucket, f"{prefix}/")
+        return entries
 
     async def _find(self, path: str, **options: Any) -> dict[str, dict[str, Any]]:
         entries = await self._lsdir(self._strip_protocol(path).rstrip("/"), delimiter="")
@@ -35,9 +43,9 @@ class S3Files(S3FileSystem):
         found = await self._call_s3("head_object", self.kwargs, Bucket=bucket, Key=key, **self.req_kw)
         return found | {"type": "file", "size": found["ContentLength"]}
 
-    async def _put_file(self, local: str, path: str, **options: Any) -> None:
+    async def _put_file(self, local: str, path: str, mode: str = "overwrite", **options: Any) -> None:
         part_bytes = max(UPLOAD_PART_BYTES, -(-os.path.getsize(local) // MAX_UPLOAD_PARTS))
-        await super()._put_file(local, path, chunksize=part_bytes)
+        await super()._put_file(local, path, chunksize=part_bytes, mode=mode)
 
     ls = sync_wrapper(_ls)
     find = sync_wrapper(_find)

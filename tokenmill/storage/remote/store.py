@@ -19,12 +19,13 @@ from .retrying import BadReplyError, Result, StoreError, is_passing, kinds_of, s
 
 EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
 _VERSION_KEYS = ("ETag", "md5Hash", "crc32c", "etag", "blob_id", "xet_hash", "mtime", "created")
+_NOT_CREATED = (400, 409, 412, 501)
 _TIME_KEYS = ("LastModified", "mtime", "created")
 
 
 class Info(NamedTuple):
     is_folder: bool
-    size: int = 0
+    size: int = 0  # in a bucket a file may have a folder's name, and that folder then has the file's size
     version: str = ""  # the store's ETag, or whatever else changes when the file does
     modified: float | None = None
 
@@ -53,13 +54,16 @@ def _file_info(files: Any, url: str) -> Info | None:
 
 
 def list_folder(url: str) -> dict[str, Info]:
-    """What lies directly in a folder, by name. Of a web page, that is what it links to below itself, with no sizes."""
+    """What lies directly in a folder, by name. A key such as folder//a has the name /a.
+
+    Of a web page, that is what it links to below itself, with no sizes.
+    """
     folder = urlsplit(url)._replace(path=urlsplit(url).path.rstrip("/") + "/").geturl() if is_web(url) else url
     try:
         entries = _request(url, "listed", lambda files: files.ls(folder, detail=True))
     except FileNotFoundError:
         return {}
-    return {name: info for name, info in _below(url, entries).items() if "/" not in name}
+    return {name: info for name, info in _below(url, entries).items() if "/" not in name.lstrip("/")}
 
 
 def list_files(url: str) -> dict[str, Info]:
@@ -107,6 +111,21 @@ def upload(path: Path, url: str) -> None:
     _request(url, "written", lambda files: files.put_file(str(path), url))
 
 
+def create(path: Path, url: str) -> bool:
+    """Upload a file unless one is there. False if one is, or if the store cannot be asked for that."""
+
+    def ask(files: Any) -> bool:
+        try:
+            files.put_file(str(path), url, mode="create")
+        except Exception as error:
+            if isinstance(error, FileExistsError) or status_of(error) in _NOT_CREATED:
+                return False
+            raise
+        return True
+
+    return _request(url, "written", ask)
+
+
 def copy(source: str, target: str) -> None:
     """Within one store, which does it by itself."""
     _request(target, "written", lambda files: files.cp_file(source, target))
@@ -133,6 +152,8 @@ def _request(url: str, done: str, call: Callable[[Any], Result]) -> Result:
     files = _filesystem(url)
     try:
         return with_retries(lambda: call(files))
+    except StoreError:
+        raise
     except Exception as error:  # each client has errors of its own
         if _is_missing(error) and done != "written":
             raise not_found(url) from None
@@ -216,9 +237,14 @@ def _below(url: str, entries: list[dict[str, Any]]) -> dict[str, Info]:
         names = {unquote(link.removeprefix(prefix)) for link in links if link.startswith(prefix)}
         return {name.rstrip("/"): Info(is_folder=name.endswith("/")) for name in names if name.rstrip("/")}
     prefix = _filesystem(url)._strip_protocol(url).rstrip("/") + "/"
-    found = {}
+    files = {}
+    folders = set()
     for entry in entries:
         name = entry["name"].removeprefix(prefix)
-        if entry["name"].startswith(prefix) and name:
-            found[name.rstrip("/")] = Info(is_folder=True) if name.endswith("/") else _info_of(entry)
-    return found
+        if not entry["name"].startswith(prefix) or not name.strip("/"):
+            continue
+        if name.endswith("/") or entry["type"] == "directory":
+            folders.add(name.rstrip("/"))
+        else:
+            files[name] = _info_of(entry)
+    return files | {name: Info(is_folder=True, size=files[name].size if name in files else 0) for name in folders}
