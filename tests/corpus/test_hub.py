@@ -15,7 +15,7 @@ import pytest
 from helpers import decoded, encode, encoded, read, read_json, run_ok, snapshot, train, validate, watched
 from hub_stand_in import TRAIN, Hub, repository, texts
 
-from tokenmill import TokenmillError
+from tokenmill import TokenmillError, load_tokens
 from tokenmill.corpus.hub import files, library
 from tokenmill.storage.remote import store
 
@@ -236,3 +236,12 @@ def test_files_on_the_hub_by_their_url(tmp_path, hub, trained):
     options = {"train_file": "hf://datasets/org/data/other", "val_fraction": 0}
     tokens = encoded(tmp_path / "out", tokenizer_name="hf://datasets/org/tokenizer", **options)
     assert decoded(tokens.train, trained) == texts("other/part")
+
+
+def test_token_files_on_the_hub_stay_at_the_commit_that_was_opened(tmp_path, hub, trained):
+    local = encoded(tmp_path / "out", tokenizer_name=trained, val_fraction=0, **NAME)
+    stored = {path.name: path.read_bytes() for path in (tmp_path / "out/tokens").iterdir()}
+    hub.repos["org/tokens"] = {"main": stored}
+    tokens = load_tokens("hf://datasets/org/tokens")
+    hub.repos["org/tokens"] = {"old": stored, "main": stored | {"train.bin": b"later"}}
+    assert tokens.train[:].tolist() == local.train[:].tolist()

@@ -73,6 +73,18 @@ def test_a_bucket_reads_as_the_same_folder_on_disk(tmp_path, bucket, folder, doc
     assert {name for name in local if local[name] != remote[name]} == {"tokens/meta.json"}  # by its fingerprint
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [("d//b", "d//c/e", "d/a"), ("d///a",), ("d/a", "d/a/b"), ("d", "d/a"), ("d/", "d/a/", "d/a/b")],
+    ids=["doubled slash", "tripled slash", "a file with a folder's name", "an empty one", "folder marks"],
+)
+def test_keys_that_no_disk_could_hold_are_read(bucket, keys):
+    texts = [key for key in keys if key != "d" and not key.endswith("/")]
+    for key in keys:
+        bucket.put(key, key.encode() if key in texts else b"")
+    assert read(f"{bucket.url}/d") == texts
+
+
 def test_plain_files_and_parquet_are_read_in_ranges(bucket, documents, few_units):
     unwanted = [str(number) * 3000 for number in range(100, 700)]
     stored = {"a.jsonl": jsonl(documents * 2), "b.parquet": parquet(documents, unwanted=unwanted)}
@@ -115,8 +127,11 @@ def test_a_change_is_told_by_the_etag(tmp_path, bucket, trained):
         encode(tmp_path, **options)
 
 
-def test_a_file_that_is_replaced_during_the_run_is_an_error(tmp_path, bucket, trained):
+@pytest.mark.parametrize("loader", [None, "text"])
+def test_a_file_that_is_replaced_during_the_run_is_an_error(tmp_path, bucket, trained, loader):
     text = b"line\n" * 40_000
+    url = bucket.put("a.txt", text)
+    corpus = {"dataset_name": loader, "data_files": url, "cache_dir": tmp_path} if loader else {"train_file": url}
 
     def replace(request):
         if request.range and request.range != "bytes=0-65535":
@@ -124,7 +139,10 @@ def test_a_file_that_is_replaced_during_the_run_is_an_error(tmp_path, bucket, tr
 
     bucket.store.fault = replace
     with pytest.raises(TokenmillError, match="changed during the run"):
-        encode(tmp_path, train_file=bucket.put("a.txt", text), tokenizer_name=trained)
+        encode(tmp_path, tokenizer_name=trained, **corpus)
+    bucket.store.reset()
+    bucket.put("a.txt", text)
+    assert set(read(**corpus)) == {"line"}
 
 
 def test_messages_say_what_is_wrong_and_hold_no_credential(bucket, monkeypatch):
@@ -165,8 +183,14 @@ def test_a_tokenizer_in_a_bucket(tmp_path, bucket, trained, corpus, documents):
 class PlainServer(SimpleHTTPRequestHandler):
     """Python's own, which ignores ranges and lists folders as pages."""
 
+    withheld = ()
+
     def log_message(self, *args):
         pass
+
+    def send_header(self, name, value):
+        if name not in self.withheld:
+            super().send_header(name, value)
 
 
 @pytest.fixture
@@ -186,6 +210,28 @@ def test_a_web_server_with_no_ranges(tmp_path, web, folder, documents, trained, 
     assert validate(tmp_path / "report", **options).passed
     with pytest.raises(TokenmillError, match="only read"):
         encode(f"{web}/new", train_file=folder, tokenizer_name=trained)
+
+
+def test_a_reply_with_no_length_is_refused(web, folder, monkeypatch):
+    monkeypatch.setattr(PlainServer, "withheld", ["Content-Length"])
+    with pytest.raises(TokenmillError, match=r"a\.jsonl comes with no length"):
+        read(f"{web}/data/a.jsonl")
+
+
+@pytest.mark.parametrize("loader", [None, "text"])
+def test_a_file_with_no_version_is_read_as_it_is_now(tmp_path, web, monkeypatch, loader):
+    monkeypatch.setattr(PlainServer, "withheld", ["Last-Modified"])
+    url = f"{web}/a.txt"
+    corpus = {"dataset_name": loader, "data_files": url, "cache_dir": tmp_path} if loader else {"train_file": url}
+    for text in ("old", "new", "longer"):
+        (tmp_path / "a.txt").write_text(text)
+        assert read(**corpus) == [text]
+
+
+def test_a_url_as_dataset_name_is_refused_with_no_secret(web):
+    with pytest.raises(TokenmillError, match="pass files as --train_file") as raised:
+        read(dataset_name=web.replace("://", "://me:hidden@") + "/a?signature=hidden")
+    assert "hidden" not in str(raised.value)
 
 
 def test_a_signed_url_leaves_no_signature_anywhere(tmp_path, bucket, documents, few_units, caplog):

@@ -10,6 +10,7 @@ from ..corpus.filters import parse_filters
 from ..corpus.spec import EncodingErrors, FileType
 from ..corpus.template import parse_template
 from ..errors import TokenmillError
+from ..storage.locations import is_url, shown
 from .checks import Texts, as_list, check_types, option, require, require_range, suggest
 
 # Names an input, so a source in `sources` does not inherit it from the top level.
@@ -93,6 +94,11 @@ class ReadingArguments:
     def check_reading(self) -> None:
         require_range(self, 1, "max_documents", "max_document_chars")
         require(not (self.dataset_name and self.train_file), "Pass --dataset_name or --train_file, not both.")
+        name = self.dataset_name or ""
+        require(
+            not is_url(name) or (name.startswith("hf://") and shown(name) == name),
+            f"--dataset_name {shown(name)} is a URL. Give a Hub dataset's name, or pass files as --train_file.",
+        )
         require(
             not (self.validation_file and self.validation_split),
             "Pass --validation_file or --validation_split, not both.",

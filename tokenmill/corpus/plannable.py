@@ -12,7 +12,7 @@ from .pieces import Piece
 class Plannable:
     size: int
     cut: Callable[[int], list[Piece]]  # into pieces of about that size
-    stamps: list[Stamp]  # of its local files
+    stamps: list[Stamp]  # of its files that can change
     identity: Any  # of the rest
     file_names: list[str]
     is_remote: bool = False  # reading it means downloading it

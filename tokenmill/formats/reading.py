@@ -13,6 +13,7 @@ from ..errors import TokenmillError
 from ..storage.folder import Folder, is_inside
 from ..storage.locations import cache_home, local_path, locate
 from ..storage.manifests import FORMAT_VERSION, SPLITS, ListedSplit, TokenManifest
+from ..storage.remote import store
 from ..storage.remote.cache import CachedFolder
 from ..storage.remote.commit import read_committed
 from ..storage.remote.folder import RemoteFolder, folder_at
@@ -161,6 +162,9 @@ def _find_token_folder(given: object) -> Folder:
             f"Give the path of one folder, not {type(given).__name__}. TokenDataset can blend several by weight."
         )
     location = locate(given, "The token folder")
+    if isinstance(location, str):
+        with contextlib.suppress(FileNotFoundError):  # which is said once meta.json is looked for
+            location = store.pin(location)
     folder = folder_at(location if isinstance(location, str) else location.absolute())
     if folder.is_file(META_FILE):
         return folder

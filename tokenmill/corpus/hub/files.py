@@ -34,15 +34,19 @@ class DataFile(msgspec.Struct, frozen=True):
     path: str  # local, or a URL: on the Hub, at a commit
     name: str  # within the dataset
     size: int
-    version: str = ""  # of a remote file that no commit pins
-    stamp: Stamp | None = None  # of a local one
+    stamp: Stamp | None = None  # of a file that no commit pins
+
+    @property
+    def is_remote(self) -> bool:
+        return self.stamp is None or self.stamp.is_remote
 
     def opener(self, spec: DatasetSplit, expected: Iterable[range] = ()) -> Callable[[], IO[bytes]]:
-        """If the file is remote, the `expected` ranges are now on their way."""
-        if path := self.path if self.stamp else self._downloaded_by_others():
+        """If the file is remote, the `expected` ranges are now on their way. Only what cannot change is kept."""
+        if path := self._downloaded_by_others() if self.is_remote else self.path:
             return functools.partial(open_file, path)
-        kept = None if spec.streaming else cache_of(spec) / "files" / fingerprint(self.version or self.path)[:32]
-        ranges = Ranges(functools.partial(_fetch, self, kept), self.size, expected)
+        kept = None if spec.streaming else cache_of(spec) / "files" / fingerprint(self.path)[:32]
+        fetch = functools.partial(store.read, self.path) if self.stamp else functools.partial(_fetch, self, kept)
+        ranges = Ranges(fetch, self.size, expected)
         return lambda: cast(IO[bytes], RangeFile(ranges))
 
     @property

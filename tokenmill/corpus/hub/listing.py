@@ -27,7 +27,7 @@ from ...storage.remote.hub import PINNED, TIMEOUT_SECONDS
 from ...storage.remote.overlap import side_by_side
 from ...storage.remote.retrying import PASSING_STATUSES, with_retries
 from ...storage.spec import fingerprint
-from ..filesystem import Stamp
+from ..filesystem import Stamp, stamp_file
 from ..origins import relative_names, storable
 from ..spec import DatasetSplit
 from .files import DataFile, cache_of, checked_stamp
@@ -43,7 +43,7 @@ class Listing(msgspec.Struct, frozen=True):
     loader: str  # the library's name for it, such as parquet
     options: dict[str, Any]  # for the loader, from the dataset's card
     files: dict[str, list[DataFile]]  # of each split that is drawn on
-    identity: Any  # of all but local files' contents
+    identity: Any  # of all that the files' stamps do not cover
 
     @property
     def all_files(self) -> list[DataFile]:
@@ -125,8 +125,8 @@ def _list(spec: DatasetSplit, revision: str | None, flag: str) -> Listing:
     described = _describe([str(path) for listed in paths.values() for path in listed])
     files = {part: [described[str(path)] for path in listed] for part, listed in paths.items()}
     remote: list[Any] = [[list(listed), listed.origin_metadata] for listed in paths.values() if "://" in listed[0]]
-    if versions := [file.version for file in described.values() if file.version]:
-        remote = [[list(map(shown, described)), versions]]
+    if any(file.stamp and file.is_remote for file in described.values()):  # whose URL may hold a signature
+        remote = [shown(file.path) for file in described.values()]
     identity = msgspec.to_builtins([spec.split, builder.name, builder.config.name, remote])
     return Listing(builder.name, _options_of(builder.config), files, identity)
 
@@ -193,7 +193,5 @@ def _describe_one(path: str, name: str) -> DataFile:
     if "::" in path:  # a file within another, which only the library can open
         return DataFile(path, name, 0)
     url = store.pin(path)
-    info = store.info(url)
-    if info is None:
-        raise store.not_found(url)
-    return DataFile(url, name, info.size, version=f"{shown(url)} {info.size} {info.version}")
+    stamp, _ = stamp_file(url)
+    return DataFile(url, name, stamp.size, stamp=stamp)

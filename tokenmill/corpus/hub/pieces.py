@@ -74,7 +74,7 @@ def in_pieces(spec: DatasetSplit, reading: Reading, listing: Listing) -> Plannab
         stamps=listing.stamps,
         identity=listing.identity,
         file_names=[file.name for file in files],
-        is_remote=any(file.stamp is None for file in files),
+        is_remote=any(file.is_remote for file in files),
         size_is_of_text=listing.loader == "parquet",
     )
 

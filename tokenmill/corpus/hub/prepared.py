@@ -39,7 +39,8 @@ def load_saved(folder: str, spec: DatasetSplit, reading: Reading, flag: str) -> 
 def prepare(spec: DatasetSplit, reading: Reading, listing: Listing) -> Plannable:
     """This downloads the splits whole."""
     options = listing.options | careful_options(listing.loader, reading)
-    options["description"] = fingerprint([listing.stamps, listing.identity[1:]])  # its cache goes by times alone
+    stamps = [stamp.for_key() for stamp in listing.stamps]
+    options["description"] = fingerprint([stamps, listing.identity[1:]])  # its cache goes by times alone
     if listing.loader == "parquet" and "on_bad_files" not in options:
         options["columns"] = parquet_layout(spec, listing.all_files[0], reading).columns
     files = DataFilesDict()

@@ -11,7 +11,8 @@ import yarl
 from fsspec.asyn import sync_wrapper
 from fsspec.implementations.http import HTTPFileSystem
 
-from .retrying import BadReplyError
+from ..locations import shown
+from .retrying import BadReplyError, StoreError
 
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=60)
 MAX_COPIES = 64
@@ -24,7 +25,7 @@ class WebFiles(HTTPFileSystem):
 
     Its `info` takes any failure for a missing file, and tries HEAD, which a signed URL does not allow. Its `cat_file`
     takes the whole file for the range that it asked for, where a server ignores ranges. From such a server we
-    download a file once, into a temporary one.
+    download a file whole, into a temporary one, and keep the latest of those.
     """
 
     def __init__(self) -> None:
@@ -47,8 +48,9 @@ class WebFiles(HTTPFileSystem):
                 return info | {"size": 0}
             if reply.status == 206:
                 return info | {"size": _range_of(reply)[1]}
-            if url not in self._copies or self._copies[url][0] != info:
-                self._keep(url, info, await _download(reply))
+            about = info | {"size": reply.content_length}
+            if not version or url not in self._copies or self._copies[url][0] != about:
+                self._keep(url, about, await _download(url, reply))
             return info | {"size": self._copies[url][1].seek(0, io.SEEK_END)}
 
     async def _cat_file(self, url: str, start: int = 0, end: int = 0, **options: Any) -> bytes:
@@ -60,7 +62,7 @@ class WebFiles(HTTPFileSystem):
                     if _range_of(reply)[0] != start:
                         raise BadReplyError("the reply holds another range than was asked for")
                     return await reply.read()
-                self._keep(url, {}, await _download(reply))
+                self._keep(url, {}, await _download(url, reply))
         _, copy = self._copies[url]
         copy.seek(start)
         return copy.read(end - start)
@@ -77,6 +79,8 @@ class WebFiles(HTTPFileSystem):
         return reply
 
     def _keep(self, url: str, info: dict[str, Any], copy: IO[bytes]) -> None:
+        if url in self._copies:
+            self._copies.pop(url)[1].close()
         if len(self._copies) >= MAX_COPIES:
             self._copies.pop(next(iter(self._copies)))[1].close()
         self._copies[url] = info, copy
@@ -90,7 +94,12 @@ def _range_of(reply: aiohttp.ClientResponse) -> tuple[int, int]:
     return int(stated[1]), int(stated[2])
 
 
-async def _download(reply: aiohttp.ClientResponse) -> IO[bytes]:
+async def _download(url: str, reply: aiohttp.ClientResponse) -> IO[bytes]:
+    if reply.content_length is None and "chunked" not in reply.headers.get("Transfer-Encoding", "").lower():
+        raise StoreError(
+            f"{shown(url)} comes with no length, so a broken download would pass for a whole one. "
+            "Download it, and pass the file."
+        )
     copy = tempfile.TemporaryFile()  # noqa: SIM115
     async for chunk in reply.content.iter_chunked(_CHUNK_BYTES):
         copy.write(chunk)
