@@ -1,5 +1,6 @@
 """Encode and decode sample texts through `tokenizers`, through `transformers` and natively, and compare."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -36,6 +37,11 @@ class RoundTrip:
             chars = max(MAX_DOCUMENT_CHARS // len(documents), MIN_CHARS_EACH)
             self._groups = {"documents": [text[:chars] for text in documents]} | self._groups
         self._texts = [text for group in self._groups.values() for text in group]
+
+    def load_libraries(self) -> None:
+        """Before `checks` runs beside other work: `datasets` fails if it finds `transformers` half imported."""
+        with contextlib.suppress(CheckFailedError):  # the checks will say so
+            _ = self._auto
 
     def checks(self) -> list[Check]:
         lossy = None if self._tokenizer.is_byte_level or self._is_sentencepiece_bpe else LOSSY

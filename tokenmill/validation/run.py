@@ -109,6 +109,7 @@ def _check(
     corpus = {name: each.texts for name, each in chosen.items()}
     documents = [text for texts in corpus.values() for text in texts]
     round_trip = RoundTrip(tokenizer, documents, seed=job.evaluation.seed, cache_dir=job.cache_dir)
+    round_trip.load_libraries()
     proof = None
     with ThreadPoolExecutor(1) as beside_proof:  # these two take seconds of one core
         round_trip_checks = beside_proof.submit(round_trip.checks)
