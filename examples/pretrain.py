@@ -97,12 +97,11 @@ def bits_per_byte(model: Any, data: TokenDataset, windows: int, tokenizer: Token
     return nats / math.log(2) / text_bytes
 
 
-def main() -> None:
-    given = parse_arguments()
-    accelerator = Accelerator(cpu=not torch.cuda.is_available())
-    train = TokenDataset(given.folder, given.seq_len, seed=given.seed)
-    val = TokenDataset(given.folder, given.seq_len, split="val")
-    bare_model = new_model(load_tokens(given.folder).meta["vocab_size"], given).to(accelerator.device)
+def train(bare_model: Any, data: TokenDataset, accelerator: Accelerator, given: argparse.Namespace) -> None:
+    """The DistributedDataParallel wrapper is local to this function, so that it is freed before the process group.
+
+    As the group's last owner it would wait for Gloo's threads while it holds the GIL, which they may need.
+    """
     optimizer = torch.optim.AdamW(bare_model.parameters())
     done = load(given.checkpoint, bare_model, optimizer) if given.checkpoint and given.checkpoint.exists() else 0
     model = accelerator.prepare_model(bare_model)
@@ -110,7 +109,7 @@ def main() -> None:
     for step in range(done, given.steps):
         schedule = min((step + 1) / WARMUP_STEPS, 1) * (1 - step / given.steps)
         optimizer.param_groups[0]["lr"] = given.learning_rate * schedule
-        batch = train.batch(step, given.batch_size, accelerator.process_index, accelerator.num_processes)
+        batch = data.batch(step, given.batch_size, accelerator.process_index, accelerator.num_processes)
         loss, ids = summed_loss(model, batch, accelerator.device)
         accelerator.backward(loss / batch["input_ids"].size)
         optimizer.step()
@@ -120,10 +119,18 @@ def main() -> None:
                 save(given.checkpoint, step + 1, bare_model, optimizer)
             accelerator.print(f"step {step + 1}: loss {loss.item() / len(ids):.3f}", flush=True)
 
+
+def main() -> None:
+    given = parse_arguments()
+    accelerator = Accelerator(cpu=not torch.cuda.is_available())
+    data = TokenDataset(given.folder, given.seq_len, seed=given.seed)
+    val = TokenDataset(given.folder, given.seq_len, split="val")
+    model = new_model(load_tokens(given.folder).meta["vocab_size"], given).to(accelerator.device)
+    train(model, data, accelerator, given)
     if accelerator.is_main_process:
         folder = given.folder if (given.folder / "meta.json").exists() else given.folder / "tokens"
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        bits = bits_per_byte(bare_model, val, given.eval_windows, tokenizer, accelerator.device)
+        bits = bits_per_byte(model, val, given.eval_windows, tokenizer, accelerator.device)
         print(f"val: {bits:.4f} bits per byte")
     accelerator.end_training()
 

@@ -144,11 +144,27 @@ for start, end in zip(starts, [*starts[1:], 512]):
     run_ok([full_python, "-c", script, folders[0], tmp_path], cwd=ROOT)
 
 
+# A DistributedDataParallel that outlives its process group deadlocks now and then. Here it fails every time.
+CHECKED_TEARDOWN = """
+import gc, runpy, sys, torch
+destroy = torch.distributed.destroy_process_group
+def checked(group):
+    assert torch.nn.parallel.DistributedDataParallel not in map(type, gc.get_objects())
+    destroy(group)
+torch.distributed.destroy_process_group = checked
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+assert not torch.distributed.is_initialized()
+"""
+
+
 def test_the_example_resumes_on_two_ranks_to_the_same_weights(tmp_path, folders, full_python):
+    launcher = tmp_path / "checked.py"
+    launcher.write_text(CHECKED_TEARDOWN)
+
     def command(name):
         sizes = ["--width", 32, "--layers", 1, "--seq_len", 32, "--batch_size", 4, "--eval_windows", 8]
         run = ["--steps", 150, "--save_every", 10, "--checkpoint", tmp_path / name]
-        return [*torchrun(full_python), ROOT / "examples/pretrain.py", folders[0], *sizes, *run]
+        return [*torchrun(full_python), launcher, ROOT / "examples/pretrain.py", folders[0], *sizes, *run]
 
     def figures(said):
         return [line for line in said.splitlines() if line.startswith(("step", "val"))]
