@@ -150,9 +150,9 @@ import datetime, os, time, torch.distributed as dist
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
 dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))
 from tokenmill.executors.ranks import Ranks
-ranks = Ranks(1)
-assert ranks.run(lambda executor: time.sleep(3) or 7) == 7
-ranks.run(lambda executor: os._exit(0))
+with Ranks(1) as ranks:
+    assert ranks.run(lambda executor: time.sleep(3) or 7) == 7
+    ranks.run(lambda executor: os._exit(0))
 """
     main, other = start_ranks(full_python, ["-c", program], [ROOT, ROOT])
     assert "TokenmillError: Another rank has stopped" in other.communicate(timeout=300)[1]
@@ -320,11 +320,34 @@ if dist.get_rank() == 0:
 dist.barrier()
 expected = len(tokenmill.load_tokens(f"{sys.argv[3]}/one").train)
 assert encode("each") == encode("shared", executor="accelerate") == expected
+dist.destroy_process_group()
 """
     for rank in start_ranks(full_python, ["-c", program, corpus, trained, tmp_path], [ROOT, ROOT]):
         said = rank.communicate(timeout=300)[1]
         assert rank.returncode == 0, said
     assert snapshot(tmp_path / "one") == snapshot(tmp_path / "each") == snapshot(tmp_path / "shared")
+
+
+def test_a_call_stops_its_gloo_threads_and_leaves_the_caller_s_group_working(full_python):
+    """One that is still at work as Python exits aborts the process."""
+    program = """
+import contextlib, pathlib, time, torch.distributed as dist
+from tokenmill.executors.launching import Workers, run_job
+def gloo_threads():
+    time.sleep(1)  # a thread names itself once it runs
+    return [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")].count("pt_gloo_runloop\\n")
+dist.init_process_group("gloo")
+before = gloo_threads()
+assert run_job(Workers("accelerate", 1), lambda executor: gloo_threads()) > before
+with contextlib.suppress(Exception):
+    run_job(Workers("accelerate", 1), lambda executor: 1 / 0)
+assert gloo_threads() == before
+dist.barrier()
+dist.destroy_process_group()
+"""
+    for rank in start_ranks(full_python, ["-c", program], [ROOT, ROOT]):
+        said = rank.communicate(timeout=300)[1]
+        assert rank.returncode == 0, said
 
 
 @pytest.mark.slow

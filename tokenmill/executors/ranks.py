@@ -89,6 +89,9 @@ class Ranks(Executor):
 
     def close(self) -> None:
         self._threads.close()
+        if self._group is not None:
+            dist.destroy_process_group(self._group)
+            self._group = None  # joins Gloo's threads: one still at work as Python exits aborts the process
 
     def _serve(self) -> Any:
         with forwarding_log():
