@@ -1,0 +1,66 @@
+"""Worker processes against a run on threads."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, encode, run_ok, snapshot, train, validate
+
+from tokenmill import TokenmillError
+from tokenmill.executors import local, remote
+
+
+@pytest.fixture
+def processes(monkeypatch):
+    """As on a machine with many cores and much text. Gives the workers that answered."""
+    monkeypatch.setattr(local, "MAX_THREADS", 1)
+    monkeypatch.setattr(local, "MIN_BYTES_FOR_PROCESSES", 0)
+    workers, result = set(), remote.Driver.receive
+    monkeypatch.setattr(remote.Driver, "receive", lambda *args: workers.add(args[1].worker) or result(*args))
+    return workers
+
+
+@pytest.mark.slow
+def test_processes_give_the_result_of_threads(tmp_path, job, processes):
+    options = json.loads(job[0].read_text())
+    shared = {"sources": options["sources"], "val_fraction": 0.1, "num_workers": 2}
+    train(tmp_path, **shared, vocab_size=600, max_train_bytes=1_200_000)
+    encode(tmp_path, **shared, shuffle=True, shard_tokens=200_000)
+    assert snapshot(tmp_path) == job[1]
+    assert len(processes) > 2
+    assert validate(tmp_path, **shared).passed
+    assert not any(Path("/proc", worker.split()[1]).exists() for worker in processes)
+
+
+@pytest.mark.slow
+def test_a_process_s_errors_and_log_reach_the_driver(tmp_path, trained, processes, caplog):
+    (tmp_path / "a.csv").write_text("A title\n\nid,text\n1,fine\n2,not,fine\n")
+    caplog.set_level("INFO")
+    with pytest.raises(TokenmillError, match=r"a\.csv, line 5: 3 cell"):
+        encode(tmp_path / "out", train_file=tmp_path / "a.csv", tokenizer_name=trained, num_workers=2)
+    assert ("skipped 1 line(s) above the header" in caplog.text, len(processes)) == (True, 1)
+
+
+MANY_CORES = """
+import sys
+from tokenmill.executors import local
+local.MAX_THREADS = local.MIN_BYTES_FOR_PROCESSES = 1
+from tokenmill.cli.process import main
+main()
+"""
+
+
+@pytest.mark.slow
+def test_worker_processes_end_quietly_and_never_outlive_their_parent(tmp_path, trained, job):
+    words = ["encode", job[0], "--tokenizer_name", trained, "--num_workers", 2, "--output_dir"]
+    command = [str(word) for word in (sys.executable, "-c", MANY_CORES, *words)]
+    assert "leaked" not in run_ok([*command, tmp_path / "a"], cwd=ROOT).stderr
+    with subprocess.Popen([*command, tmp_path / "b"], cwd=ROOT, stderr=subprocess.PIPE) as process:
+        while not any((tmp_path / "b").rglob("*.data")):
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.kill()
+        process.communicate(timeout=60)  # the pipe closes only once every worker has gone
