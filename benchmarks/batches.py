@@ -1,6 +1,7 @@
 """`Tokenizer.encode_batch` beside the peers' batch calls: a list of str to flat ids, on one core."""
 
 import functools
+import statistics
 from pathlib import Path
 
 from .chart import Panel
@@ -21,12 +22,13 @@ def batches(bench: Bench) -> list[Panel]:
     def row(size: str, path: Path) -> str:
         job = functools.partial(bench.job, "time_batch", files=[bench.part([path], TEXT_BYTES)], RAYON_NUM_THREADS="1")
         jobs = {tool: functools.partial(job, tool, vocabularies[size], peer=tool != "tokenmill") for tool in TOOLS}
-        answers = [run.answer for run in bench.compare(jobs, by=lambda run: run.answer["cold"]).values()]
+        repeats = bench.take_turns(jobs).values()
         cells = [path.stem, size]
         for cache in ("cold", "warm"):
-            ours, *theirs = (answer[cache] for answer in answers)
+            ours, *theirs = (statistics.median(run.answer[cache] for run in runs) for runs in repeats)
             cells += [", ".join(f"{speed:.0f}" for speed in (ours, *theirs)), f"{ours / max(theirs):.2f}x"]
-        verdict = bench.agree(f"ids of {path.name} with {size} ids", len({answer["ids"] for answer in answers}) == 1)
+        digests = {run.answer["ids"] for runs in repeats for run in runs}
+        verdict = bench.agree(f"ids of {path.name} with {size} ids", len(digests) == 1)
         return " | ".join([*cells, verdict])
 
     header = "Text | Vocabulary | Cold cache | Over the best peer | Warm cache | Over the best peer | Ids"

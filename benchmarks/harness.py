@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -94,13 +93,17 @@ class Bench:
             self.encode([self.part(self.files, 1e6)])
         return self.folder / "tokenizer/tokenizer.json"
 
+    def take_turns(self, runs: Mapping[str, Callable[[], Run]]) -> dict[str, list[Run]]:
+        """Every repeat of each. They take turns, so that a slow spell of the machine falls on all."""
+        rounds = [{name: run() for name, run in runs.items()} for _ in range(self.repeats)]
+        return {name: [each[name] for each in rounds] for name in runs}
+
     def compare(
         self, runs: Mapping[str, Callable[[], Run]], by: Callable[[Run], float] = lambda run: run.seconds
     ) -> dict[str, Run]:
-        """The median run of each. They take turns, so that a slow spell of the machine falls on all."""
-        rounds = [{name: run() for name, run in runs.items()} for _ in range(self.repeats)]
-        middle = {name: statistics.median_low(by(each[name]) for each in rounds) for name in runs}
-        return {name: next(each[name] for each in rounds if by(each[name]) == middle[name]) for name in runs}
+        """The median run of each."""
+        middle = (self.repeats - 1) // 2
+        return {name: sorted(repeats, key=by)[middle] for name, repeats in self.take_turns(runs).items()}
 
     def agree(self, what: str, same: bool) -> str:
         self.disagreements += [] if same else [what]
