@@ -89,15 +89,15 @@ def read(*files: str) -> float:
     """MB of text a second, on one core. The second pass is timed, once the kernels are loaded."""
     import pyarrow
 
+    from tokenmill.corpus.chunks import read_chunk
     from tokenmill.corpus.plan import plan_corpus
     from tokenmill.corpus.spec import Files, Source
-    from tokenmill.corpus.units import read_unit
 
     pyarrow.set_cpu_count(1)
     (plan,) = plan_corpus([Source(name="", train=Files(patterns=files))], Path(), show_progress=False)
     for _ in range(2):
         started = time.perf_counter()
-        size = sum(batch.tally.bytes for unit in plan.train.units for batch in read_unit(unit))
+        size = sum(batch.tally.bytes for chunk in plan.train.chunks for batch in read_chunk(chunk))
     return size / 1e6 / (time.perf_counter() - started)
 
 
@@ -194,15 +194,15 @@ def documents_read(options: str) -> int:
     import tokenmill
     from tokenmill.training import documents
 
-    read_unit, count = vars(documents)["read_unit"], 0
+    read_chunk, count = vars(documents)["read_chunk"], 0
 
     def counting(*args: Any) -> Any:
         nonlocal count
-        for batch in read_unit(*args):
+        for batch in read_chunk(*args):
             count += len(batch)
             yield batch
 
-    vars(documents)["read_unit"] = counting
+    vars(documents)["read_chunk"] = counting
     tokenmill.train_tokenizer(tokenmill.TrainArguments(**json.loads(options), show_progress=False))
     return count
 

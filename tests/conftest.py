@@ -9,7 +9,7 @@ import pytest
 from chat_samples import make_chats, with_markers, write_chats
 from helpers import ROOT, make_documents, train, write_jsonl
 from hypothesis import HealthCheck, settings
-from store_stand_in import Bucket, Store
+from store_stand_in import Bucket, S3Server
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
@@ -37,17 +37,17 @@ def trained(tmp_path_factory, corpus):
 
 
 @pytest.fixture
-def small_units(monkeypatch):
-    """Cut even a small corpus into many units and batches."""
+def small_chunks(monkeypatch):
+    """Cut even a small corpus into many chunks and batches."""
     importlib.import_module("tokenmill.api.validation")  # first, so that no module keeps a patched value for good
-    monkeypatch.setattr("tokenmill.corpus.plan.MIN_UNIT_BYTES", 500)
+    monkeypatch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", 500)
     monkeypatch.setattr("tokenmill.encoding.encode.MAX_HELD_BYTES", 5000)
     monkeypatch.setattr("tokenmill.corpus.records.BATCH_BYTES", 257)
 
 
 @pytest.fixture(scope="session")
 def store():
-    with Store() as server:
+    with S3Server() as server:
         yield server
 
 
@@ -57,7 +57,7 @@ def own_cache(tmp_path, monkeypatch):
     kernels = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(kernels))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
-    monkeypatch.setattr("tokenmill.storage.remote.retrying.FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr("tokenmill.storage.retries.FIRST_WAIT_SECONDS", 0.001)
     return tmp_path / "user-cache" / "tokenmill"
 
 

@@ -29,7 +29,7 @@ class Request(NamedTuple):
         return self.method in ("PUT", "POST", "DELETE")
 
 
-class Store(ThreadingHTTPServer):
+class S3Server(ThreadingHTTPServer):
     """`fault(request)` gives None, a status, "drop", "cut" (the connection ends early) or "short" (a lying reply)."""
 
     daemon_threads = True

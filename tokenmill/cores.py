@@ -1,6 +1,6 @@
 """How many cores and how much memory this process may really use.
 
-`loky.cpu_count` reads the root control group only, and so misses the quota of a Slurm job or a systemd unit.
+`loky.cpu_count` reads the root control group only, and so misses the quota of a Slurm job or a systemd chunk.
 """
 
 import contextlib

@@ -92,12 +92,12 @@ def test_with_the_loss_on_all_there_is_no_mask(tmp_path, chat_options, name):
     assert not failed_checks(tmp_path / "all", max_eval_documents=5, **chat_options)
 
 
-def test_workers_units_and_engine_change_nothing(tmp_path, chat_options, request, monkeypatch):
+def test_workers_chunks_and_engine_change_nothing(tmp_path, chat_options, request, monkeypatch):
     options = {"pack_length": 700, "output_format": "parquet", **chat_options}
     monkeypatch.setattr("tokenmill.encoding.packing.WINDOW_TOKENS", 5000)
     monkeypatch.setattr("tokenmill.encoding.packing.MIN_WINDOW_ROWS", 2)
     encode(tmp_path / "a", num_workers=1, engine="tokenizers", **options)
-    request.getfixturevalue("small_units")
+    request.getfixturevalue("small_chunks")
     encode(tmp_path / "b", num_workers=3, **options)
     assert snapshot(tmp_path / "a") == snapshot(tmp_path / "b")
 
@@ -113,21 +113,21 @@ def test_processes_give_what_threads_do(tmp_path, chat_options, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["parquet", "olmo"])
-def test_a_stopped_run_goes_on_with_its_masks(tmp_path, chat_options, small_units, monkeypatch, caplog, name):
+def test_a_stopped_run_goes_on_with_its_masks(tmp_path, chat_options, small_chunks, monkeypatch, caplog, name):
     def stopping(staged):
-        note_unit(staged)
-        if staged.so_far.units == 30:
+        note_chunk(staged)
+        if staged.so_far.chunks == 30:
             raise KeyboardInterrupt
 
     options = {"output_format": name, "shard_tokens": 10_000, **chat_options}
     encode(tmp_path / "whole", **options)
-    note_unit = Staged.note_unit
-    monkeypatch.setattr(Staged, "note_unit", stopping)
+    note_chunk = Staged.note_chunk
+    monkeypatch.setattr(Staged, "note_chunk", stopping)
     with pytest.raises(KeyboardInterrupt):
         encode(tmp_path / "stopped", **options)
     with caplog.at_level("INFO", "tokenmill"):
         encode(tmp_path / "stopped", **options)
-    assert "Resuming: 30 work unit(s)" in caplog.text
+    assert "Resuming: 30 chunk(s)" in caplog.text
     assert snapshot(tmp_path / "stopped") == snapshot(tmp_path / "whole")
 
 

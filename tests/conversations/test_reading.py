@@ -124,7 +124,7 @@ def test_of_a_prompt_and_a_completion_only_the_completion_is_learned(tmp_path, d
         ([user("a"), user("b"), assistant("c")], "the chat template refuses .*Roles must alternate"),
     ],
 )
-def test_a_bad_record_is_named_or_counted(tmp_path, documents_of, chats, small_units, messages, problem):
+def test_a_bad_record_is_named_or_counted(tmp_path, documents_of, chats, small_chunks, messages, problem):
     path = write_chats(tmp_path / "a.jsonl", [*chats[:30], messages, *chats[30:40]])
     with pytest.raises(TokenmillError, match=f"a.jsonl, line 31: .*{problem}.*--on_bad_record skip"):
         documents_of(path, chat_template=TEMPLATES["gemma"])
@@ -132,7 +132,7 @@ def test_a_bad_record_is_named_or_counted(tmp_path, documents_of, chats, small_u
     assert read_json(tmp_path / "tokens/meta.json")["sources"]["default"]["skipped"]["bad_records"] == 1
 
 
-def test_a_refused_record_is_found_wherever_a_unit_starts(tmp_path, documents_of, small_units):
+def test_a_refused_record_is_found_wherever_a_chunk_starts(tmp_path, documents_of, small_chunks):
     for line in range(5, 12):
         chats = [[user(f"Q{number}"), assistant("A")][:: -1 if number == line else 1] for number in range(1, 21)]
         with pytest.raises(TokenmillError, match=f"a.jsonl, line {line}: the chat template refuses"):

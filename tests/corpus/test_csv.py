@@ -18,7 +18,7 @@ from tokenmill import TokenmillError
     header=st.sampled_from([["text"], ["id", "text"], [" Text ", "id"], ["id", "TEXT", "more"]]),
     title=st.sampled_from(["", "\ufeff", "My export\r\n\r\n", "sep=;\r\n"]),
 )
-def test_what_the_csv_module_writes_is_read_back(file, small_units, texts, delimiter, quoting, header, title):
+def test_what_the_csv_module_writes_is_read_back(file, small_chunks, texts, delimiter, quoting, header, title):
     written = io.StringIO()
     rows = [[text if "text" in name.lower() else "1" for name in header] for text in texts]
     csv.writer(written, delimiter=delimiter, quoting=quoting).writerows([header, *rows])

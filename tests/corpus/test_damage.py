@@ -70,7 +70,7 @@ def test_an_arrow_stream_in_the_old_format(file):
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
 @pytest.mark.parametrize("rows", [(3000, 3000), (3000, 200), (200, 3000), (10, 11)])
-def test_tables_joined_by_cat_are_refused(file, small_units, name, rows):
+def test_tables_joined_by_cat_are_refused(file, small_chunks, name, rows):
     parts = [table_bytes("parquet" if name == "a.parquet" else "file", TABLE.slice(0, count)) for count in rows]
     with pytest.raises(TokenmillError, match=r"joined end to end|damaged"):
         read(file(b"".join(parts), name))

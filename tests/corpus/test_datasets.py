@@ -25,7 +25,7 @@ def local(tmp_path, file):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-def test_a_dataset_folder(local, streaming, small_units):
+def test_a_dataset_folder(local, streaming, small_chunks):
     local["streaming"] = streaming
     assert read(**local) == TRAIN
     assert read(max_documents=400, **local) == TRAIN[:400]
@@ -103,7 +103,7 @@ def test_local_data_uses_no_network(tmp_path, local, flag):
         assert (finished.returncode, "NETWORK" in finished.stdout) == (0, False), finished.stderr
 
 
-def test_parquet_is_read_by_row_groups_with_no_arrow_copy(tmp_path, file, small_units):
+def test_parquet_is_read_by_row_groups_with_no_arrow_copy(tmp_path, file, small_chunks):
     rows = [text.encode() for text in TRAIN]
     rows[700] = b"\xff"
     for name, part in (("a", rows[:50]), ("b", []), ("c", rows[50:])):
@@ -151,7 +151,7 @@ def test_a_card_s_filters_hold(tmp_path, file):
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".jsonl.gz"])
-def test_only_the_wanted_columns_of_json_lines_matter(tmp_path, file, trained, small_units, suffix):
+def test_only_the_wanted_columns_of_json_lines_matter(tmp_path, file, trained, small_chunks, suffix):
     others = [{}, {"meta": 1}, {"meta": "one"}, {"meta": {"a": [1]}, "more": True}]
     rows = [{"text": text, **others[number // 40 % 4]} for number, text in enumerate(TRAIN[:320])]
     rows[0]["keep"] = rows[160]["keep"] = rows[300]["keep"] = 1
@@ -176,7 +176,7 @@ def test_only_the_wanted_columns_of_json_lines_matter(tmp_path, file, trained, s
     ],
     ids=["text", "array", "lines", "tsv"],
 )
-def test_pieces_give_the_rows_of_one_call_to_the_library(tmp_path, file, small_units, name, data):
+def test_pieces_give_the_rows_of_one_call_to_the_library(tmp_path, file, small_chunks, name, data):
     folder, cache = str(file(data.encode(), f"repo/{name}").parent), str(tmp_path / "cache")
     with library_settings():
         expected = list(datasets.load_dataset(folder, split="train", cache_dir=cache)["text"])

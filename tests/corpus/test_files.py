@@ -12,13 +12,13 @@ from helpers import encode, read, read_with_tally, train, validate, write_jsonl
 
 from tokenmill import EncodeArguments, TokenmillError
 from tokenmill.arguments.sources import source_specs
+from tokenmill.corpus.chunks import read_chunk
 from tokenmill.corpus.plan import plan_corpus
-from tokenmill.corpus.units import read_unit
 
 
 @pytest.mark.parametrize("name", CONTENTS)
 @pytest.mark.parametrize("suffix", COMPRESS)
-def test_every_format_in_every_compression(file, small_units, name, suffix):
+def test_every_format_in_every_compression(file, small_chunks, name, suffix):
     assert read(file(COMPRESS[suffix](CONTENTS[name]), name + suffix)) == TEXTS
 
 
@@ -161,7 +161,7 @@ def test_a_file_name_that_is_not_utf8(tmp_path, file):
     assert train(tmp_path / "out", train_file=file("a b\n", os.fsdecode(b"caf\xe9.txt"))).num_documents == 1
 
 
-def test_reading_part_of_a_compressed_file_leaves_no_thread_behind(file, small_units):
+def test_reading_part_of_a_compressed_file_leaves_no_thread_behind(file, small_chunks):
     assert read(file(COMPRESS[".gz"](CONTENTS["a.jsonl"]), "a.jsonl.gz"), max_documents=5) == TEXTS[:5]
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("tokenmill-inflate")]
 
@@ -172,4 +172,4 @@ def test_a_file_that_changes_after_planning_is_an_error(tmp_path, file, lines):
     (plan,) = plan_corpus(sources, tmp_path / "out", show_progress=False)
     os.utime(file("new\n" * lines), (1, 1))
     with pytest.raises(TokenmillError, match="changed during the run"):
-        list(read_unit(plan.train.units[0]))
+        list(read_chunk(plan.train.chunks[0]))

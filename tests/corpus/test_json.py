@@ -29,7 +29,7 @@ records = st.builds(
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @given(st.lists(records, min_size=1, max_size=8), st.booleans(), st.sampled_from(["a.json", "a.JSONL"]))
-def test_every_layout_gives_the_texts(file, small_units, layout, rows, ascii_only, name):
+def test_every_layout_gives_the_texts(file, small_chunks, layout, rows, ascii_only, name):
     path = file(LAYOUTS[layout](rows, ensure_ascii=ascii_only), name)
     assert read(path) == [row["text"] for row in rows if (row["text"] or "").strip()]
 
@@ -71,7 +71,7 @@ def test_an_exact_key_wins_over_a_recased_one_in_every_record(file):
         pytest.param(b'{"text":"a","x":' + b"[" * 200_000 + b"]" * 200_000 + b"}", "nested too deeply", id="deep"),
     ],
 )
-def test_a_bad_record_is_named_or_counted(file, small_units, line, message):
+def test_a_bad_record_is_named_or_counted(file, small_chunks, line, message):
     path = file(b'{"text":"good"}\n' * 1203 + line, "a.jsonl")
     with pytest.raises(TokenmillError, match=rf"a\.jsonl, line 1,204: .*{message}.*--on_bad_record skip"):
         read(path)

@@ -16,9 +16,9 @@ import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.arguments.sources import source_specs
 from tokenmill.corpus.batch import Tally
+from tokenmill.corpus.chunks import read_chunk
 from tokenmill.corpus.plan import plan_corpus
-from tokenmill.corpus.units import read_unit
-from tokenmill.storage.folder import Folder
+from tokenmill.storage.store import Store
 
 TEXTS = [[f"document {i} é", " ", None][i % 7 // 5 + (i % 7 == 6)] for i in range(900)]
 ROWS = [{"id": i, "meta": {"body": text}} for i, text in enumerate(TEXTS)]
@@ -28,7 +28,7 @@ ROWS = [{"id": i, "meta": {"body": text}} for i, text in enumerate(TEXTS)]
 def plan(tmp_path):
     def make(data, **options):
         sources = source_specs(tokenmill.EncodeArguments(**options), data)
-        return plan_corpus(sources, tmp_path / "out", show_progress=False, scratch=Folder(tmp_path / "scratch"))[0]
+        return plan_corpus(sources, tmp_path / "out", show_progress=False, scratch=Store(tmp_path / "scratch"))[0]
 
     return make
 
@@ -44,8 +44,8 @@ def file_contents(file, rows, **options):
     return texts, counts(tally)
 
 
-def contents(units):
-    batches = [batch for unit in units for batch in read_unit(unit)]
+def contents(chunks):
+    batches = [batch for chunk in chunks for batch in read_chunk(chunk)]
     texts = [text for batch in batches for text in batch["text"].to_strings()]
     return texts, counts(Tally.total(batch.tally for batch in batches))
 
@@ -64,7 +64,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("is_saved", [False, True])
 @pytest.mark.parametrize("limit", [None, 200])
-def test_a_dataset_gives_what_its_rows_in_a_file_give(tmp_path, file, plan, small_units, change, is_saved, limit):
+def test_a_dataset_gives_what_its_rows_in_a_file_give(tmp_path, file, plan, small_chunks, change, is_saved, limit):
     data = datasets.Dataset.from_list(ROWS)
     if is_saved:
         data.save_to_disk(tmp_path / "saved")
@@ -72,21 +72,21 @@ def test_a_dataset_gives_what_its_rows_in_a_file_give(tmp_path, file, plan, smal
     data = CHANGES[change](data)
     options = {"text_column": "meta.body", "max_documents": limit}
     expected = file_contents(file, data, **options)
-    units = plan(data, **options).train.units
-    assert len(list(units)) > 1
-    assert contents(units) == contents(pickle.loads(pickle.dumps(list(units)))) == expected
+    chunks = plan(data, **options).train.chunks
+    assert len(list(chunks)) > 1
+    assert contents(chunks) == contents(pickle.loads(pickle.dumps(list(chunks)))) == expected
 
 
 def test_a_dataset_s_format_does_not_matter_and_is_left_alone(plan):
     data = datasets.Dataset.from_dict({"id": [1], "text": ["a"]}).with_format("numpy", columns=["id"])
-    assert contents(plan(data).train.units)[0] == ["a"]
+    assert contents(plan(data).train.chunks)[0] == ["a"]
     assert data.format["type"] == "numpy"
-    assert contents(plan(data.with_format(None).to_iterable_dataset().with_format("arrow")).train.units)[0] == ["a"]
+    assert contents(plan(data.with_format(None).to_iterable_dataset().with_format("arrow")).train.chunks)[0] == ["a"]
 
 
-def test_a_unit_carries_only_its_own_rows(plan, small_units):
-    units = plan(datasets.Dataset.from_dict({"text": TEXTS * 9})).train.units
-    assert len(pickle.dumps(units[0])) < sum(unit.size for unit in units) / 10
+def test_a_chunk_carries_only_its_own_rows(plan, small_chunks):
+    chunks = plan(datasets.Dataset.from_dict({"text": TEXTS * 9})).train.chunks
+    assert len(pickle.dumps(chunks[0])) < sum(chunk.size for chunk in chunks) / 10
 
 
 @pytest.mark.parametrize("is_saved", [False, True])
@@ -105,27 +105,27 @@ def test_a_dataset_s_identity_follows_its_texts(tmp_path, plan, is_saved):
 
 
 @pytest.mark.parametrize("kind", [list, iter, pandas.Series, pa.array, lambda texts: ({"text": t} for t in texts)])
-def test_any_iterable_gives_what_a_file_gives_as_often_as_asked(file, plan, small_units, kind):
+def test_any_iterable_gives_what_a_file_gives_as_often_as_asked(file, plan, small_chunks, kind):
     given = plan(kind(TEXTS)).train
     assert (given.is_repeatable, given.is_stream, given.size) == (False, False, 0)
     expected = file_contents(file, ({"text": text} for text in TEXTS))
-    assert contents(given.units) == contents(given.units) == expected
+    assert contents(given.chunks) == contents(given.chunks) == expected
 
 
-def test_an_endless_iterable_is_taken_no_further_than_asked(tmp_path, plan, small_units):
+def test_an_endless_iterable_is_taken_no_further_than_asked(tmp_path, plan, small_chunks):
     numbers = itertools.count()
-    units = plan(map(str, numbers)).train.units
+    chunks = plan(map(str, numbers)).train.chunks
     assert not (tmp_path / "scratch").exists()
-    texts, _ = contents(itertools.islice(units, 2))
+    texts, _ = contents(itertools.islice(chunks, 2))
     assert texts == [str(number) for number in range(next(numbers))]
-    assert contents(plan(map(str, itertools.count()), max_documents=3).train.units)[0] == ["0", "1", "2"]
+    assert contents(plan(map(str, itertools.count()), max_documents=3).train.chunks)[0] == ["0", "1", "2"]
 
 
 def test_bad_items_are_named_counted_or_repaired(plan):
     items = ["a", 7, "half \ud83d", {"body": "b"}, ["c"], "d"]
     with pytest.raises(TokenmillError, match=r"dataset=, item 2: the item is a number, not a str"):
-        contents(plan(items).train.units)
-    texts, tally = contents(plan(items, on_bad_record="skip", encoding_errors="replace").train.units)
+        contents(plan(items).train.chunks)
+    texts, tally = contents(plan(items, on_bad_record="skip", encoding_errors="replace").train.chunks)
     assert (texts, tally.skipped_bad_records, tally.repaired_documents) == (["a", "half \ufffd", "d"], 3, 1)
 
 
@@ -134,14 +134,14 @@ def test_a_generator_that_failed_does_not_look_finished(plan):
         yield "a"
         raise KeyError("the user's own")
 
-    units = plan(failing()).train.units
+    chunks = plan(failing()).train.chunks
     for _ in range(2):
         with pytest.raises(KeyError, match="the user's own"):
-            list(units)
+            list(chunks)
 
 
 def test_a_validation_file_may_stand_beside_it(plan, file):
-    assert contents(plan(["a"], validation_file=file("held out")).validation.units)[0] == ["held out"]
+    assert contents(plan(["a"], validation_file=file("held out")).validation.chunks)[0] == ["held out"]
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_an_iterable_does_not_import_datasets(tmp_path):
         "import sys; from tokenmill.arguments.sources import DataArguments, source_specs;"
         "from tokenmill.corpus.plan import plan_corpus; from pathlib import Path;"
         "plans = plan_corpus(source_specs(DataArguments(), ['a']), Path('out'), show_progress=False);"
-        "print(len(list(plans[0].train.units)), 'datasets' in sys.modules)"
+        "print(len(list(plans[0].train.chunks)), 'datasets' in sys.modules)"
     )
     assert run_ok([sys.executable, "-c", script]).stdout.split() == ["1", "False"]
 

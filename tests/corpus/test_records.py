@@ -22,17 +22,17 @@ from tokenmill import EncodeArguments, TokenmillError
 from tokenmill.arguments.parsing import parse_arguments
 from tokenmill.arguments.sources import source_specs
 from tokenmill.corpus.batch import Batch, Tally
+from tokenmill.corpus.chunks import read_chunk
 from tokenmill.corpus.origins import LineCounter
 from tokenmill.corpus.plan import plan_corpus
-from tokenmill.corpus.units import read_unit
 
 
 def located(dataset=None, **options):
     """Each document as (text, file, line, id), and the source's description."""
     (plan,) = plan_corpus(source_specs(EncodeArguments(**options), dataset), Path("out"), show_progress=False)
     counter = LineCounter()
-    units = pickle.loads(pickle.dumps(list(plan.train.units)))
-    batches = [counter.apply(batch) for unit in units for batch in read_unit(unit)]
+    chunks = pickle.loads(pickle.dumps(list(plan.train.chunks)))
+    batches = [counter.apply(batch) for chunk in chunks for batch in read_chunk(chunk)]
     found = Batch.join(batches)
     ids = [None] * len(found)
     if "id" in found.columns:
@@ -57,7 +57,7 @@ LINES = {
 @pytest.mark.parametrize("name", LINES)
 @settings(max_examples=25)
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=30), min_size=1, max_size=3), st.integers(9, 200))
-def test_a_document_s_line_does_not_depend_on_where_units_fall(tmp_path_factory, name, gaps_by_file, unit_bytes):
+def test_a_document_s_line_does_not_depend_on_where_chunks_fall(tmp_path_factory, name, gaps_by_file, chunk_bytes):
     folder = tmp_path_factory.mktemp("lines")
     write, options = LINES[name]
     expected = []
@@ -69,8 +69,8 @@ def test_a_document_s_line_does_not_depend_on_where_units_fall(tmp_path_factory,
             content += write(f"doc{row}")
         (folder / f"{number}{name}").write_text(content)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenmill.corpus.plan.MIN_UNIT_BYTES", unit_bytes)
-        patch.setattr("tokenmill.corpus.records.BATCH_BYTES", unit_bytes // 2)
+        patch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", chunk_bytes)
+        patch.setattr("tokenmill.corpus.records.BATCH_BYTES", chunk_bytes // 2)
         documents, _ = located(train_file=folder, **options)
     assert [(text.split()[0], file, line) for text, file, line, _ in documents] == expected
 
@@ -131,7 +131,7 @@ def stored_as(tmp_path, file):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("limit", [None, 7])
-def test_template_filters_and_ids_in_every_form(stored_as, small_units, form, limit):
+def test_template_filters_and_ids_in_every_form(stored_as, small_chunks, form, limit):
     filters = [[["score", ">", 60], ["lang", "not in", ["de"]]], [["good", "=", True], ["score", ">=", 110]]]
     options, first_line = stored_as(form)
     template = r"{title}\n{{{key}}} {body}."

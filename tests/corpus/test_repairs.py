@@ -31,7 +31,7 @@ fragments = st.sampled_from([b"a", b" ", "é".encode(), b"\xe9", b"\xe2\x82", b"
 @pytest.mark.parametrize("name", FORMATS)
 @settings(max_examples=40)
 @given(st.lists(st.lists(fragments).map(lambda parts: b"x" + b"".join(parts)), min_size=1), st.booleans())
-def test_repairs_are_python_s(file, small_units, name, texts, drops):
+def test_repairs_are_python_s(file, small_chunks, name, texts, drops):
     errors = "ignore" if drops else "replace"
     documents, tally = read_with_tally(file(FORMATS[name](texts), name), encoding_errors=errors)
     assert documents == [text.decode(errors=errors) for text in texts]

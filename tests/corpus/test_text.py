@@ -45,19 +45,19 @@ DEFINITIONS = {
 @given(
     text=st.lists(st.sampled_from(["a", "é", " ", "-", "\n", "\r\n", "\n\n"]), min_size=1, max_size=50).map("".join),
     bom=st.sampled_from(["", "\ufeff"]),
-    unit_bytes=st.integers(1, 20),
+    chunk_bytes=st.integers(1, 20),
     batch_bytes=st.integers(1, 20),
 )
-def test_documents_do_not_depend_on_where_units_and_chunks_fall(file, option, text, bom, unit_bytes, batch_bytes):
+def test_documents_do_not_depend_on_where_chunks_and_chunks_fall(file, option, text, bom, chunk_bytes, batch_bytes):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenmill.corpus.plan.MIN_UNIT_BYTES", unit_bytes)
+        patch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", chunk_bytes)
         patch.setattr("tokenmill.corpus.records.BATCH_BYTES", batch_bytes)
         found = read(file(bom + text), **dict([option]))
     assert found == [document for document in DEFINITIONS[option](text) if document.strip()]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
-def test_a_byte_order_mark_sets_the_encoding(file, encoding, small_units):
+def test_a_byte_order_mark_sets_the_encoding(file, encoding, small_chunks):
     lines = [f"naïve 😀 {i}" for i in range(200)]
     assert read(file("\r\n".join(lines).encode(encoding))) == lines
 
@@ -71,7 +71,7 @@ def test_utf16_with_no_mark_gets_a_message_that_names_it(file, encoding):
 
 
 @pytest.mark.parametrize("sample_by", ["line", "paragraph", "document"])
-def test_cp1252_names_the_file_the_line_the_cause_and_the_flag(file, sample_by, small_units):
+def test_cp1252_names_the_file_the_line_the_cause_and_the_flag(file, sample_by, small_chunks):
     path = file(b"fine\n\n" * 600 + b"also\ncaf\xe9\n")
     with pytest.raises(TokenmillError, match=r"a\.txt, line 1,202: not valid UTF-8.*--text_encoding cp1252"):
         read(path, sample_by=sample_by)
@@ -83,7 +83,7 @@ def test_bytes_that_the_named_encoding_lacks_are_bad_records(file):
     assert (documents, tally.skipped_bad_records) == (["one", "two"], 1)
 
 
-def test_max_documents_counts_kept_documents_and_reads_no_further(file, small_units):
+def test_max_documents_counts_kept_documents_and_reads_no_further(file, small_chunks):
     path = file("".join(f"{i}\n\n" for i in range(1000)).encode() + b"\xff")
     documents, tally = read_with_tally(path, max_documents=1000)
     assert (documents, tally.skipped_empty) == ([str(i) for i in range(1000)], 999)
@@ -95,6 +95,6 @@ def test_max_documents_counts_kept_documents_and_reads_no_further(file, small_un
     ("ending", "options"),
     [("\n", {}), ("\n\n", {"sample_by": "paragraph"}), ("<|x|>", {"document_separator": "<|x|>"})],
 )
-def test_joined_files_lose_their_inner_byte_order_marks(file, small_units, encoding, ending, options):
+def test_joined_files_lose_their_inner_byte_order_marks(file, small_chunks, encoding, ending, options):
     texts = [f"part\ufeff{i}" for i in range(200)]
     assert read(file(b"".join((text + ending).encode(encoding) for text in texts)), **options) == texts

@@ -10,7 +10,7 @@ from tokenmill.cli.commands import run_command
 
 
 @pytest.fixture
-def overlapping(tmp_path, monkeypatch, small_units):
+def overlapping(tmp_path, monkeypatch, small_chunks):
     """Two sources and held-out data that share documents, in many buckets and files of duplicates."""
     monkeypatch.setattr("tokenmill.storage.buckets.BUCKET_RECORDS", 40)
     monkeypatch.setattr("tokenmill.storage.buckets.HELD_RECORDS", 90)
@@ -50,7 +50,7 @@ def test_a_budget_is_met_with_distinct_documents(tmp_path, trained, overlapping)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("epochs", [3, 1.5, 0.25])
-def test_epochs_repeat_the_training_documents_and_no_others(tmp_path, trained, documents, small_units, epochs):
+def test_epochs_repeat_the_training_documents_and_no_others(tmp_path, trained, documents, small_chunks, epochs):
     texts = documents[:100]
     options = {
         "tokenizer_name": trained,

@@ -29,7 +29,7 @@ from tokenmill.tokenizer.samples import edge_cases, random_texts
 EOS, BOS = 5, 6
 
 
-def test_the_files_hold_the_reference_s_ids_split_by_hash(tmp_path, trained, corpus, documents, small_units):
+def test_the_files_hold_the_reference_s_ids_split_by_hash(tmp_path, trained, corpus, documents, small_chunks):
     encode(tmp_path, tokenizer_name=trained, train_file=corpus, val_fraction=0.2, split_seed=3)
     folder = tmp_path / "tokens"
     meta = read_json(folder / "meta.json")
@@ -52,7 +52,7 @@ def test_the_files_hold_the_reference_s_ids_split_by_hash(tmp_path, trained, cor
     [{}, {"shuffle": True, "shard_tokens": 9000, "max_train_tokens": 30_000, "val_tokens": 1000}],
     ids=["plain", "shaped"],
 )
-def test_workers_and_engines_give_the_same_bytes(tmp_path, trained, corpus, options, small_units):
+def test_workers_and_engines_give_the_same_bytes(tmp_path, trained, corpus, options, small_chunks):
     snapshots = []
     for run in ({"num_workers": 1}, {"num_workers": 2}, {"num_workers": 5}, {"engine": "tokenizers"}):
         encode(tmp_path / str(len(snapshots)), tokenizer_name=trained, train_file=corpus, **run, **options)

@@ -12,7 +12,7 @@ from tokenmill.cli.commands import run_command
 
 
 @pytest.fixture
-def mixture(tmp_path, monkeypatch, small_units):
+def mixture(tmp_path, monkeypatch, small_chunks):
     """Sources, and each text's (source, file, line, id)."""
     monkeypatch.setattr("tokenmill.encoding.origins.ROW_GROUP_DOCUMENTS", 16)
     expected = {}

@@ -11,12 +11,12 @@ from tokenmill.tokenizer.tokenizer import Tokenizer
 
 
 @pytest.fixture
-def options(trained, corpus, small_units):
+def options(trained, corpus, small_chunks):
     return {"tokenizer_name": trained, "train_file": corpus}
 
 
 @pytest.fixture
-def sources(tmp_path, small_units):
+def sources(tmp_path, small_chunks):
     files = [write_jsonl(tmp_path / f"{seed}.jsonl", make_documents(n, seed)) for seed, n in ((1, 900), (2, 300))]
     return [{"name": path.stem, "train_file": str(path)} for path in files]
 
@@ -76,7 +76,7 @@ def test_max_train_tokens_takes_a_prefix_and_stops_reading(tmp_path, options, do
     assert sum(read) < len(documents) / 4
 
 
-def test_a_part_that_stopped_too_soon_is_taken_further(tmp_path, trained, documents, small_units):
+def test_a_part_that_stopped_too_soon_is_taken_further(tmp_path, trained, documents, small_chunks):
     ordered = sorted(documents, key=lambda text: not is_held_out(text, 0.3))
     archive = tmp_path / "a.jsonl.gz"
     archive.write_bytes(gzip.compress(write_jsonl(tmp_path / "a.jsonl", ordered).read_bytes()))
@@ -156,7 +156,7 @@ def test_budgets_with_a_validation_file(tmp_path, options):
     assert just_meets(encoded(tmp_path / "b", validation_file=held, val_tokens=900, **options).val, 900)
 
 
-def test_natural_shares_follow_the_text_however_it_is_stored(tmp_path, trained, small_units, monkeypatch):
+def test_natural_shares_follow_the_text_however_it_is_stored(tmp_path, trained, small_chunks, monkeypatch):
     monkeypatch.setattr("tokenmill.encoding.budgets.PROBE_TOKENS", 3000)
     texts = make_documents(300)
     plain = write_jsonl(tmp_path / "plain.jsonl", texts)

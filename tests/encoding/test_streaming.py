@@ -22,7 +22,7 @@ def token_files(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"shard_tokens": 7000, "output_format": "llmc"}, {"output_format": "npy"}])
 def test_streamed_and_spilled_ids_and_an_archive_read_for_all_agree(
-    tmp_path, trained, corpus, documents, small_units, monkeypatch, options
+    tmp_path, trained, corpus, documents, small_chunks, monkeypatch, options
 ):
     options |= {"tokenizer_name": trained, "val_fraction": 0.2, "num_workers": 3}
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(corpus.read_bytes()))
@@ -40,7 +40,7 @@ def test_a_plain_run_writes_each_id_once(tmp_path, trained, corpus, monkeypatch)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_units_with_no_document_are_counted(tmp_path, trained, documents, small_units, shuffle):
+def test_chunks_with_no_document_are_counted(tmp_path, trained, documents, small_chunks, shuffle):
     corpus = write_jsonl(tmp_path / "a.jsonl", [""] * 300 + documents[:9] + [" "] * 300)
     folder = encode(tmp_path, tokenizer_name=trained, train_file=corpus, shuffle=shuffle).tokens_dir
     assert '"empty_documents": 600' in (folder / "meta.json").read_text()

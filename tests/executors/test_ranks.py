@@ -77,7 +77,9 @@ def test_a_killed_local_run_resumes_on_two_ranks(tmp_path, job, full_python):
 def test_a_rank_that_fails_ends_the_job_with_its_message(tmp_path, full_python):
     good, bad = write_jsonl(tmp_path / "a.jsonl", ["fine"]), tmp_path / "b.jsonl"
     bad.write_text('{"text": "fine"}\n{"text": 7}\n')
-    sources = json.dumps([{"name": path.stem, "train_file": str(path)} for path in (good, bad)])  # a unit for each rank
+    sources = json.dumps(
+        [{"name": path.stem, "train_file": str(path)} for path in (good, bad)]
+    )  # a chunk for each rank
     words = [ROOT / SCRIPTS["train"], "--sources", sources, "--output_dir", tmp_path / "out"]
     finished = run([*torchrun(full_python), *words], env=LOOPBACK)
     assert finished.returncode != 0

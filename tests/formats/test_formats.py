@@ -16,7 +16,7 @@ from tokenmill.formats.bin import Shard
 from tokenmill.formats.datatrove import in_metric
 from tokenmill.formats.writing import ShardWriter
 from tokenmill.kernels.ragged import Ragged
-from tokenmill.storage.folder import Folder
+from tokenmill.storage.store import Store
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -87,7 +87,7 @@ def test_the_llmc_header(tmp_path, trained, corpus, dtype, magic):
 def huge_megatron_files(folder):
     """Sparse files whose last document, [7, 8, 9], starts past 2^32 tokens."""
     ends = np.cumsum([2**30] * 5 + [3])
-    shard = Shard(Folder(folder), "train.bin", np.dtype("<u2"), int(ends[-1]), len(ends))
+    shard = Shard(Store(folder), "train.bin", np.dtype("<u2"), int(ends[-1]), len(ends))
     with (folder / "train.bin").open("wb") as file:
         file.seek(2 * int(ends[-2]))
         file.write(struct.pack("<3H", 7, 8, 9))
@@ -124,7 +124,7 @@ def test_the_writer_counts_past_2_to_the_32(tmp_path):
 
     batches = [Ragged(np.zeros(3, np.uint16), np.array([0, size])) for size in (2**32, 3)]
     object.__setattr__(batches[0], "values", Huge())
-    with ShardWriter(FORMATS["bin"], Shard(Folder(tmp_path), "a.bin", np.dtype("<u2"), 0, 0)) as writer:
+    with ShardWriter(FORMATS["bin"], Shard(Store(tmp_path), "a.bin", np.dtype("<u2"), 0, 0)) as writer:
         for batch in batches:
             writer.append(batch)
         assert writer.finish("").num_tokens == np.fromfile(tmp_path / "a.bin.index", "<u8")[1] == 2**32 + 3

@@ -21,7 +21,7 @@ from store_stand_in import KEY, SECRET
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.storage.remote import ranges
+from tokenmill.storage import ranges
 
 
 def jsonl(texts):
@@ -42,8 +42,8 @@ def zipped(data):
 
 
 @pytest.fixture
-def few_units(monkeypatch):
-    monkeypatch.setattr("tokenmill.corpus.plan.MIN_UNIT_BYTES", 30_000)
+def few_chunks(monkeypatch):
+    monkeypatch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", 30_000)
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def folder(tmp_path, documents):
     return tmp_path / "data"
 
 
-def test_a_bucket_reads_as_the_same_folder_on_disk(tmp_path, bucket, folder, documents, trained, few_units):
+def test_a_bucket_reads_as_the_same_folder_on_disk(tmp_path, bucket, folder, documents, trained, few_chunks):
     url = bucket.put_folder(folder, "data")
     assert read(url) == read(f"{url}/") == documents
     assert read(f"{url}/**/*.parquet") == documents[300:500]
@@ -85,7 +85,7 @@ def test_keys_that_no_disk_could_hold_are_read(bucket, keys):
     assert read(f"{bucket.url}/d") == texts
 
 
-def test_plain_files_and_parquet_are_read_in_ranges(bucket, documents, few_units):
+def test_plain_files_and_parquet_are_read_in_ranges(bucket, documents, few_chunks):
     unwanted = [str(number) * 3000 for number in range(100, 700)]
     stored = {"a.jsonl": jsonl(documents * 2), "b.parquet": parquet(documents, unwanted=unwanted)}
     assert read(bucket.put("a.jsonl", stored["a.jsonl"])) == documents * 2
@@ -100,7 +100,7 @@ def test_plain_files_and_parquet_are_read_in_ranges(bucket, documents, few_units
 
 
 @pytest.mark.parametrize("fault", [500, 503, "drop", "cut", "short"])
-def test_a_passing_fault_is_retried(bucket, documents, few_units, fault):
+def test_a_passing_fault_is_retried(bucket, documents, few_chunks, fault):
     url = bucket.put("a.jsonl", jsonl(documents))
     numbers = itertools.count()
     bucket.store.fault = lambda request: fault if request.range and next(numbers) in (0, 3, 4) else None
@@ -201,7 +201,7 @@ def web(tmp_path, own_cache):
         server.shutdown()
 
 
-def test_a_web_server_with_no_ranges(tmp_path, web, folder, documents, trained, few_units):
+def test_a_web_server_with_no_ranges(tmp_path, web, folder, documents, trained, few_chunks):
     assert read(f"{web}/data") == documents
     assert read(f"{web}/data/*.jsonl") == documents[:300]
     local = encoded(tmp_path / "out", train_file=folder, tokenizer_name=trained)
@@ -234,7 +234,7 @@ def test_a_url_as_dataset_name_is_refused_with_no_secret(web):
     assert "hidden" not in str(raised.value)
 
 
-def test_a_signed_url_leaves_no_signature_anywhere(tmp_path, bucket, documents, few_units, caplog):
+def test_a_signed_url_leaves_no_signature_anywhere(tmp_path, bucket, documents, few_chunks, caplog):
     bucket.put("a.jsonl", jsonl(documents))
 
     def signed(seconds):

@@ -30,7 +30,7 @@ def files_in(*folders):
 
 @pytest.fixture
 def options(corpus, trained, monkeypatch):
-    monkeypatch.setattr("tokenmill.corpus.plan.MIN_UNIT_BYTES", 30_000)
+    monkeypatch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", 30_000)
     return {"train_file": corpus, "tokenizer_name": trained, "val_fraction": 0.1}
 
 

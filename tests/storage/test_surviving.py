@@ -14,10 +14,9 @@ from helpers import command_line, encode, make_documents, run, run_ok, snapshot,
 import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.corpus.pieces import FilePiece
-from tokenmill.storage.folder import Folder
+from tokenmill.storage.job import Destination, open_job
 from tokenmill.storage.manifests import TokenManifest
-from tokenmill.storage.output import claim
-from tokenmill.storage.workspace import Destination
+from tokenmill.storage.store import Store
 from tokenmill.tokenizer.tokenizer import Tokenizer
 
 STAGES = {
@@ -29,7 +28,7 @@ STAGES = {
 
 @pytest.fixture(scope="module")
 def big_corpus(tmp_path_factory):
-    return write_jsonl(tmp_path_factory.mktemp("big") / "a.jsonl", make_documents(6000))  # eight units or so
+    return write_jsonl(tmp_path_factory.mktemp("big") / "a.jsonl", make_documents(6000))  # eight chunks or so
 
 
 def visible(folder):
@@ -84,7 +83,7 @@ def test_a_signal_stops_the_run_and_says_how_to_resume(tmp_path, trained, big_co
 
 @pytest.fixture
 def stop_after(monkeypatch):
-    """Make a run fail at a unit, and record the units that each run reads."""
+    """Make a run fail at a chunk, and record the chunks that each run reads."""
     read = FilePiece.read
 
     def install(last):
@@ -104,7 +103,7 @@ def stop_after(monkeypatch):
 
 
 def stopped_run(function, folder, stop_after, **options):
-    """Leaves a run that stopped after five units. Returns what a whole one makes."""
+    """Leaves a run that stopped after five chunks. Returns what a whole one makes."""
     function(folder, **options)
     expected = snapshot(folder)
     shutil.rmtree(folder)
@@ -115,7 +114,7 @@ def stopped_run(function, folder, stop_after, **options):
 
 
 @pytest.mark.parametrize(("function", "more"), [(train, {"vocab_size": 300}), (encode, {"shuffle": True})])
-def test_finished_units_are_reused_and_damaged_ones_redone(
+def test_finished_chunks_are_reused_and_damaged_ones_redone(
     tmp_path, trained, big_corpus, stop_after, function, more, caplog
 ):
     options, folder = {"train_file": big_corpus, "tokenizer_name": trained, **more}, tmp_path / "out"
@@ -134,7 +133,7 @@ def test_finished_units_are_reused_and_damaged_ones_redone(
 @pytest.mark.slow
 @pytest.mark.parametrize("output_format", ["bin", "megatron", "llmc", "datatrove"])
 @pytest.mark.parametrize("damaged", [None, "train*.index", "checkpoint.json"])
-def test_a_stream_resumes_after_its_last_whole_unit(tmp_path, trained, big_corpus, stop_after, output_format, damaged):
+def test_a_stream_resumes_after_its_last_whole_chunk(tmp_path, trained, big_corpus, stop_after, output_format, damaged):
     options = {"train_file": big_corpus, "tokenizer_name": trained, "output_format": output_format}
     options |= {"val_fraction": 0.1, "shard_tokens": 300_000}
     expected = stopped_run(encode, tmp_path, stop_after, **options)
@@ -209,7 +208,7 @@ def test_a_folder_that_cannot_be_written_is_an_error(tmp_path, corpus):
 
 def test_a_second_run_into_the_folder_is_refused(tmp_path, trained, corpus):
     command = command_line("encode", output_dir=tmp_path, tokenizer_name=trained, train_file=corpus)
-    with claim(Destination(Folder(tmp_path / "tokens")), TokenManifest) as output:
+    with open_job(Destination(Store(tmp_path / "tokens")), TokenManifest) as output:
         finished = run(command)
         assert output.staging.exists()
     assert (finished.returncode, "Another run is writing" in finished.stderr) == (2, True)

@@ -27,7 +27,7 @@ def merges(folder):
     return read_json(folder / "tokenizer.json")["model"]["merges"]
 
 
-def test_the_parquet_file_holds_the_reference_s_words(tmp_path, corpus, documents, small_units, monkeypatch):
+def test_the_parquet_file_holds_the_reference_s_words(tmp_path, corpus, documents, small_chunks, monkeypatch):
     monkeypatch.setattr("tokenmill.training.counting.TEXT_BYTES_PER_GROUP", 20_000)
     train(tmp_path, train_file=corpus, vocab_size=300)
     split = pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str
@@ -37,7 +37,7 @@ def test_the_parquet_file_holds_the_reference_s_words(tmp_path, corpus, document
 
 
 @pytest.mark.parametrize("text", [{}, {"max_documents": 400}, {"max_train_bytes": 90_000}, {"superword_fraction": 0.2}])
-def test_another_vocabulary_reads_no_text(tmp_path, corpus, files_read, text, small_units):
+def test_another_vocabulary_reads_no_text(tmp_path, corpus, files_read, text, small_chunks):
     other = {"train_file": corpus, "vocab_size": 700, "min_frequency": 5, "special_tokens": ["<|eos|>"], **text}
     train(tmp_path / "direct", **other)
     train(tmp_path / "first", train_file=corpus, vocab_size=400, cache_dir=tmp_path / "cache", **text)

@@ -51,7 +51,7 @@ def test_the_sample_has_the_shares_and_comes_from_all_over(tmp_path, sources, se
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"val_fraction": 0.2, "max_document_chars": 90}])
-def test_the_sample_does_not_depend_on_how_the_documents_are_stored(tmp_path, small_units, options):
+def test_the_sample_does_not_depend_on_how_the_documents_are_stored(tmp_path, small_chunks, options):
     texts = make_documents(500)
     plain = write_jsonl(tmp_path / "a.jsonl", texts)
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(plain.read_bytes()))
@@ -67,15 +67,17 @@ def test_the_sample_does_not_depend_on_how_the_documents_are_stored(tmp_path, sm
     assert len(made) == 1
 
 
-def test_a_sample_of_long_runs_fills_its_budget_and_reads_few_units_twice(
-    tmp_path, sources, seen, monkeypatch, small_units
+def test_a_sample_of_long_runs_fills_its_budget_and_reads_few_chunks_twice(
+    tmp_path, sources, seen, monkeypatch, small_chunks
 ):
     monkeypatch.setattr("tokenmill.training.sampling.RUNS_PER_SAMPLE", 8)
-    units, read = [], counting.read_training_text
-    monkeypatch.setattr(counting, "read_training_text", lambda item, advance: units.append(item) or read(item, advance))
+    chunks, read = [], counting.read_training_text
+    monkeypatch.setattr(
+        counting, "read_training_text", lambda item, advance: chunks.append(item) or read(item, advance)
+    )
     result = train(tmp_path / "out", train_file=sources[0]["train_file"], max_train_bytes=100_000, vocab_size=300)
     assert 99_900 < result.num_bytes == len("".join(set(seen))) <= 100_000
-    assert 4 < len(units) <= 18  # of 64
+    assert 4 < len(chunks) <= 18  # of 64
 
 
 def test_repeated_documents_are_sampled_like_any_others(tmp_path):

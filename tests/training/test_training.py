@@ -39,7 +39,7 @@ def library_files(folder, documents, vocab_size):
     return files(folder)
 
 
-def test_defaults_give_the_library_s_own_files(tmp_path, corpus, documents, small_units):
+def test_defaults_give_the_library_s_own_files(tmp_path, corpus, documents, small_chunks):
     assert train(tmp_path / "ours", train_file=corpus).engine == "native"
     assert files(tmp_path / "ours") == library_files(tmp_path / "theirs", documents, 50257)
 

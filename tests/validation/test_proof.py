@@ -19,7 +19,7 @@ EOS = 5
 
 
 @pytest.fixture(autouse=True)
-def small_pieces(monkeypatch, small_units):
+def small_pieces(monkeypatch, small_chunks):
     """Many ranges and buckets, as in a large corpus."""
     monkeypatch.setattr("tokenmill.storage.buckets.BUCKET_RECORDS", 100)
     monkeypatch.setattr("tokenmill.storage.buckets.HELD_RECORDS", 300)

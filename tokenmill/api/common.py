@@ -10,10 +10,9 @@ from ..corpus.spec import Source
 from ..errors import TokenmillError
 from ..executors.environment import launched_rank
 from ..executors.launching import Workers
-from ..storage.folder import Folder
+from ..storage.job import Destination
 from ..storage.locations import is_web, locate
-from ..storage.remote.folder import folder_at
-from ..storage.workspace import Destination
+from ..storage.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -36,13 +35,13 @@ def corpus_of(arguments: RunArguments, dataset: Any) -> tuple[Source, ...]:
     return sources
 
 
-def output_folder(arguments: RunArguments) -> Folder:
-    return folder_at(locate(arguments.output_dir, "--output_dir"))
+def output_folder(arguments: RunArguments) -> Store:
+    return Store(locate(arguments.output_dir, "--output_dir"))
 
 
-def tokens_folder(arguments: RunArguments) -> Folder:
+def tokens_folder(arguments: RunArguments) -> Store:
     if arguments.tokens_dir:
-        return folder_at(locate(arguments.tokens_dir, "--tokens_dir"))
+        return Store(locate(arguments.tokens_dir, "--tokens_dir"))
     return output_folder(arguments) / "tokens"
 
 
@@ -62,9 +61,9 @@ def workers_of(arguments: RunArguments) -> Workers:
     return Workers(name, arguments.num_workers, arguments.ray_address, arguments.show_progress, holds_gil)
 
 
-def destination_of(arguments: RunArguments, folder: Folder) -> Destination:
+def destination_of(arguments: RunArguments, folder: Store) -> Destination:
     """Ranks that each run the job on their own take turns, so that the later ones find it done."""
-    work_dir = folder_at(locate(arguments.work_dir, "--work_dir")) if arguments.work_dir else None
+    work_dir = Store(locate(arguments.work_dir, "--work_dir")) if arguments.work_dir else None
     for each in filter(None, (folder, work_dir)):
         if is_web(str(each)):
             raise TokenmillError(f"{each} is on a web server, which is only read. Write to a folder or a bucket.")

@@ -10,9 +10,9 @@ from ..encoding.spec import DEFAULT_VAL_FRACTION, Budget, EncodeSpec, Encoding, 
 from ..errors import TokenmillError
 from ..executors.launching import run_job
 from ..formats import FORMATS
-from ..storage.folder import Folder
 from ..storage.manifests import Delimiters, TokenManifest
 from ..storage.spec import fingerprint
+from ..storage.store import Store
 from ..tokenizer.tokenizer import Tokenizer
 from .chat import chat_of, packing_of, read_chat_template
 from .common import corpus_of, destination_of, output_folder, require_arguments, tokens_folder, workers_of
@@ -59,7 +59,7 @@ def _spec_of(
     arguments: EncodeArguments,
     sources: tuple[Source, ...],
     tokenizer: Tokenizer,
-    folder: Folder,
+    folder: Store,
     tokenizer_files: dict[str, bytes],
 ) -> EncodeSpec:
     val_fraction = arguments.val_fraction
@@ -91,7 +91,7 @@ def _spec_of(
     )
 
 
-def _layout_of(arguments: EncodeArguments, tokenizer: Tokenizer, folder: Folder) -> Layout:
+def _layout_of(arguments: EncodeArguments, tokenizer: Tokenizer, folder: Store) -> Layout:
     kind = FORMATS[arguments.output_format]
     if kind.max_shard_tokens and (arguments.shard_tokens or 0) > kind.max_shard_tokens:
         raise TokenmillError(f"--shard_tokens must be at most {kind.max_shard_tokens:,} for {kind.name}.")

@@ -6,8 +6,8 @@ from ..arguments.checks import as_list
 from ..arguments.scripts import ValidateArguments
 from ..arguments.sources import source_specs
 from ..executors.launching import run_job
-from ..storage.folder import Folder
 from ..storage.manifests import TokenManifest
+from ..storage.store import Store
 from ..validation.eval_documents import Evaluation
 from ..validation.report import ValidateResult
 from ..validation.run import ValidateJob, run_validation
@@ -40,7 +40,7 @@ def validate(arguments: ValidateArguments, *, dataset: Any = None) -> ValidateRe
     return run_job(workers_of(arguments), lambda executor: run_validation(job, executor))
 
 
-def _token_files(arguments: ValidateArguments) -> Folder:
+def _token_files(arguments: ValidateArguments) -> Store:
     """As for `load_tokens`, the token files' folder and the one above it are both understood."""
     expected = tokens_folder(arguments)
     meant = expected / "tokens" if arguments.tokens_dir else output_folder(arguments)

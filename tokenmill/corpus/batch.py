@@ -23,7 +23,7 @@ class Tally(msgspec.Struct, kw_only=True):
     first_bad_record: str = ""
     repaired_documents: int = 0  # by encoding_errors
     skipped_filtered: int = 0
-    # For `origins.LineCounter`, of the file in which a unit ends: 1 if it began there too, and its lines there.
+    # For `origins.LineCounter`, of the file in which a chunk ends: 1 if it began there too, and its lines there.
     cut_files: int = 0
     cut_file_lines: int = 0
     duplicates: int = 0  # left out by deduplicate, and among `documents` too

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import TokenmillError
-from ..storage.folder import Folder
 from ..storage.locations import Location, is_url, shown
 from ..storage.manifests import COUNTS_FILE, REPORT_FILES, written_files
+from ..storage.store import Store
 from . import filesystem
 from .bookkeeping import find_bookkeeping
 from .filesystem import Entry
@@ -30,7 +30,7 @@ class Exclusions:
         """The real paths of the files that tokenmill wrote in a folder, in this run's output or another's."""
         here = Path(real_folder)
         names = set(REPORT_FILES) if here == Path(self.output_dir).resolve() else set()
-        names |= written_files(Folder(here))
+        names |= written_files(Store(here))
         return {str(here / name) for name in names}
 
 

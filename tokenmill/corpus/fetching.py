@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
-from ..storage.remote.overlap import MAX_REQUESTS
-from ..storage.remote.ranges import AHEAD_BYTES, MIN_SPAN_BYTES
+from ..storage.ranges import AHEAD_BYTES, MIN_SPAN_BYTES
+from ..storage.threads import MAX_REQUESTS
 from .detection import COLUMN_KINDS
 from .files import InputFile
 from .filesystem import start_fetching

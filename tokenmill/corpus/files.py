@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from ..errors import TokenmillError
 from ..storage.locations import shown
-from ..storage.remote.ranges import Ranges
+from ..storage.ranges import Ranges
 from . import filesystem, records
 from .compression import compression_of, decompressed
 from .detection import detect_format

@@ -13,8 +13,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from ..errors import TokenmillError
 from ..storage.locations import is_url, locate, shown
+from ..storage.ranges import RangeFile, Ranges
 from ..storage.remote import store
-from ..storage.remote.ranges import RangeFile, Ranges
 
 HEAD_BYTES = 1 << 16
 SAMPLED_BLOCKS = 32

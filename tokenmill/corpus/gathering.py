@@ -1,4 +1,4 @@
-"""Turn the records of a unit's pieces into runs of about a batch's size, each document with its origin."""
+"""Turn the records of a chunk's pieces into runs of about a batch's size, each document with its origin."""
 
 from collections.abc import Iterable, Iterator
 
@@ -16,13 +16,13 @@ Run = Batch | BadRecord | RuledOut
 
 
 class Gatherer:
-    """A run is a `Batch` with the columns of `read_unit` and `mark`. It still holds blank and filtered documents."""
+    """A run is a `Batch` with the columns of `read_chunk` and `mark`. It still holds blank and filtered documents."""
 
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
         self._file = 0
-        self._lines_before = 0  # of this file, in the unit's earlier pieces
-        self._sign = 1  # -1 in a file that began in an earlier unit: see `LineCounter`
+        self._lines_before = 0  # of this file, in the chunk's earlier pieces
+        self._sign = 1  # -1 in a file that began in an earlier chunk: see `LineCounter`
         self._line_count: int | None = None  # of the current piece, if it is a range of lines
         self._clear()
 
@@ -90,11 +90,11 @@ class Gatherer:
         is_ready = is_from_file_start and isinstance(documents.lines, range)
         self._texts += texts
         self._files += [self._file] * len(texts)
-        self._lines += documents.lines if is_ready else self._unit_lines(documents.lines).tolist()
+        self._lines += documents.lines if is_ready else self._chunk_lines(documents.lines).tolist()
         self._ids += documents.ids or [b""] * len(texts)
         self._size += sum(map(len, texts)) + len(texts)
 
-    def _unit_lines(self, lines: range | Array) -> Array:
+    def _chunk_lines(self, lines: range | Array) -> Array:
         numbers = np.arange(lines.start, lines.stop) if isinstance(lines, range) else lines
         return self._sign * (self._lines_before + numbers.astype(np.int64))
 
@@ -116,7 +116,7 @@ class Gatherer:
             start += len(texts)
             marks = np.zeros(len(texts), np.uint8) if part.left_out is None else FILTERED * part.left_out
             files = np.full(len(texts), self._file, np.int32)
-            yield self._run(texts, files, self._unit_lines(part.lines), part.ids, marks)
+            yield self._run(texts, files, self._chunk_lines(part.lines), part.ids, marks)
 
     def _run(self, texts: Ragged, files: Array, lines: Array, ids: list[Id] | None, marks: Array) -> Batch:
         columns = {"text": texts, "file": files, "line": lines, "mark": marks}

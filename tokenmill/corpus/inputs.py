@@ -1,4 +1,4 @@
-"""A source's inputs once they are planned: their units, what identifies them, and what reading them gave."""
+"""A source's inputs once they are planned: their chunks, what identifies them, and what reading them gave."""
 
 import logging
 from collections import Counter
@@ -9,14 +9,14 @@ from typing import Any
 
 from ..errors import Setting, TokenmillError
 from ..storage.locations import shown
-from ..storage.remote.overlap import for_each
 from ..storage.spec import fingerprint
+from ..storage.threads import for_each
 from . import python_data
 from .batch import Tally
+from .chunks import Chunk, read_chunk
 from .files import SKIPPED_KINDS
 from .filesystem import Stamp, require_local_unchanged, require_unchanged
 from .spec import DatasetSplit, Files, InputSpec, PythonData, Source
-from .units import Unit, read_unit
 
 logger = logging.getLogger(__name__)
 
@@ -25,28 +25,28 @@ logger = logging.getLogger(__name__)
 class Input:
     """A source's training data, or the held-out data that it names outright."""
 
-    planned: Iterable[Unit] = field(default_factory=list)  # before max_documents
-    size: int = 0  # of all those units; 0 where it is unknown
+    planned: Iterable[Chunk] = field(default_factory=list)  # before max_documents
+    size: int = 0  # of all those chunks; 0 where it is unknown
     stamps: list[Stamp] = field(default_factory=list)
     remote: Any = None  # identifies what has no stamp
     file_names: list[str] = field(default_factory=list)  # what a batch's `file` column points to; never absolute
     file_kinds: Counter[str] = field(default_factory=Counter)
     is_repeatable: bool = True  # False for an iterable: nothing tells whether another run would get the same data
     is_stream: bool = False  # a streamed `dataset_name`
-    is_costly: bool = False  # that, or one that must be downloaded: under a budget, it is never read whole
+    needs_download: bool = False  # that, or one that must be downloaded: under a budget, it is never read whole
     size_is_of_text: bool = False
 
     @cached_property
-    def units(self) -> Iterable[Unit]:
+    def chunks(self) -> Iterable[Chunk]:
         """In order, as often as wanted. A list, unless the input is not repeatable: then there may be no end.
 
         Under max_documents, finding them reads text.
         """
         return list(_first_documents(self.planned)) if isinstance(self.planned, list) else self.planned
 
-    def estimate_text_bytes(self, measure: Callable[[Unit], int]) -> int:
-        """From its size, and unless that says enough, from what `measure` finds in its first unit."""
-        first = next(iter(self.units), None)
+    def estimate_text_bytes(self, measure: Callable[[Chunk], int]) -> int:
+        """From its size, and unless that says enough, from what `measure` finds in its first chunk."""
+        first = next(iter(self.chunks), None)
         if first is None or (self.size_is_of_text and not first.reading.filters):
             return self.size
         return measure(first) * self.size // max(first.size, 1)
@@ -61,7 +61,7 @@ class Input:
         return fingerprint([self.key_stamps, self.remote])
 
     @property
-    def marks(self) -> list[str]:
+    def content_hashes(self) -> list[str]:
         """Tell later whether an input was among these, under whatever path."""
         if self.remote is not None:
             return [self.identity[:16]]
@@ -138,16 +138,16 @@ def patterns_of(location: InputSpec | None) -> tuple[str, ...]:
     return location.patterns if isinstance(location, Files) else ()
 
 
-def _first_documents(units: list[Unit]) -> Iterator[Unit]:
-    """Read ahead to where `max_documents` ends, so that the units before that can run side by side."""
-    wanted = units[0].reading.max_documents if units else None
+def _first_documents(chunks: list[Chunk]) -> Iterator[Chunk]:
+    """Read ahead to where `max_documents` ends, so that the chunks before that can run side by side."""
+    wanted = chunks[0].reading.max_documents if chunks else None
     if wanted is None:
-        yield from units
+        yield from chunks
         return
-    for unit in units:
-        limited = replace(unit, max_documents=wanted)
+    for chunk in chunks:
+        limited = replace(chunk, max_documents=wanted)
         yield limited
-        if unit is not units[-1]:
-            wanted -= sum(map(len, read_unit(limited)))
+        if chunk is not chunks[-1]:
+            wanted -= sum(map(len, read_chunk(limited)))
         if not wanted:
             return

@@ -15,11 +15,11 @@ from .batch import Batch
 class LineCounter(msgspec.Struct):
     """Makes the `line` column count from the start of the file. Give it all batches of one input, in order.
 
-    A unit that starts inside a file cannot know how many lines lie before it. So it counts from its own start,
+    A chunk that starts inside a file cannot know how many lines lie before it. So it counts from its own start,
     in negative numbers, and its last tally says how many lines it passed.
     """
 
-    lines_before: int = 0  # in the file that the latest unit left unfinished
+    lines_before: int = 0  # in the file that the latest chunk left unfinished
 
     def apply(self, batch: Batch) -> Batch:
         lines = batch["line"]

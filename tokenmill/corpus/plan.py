@@ -1,4 +1,4 @@
-"""Plan a run: find each source's inputs, and cut them into work units."""
+"""Plan a run: find each source's inputs, and cut them into chunks."""
 
 import os
 from collections import Counter
@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..storage.folder import Folder
 from ..storage.locations import Location, is_url
-from ..storage.remote.overlap import side_by_side
+from ..storage.store import Store
+from ..storage.threads import thread_map
 from . import python_data
 from .archives import list_archive
+from .chunks import Chunk
 from .detection import ARCHIVE_KINDS
 from .discovery import Exclusions, find_files
 from .fetching import cut_remote
@@ -22,14 +23,13 @@ from .pieces import FilePiece, Piece, cut_file, group_sizes
 from .plannable import Plannable
 from .spec import DatasetSplit, InputSpec, PythonData, Source
 from .summary import DATASET, log_files, refuse_idle_arguments
-from .units import Unit
 
-# Enough units to keep many workers busy to the end, each large enough that its work files cost little.
-UNITS_PER_INPUT = 64
-MIN_UNIT_BYTES = 1 << 18
-MAX_UNIT_BYTES = 1 << 25
-COSTLY_UNIT_BYTES = 1 << 23
-MAX_SMALL_UNITS = 1 << 16  # bounds the plan where a small sample is drawn from a huge input
+# Enough chunks to keep many workers busy to the end, each large enough that its work files cost little.
+CHUNKS_PER_INPUT = 64
+MIN_CHUNK_BYTES = 1 << 18
+MAX_CHUNK_BYTES = 1 << 25
+COSTLY_CHUNK_BYTES = 1 << 23
+MAX_SMALL_CHUNKS = 1 << 16  # bounds the plan where a small sample is drawn from a huge input
 
 
 def plan_corpus(
@@ -38,12 +38,12 @@ def plan_corpus(
     *,
     show_progress: bool,
     with_validation: bool = True,
-    max_unit_bytes: int = MAX_UNIT_BYTES,
-    scratch: Folder | None = None,
+    max_chunk_bytes: int = MAX_CHUNK_BYTES,
+    scratch: Store | None = None,
 ) -> list[SourcePlan]:
-    """Find each source's inputs and cut them into units. What tokenmill wrote in `output_dir` is never input.
+    """Find each source's inputs and cut them into chunks. What tokenmill wrote in `output_dir` is never input.
 
-    An iterable is spooled under `scratch`, which is made when its first unit is asked for, and which all workers
+    An iterable is spooled under `scratch`, which is made when its first chunk is asked for, and which all workers
     must see. The caller deletes it. The default is a temporary folder that lasts as long as the plan.
     """
     exclusions = Exclusions(output_dir)
@@ -51,7 +51,7 @@ def plan_corpus(
     exclusions = replace(exclusions, held_out=frozenset(real_path(path) for paths in held_out for path in paths))
     plans = []
     for source, validation_paths in zip(sources, held_out, strict=True):
-        planner = _Planner(source, show_progress=show_progress, max_unit_bytes=max_unit_bytes, scratch=scratch)
+        planner = _Planner(source, show_progress=show_progress, max_chunk_bytes=max_chunk_bytes, scratch=scratch)
         train = planner.plan(source.train, find_files(patterns_of(source.train), "train_file", exclusions))
         validation = Input()
         if with_validation:
@@ -84,8 +84,8 @@ class _Planner:
 
     source: Source
     show_progress: bool
-    max_unit_bytes: int
-    scratch: Folder | None
+    max_chunk_bytes: int
+    scratch: Store | None
     is_validation: bool = False
 
     def plan(self, location: InputSpec | None, paths: list[str]) -> Input:
@@ -98,7 +98,7 @@ class _Planner:
 
     def _plan_files(self, paths: list[str], patterns: tuple[str, ...]) -> Input:
         reading = self.source.reading
-        each: Any = side_by_side if any(map(is_url, paths)) else map
+        each: Any = thread_map if any(map(is_url, paths)) else map
         both_paths = zip(paths, absolute_paths(paths), strict=True)
         on_disk: list[InputFile] = list(each(lambda pair: inspect_file(pair[0], reading, pair[1]), both_paths))
         archives = {file.path: list_archive(file, reading) for file in on_disk if file.kind in ARCHIVE_KINDS}
@@ -106,10 +106,10 @@ class _Planner:
         for file in on_disk:
             files += archives[file.path].files() if file.path in archives else [file]
         log_files(self.source.name + " (held out)" * self.is_validation, files, reading)
-        unit_bytes = self._unit_bytes(sum(file.size for file in files if file.kind not in SKIPPED_KINDS))
+        chunk_bytes = self._chunk_bytes(sum(file.size for file in files if file.kind not in SKIPPED_KINDS))
 
         def cut(numbered: tuple[InputFile, int]) -> list[FilePiece]:
-            return (cut_remote if numbered[0].stamp.is_remote else cut_file)(*numbered, reading, unit_bytes)
+            return (cut_remote if numbered[0].stamp.is_remote else cut_file)(*numbered, reading, chunk_bytes)
 
         stamps = [file.stamp for file in on_disk]
         pieces: list[Piece] = []
@@ -117,7 +117,7 @@ class _Planner:
         plain: list[tuple[InputFile, int]] = []
         for file, name in zip(on_disk, _names_of(stamps, patterns), strict=True):
             if archive := archives.get(file.path):
-                pieces += archive.cut(len(names), unit_bytes)
+                pieces += archive.cut(len(names), chunk_bytes)
                 members = (member for member in archive.files() if member.kind not in SKIPPED_KINDS)
                 names += (storable(name + member.path.removeprefix(file.path)) for member in members)
             elif file.kind not in SKIPPED_KINDS:
@@ -127,7 +127,7 @@ class _Planner:
             pieces += own
         pieces.sort(key=lambda piece: piece.file_number)
         kinds = Counter(file.kind for file in files)
-        return self._input(pieces, unit_bytes, stamps=stamps, file_names=names, file_kinds=kinds)
+        return self._input(pieces, chunk_bytes, stamps=stamps, file_names=names, file_kinds=kinds)
 
     def _plan_named_dataset(self, location: DatasetSplit) -> Input:
         from .hub import open_dataset  # `datasets` is slow to import
@@ -142,43 +142,43 @@ class _Planner:
             from .arrow_dataset import given_dataset
 
             return self._dataset_input(given_dataset(data, self.source.reading))
-        spool = python_data.Spool(data, self.source.reading, self.scratch, self._unit_bytes)
-        units = _SpooledUnits(spool, self._unit([]))
-        return Input(units, remote=python_data.NAME, file_names=[python_data.FILE_NAME], is_repeatable=False)
+        spool = python_data.Spool(data, self.source.reading, self.scratch, self._chunk_bytes)
+        chunks = _SpooledChunks(spool, self._chunk([]))
+        return Input(chunks, remote=python_data.NAME, file_names=[python_data.FILE_NAME], is_repeatable=False)
 
     def _dataset_input(self, dataset: Plannable, *, is_stream: bool = False) -> Input:
-        is_costly = is_stream or dataset.is_remote
-        unit_bytes = self._unit_bytes(dataset.size)
-        if is_costly:  # a reader that stops early has then fetched little that it does not use
-            unit_bytes = replace(self, max_unit_bytes=COSTLY_UNIT_BYTES)._unit_bytes(dataset.size)
+        needs_download = is_stream or dataset.is_remote
+        chunk_bytes = self._chunk_bytes(dataset.size)
+        if needs_download:  # a reader that stops early has then fetched little that it does not use
+            chunk_bytes = replace(self, max_chunk_bytes=COSTLY_CHUNK_BYTES)._chunk_bytes(dataset.size)
         return self._input(
-            dataset.cut(unit_bytes),
-            0 if is_costly else unit_bytes,
+            dataset.cut(chunk_bytes),
+            0 if needs_download else chunk_bytes,
             stamps=dataset.stamps,
             remote=dataset.identity,
             file_names=dataset.file_names,
             is_stream=is_stream,
-            is_costly=is_costly,
+            needs_download=needs_download,
             size_is_of_text=dataset.size_is_of_text,
         )
 
-    def _input(self, pieces: list[Piece], unit_bytes: int, **identity: Any) -> Input:
+    def _input(self, pieces: list[Piece], chunk_bytes: int, **identity: Any) -> Input:
         sizes = [piece.size for piece in pieces]
-        units = [self._unit(pieces[start:end]) for start, end in group_sizes(sizes, unit_bytes)]
-        return Input(units, sum(sizes), **identity)
+        chunks = [self._chunk(pieces[start:end]) for start, end in group_sizes(sizes, chunk_bytes)]
+        return Input(chunks, sum(sizes), **identity)
 
-    def _unit(self, pieces: list[Piece]) -> Unit:
-        return Unit(self.source.name, self.source.reading, tuple(pieces), self.is_validation)
+    def _chunk(self, pieces: list[Piece]) -> Chunk:
+        return Chunk(self.source.name, self.source.reading, tuple(pieces), self.is_validation)
 
-    def _unit_bytes(self, total: int) -> int:
-        wanted = min(max(total // UNITS_PER_INPUT, MIN_UNIT_BYTES), self.max_unit_bytes)
-        return min(max(wanted, total // MAX_SMALL_UNITS), MAX_UNIT_BYTES)
+    def _chunk_bytes(self, total: int) -> int:
+        wanted = min(max(total // CHUNKS_PER_INPUT, MIN_CHUNK_BYTES), self.max_chunk_bytes)
+        return min(max(wanted, total // MAX_SMALL_CHUNKS), MAX_CHUNK_BYTES)
 
 
 @dataclass(frozen=True)
-class _SpooledUnits:
+class _SpooledChunks:
     spool: python_data.Spool
-    template: Unit
+    template: Chunk
 
-    def __iter__(self) -> Iterator[Unit]:
+    def __iter__(self) -> Iterator[Chunk]:
         return (replace(self.template, pieces=(piece,)) for piece in self.spool)

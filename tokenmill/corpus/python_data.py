@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from ..errors import Setting, TokenmillError
-from ..storage.folder import Folder, unique_name
+from ..storage.store import Store, unique_name
 from . import records
 from .extraction import Extractor
 from .fields import UnreadableError, value_name
@@ -102,7 +102,7 @@ _Item = bytes | _Bad | _Marked
 class SpooledPiece:
     """Consecutive items of an iterable, in a scratch file."""
 
-    folder: Folder
+    folder: Store
     name: str
     size: int
     first_item: int
@@ -129,14 +129,14 @@ class Spool:
     `piece_bytes` gives the size of the next piece from the size of all before it.
     """
 
-    def __init__(self, data: Any, reading: Reading, scratch: Folder | None, piece_bytes: Callable[[int], int]) -> None:
+    def __init__(self, data: Any, reading: Reading, scratch: Store | None, piece_bytes: Callable[[int], int]) -> None:
         if is_instance(data, "datasets", "IterableDataset"):
             data = data.with_format(None)
         self._data = data
         self._items: Iterator[Any] | None = None
         self._reading = reading
         self._extractor = Extractor(reading)
-        self._folder = (scratch or Folder(Path(tempfile.gettempdir()))) / f"spool-{unique_name()}"
+        self._folder = (scratch or Store(Path(tempfile.gettempdir()))) / f"spool-{unique_name()}"
         if scratch is None:
             weakref.finalize(self, self._folder.clear)
         self._piece_bytes = piece_bytes

@@ -8,8 +8,8 @@ from ..errors import TokenmillError
 from ..storage.locations import Location, is_web, join, shown
 from ..storage.manifests import COUNTS_FILE, REPORT_FILES, TokenManifest, TrainingManifest, written_files
 from ..storage.remote import store
-from ..storage.remote.folder import RemoteFolder
-from ..storage.remote.overlap import side_by_side
+from ..storage.remote.folder import RemoteStore
+from ..storage.threads import thread_map
 from .bookkeeping import find_bookkeeping
 
 MAX_DEPTH = 32  # a web server's folders may lead round in a circle
@@ -71,7 +71,7 @@ class _Search:
         entries = {name: info for name, info in self._entries(folder).items() if _fits(name.lstrip("/"), wanted)}
         subfolders = [(*folder, name) for name, info in entries.items() if info.is_folder]
         unlisted = [each for each in subfolders if each not in self._listings]
-        self._listings.update(zip(unlisted, side_by_side(store.list_folder, map(self.url_of, unlisted)), strict=True))
+        self._listings.update(zip(unlisted, thread_map(store.list_folder, map(self.url_of, unlisted)), strict=True))
         for subfolder in subfolders:
             yield from self.matches(subfolder, wildcards if wanted == "**" else tuple(rest))
         if not rest:
@@ -96,7 +96,7 @@ class _Search:
 
     def _check(self, folder: Parts) -> None:
         listing = self._listings[folder]
-        here = RemoteFolder(self.url_of(folder))
+        here = RemoteStore(self.url_of(folder))
         own = set(REPORT_FILES) if here.location.rstrip("/") == self._output_dir else set()
         if listing.keys() & {TrainingManifest.file_name, TokenManifest.file_name}:
             own |= written_files(here)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..corpus.batch import Batch
+from ..corpus.chunks import Chunk
 from ..corpus.inputs import Input, SourcePlan
-from ..corpus.units import Unit
 from ..errors import TokenmillError
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
@@ -179,11 +179,13 @@ def _estimate_tokens(share: SourceShare, executor: Executor) -> float:
 
 
 def _text_bytes(source: Input, executor: Executor) -> int:
-    def measure(units: Iterable[Unit]) -> int:
-        return sum(size for _, size in executor.map(_measure_unit, units))
+    def measure(chunks: Iterable[Chunk]) -> int:
+        return sum(size for _, size in executor.map(_measure_chunk, chunks))
 
-    return source.estimate_text_bytes(lambda first: measure([first])) if source.is_costly else measure(source.units)
+    return (
+        source.estimate_text_bytes(lambda first: measure([first])) if source.needs_download else measure(source.chunks)
+    )
 
 
-def _measure_unit(unit: Unit, advance: Advance) -> int:
-    return sum(len(batch["text"].values) for batch in read_kept(unit))
+def _measure_chunk(chunk: Chunk, advance: Advance) -> int:
+    return sum(len(batch["text"].values) for batch in read_kept(chunk))

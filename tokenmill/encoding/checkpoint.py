@@ -1,4 +1,4 @@
-"""Resume a run whose ids go straight to the staged files: after each unit, note how far everything has come."""
+"""Resume a run whose ids go straight to the staged files: after each chunk, note how far everything has come."""
 
 import contextlib
 import logging
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from ..storage.folder import Folder
+from ..storage.job import CHECKPOINT_FILE, Job
 from ..storage.manifests import SPLITS
-from ..storage.output import CHECKPOINT_FILE, Output
+from ..storage.store import Store
 from ..storage.work import read_sealed, write_sealed
 from .origins import Extent, OriginWriter
 from .select import Selected
@@ -21,12 +21,12 @@ logger = logging.getLogger(__name__)
 
 
 class Checkpoint(msgspec.Struct):
-    units: int  # that are wholly written
+    chunks: int  # that are wholly written
     selected: dict[str, Selected]  # by source
     lines: LineCounters
     shards: Positions
     origins: dict[str, Extent]
-    leaving: Listing = {}  # the finished shards, where they are uploaded
+    finished_shards: Listing = {}  # the finished shards, where they are uploaded
 
     @classmethod
     def start(cls, sources: Iterable[str]) -> "Checkpoint":
@@ -41,28 +41,28 @@ class Staged:
     so_far: Checkpoint
     shards: StreamWriter
     origins: OriginWriter
-    staging: Folder
+    staging: Store
     key: str
 
-    def note_unit(self) -> None:
-        """One more unit is written."""
-        self.so_far.units += 1
+    def note_chunk(self) -> None:
+        """One more chunk is written."""
+        self.so_far.chunks += 1
         self.so_far.shards = self.shards.positions()
         self.so_far.origins = self.origins.extents()
-        self.so_far.leaving = self.shards.leaving()
+        self.so_far.finished_shards = self.shards.finished_shards()
         write_sealed(self.staging, CHECKPOINT_FILE, self.so_far, self.key)
         self.shards.note_checkpoint()
 
 
 @contextlib.contextmanager
-def resume(output: Output, key: str, spec: EncodeSpec, sources: Iterable[str]) -> Iterator[Staged]:
+def resume(output: Job, key: str, spec: EncodeSpec, sources: Iterable[str]) -> Iterator[Staged]:
     """What a stopped run with the same key had staged, or else nothing."""
     staging = output.staging
     checkpoint = read_sealed(staging, CHECKPOINT_FILE, Checkpoint, key)
     if checkpoint:
         with StreamWriter(spec, output) as shards, OriginWriter(staging, checkpoint.origins) as origins:
-            if shards.resume(checkpoint.shards, checkpoint.leaving) and origins.extents() == checkpoint.origins:
-                logger.info("Resuming: %s work unit(s) are already written.", f"{checkpoint.units:,}")
+            if shards.resume(checkpoint.shards, checkpoint.finished_shards) and origins.extents() == checkpoint.origins:
+                logger.info("Resuming: %s chunk(s) are already written.", f"{checkpoint.chunks:,}")
                 yield Staged(checkpoint, shards, origins, staging, key)
                 return
         logger.warning("What the stopped run had written is damaged, so it is written again.")

@@ -9,14 +9,14 @@ from ..conversations.encoding import UNCERTAIN_REMEDY, ChatEncoder
 from ..conversations.marks import UncertainError
 from ..conversations.template import RefusedError
 from ..corpus.batch import Batch, Tally
+from ..corpus.chunks import Chunk
 from ..corpus.conversations import decode_conversation
 from ..corpus.pieces import FilePiece
 from ..corpus.records import BadRecord
-from ..corpus.units import Unit
 from ..errors import TokenmillError
 
 
-def encode_conversations(batch: Batch, encoder: ChatEncoder, unit: Unit, file_names: list[str]) -> Batch:
+def encode_conversations(batch: Batch, encoder: ChatEncoder, chunk: Chunk, file_names: list[str]) -> Batch:
     """`text` becomes the rendered text. Adds `ids`, `mask` and `literals`, the count of special tokens kept as text."""
     rendered = []
     is_kept = np.ones(len(batch), np.bool_)
@@ -26,11 +26,11 @@ def encode_conversations(batch: Batch, encoder: ChatEncoder, unit: Unit, file_na
             rendered.append(encoder.render(decode_conversation(stored)))
         except UncertainError as error:
             problem = f"the loss mask cannot be found with certainty: {error}"
-            raise TokenmillError(f"{_place(unit, file_names, batch, row)}: {problem}", UNCERTAIN_REMEDY) from None
+            raise TokenmillError(f"{_place(chunk, file_names, batch, row)}: {problem}", UNCERTAIN_REMEDY) from None
         except RefusedError as error:
-            place = functools.partial(_place, unit, file_names, batch, row)
+            place = functools.partial(_place, chunk, file_names, batch, row)
             bad = BadRecord(place, str(error), "Mend it, use another --chat_template")
-            if unit.reading.on_bad_record == "error":
+            if chunk.reading.on_bad_record == "error":
                 raise bad.error() from None
             is_kept[row] = False
             tally.first_bad_record = tally.first_bad_record or str(bad)
@@ -41,9 +41,9 @@ def encode_conversations(batch: Batch, encoder: ChatEncoder, unit: Unit, file_na
     return replace(kept.with_columns(text=texts, ids=ids, mask=mask, literals=literals), tally=batch.tally + tally)
 
 
-def _place(unit: Unit, file_names: list[str], batch: Batch, row: int) -> str:
+def _place(chunk: Chunk, file_names: list[str], batch: Batch, row: int) -> str:
     line = int(batch["line"][row])
-    piece = unit.pieces[0]
+    piece = chunk.pieces[0]
     if line < 0 and isinstance(piece, FilePiece):  # counted from the first line that starts after the piece does
         return piece.file.place(piece.start, -line)
     return f"{file_names[batch['file'][row]]}, line {line:,}"

@@ -1,4 +1,4 @@
-"""Read and encode: units become batches of ids, as they will stand in the token files."""
+"""Read and encode: chunks become batches of ids, as they will stand in the token files."""
 
 import contextlib
 import functools
@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 
 from ..corpus.batch import Batch, Tally
+from ..corpus.chunks import Chunk
 from ..corpus.inputs import SourcePlan
 from ..corpus.split import hash_documents
-from ..corpus.units import Unit
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Ragged, copy_ranges, offsets_of
 from ..progress import Progress
@@ -26,9 +26,9 @@ from .spec import Encoding
 if TYPE_CHECKING:  # Jinja is slow to import, and text has no need of it
     from ..conversations.encoding import ChatEncoder
 
-UNIT_BYTES = 1 << 23  # a few units' ids wait in memory for each worker
-MAX_HELD_BYTES = 2 * UNIT_BYTES  # of text in one unit, which only one that cannot be cut has more of
-Numbered = tuple[int, Batch]  # a batch of text, and its place in its unit
+CHUNK_BYTES = 1 << 23  # a few chunks' ids wait in memory for each worker
+MAX_HELD_BYTES = 2 * CHUNK_BYTES  # of text in one chunk, which only one that cannot be cut has more of
+Numbered = tuple[int, Batch]  # a batch of text, and its place in its chunk
 
 
 @dataclass(frozen=True)
@@ -52,38 +52,38 @@ class Encoder:
         }
         return cls(tokenizer, spec, file_names)
 
-    def encode(self, unit: Unit, numbered: Numbered, advance: Advance) -> Batch:
+    def encode(self, chunk: Chunk, numbered: Numbered, advance: Advance) -> Batch:
         number, batch = numbered
         texts = batch["text"]
-        is_conversations = unit.reading.is_conversations
+        is_conversations = chunk.reading.is_conversations
         batch = batch.with_columns(bytes=texts.lengths)
         if self.spec.hash_seed is not None:
             batch = batch.with_columns(hash=hash_documents(texts, self.spec.hash_seed))
         if is_conversations:
-            batch = self._encode_conversations(unit, number, batch)
+            batch = self._encode_conversations(chunk, number, batch)
         else:
-            batch = self._encode_texts(unit, number, batch)
+            batch = self._encode_texts(chunk, number, batch)
         if packing := self.spec.packing:
             batch = fit(batch, packing.length, packing.on_overlong(is_conversations=is_conversations))
         advance(len(texts.values))
-        return replace(batch.with_columns(tokens=batch["ids"].lengths), source=unit.source, split=split_of(unit))
+        return replace(batch.with_columns(tokens=batch["ids"].lengths), source=chunk.source, split=split_of(chunk))
 
-    def _encode_texts(self, unit: Unit, number: int, batch: Batch) -> Batch:
+    def _encode_texts(self, chunk: Chunk, number: int, batch: Batch) -> Batch:
         batch = batch.with_columns(ids=self.tokenizer.encode_documents(batch["text"]))
-        batch = self.check(unit, number, _with_surprises(batch, self.tokenizer), self.tokenizer)
+        batch = self.check(chunk, number, _with_surprises(batch, self.tokenizer), self.tokenizer)
         ids = self.with_delimiters(batch["ids"])
         batch = batch.without("text").with_columns(ids=ids)
         if self.spec.has_mask:
             return batch.with_columns(mask=Ragged(np.ones(len(ids.values), np.uint8), ids.offsets))
         return batch
 
-    def _encode_conversations(self, unit: Unit, number: int, batch: Batch) -> Batch:
+    def _encode_conversations(self, chunk: Chunk, number: int, batch: Batch) -> Batch:
         """They get no delimiters but their template's."""
         from .conversations import encode_conversations
 
         encoder = self.chat_encoder
-        batch = encode_conversations(batch, encoder, unit, self.file_names[unit.source, split_of(unit)])
-        batch = self.check(unit, number, _with_surprises(batch, encoder.parser), encoder.parser)
+        batch = encode_conversations(batch, encoder, chunk, self.file_names[chunk.source, split_of(chunk)])
+        batch = self.check(chunk, number, _with_surprises(batch, encoder.parser), encoder.parser)
         tally = batch.tally + Tally(special_tokens_as_text=int(batch["literals"].sum()))
         ids = Ragged(batch["ids"].values.astype(self.spec.dtype, copy=False), batch["ids"].offsets)
         batch = replace(batch.without("text", "literals").with_columns(ids=ids), tally=tally)
@@ -96,11 +96,11 @@ class Encoder:
         assert self.spec.chat
         return ChatEncoder(self.tokenizer, self.spec.chat)
 
-    def check(self, unit: Unit, number: int, batch: Batch, tokenizer: Tokenizer) -> Batch:
-        """Called while a unit's batch has both its `text` and the bare `ids` that `tokenizer` made of it."""
+    def check(self, chunk: Chunk, number: int, batch: Batch, tokenizer: Tokenizer) -> Batch:
+        """Called while a chunk's batch has both its `text` and the bare `ids` that `tokenizer` made of it."""
         if number % CHECK_EVERY_BATCHES == 0:
             sample = batch.take(batch["literals"] == 0) if "literals" in batch.columns else batch
-            cross_check(tokenizer, sample["text"], sample["ids"], source=unit.source)
+            cross_check(tokenizer, sample["text"], sample["ids"], source=chunk.source)
         return batch
 
     def with_delimiters(self, ids: Ragged) -> Ragged:
@@ -122,42 +122,42 @@ def _with_surprises(batch: Batch, tokenizer: Tokenizer) -> Batch:
     return replace(batch, tally=batch.tally + Tally(**msgspec.structs.asdict(surprises)))
 
 
-def split_of(unit: Unit) -> str:
+def split_of(chunk: Chunk) -> str:
     """Before the hash split has had its say."""
-    return "val" if unit.is_validation else "train"
+    return "val" if chunk.is_validation else "train"
 
 
 def encode_in_memory(
-    units: Iterable[Unit],
+    chunks: Iterable[Chunk],
     encoder: Encoder,
     executor: Executor,
     progress: Progress,
     *,
-    after_unit: Callable[[], None] = lambda: None,
+    after_chunk: Callable[[], None] = lambda: None,
 ) -> Generator[Batch, None, None]:
-    """The units' batches in order, from workers that are threads.
+    """The chunks' batches in order, from workers that are threads.
 
-    `after_unit` is called once the consumer has dealt with a unit's last batch, and asks for the next.
+    `after_chunk` is called once the consumer has dealt with a chunk's last batch, and asks for the next.
     """
-    started = executor.map(functools.partial(_start_unit, encoder), map(Unit.fetching, units), progress, lead=2)
+    started = executor.map(functools.partial(_start_chunk, encoder), map(Chunk.fetching, chunks), progress, lead=2)
     with contextlib.closing(started):
-        for unit, (batches, unread) in started:
-            progress.correct(expected=unit.size, found=sum(batch.tally.bytes for batch in batches))
+        for chunk, (batches, unread) in started:
+            progress.correct(expected=chunk.size, found=sum(batch.tally.bytes for batch in batches))
             yield from batches
             # What is left of a large archive is read by this thread, and encoded by all the others.
-            rest = executor.map(functools.partial(encoder.encode, unit), unread, progress)
+            rest = executor.map(functools.partial(encoder.encode, chunk), unread, progress)
             with contextlib.closing(rest):
                 yield from (batch for _, batch in rest)
-            after_unit()
+            after_chunk()
 
 
-def _start_unit(encoder: Encoder, unit: Unit, advance: Advance) -> tuple[list[Batch], Iterator[Numbered]]:
-    """As much of a unit as may wait in memory, encoded; and the rest, unread."""
-    unread = enumerate(read_kept(unit))
+def _start_chunk(encoder: Encoder, chunk: Chunk, advance: Advance) -> tuple[list[Batch], Iterator[Numbered]]:
+    """As much of a chunk as may wait in memory, encoded; and the rest, unread."""
+    unread = enumerate(read_kept(chunk))
     batches = []
     held_bytes = 0
     for numbered in unread:
-        batches.append(encoder.encode(unit, numbered, advance))
+        batches.append(encoder.encode(chunk, numbered, advance))
         held_bytes += batches[-1].tally.bytes
         if held_bytes > MAX_HELD_BYTES:
             break

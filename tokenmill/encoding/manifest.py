@@ -10,7 +10,6 @@ import msgspec
 from ..corpus.batch import Tally
 from ..corpus.inputs import SourcePlan
 from ..errors import TokenmillError
-from ..storage.folder import Folder
 from ..storage.manifests import (
     EncodedSource,
     ListedFile,
@@ -20,6 +19,7 @@ from ..storage.manifests import (
     RecordedPacking,
     TokenManifest,
 )
+from ..storage.store import Store
 from ..tokenizer.surprises import Surprises
 from .overlong import overlong_of
 from .select import Selected, Selection
@@ -29,7 +29,7 @@ from .spec import Budget, EncodeSpec, Packing
 logger = logging.getLogger(__name__)
 
 
-def stage_files(files: Mapping[str, bytes], staging: Folder) -> list[ListedFile]:
+def stage_files(files: Mapping[str, bytes], staging: Store) -> list[ListedFile]:
     for name, content in files.items():
         staging.write_bytes(name, content)
     return [ListedFile(name, hashlib.sha256(content).hexdigest()) for name, content in files.items()]

@@ -17,8 +17,8 @@ from ..corpus.inputs import SourcePlan
 from ..formats.origins import ORIGINS_FILE
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..storage.appending import GrowingFile
-from ..storage.folder import Folder
 from ..storage.manifests import SPLITS, ListedFile
+from ..storage.store import Store
 
 ROW = np.dtype([("file", "<i4"), ("line", "<i8"), ("id_bytes", "<i4"), ("id_is_integer", "?")])
 ORIGIN_COLUMNS = ("file", "line", "id", "id_is_integer")
@@ -59,7 +59,7 @@ class FileTable:
 class OriginWriter:
     """Use it as a context manager."""
 
-    def __init__(self, staging: Folder, written: dict[str, Extent]) -> None:
+    def __init__(self, staging: Store, written: dict[str, Extent]) -> None:
         self._staging = staging
         names = [f"{split}.{kind}" for split in SPLITS for kind in ("origins", "ids")]
         self._files = {name: GrowingFile(staging.path / name, written.get(name, Extent()).size) for name in names}

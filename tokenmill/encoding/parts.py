@@ -1,4 +1,4 @@
-"""A part is one unit, encoded and spilled.
+"""A part is one chunk, encoded and spilled.
 
 Parts serve where ids cannot go straight to the writer: a shuffle or a budget looks at documents twice, and a
 worker in another process shares no memory with it. They know nothing of splits, budgets or shards, so a stopped
@@ -16,27 +16,27 @@ from typing import IO, NamedTuple
 import msgspec
 
 from ..corpus.batch import Batch, Tally
-from ..corpus.units import Unit
+from ..corpus.chunks import Chunk
 from ..executors.base import Advance, Executor
 from ..progress import Progress
-from ..storage.folder import Folder
+from ..storage.store import Store
 from ..storage.work import WorkFile
 from .duplicates import read_kept
 from .encode import Encoder, split_of
 from .spill import read_spilled, write_batches
 
-MAX_GROWTH = 16  # so that a first unit with little text is not taken for the rule
+MAX_GROWTH = 16  # so that a first chunk with little text is not taken for the rule
 
 
 class Contents(msgspec.Struct):
     tallies: list[Tally]  # of each batch
     tokens: int
-    is_whole: bool  # False if it stops short of the unit's end
+    is_whole: bool  # False if it stops short of the chunk's end
     edges: list[int] = []  # as `write_batches` returns them
 
 
 class PartRequest(NamedTuple):
-    unit: Unit
+    chunk: Chunk
     file: WorkFile
     enough_tokens: float = math.inf  # the part may stop after the batch that brings it to this many
 
@@ -47,16 +47,16 @@ class Part:
     contents: Contents
 
     def batches(self, first: int = 0) -> Iterator[Batch]:
-        unit = self.request.unit
+        chunk = self.request.chunk
         file = self.request.file
         batches = read_spilled(file.folder, file.name, self.contents.edges[first:])
         for batch, tally in zip(batches, self.contents.tallies[first:], strict=True):
-            yield replace(batch, tally=tally, source=unit.source, split=split_of(unit))
+            yield replace(batch, tally=tally, source=chunk.source, split=split_of(chunk))
 
 
-def request_parts(units: Iterable[Unit], folder: Folder) -> Iterator[PartRequest]:
-    """`units` are all those of one input, and `folder` is that input's."""
-    return (PartRequest(unit, WorkFile(folder, number)) for number, unit in enumerate(units))
+def request_parts(chunks: Iterable[Chunk], folder: Store) -> Iterator[PartRequest]:
+    """`chunks` are all those of one input, and `folder` is that input's."""
+    return (PartRequest(chunk, WorkFile(folder, number)) for number, chunk in enumerate(chunks))
 
 
 def make_parts(
@@ -65,7 +65,7 @@ def make_parts(
     results = executor.map(functools.partial(_make_part, encoder), requests, progress)
     with contextlib.closing(results):
         for request, contents in results:
-            progress.correct(expected=request.unit.size, found=sum(tally.bytes for tally in contents.tallies))
+            progress.correct(expected=request.chunk.size, found=sum(tally.bytes for tally in contents.tallies))
             yield Part(request, contents)
 
 
@@ -77,8 +77,8 @@ def _make_part(encoder: Encoder, request: PartRequest, advance: Advance) -> Cont
     contents = Contents(tallies=[], tokens=0, is_whole=True)
 
     def batches() -> Iterator[Batch]:
-        for numbered in enumerate(read_kept(request.unit)):
-            batch = encoder.encode(request.unit, numbered, advance)
+        for numbered in enumerate(read_kept(request.chunk)):
+            batch = encoder.encode(request.chunk, numbered, advance)
             contents.tallies.append(batch.tally)
             contents.tokens += int(batch["tokens"].sum())
             yield batch
@@ -97,26 +97,26 @@ class LazyParts:
     """One input's parts, made only as far as someone has read."""
 
     def __init__(
-        self, units: Iterable[Unit], folder: Folder, encoder: Encoder, executor: Executor, progress: Progress
+        self, chunks: Iterable[Chunk], folder: Store, encoder: Encoder, executor: Executor, progress: Progress
     ) -> None:
         self.made: list[Part] = []
-        self._requests = functools.partial(request_parts, units, folder)
+        self._requests = functools.partial(request_parts, chunks, folder)
         self._make = functools.partial(make_parts, encoder=encoder, executor=executor, progress=progress)
 
     def batches(self, expected_tokens: float) -> Generator[Batch, None, None]:
         """From the input's start. The reader expects to stop after about `expected_tokens`, but may go on."""
         for number in range(len(self.made)):
-            yield from self._whole_unit(number)
+            yield from self._whole_chunk(number)
         requests = itertools.islice(self._requests(), len(self.made), None)
         limited = (request._replace(enough_tokens=1.25 * expected_tokens) for request in requests)
         for first in limited:
-            some = itertools.chain([first], itertools.islice(limited, self._units_ahead(expected_tokens)))
+            some = itertools.chain([first], itertools.islice(limited, self._chunks_ahead(expected_tokens)))
             with contextlib.closing(self._make(some)) as parts:
                 for part in parts:
                     self.made.append(part)
-                    yield from self._whole_unit(len(self.made) - 1)
+                    yield from self._whole_chunk(len(self.made) - 1)
 
-    def _units_ahead(self, expected_tokens: float) -> int | None:
+    def _chunks_ahead(self, expected_tokens: float) -> int | None:
         """How many more to start beside the next one, so that little is read that the reader will not want."""
         if expected_tokens == math.inf:
             return None
@@ -125,7 +125,7 @@ class LazyParts:
             return len(self.made) // 8
         return int(min((expected_tokens - tokens) / tokens, MAX_GROWTH) * len(self.made))
 
-    def _whole_unit(self, number: int) -> Iterator[Batch]:
+    def _whole_chunk(self, number: int) -> Iterator[Batch]:
         """A part that stopped too soon is made again, twice as long."""
         part = self.made[number]
         yield from part.batches()

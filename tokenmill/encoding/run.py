@@ -15,17 +15,16 @@ from ..corpus.spec import Source
 from ..executors.base import Executor
 from ..formats import FORMATS
 from ..formats.origins import ORIGINS_FILE
-from ..storage.folder import Folder, is_inside
+from ..storage.job import Destination, Job, Key, open_job, scratch_folder
 from ..storage.locations import Location
 from ..storage.manifests import SPLITS, EncodedSource, TokenManifest
-from ..storage.output import Key, Output, claim, scratch_folder
 from ..storage.spec import fingerprint
-from ..storage.workspace import Destination
+from ..storage.store import Store, is_inside
 from ..tokenizer.tokenizer import Tokenizer
 from . import version_1
 from .checkpoint import resume
 from .duplicates import deduplicate
-from .encode import UNIT_BYTES, Encoder
+from .encode import CHUNK_BYTES, Encoder
 from .manifest import describe_output, describe_sources, stage_files
 from .origins import FileTable
 from .packing import pack
@@ -78,8 +77,10 @@ class EncodeResult:
 
 
 def encode(job: EncodeJob, executor: Executor) -> EncodeResult:
-    ships_early = job.spec.layout.shard_tokens is not None and job.spec.shuffle_seed is None
-    with claim(job.destination, TokenManifest, is_shared=not executor.is_local, spares_disk=ships_early) as output:
+    keep_work_in_bucket = job.spec.layout.shard_tokens is not None and job.spec.shuffle_seed is None
+    with open_job(
+        job.destination, TokenManifest, is_shared=not executor.is_local, keep_work_in_bucket=keep_work_in_bucket
+    ) as output:
         plans = _plan(job, output.scratch, executor)
         key = _key_of(job, plans)
         manifest = output.current(key)
@@ -100,30 +101,30 @@ def count(job: EncodeJob, executor: Executor) -> EncodeResult:
     with contextlib.ExitStack() as stack:
         destination = job.destination
         if executor.is_local:  # so the output folder need not even be writable
-            destination = replace(destination, folder=Folder(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+            destination = replace(destination, folder=Store(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
         scratch = stack.enter_context(scratch_folder(destination, "count", is_shared=not executor.is_local))
         plans = _plan(job, scratch, executor)
         executor.begin(scratch, _size_of(plans))
         corpus = _open_corpus(job, plans, scratch, scratch / "work", executor)
         selected = {name: Selected() for name in corpus.selections}
-        with contextlib.closing(corpus.batches(skipped_units=0, lines={}, after_unit=lambda: None)) as batches:
+        with contextlib.closing(corpus.batches(skipped_chunks=0, lines={}, after_chunk=lambda: None)) as batches:
             for _ in select(batches, corpus.selections, selected):
                 pass
     return EncodeResult.of(describe_sources(job.spec, plans, corpus.selections, selected), job, up_to_date=False)
 
 
-def _stage(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: Output) -> TokenManifest:
+def _stage(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: Job) -> TokenManifest:
     """Read, encode, select, arrange and write."""
     spec = job.spec
     packing = spec.encoding.packing
     staging = output.staging
     files = FileTable(plans)
     corpus = _open_corpus(job, plans, output.scratch, output.work, executor)
-    named_val = None if spec.deduplicate else hash_named_val(corpus.named_val_units(), spec.split_seed, executor)
+    named_val = None if spec.deduplicate else hash_named_val(corpus.named_val_chunks(), spec.split_seed, executor)
     with resume(output, corpus.key, spec, corpus.selections) as staged:
         so_far = staged.so_far
-        workers_write = corpus.is_spilled and not so_far.units and _can_write_on_workers(spec, executor, output)
-        encoded = corpus.batches(skipped_units=so_far.units, lines=so_far.lines, after_unit=staged.note_unit)
+        workers_write = corpus.is_spilled and not so_far.chunks and _can_write_on_workers(spec, executor, output)
+        encoded = corpus.batches(skipped_chunks=so_far.chunks, lines=so_far.lines, after_chunk=staged.note_chunk)
         with contextlib.closing(encoded):
             batches = select(map(files.number, encoded), corpus.selections, so_far.selected, named_val)
             if spec.shuffle_seed is not None:
@@ -149,7 +150,7 @@ def _stage(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: 
     )
 
 
-def _can_write_on_workers(spec: EncodeSpec, executor: Executor, output: Output) -> bool:
+def _can_write_on_workers(spec: EncodeSpec, executor: Executor, output: Job) -> bool:
     """They need several shards, whose ids are still spilled and whose files the driver will not touch again."""
     is_in_memory = spec.encoding.packing or (spec.shuffle_seed is not None and executor.shares_memory)
     if not spec.layout.shard_tokens or is_in_memory:
@@ -159,13 +160,13 @@ def _can_write_on_workers(spec: EncodeSpec, executor: Executor, output: Output) 
     return executor.is_local or not output.scratch.is_remote  # or else they may not see the output folder
 
 
-def _plan(job: EncodeJob, scratch: Folder, executor: Executor) -> list[SourcePlan]:
+def _plan(job: EncodeJob, scratch: Store, executor: Executor) -> list[SourcePlan]:
     shown = executor.draws_bars
-    return plan_corpus(job.sources, job.output_dir, scratch=scratch, show_progress=shown, max_unit_bytes=UNIT_BYTES)
+    return plan_corpus(job.sources, job.output_dir, scratch=scratch, show_progress=shown, max_chunk_bytes=CHUNK_BYTES)
 
 
 def _open_corpus(
-    job: EncodeJob, plans: list[SourcePlan], scratch: Folder, work: Folder, executor: Executor
+    job: EncodeJob, plans: list[SourcePlan], scratch: Store, work: Store, executor: Executor
 ) -> EncodedCorpus:
     if job.spec.deduplicate:
         plans = deduplicate(plans, scratch, executor)
@@ -187,7 +188,7 @@ def _key_of(job: EncodeJob, plans: list[SourcePlan]) -> Key:
     )
 
 
-def _begin(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: Output) -> None:
+def _begin(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: Job) -> None:
     """Start the workers, and say what the user may not expect."""
     spec = job.spec
     size = _size_of(plans)
@@ -204,7 +205,7 @@ def _begin(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: 
         logger.warning("Every source is encoded whole. Pass --max_train_tokens to apply the weights.")
 
 
-def _stale_caches(folder: Folder, new: TokenManifest) -> list[str]:
+def _stale_caches(folder: Store, new: TokenManifest) -> list[str]:
     """What trainers have derived from the files that are about to be replaced."""
     stale = []
     for manifest in (TokenManifest.read(folder), new):

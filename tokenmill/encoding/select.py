@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 
 from ..corpus.batch import Batch, Tally
+from ..corpus.chunks import Chunk, read_chunk
 from ..corpus.split import count_known, hash_documents, held_out
-from ..corpus.units import Unit, read_unit
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
 from ..storage.manifests import Amount
@@ -97,11 +97,11 @@ def _sum_before(tokens: Array) -> Array:
     return np.cumsum(tokens) - tokens
 
 
-def hash_named_val(units: Iterable[Unit], seed: int, executor: Executor) -> Array:
+def hash_named_val(chunks: Iterable[Chunk], seed: int, executor: Executor) -> Array:
     """The sorted hashes of the held-out documents that are named outright."""
-    results = executor.map(functools.partial(_hash_unit, seed), units)
+    results = executor.map(functools.partial(_hash_chunk, seed), chunks)
     return np.sort(np.concatenate([np.empty(0, np.uint64), *(each for _, hashes in results for each in hashes)]))
 
 
-def _hash_unit(seed: int, unit: Unit, advance: Advance) -> list[Array]:
-    return [hash_documents(batch["text"], seed) for batch in read_unit(unit)]
+def _hash_chunk(seed: int, chunk: Chunk, advance: Advance) -> list[Array]:
+    return [hash_documents(batch["text"], seed) for batch in read_chunk(chunk)]

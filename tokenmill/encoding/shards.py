@@ -13,11 +13,11 @@ from ..executors.base import Advance, Executor
 from ..formats.bin import Shard
 from ..formats.documents import read_documents
 from ..formats.writing import Position, ShardWriter
-from ..storage.folder import Folder
+from ..storage.job import Job
 from ..storage.manifests import SPLITS, ListedShard
-from ..storage.output import Output
 from ..storage.remote.commit import Inbox
 from ..storage.remote.outbox import Outbox
+from ..storage.store import Store
 from .spec import EncodeSpec
 from .spill import ids_bytes, load
 
@@ -54,7 +54,7 @@ class StreamWriter:
     Where the output is remote, a finished shard is uploaded, and its local files are removed.
     """
 
-    def __init__(self, spec: EncodeSpec, output: Output) -> None:
+    def __init__(self, spec: EncodeSpec, output: Job) -> None:
         self._spec = spec
         self._staging = output.staging
         self._outbox = Outbox(output.inbox, output.staging) if output.inbox else None
@@ -97,7 +97,7 @@ class StreamWriter:
             positions[split].append(writer.position())
         return positions
 
-    def leaving(self) -> Listing:
+    def finished_shards(self) -> Listing:
         """The shards that a later run may find uploaded, and no longer here."""
         return self._finished if self._outbox else {}
 
@@ -144,7 +144,7 @@ class StreamWriter:
                 self._outbox.send(_files_of(entry), spent=kind.growing_files(shard))
 
 
-def write_on_workers(placed: Iterable[Placed], spec: EncodeSpec, output: Output, executor: Executor) -> Listing:
+def write_on_workers(placed: Iterable[Placed], spec: EncodeSpec, output: Job, executor: Executor) -> Listing:
     """Write shards side by side. The batches are spilled, so a worker is sent only where its documents lie."""
     listing: Listing = {split: [] for split in SPLITS}
     spool = output.work if output.work.is_remote else output.scratch
@@ -165,7 +165,7 @@ def _whole_shards(placed: Iterable[Placed]) -> Iterator[tuple[int, list[Batch]]]
 
 
 def _write_whole_shard(
-    spec: EncodeSpec, target: Inbox | Folder, spool: Folder, shard: tuple[int, list[Batch]], advance: Advance
+    spec: EncodeSpec, target: Inbox | Store, spool: Store, shard: tuple[int, list[Batch]], advance: Advance
 ) -> ListedShard:
     """Its files reach `target` only once they are whole, since a worker given up for lost may write them too."""
     number, batches = shard
@@ -193,7 +193,7 @@ def _files_of(entry: ListedShard) -> list[str]:
     return [entry.path, *(companion.path for companion in entry.companions)]
 
 
-def join_small_last_shard(shards: list[ListedShard], spec: EncodeSpec, staging: Folder) -> list[ListedShard]:
+def join_small_last_shard(shards: list[ListedShard], spec: EncodeSpec, staging: Store) -> list[ListedShard]:
     """Where the format asks for it, a last shard under half the size goes on the end of the one before."""
     kind = spec.layout.kind
     if not kind.avoids_small_last_shard or len(shards) < 2:
@@ -215,7 +215,7 @@ def _append(writer: ShardWriter, batch: Batch) -> None:
     writer.append(columns["ids"], columns.get("mask"), columns.get("ends_row"))
 
 
-def _shard(spec: EncodeSpec, folder: Folder, name: str, counts: Position | ListedShard) -> Shard:
+def _shard(spec: EncodeSpec, folder: Store, name: str, counts: Position | ListedShard) -> Shard:
     encoding = spec.encoding
     return Shard(
         folder,

@@ -19,9 +19,9 @@ from ..corpus.split import random_keys
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
 from ..progress import Progress
-from ..storage.folder import Folder, unique_name
 from ..storage.manifests import SPLITS
-from ..storage.remote.overlap import begun
+from ..storage.store import Store, unique_name
+from ..storage.threads import prefetch_first
 from .spill import ids_bytes, load, load_neighbours, read_spilled, write_batches
 
 MEMORY_BYTES = 1 << 25  # sorting holds about three times this
@@ -39,7 +39,7 @@ class Load(NamedTuple):
     batches: list[Batch]
 
 
-def shuffle(batches: Iterable[Batch], seed: int, scratch: Folder, executor: Executor) -> Iterator[Batch]:
+def shuffle(batches: Iterable[Batch], seed: int, scratch: Store, executor: Executor) -> Iterator[Batch]:
     """The same documents, each split's in a new order. Nothing comes out until all have gone in.
 
     The ids come in memory from workers that are threads, and spilled from any others.
@@ -57,17 +57,17 @@ def shuffle(batches: Iterable[Batch], seed: int, scratch: Folder, executor: Exec
 
 
 def _gather_in_memory(
-    runs: Folder, ranges: Iterator[range], scratch: Folder, executor: Executor, progress: Progress
+    runs: Store, ranges: Iterator[range], scratch: Store, executor: Executor, progress: Progress
 ) -> Iterator[Batch]:
     def start(buckets: range, advance: Advance) -> Iterator[Batch]:
-        return begun(_sorted_batches(runs, buckets, scratch, advance))
+        return prefetch_first(_sorted_batches(runs, buckets, scratch, advance))
 
     for _, batches in executor.map(start, ranges, progress, lead=1):
         yield from batches
 
 
 def _gather_spilled(
-    runs: Folder, ranges: Iterator[range], scratch: Folder, executor: Executor, progress: Progress
+    runs: Store, ranges: Iterator[range], scratch: Store, executor: Executor, progress: Progress
 ) -> Iterator[Batch]:
     for _, (name, edges) in executor.map(functools.partial(_write_sorted, runs, scratch), ranges, progress):
         yield from read_spilled(scratch, name, edges)
@@ -106,7 +106,7 @@ def _bucket_ranges(sizes: Array) -> Iterator[range]:
             start = stop
 
 
-def _write_load(seed: int, runs: Folder, full: Load, advance: Advance) -> Array:
+def _write_load(seed: int, runs: Store, full: Load, advance: Advance) -> Array:
     """Returns the memory that the load adds to each bucket."""
     documents = Batch.join(list(runs.overlapped(load, full.batches)))
     documents = documents.with_columns(key=random_keys(seed, full.split, full.first_document, len(documents)))
@@ -118,7 +118,7 @@ def _sort(documents: Batch) -> Batch:
     return documents.take(np.argsort(documents["key"]))
 
 
-def _write_run(documents: Batch, runs: Folder, number: int, used_bits: int) -> Array:
+def _write_run(documents: Batch, runs: Store, number: int, used_bits: int) -> Array:
     """The documents are sorted, and their keys share the first `used_bits`."""
     numbers = documents["key"] << np.uint64(used_bits) >> np.uint64(64 - BUCKET_BITS)
     firsts = numbers.searchsorted(np.arange((1 << BUCKET_BITS) + 1, dtype=np.uint64)).tolist()
@@ -131,20 +131,20 @@ def _write_run(documents: Batch, runs: Folder, number: int, used_bits: int) -> A
     return np.array([_memory_needed(bucket) for bucket in buckets])
 
 
-def _read_run(runs: Folder, buckets: range, name: str) -> list[Batch]:
+def _read_run(runs: Store, buckets: range, name: str) -> list[Batch]:
     stored = runs.read_range(name, buckets.start * EDGE.itemsize, (buckets.stop + 1) * EDGE.itemsize)
     batches = read_spilled(runs, name, np.frombuffer(stored, EDGE).tolist())
     return load_neighbours(list(filter(len, batches)))
 
 
-def _write_sorted(runs: Folder, scratch: Folder, buckets: range, advance: Advance) -> tuple[str, list[int]]:
+def _write_sorted(runs: Store, scratch: Store, buckets: range, advance: Advance) -> tuple[str, list[int]]:
     """Returns the name of a file of the buckets' documents in order, and its edges."""
     name = unique_name()
     with scratch.writing(name) as file:
         return name, write_batches(file, _sorted_batches(runs, buckets, scratch, advance))
 
 
-def _sorted_batches(runs: Folder, buckets: range, scratch: Folder, advance: Advance) -> Iterator[Batch]:
+def _sorted_batches(runs: Store, buckets: range, scratch: Store, advance: Advance) -> Iterator[Batch]:
     for documents in _in_key_order(runs, buckets, BUCKET_BITS, scratch):
         advance(ids_bytes(documents))
         edges = np.flatnonzero(np.diff(documents["ids"].offsets[:-1] // BATCH_TOKENS)) + 1
@@ -152,7 +152,7 @@ def _sorted_batches(runs: Folder, buckets: range, scratch: Folder, advance: Adva
             yield documents.without("key").slice(start, stop)
 
 
-def _in_key_order(runs: Folder, buckets: range, used_bits: int, scratch: Folder) -> Iterator[Batch]:
+def _in_key_order(runs: Store, buckets: range, used_bits: int, scratch: Store) -> Iterator[Batch]:
     names = [name for name in runs.names() if name.endswith(".run")]
     stored = runs.overlapped(functools.partial(_read_run, runs, buckets), names)
     loads = _loads(itertools.chain.from_iterable(stored))

@@ -25,7 +25,7 @@ class Packing(Spec, frozen=True, kw_only=True):
 
 
 class Encoding(Spec, frozen=True, kw_only=True):
-    """What becomes of each document. Spilled units stay of use for as long as this stays the same."""
+    """What becomes of each document. Spilled chunks stay of use for as long as this stays the same."""
 
     tokenizer_sha256: str
     parse_special_tokens: bool = False

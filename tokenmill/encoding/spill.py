@@ -17,7 +17,7 @@ import numpy as np
 
 from ..corpus.batch import Batch
 from ..kernels.ragged import Array, Ragged, offsets_of
-from ..storage.folder import Folder
+from ..storage.store import Store
 
 LARGE_COLUMNS = ("ids", "mask")
 HEADS_AT_ONCE = 32
@@ -36,7 +36,7 @@ class _Column(msgspec.Struct, array_like=True):
 class Spilled:
     """Stands in a batch for a `Ragged` column that is still in its file. It is small, and can go to another machine."""
 
-    folder: Folder
+    folder: Store
     name: str
     dtype: np.dtype[Any]
     starts: Array  # of the rows in the file, in bytes; ascending
@@ -92,7 +92,7 @@ def _write_column(file: IO[bytes], name: str, column: Array | Ragged) -> _Column
     return _Column(column.values.dtype.str, start, lengths)
 
 
-def read_spilled(folder: Folder, name: str, edges: Edges) -> Iterator[Batch]:
+def read_spilled(folder: Store, name: str, edges: Edges) -> Iterator[Batch]:
     """The batches whose heads lie between those edges, with their large columns left in the file."""
     for first in range(0, len(edges) - 1, HEADS_AT_ONCE):
         some = edges[first : first + HEADS_AT_ONCE + 1]
@@ -102,7 +102,7 @@ def read_spilled(folder: Folder, name: str, edges: Edges) -> Iterator[Batch]:
             yield Batch({key: _read_column(folder, name, column) for key, column in head.items()})
 
 
-def _read_column(folder: Folder, name: str, column: _Column) -> Array | Ragged | Spilled:
+def _read_column(folder: Store, name: str, column: _Column) -> Array | Ragged | Spilled:
     dtype = np.dtype(column.dtype)
     lengths = np.frombuffer(column.lengths or b"", np.uint32).astype(np.int64)
     if isinstance(column.values, int):

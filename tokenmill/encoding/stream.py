@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
 
 from ..corpus.batch import Batch
+from ..corpus.chunks import Chunk
 from ..corpus.inputs import Input, SourcePlan
 from ..corpus.origins import LineCounter
-from ..corpus.units import Unit
 from ..executors.base import Executor
-from ..storage.folder import Folder
-from ..storage.remote.overlap import begun
 from ..storage.spec import fingerprint
+from ..storage.store import Store
+from ..storage.threads import prefetch_first
 from ..storage.work import count_finished, open_work
 from .budgets import SourceShare, share_budget
 from .encode import MAX_HELD_BYTES, Encoder, encode_in_memory
@@ -26,7 +26,7 @@ TYPICAL_EXPANSION = 4  # bytes of text in a compressed byte
 
 class EncodedCorpus:
     def __init__(
-        self, plans: list[SourcePlan], spec: EncodeSpec, encoder: Encoder, executor: Executor, work: Folder
+        self, plans: list[SourcePlan], spec: EncodeSpec, encoder: Encoder, executor: Executor, work: Store
     ) -> None:
         self._plans = plans
         self._work = work
@@ -54,28 +54,28 @@ class EncodedCorpus:
             whole[plan.source.name] = Selection(fraction, epochs=self._spec.epochs.get(plan.source.name, 1))
         return self._share(self._spec.budget, whole) if self._spec.budget else whole
 
-    def named_val_units(self) -> Iterable[Unit]:
-        """The units of held-out data named outright that will be used."""
+    def named_val_chunks(self) -> Iterable[Chunk]:
+        """The chunks of held-out data named outright that will be used."""
         if self._budgeted_parts is None:
-            return (unit for plan in self._plans for unit in plan.validation.units)
-        return [part.request.unit for part in self._budgeted_parts if part.request.unit.is_validation]
+            return (chunk for plan in self._plans for chunk in plan.validation.chunks)
+        return [part.request.chunk for part in self._budgeted_parts if part.request.chunk.is_validation]
 
     def batches(
-        self, *, skipped_units: int, lines: LineCounters, after_unit: Callable[[], None]
+        self, *, skipped_chunks: int, lines: LineCounters, after_chunk: Callable[[], None]
     ) -> Generator[Batch, None, None]:
-        """In the corpus's order. Where they are not spilled, `after_unit` is the moment for a checkpoint."""
+        """In the corpus's order. Where they are not spilled, `after_chunk` is the moment for a checkpoint."""
         if self.is_spilled:
-            yield from self._batches_of(self._parts(skipped_units), lines)
+            yield from self._batches_of(self._parts(skipped_chunks), lines)
             return
-        units = itertools.islice(self._units(), skipped_units, None)
-        with self._executor.progress("Encoding", self._text_bytes(skipped_units)) as progress:
-            encoded = encode_in_memory(units, self._encoder, self._executor, progress, after_unit=after_unit)
+        chunks = itertools.islice(self._chunks(), skipped_chunks, None)
+        with self._executor.progress("Encoding", self._text_bytes(skipped_chunks)) as progress:
+            encoded = encode_in_memory(chunks, self._encoder, self._executor, progress, after_chunk=after_chunk)
             yield from _number_lines(encoded, lines)
 
     def _batches_of(self, parts: Iterable[Part], lines: LineCounters) -> Iterator[Batch]:
         if self._spec.shuffle_seed is not None:
             parts = list(parts)  # so that sorting has the memory of the tokenizer's caches
-        by_input = itertools.groupby(parts, lambda part: (part.request.unit.source, part.request.unit.is_validation))
+        by_input = itertools.groupby(parts, lambda part: (part.request.chunk.source, part.request.chunk.is_validation))
         for (source, is_validation), own in by_input:
             selection = self.selections[source]
             if is_validation or selection.epochs == 1:
@@ -84,14 +84,14 @@ class EncodedCorpus:
                 yield from repeat(functools.partial(self._read_parts, list(own)), selection)
 
     def _read_parts(self, parts: Iterable[Part], lines: LineCounters | None = None) -> Generator[Batch, None, None]:
-        opened = self._work.overlapped(lambda part: begun(part.batches()), parts)
+        opened = self._work.overlapped(lambda part: prefetch_first(part.batches()), parts)
         return _number_lines(itertools.chain.from_iterable(opened), {} if lines is None else lines)
 
-    def _parts(self, skipped_units: int) -> Iterator[Part]:
+    def _parts(self, skipped_chunks: int) -> Iterator[Part]:
         if self._budgeted_parts is None:
-            by_input = map(request_parts, (each.units for each in self._inputs), self._work_folders)
-            requests = itertools.islice(itertools.chain.from_iterable(by_input), skipped_units, None)
-            with self._executor.progress("Encoding", self._text_bytes(skipped_units)) as progress:
+            by_input = map(request_parts, (each.chunks for each in self._inputs), self._work_folders)
+            requests = itertools.islice(itertools.chain.from_iterable(by_input), skipped_chunks, None)
+            with self._executor.progress("Encoding", self._text_bytes(skipped_chunks)) as progress:
                 yield from make_parts(requests, self._encoder, self._executor, progress)
         self._encoder.tokenizer.drop_caches()
         yield from self._budgeted_parts or ()
@@ -99,7 +99,7 @@ class EncodedCorpus:
     def _share(self, budget: Budget, whole: dict[str, Selection]) -> dict[str, Selection]:
         with self._executor.progress("Encoding") as progress:
             lazy = [
-                LazyParts(each.units, folder, self._encoder, self._executor, progress)
+                LazyParts(each.chunks, folder, self._encoder, self._executor, progress)
                 for each, folder in zip(self._inputs, self._work_folders, strict=True)
             ]
             shares = [
@@ -110,35 +110,35 @@ class EncodedCorpus:
         self._budgeted_parts = [part for each in lazy for part in each.made]
         return {share.plan.source.name: share.selection for share in shares}
 
-    def _units(self) -> Iterator[Unit]:
-        return (unit for each in self._inputs for unit in each.units)
+    def _chunks(self) -> Iterator[Chunk]:
+        return (chunk for each in self._inputs for chunk in each.chunks)
 
-    def _text_bytes(self, skipped_units: int) -> int | None:
+    def _text_bytes(self, skipped_chunks: int) -> int | None:
         """For the progress bar, where it can be told."""
         if not all(each.is_repeatable for each in self._inputs):
             return None
-        units = list(self._units())[skipped_units:]
-        return sum(unit.size for unit in units) if all(unit.size_is_of_text for unit in units) else None
+        chunks = list(self._chunks())[skipped_chunks:]
+        return sum(chunk.size for chunk in chunks) if all(chunk.size_is_of_text for chunk in chunks) else None
 
 
 def _number_lines(batches: Iterable[Batch], lines: LineCounters) -> Generator[Batch, None, None]:
-    """A unit that starts in the middle of a file learns its line numbers only here, from the units before it."""
+    """A chunk that starts in the middle of a file learns its line numbers only here, from the chunks before it."""
     for batch in batches:
         yield lines.setdefault(f"{batch.split} {batch.source}", LineCounter()).apply(batch)
 
 
 def has_large_archives(inputs: list[Input], executor: Executor) -> bool:
-    """Several units that are too large for memory go faster with a worker each than one after another."""
-    units = (unit for each in inputs for unit in _known_units(each))
-    sizes = (unit.size if unit.size_is_of_text else TYPICAL_EXPANSION * unit.size for unit in units)
+    """Several chunks that are too large for memory go faster with a worker each than one after another."""
+    chunks = (chunk for each in inputs for chunk in _known_chunks(each))
+    sizes = (chunk.size if chunk.size_is_of_text else TYPICAL_EXPANSION * chunk.size for chunk in chunks)
     return executor.workers > 1 and sum(size > MAX_HELD_BYTES for size in sizes) > 1
 
 
-def _known_units(side: Input) -> Iterable[Unit]:
-    """None of an iterable, whose units come into being as they are read, and may never end."""
-    return side.units if side.is_repeatable else ()
+def _known_chunks(side: Input) -> Iterable[Chunk]:
+    """None of an iterable, whose chunks come into being as they are read, and may never end."""
+    return side.chunks if side.is_repeatable else ()
 
 
 def _key_of(plan: SourcePlan, split: str) -> list[object]:
     side: Input = getattr(plan, split)
-    return [plan.source.name, split, plan.source.reading, side.identity, [unit.size for unit in _known_units(side)]]
+    return [plan.source.name, split, plan.source.reading, side.identity, [chunk.size for chunk in _known_chunks(side)]]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any, Self, TypeVar
 
 from ..progress import Progress, can_draw_bars
-from ..storage.folder import Folder
+from ..storage.store import Store
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -27,7 +27,7 @@ class Executor:
     show_progress = False
     holds_gil = False  # the job's tasks are mostly Python, which threads cannot run side by side
 
-    def begin(self, shared_folder: Folder, input_bytes: int) -> None:
+    def begin(self, shared_folder: Store, input_bytes: int) -> None:
         """Called before the first `map`, with a folder that every worker must see and the size of the job."""
 
     def map(

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterable
 
 from ..progress import Progress
-from ..storage.folder import Folder
+from ..storage.store import Store
 from .base import Executor, Item, Result, Task
 from .threads import Threads
 
@@ -22,7 +22,7 @@ class Local(Executor):
         self.workers = workers
         self._pool: Executor = Threads(workers)
 
-    def begin(self, shared_folder: Folder, input_bytes: int) -> None:
+    def begin(self, shared_folder: Store, input_bytes: int) -> None:
         if self.shares_memory and self._is_worth_processes(input_bytes):
             from .processes import Processes
 

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from ..cores import YOUNG_OBJECTS
 from ..errors import TokenmillError
 from ..progress import Progress
-from ..storage.folder import Folder
+from ..storage.store import Store
 from .base import Executor, Item, Result, Task, in_order
 from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
 from .threads import cancel_or_wait
@@ -26,7 +26,7 @@ WATCH_SECONDS = 0.2
 class Processes(Executor):
     is_local = True
 
-    def __init__(self, workers: int, shared_folder: Folder) -> None:
+    def __init__(self, workers: int, shared_folder: Store) -> None:
         self.workers = workers
         self._driver = Driver(shared_folder)
         one_thread_each = {"RAYON_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

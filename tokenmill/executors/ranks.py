@@ -18,7 +18,7 @@ from accelerate import PartialState
 from ..cores import usable_cores
 from ..errors import TokenmillError
 from ..progress import Progress
-from ..storage.folder import Folder
+from ..storage.store import Store
 from .base import Advance, Executor, Item, Result, Task
 from .environment import MainRankError, launched_rank
 from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
@@ -70,7 +70,7 @@ class Ranks(Executor):
             self._driver.log_shares()
         return self._broadcast(outcome).result
 
-    def begin(self, shared_folder: Folder, input_bytes: int) -> None:
+    def begin(self, shared_folder: Store, input_bytes: int) -> None:
         self._driver = self._driver or Driver(shared_folder)
 
     def map(

@@ -13,7 +13,7 @@ import ray
 from ..cores import usable_cores
 from ..errors import TokenmillError
 from ..progress import Progress
-from ..storage.folder import Folder
+from ..storage.store import Store
 from .base import Executor, Item, Result, Task, in_order
 from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
 
@@ -34,7 +34,7 @@ class RayCluster(Executor):
         self._driver: Driver | None = None
         self._is_ours = False
 
-    def begin(self, shared_folder: Folder, input_bytes: int) -> None:
+    def begin(self, shared_folder: Store, input_bytes: int) -> None:
         self._driver = self._driver or Driver(shared_folder)
         if not ray.is_initialized():
             self._is_ours = True
@@ -69,7 +69,7 @@ class RayCluster(Executor):
                 reply = ray.get(handle)
             except ray.exceptions.RayError as error:
                 raise TokenmillError(
-                    f"Ray could not run a work unit ({_last_line(error)}). Check that every node is up, has memory to "
+                    f"Ray could not run a chunk ({_last_line(error)}). Check that every node is up, has memory to "
                     "spare and has tokenmill installed; then run the same command to resume."
                 ) from None
             return driver.receive(reply, progress)

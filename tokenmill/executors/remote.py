@@ -19,14 +19,13 @@ from typing import Any, NamedTuple
 from .. import __version__
 from ..errors import TokenmillError
 from ..progress import Progress
-from ..storage.folder import Folder, unique_name
 from ..storage.locations import Location
-from ..storage.remote.folder import folder_at
-from ..storage.remote.retrying import StoreError
+from ..storage.retries import StoreError
+from ..storage.store import Store, unique_name
 
 logger = logging.getLogger(__name__)
 MAX_LISTED_WORKERS = 16
-KEPT_TASKS = 2  # a stream can take turns at two: encoding units, and writing shards
+KEPT_TASKS = 2  # a stream can take turns at two: encoding chunks, and writing shards
 
 
 class PackedTask(NamedTuple):
@@ -51,7 +50,7 @@ class Reply:
 class Driver:
     """The sending side. It leaves a token in the shared folder, which each worker must be able to see."""
 
-    def __init__(self, shared_folder: Folder) -> None:
+    def __init__(self, shared_folder: Store) -> None:
         self._folder = shared_folder.location if shared_folder.is_remote else shared_folder.path.absolute()
         self._token = f"token-{unique_name()}"
         shared_folder.write_bytes(self._token, b"")
@@ -110,7 +109,7 @@ def _unpack(packed: PackedTask) -> Any:
         raise TokenmillError(
             f"A worker has tokenmill {__version__}, and the driver {packed.version}. Install the same one."
         )
-    shared_folder = folder_at(packed.shared_folder)
+    shared_folder = Store(packed.shared_folder)
     if not shared_folder.is_file(packed.token):
         folder = str(shared_folder).rpartition("/.tokenmill-")[0]
         raise TokenmillError(

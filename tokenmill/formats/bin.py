@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from ..errors import TokenmillError
-from ..storage.folder import Folder
+from ..storage.store import Store
 
 INDEX_DTYPE = np.dtype("<i8")  # the same bytes as uint64, and NumPy can subtract it
 CHUNK_ITEMS = 1 << 20
@@ -24,7 +24,7 @@ IGNORED = -100  # the label that transformers and PyTorch leave out of the loss
 class Shard:
     """One file of ids, as meta.json describes it."""
 
-    folder: Folder
+    folder: Store
     name: str
     dtype: np.dtype[Any]
     num_tokens: int
@@ -51,11 +51,11 @@ class Ends(Protocol):
 
 
 class DamagedFileError(TokenmillError):
-    def __init__(self, folder: Folder, name: str, problem: str) -> None:
+    def __init__(self, folder: Store, name: str, problem: str) -> None:
         super().__init__(f"{folder / name} {problem}. Run the encoding again.")
 
 
-def require_layout(folder: Folder, name: str, *, size: int, header: bytes = b"") -> None:
+def require_layout(folder: Store, name: str, *, size: int, header: bytes = b"") -> None:
     if not folder.is_file(name):
         raise DamagedFileError(folder, name, "is missing")
     if folder.size(name) != size:
@@ -128,7 +128,7 @@ class BinFormat:
     def write_companions(self, shard: Shard, tokenizer_name: str) -> None:
         """The shard is staged on a local disk, with its FILE.index, which is published only if it is a companion."""
 
-    def stale_caches(self, folder: Folder, shard_name: str) -> list[str]:
+    def stale_caches(self, folder: Store, shard_name: str) -> list[str]:
         """The files that the format's trainer has derived from a shard, which must not outlive it."""
         return []
 

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..storage.folder import Folder
+from ..storage.store import Store
 from .bin import INDEX_DTYPE, BinFormat, DamagedFileError, Ends, Shard, chunks_of, require_layout
 
 DTYPE_CODES = {"uint16": 8, "int32": 4}
@@ -43,7 +43,7 @@ class MegatronFormat(BinFormat):
             for chunk in chunks_of(shard.num_documents + 1):
                 index.write(np.arange(chunk.start, chunk.stop, dtype="<i8").data)
 
-    def stale_caches(self, folder: Folder, shard_name: str) -> list[str]:
+    def stale_caches(self, folder: Store, shard_name: str) -> list[str]:
         """GPTDataset keeps its indices in PREFIX/cache/, under a key that knows nothing of the files' contents."""
         cache = f"{shard_name.removesuffix(self.extension)}/cache"
         folders = [f"{cache}/{name}" for name in (folder / cache).names() if name.endswith("_indices")]

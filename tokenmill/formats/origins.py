@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..errors import TokenmillError
-from ..storage.folder import Folder
 from ..storage.manifests import SPLITS, TokenManifest
+from ..storage.store import Store
 
 ORIGINS_FILE = "origins.parquet"
 COLUMNS = ["source", "file", "line", "id"]
@@ -35,7 +35,7 @@ class RowGroup(NamedTuple):
 class Origins:
     """Of one split. It reads one row group at a time."""
 
-    def __init__(self, folder: Folder, manifest: TokenManifest, split: str) -> None:
+    def __init__(self, folder: Store, manifest: TokenManifest, split: str) -> None:
         self._folder = folder
         self._listed = manifest.origins
         self._version = self._listed and folder.version(self._listed.path)

@@ -10,13 +10,13 @@ import msgspec
 import numpy as np
 
 from ..errors import TokenmillError
-from ..storage.folder import Folder, is_inside
 from ..storage.locations import cache_home, local_path, locate
 from ..storage.manifests import FORMAT_VERSION, SPLITS, ListedSplit, TokenManifest
 from ..storage.remote import store
-from ..storage.remote.cache import CachedFolder
+from ..storage.remote.cache import CachedStore
 from ..storage.remote.commit import read_committed
-from ..storage.remote.folder import RemoteFolder, folder_at
+from ..storage.remote.folder import RemoteStore
+from ..storage.store import Store, is_inside
 from . import FORMATS
 from .bin import BinFormat, DamagedFileError, Shard, chunks_of
 from .origins import Origins
@@ -36,7 +36,7 @@ class Tokens:
 class TokenFolder:
     """What meta.json says, not yet compared with the files."""
 
-    folder: Folder
+    folder: Store
     manifest: TokenManifest
     kind: BinFormat
     dtype: np.dtype[Any]
@@ -78,7 +78,7 @@ class TokenFolder:
 
     def check_layout(self) -> None:
         """Of files that are fetched when they are needed, this sees only that they exist. The rest comes then."""
-        if not isinstance(self.folder, CachedFolder):
+        if not isinstance(self.folder, CachedStore):
             for shard in self.all_shards:
                 self.kind.check_layout(shard)
         elif missing := self.folder.missing():
@@ -90,7 +90,7 @@ class TokenFolder:
                 raise DamagedFileError(self.folder, META_FILE, problem)
 
 
-def read_token_folder(folder: Folder) -> TokenFolder:
+def read_token_folder(folder: Store) -> TokenFolder:
     if not folder.is_file(META_FILE):
         raise TokenmillError(
             f"There is no {folder / META_FILE}, so there are no complete token files. "
@@ -145,10 +145,10 @@ def load_tokens(
 def open_token_folder(location: object, cache_dir: str | os.PathLike[str] | None = None) -> Iterator[TokenFolder]:
     """The splits that are made within the block all belong to this meta.json."""
     folder = _find_token_folder(location)
-    if isinstance(folder, RemoteFolder):
+    if isinstance(folder, RemoteStore):
         cache = local_path(cache_dir, "cache_dir").absolute() if cache_dir else cache_home() / "tokens"
         stored = read_committed(folder, META_FILE, read_token_folder)
-        yield replace(stored, folder=CachedFolder.of(folder, stored.folder, stored.manifest.checksums(), cache))
+        yield replace(stored, folder=CachedStore.of(folder, stored.folder, stored.manifest.checksums(), cache))
         return
     version = folder.version(META_FILE)
     yield read_token_folder(folder)
@@ -156,7 +156,7 @@ def open_token_folder(location: object, cache_dir: str | os.PathLike[str] | None
         raise TokenmillError(f"{folder} was encoded again while it was being opened. Open it once more.")
 
 
-def _find_token_folder(given: object) -> Folder:
+def _find_token_folder(given: object) -> Store:
     if not isinstance(given, str | os.PathLike):
         raise TokenmillError(
             f"Give the path of one folder, not {type(given).__name__}. TokenDataset can blend several by weight."
@@ -165,7 +165,7 @@ def _find_token_folder(given: object) -> Folder:
     if isinstance(location, str):
         with contextlib.suppress(FileNotFoundError):  # which is said once meta.json is looked for
             location = store.pin(location)
-    folder = folder_at(location if isinstance(location, str) else location.absolute())
+    folder = Store(location if isinstance(location, str) else location.absolute())
     if folder.is_file(META_FILE):
         return folder
     if folder.is_file(f"tokens/{META_FILE}") or (not folder.is_remote and folder.is_folder("tokens")):

@@ -14,8 +14,8 @@ from ..api.validation import validate
 from ..arguments import TrainArguments, ValidateArguments
 from ..arguments.checks import require
 from ..report.page import render_report
-from ..storage.folder import Folder
 from ..storage.manifests import TrainingManifest
+from ..storage.store import Store
 from ..tokenizer.files import TokenizerFiles
 from ..tokenizer.finding import find_files
 from ..tokenizer.names import TOKENIZER_FILE, TOKENIZER_FILES
@@ -70,8 +70,8 @@ def train(corpus: Corpus, form: Form, other: Choice | None) -> Trained:
         report = json.loads((output / JSON_FILE).read_bytes())
         reword_report(report, name=YOURS, compared=compared)
         page = render_report(report)
-        Folder(output).write_json(JSON_FILE, report)
-        Folder(output).write_bytes(PAGE_FILE, page.encode(errors="backslashreplace"))
+        Store(output).write_json(JSON_FILE, report)
+        Store(output).write_bytes(PAGE_FILE, page.encode(errors="backslashreplace"))
         manifest = json.loads((output / TrainingManifest.file_name).read_bytes())
         return Trained(
             corpus_name=corpus.name,

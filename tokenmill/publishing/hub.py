@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ..corpus.spec import Source
 from ..errors import TokenmillError
-from ..storage.folder import Folder
 from ..storage.manifests import SWEEP_FOLDER, TrainingManifest
+from ..storage.store import Store
 from ..tokenizer.names import BASE_FILE
 from .card import MARK, write_card
 
@@ -45,7 +45,7 @@ class Repository:
                 "Make it private on the Hub, or choose another --hub_model_id."
             )
 
-    def upload(self, folder: Folder, manifest: TrainingManifest, sources: Sequence[Source]) -> str:
+    def upload(self, folder: Store, manifest: TrainingManifest, sources: Sequence[Source]) -> str:
         """Returns the repository's address."""
         from huggingface_hub import CommitOperationAdd
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..errors import TokenmillError
 from ..kernels.patterns import GPT2, GPT2_PHRASES, Splitter
-from ..storage.folder import Folder
+from ..storage.store import Store
 from ..tokenizer.alphabet import SYMBOLS, to_bytes
 from ..tokenizer.building import dialect_warnings
 from ..tokenizer.files import Json
@@ -107,4 +107,4 @@ def export_tiktoken(folder: Path) -> None:
         if encoding.encode_ordinary(text) != expected.ids:
             raise _refusal(f"it gives other ids for {text[:40]!r}")
     (folder / RANKS_FILE).write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(text), i) for text, i in ranks.items()))
-    Folder(folder).write_json(SETTINGS_FILE, {"format_version": 1, "pat_str": pattern, "special_tokens": special})
+    Store(folder).write_json(SETTINGS_FILE, {"format_version": 1, "pat_str": pattern, "special_tokens": special})

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import xxhash
 
-from .folder import CHUNK_BYTES
+from .store import CHUNK_BYTES
 from .syncing import start_sync
 
 SYNC_STEP_BYTES = 1 << 25

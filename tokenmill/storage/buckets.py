@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..kernels.ragged import Array
-from .folder import Folder
+from .store import Store
 
 BUCKET_RECORDS = 1 << 20  # what a file should come to
 HELD_RECORDS = 1 << 20
@@ -14,9 +14,9 @@ MAX_BUCKET_BITS = 14
 
 
 class Buckets:
-    """Records keep their order within a bucket. Read one with `read_chunks` once `finish` has returned its name."""
+    """Records keep their order within a bucket. Read one with `read_blocks` once `finish` has returned its name."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Store) -> None:
         self.folder = folder
         self._local = folder.local_scratch()  # where files can grow
         self._records: list[Array] = []
@@ -52,7 +52,7 @@ class Buckets:
         self._held = 0
 
 
-def read_chunks(folder: Folder, name: str, dtype: np.dtype[Any]) -> Iterator[Array]:
+def read_blocks(folder: Store, name: str, dtype: np.dtype[Any]) -> Iterator[Array]:
     """A file's records. A bucket is one chunk, unless a great many equal records have swollen it."""
     with folder.open(name) as file:
         while data := file.read(2 * BUCKET_RECORDS * dtype.itemsize):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 
-from .folder import Folder, is_inside
+from .store import Store, is_inside
 
 REPORT_FILES = ("report.json", "report.html")
 COUNTS_FOLDER = "word_counts"
@@ -27,7 +27,7 @@ class Manifest(msgspec.Struct):
     fingerprint: str = ""  # of the inputs and the spec
 
     @classmethod
-    def read(cls, folder: Folder) -> Self | None:
+    def read(cls, folder: Store) -> Self | None:
         """None if the folder has no such file, or one that is damaged or not ours."""
         try:
             return msgspec.convert(folder.read_json(cls.file_name), cls)
@@ -218,7 +218,7 @@ class TokenManifest(Manifest, kw_only=True):
         return {file.path: file.sha256 for file in files}
 
 
-def written_files(folder: Folder) -> set[str]:
+def written_files(folder: Store) -> set[str]:
     """The names of all that tokenmill has written in a folder, by the manifests there."""
     names: set[str] = set()
     for kind in (TrainingManifest, TokenManifest):

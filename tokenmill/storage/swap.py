@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import TokenmillError
-from .folder import Folder, is_inside
+from .store import Store, is_inside
 
 PLAN_FILE = "swap.json"
-Move = tuple[str, Folder, Folder]  # a file's name, where it is, and where it goes
+Move = tuple[str, Store, Store]  # a file's name, where it is, and where it goes
 
 
 class Swap:
-    def __init__(self, folder: Folder, hidden: Folder, manifest_name: str) -> None:
+    def __init__(self, folder: Store, hidden: Store, manifest_name: str) -> None:
         self.staged = hidden / "new"
         self.set_aside = hidden / "old"
         self._folder = folder
@@ -28,7 +28,7 @@ class Swap:
     def is_pending(self) -> bool:
         return self._hidden.exists(PLAN_FILE) and self.staged.exists(self._manifest_name)
 
-    def claimed(self, listed: Folder) -> set[str]:
+    def claimed(self, listed: Store) -> set[str]:
         """The files in the folder that an unfinished run has put there: none, since it puts all there at its end."""
         return set()
 
@@ -71,7 +71,7 @@ class Swap:
     def _carry_out(self, add: list[str], remove: list[str], done: list[Move]) -> None:
         """Every step can be repeated. Each move goes into `done` before it is tried."""
 
-        def move(name: str, source: Folder, target: Folder) -> None:
+        def move(name: str, source: Store, target: Store) -> None:
             if source.exists(name):
                 done.append((name, source, target))
                 source.move(name, target)

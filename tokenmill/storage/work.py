@@ -1,4 +1,4 @@
-"""The results of finished work units, kept so that a stopped run can resume.
+"""The results of finished chunks, kept so that a stopped run can resume.
 
 Nothing is synced: a local file that a crash left in part fails its digest. A store keeps a file whole or not at all.
 """
@@ -12,20 +12,20 @@ from typing import IO, TypeVar
 import msgspec
 import xxhash
 
-from .folder import Folder, unique_name
 from .spec import fingerprint
+from .store import Store, unique_name
 
 logger = logging.getLogger(__name__)
 Figures = TypeVar("Figures")
 WORK_VERSION = 3  # raise it when the layout or the meaning of a work file changes
 
 
-def write_sealed(folder: Folder, name: str, figures: object, about: object) -> None:
+def write_sealed(folder: Store, name: str, figures: object, about: object) -> None:
     """Store figures as JSON, with a seal that covers both them and what they are `about`."""
     folder.write_json(name, {"figures": msgspec.to_builtins(figures), "seal": _seal(figures, about)})
 
 
-def read_sealed(folder: Folder, name: str, kind: type[Figures], about: object) -> Figures | None:
+def read_sealed(folder: Store, name: str, kind: type[Figures], about: object) -> Figures | None:
     """None unless the file is whole, and about the same thing."""
     stored = folder.read_json(name) or {}
     if stored.get("seal") != _seal(stored.get("figures"), about):
@@ -39,9 +39,9 @@ def _seal(figures: object, about: object) -> str:
 
 @dataclass(frozen=True)
 class WorkFile:
-    """One unit's result: `7.data`, and then `7.json`, which holds the unit's figures and vouches for the data."""
+    """One chunk's result: `7.data`, and then `7.json`, which holds the chunk's figures and vouches for the data."""
 
-    folder: Folder  # named for everything that affects the result, so work for anything else is never found
+    folder: Store  # named for everything that affects the result, so work for anything else is never found
     number: int
 
     @property
@@ -56,13 +56,13 @@ class WorkFile:
         return figures
 
     def load(self, kind: type[Figures]) -> Figures | None:
-        """The unit's figures, if it is done and its file is whole."""
+        """The chunk's figures, if it is done and its file is whole."""
         if not self.folder.is_file(self._marker):
             return None
         has_data = self.folder.is_file(self.name)
         figures = read_sealed(self.folder, self._marker, kind, self._about()) if has_data else None
         if figures is None:
-            logger.warning("Work unit %d is damaged, so it is done again.", self.number)
+            logger.warning("Chunk %d is damaged, so it is done again.", self.number)
         return figures
 
     @property
@@ -76,7 +76,7 @@ class WorkFile:
             return [self.folder.name, self.number, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()]
 
 
-def open_work(parent: Folder, keys: Sequence[object]) -> list[Folder]:
+def open_work(parent: Store, keys: Sequence[object]) -> list[Store]:
     """A folder for each key, with whatever an earlier run finished there. Work under any other key is removed."""
     names = [fingerprint([WORK_VERSION, key])[:24] for key in keys]
     files = parent.files()
@@ -89,9 +89,9 @@ def open_work(parent: Folder, keys: Sequence[object]) -> list[Folder]:
         if file.endswith(".partial"):
             parent.remove(file)
     if finished := sum(file.endswith(".json") and file.partition("/")[0] in names for file in files):
-        logger.info("Resuming: %s work unit(s) are already done.", f"{finished:,}")
+        logger.info("Resuming: %s chunk(s) are already done.", f"{finished:,}")
     return [parent / name for name in names]
 
 
-def count_finished(parent: Folder) -> int:
+def count_finished(parent: Store) -> int:
     return sum(name.endswith(".json") for name in parent.files())

@@ -9,7 +9,7 @@ from tokenizers import ByteLevelBPETokenizer, Regex, models, pre_tokenizers
 from tokenizers.implementations.base_tokenizer import BaseTokenizer
 
 from ..errors import TokenmillError
-from ..storage.folder import Folder
+from ..storage.store import Store
 from . import patterns
 from .alphabet import BYTE_OF
 from .files import Json
@@ -107,4 +107,4 @@ def save_tokenizer(tokenizer: BaseTokenizer, settings: Json, folder: Path) -> No
         tokenizer.save(str(folder / TOKENIZER_FILE))
     except Exception as error:  # the library raises a bare Exception for a failed write
         raise OSError(None, str(error), str(folder)) from None
-    Folder(folder).write_json(CONFIG_FILE, settings)
+    Store(folder).write_json(CONFIG_FILE, settings)

@@ -4,14 +4,14 @@ import hashlib
 from pathlib import Path
 
 from ..errors import TokenmillError
-from ..storage.folder import Folder, is_inside, unique_name
 from ..storage.locations import cache_home, is_web, parent, shown
 from ..storage.manifests import TrainingManifest
 from ..storage.remote import store
 from ..storage.remote.commit import read_committed
-from ..storage.remote.folder import RemoteFolder
-from ..storage.remote.overlap import side_by_side
+from ..storage.remote.folder import RemoteStore
 from ..storage.spec import fingerprint
+from ..storage.store import Store, is_inside, unique_name
+from ..storage.threads import thread_map
 from .names import BASE_FILE, OLDER_FILES, SETTINGS_FILES, TEMPLATE_FILE, TEMPLATE_FOLDER, TOKENIZER_FILES
 
 _USUAL_FILES = {*TOKENIZER_FILES, *SETTINGS_FILES, *OLDER_FILES, TEMPLATE_FILE}
@@ -24,11 +24,11 @@ def copy_to_cache(url: str, flag: str) -> Path:
         url = store.pin(url)
         info = store.info(url)
         is_file = info is not None and not info.is_folder
-        name = RemoteFolder(url).name if is_file else ""
+        name = RemoteStore(url).name if is_file else ""
         contents = {name: store.read_whole(url)} if is_file else {}
         is_signed = shown(url) != url  # for that one file
         if not is_file or (name in _USUAL_FILES and not is_signed):
-            contents |= read_committed(RemoteFolder(parent(url) if is_file else url), _MANIFEST, _read_files)
+            contents |= read_committed(RemoteStore(parent(url) if is_file else url), _MANIFEST, _read_files)
     except FileNotFoundError:
         contents = {}
     if not contents:
@@ -36,7 +36,7 @@ def copy_to_cache(url: str, flag: str) -> Path:
             f"There is no tokenizer at {shown(url)}. Train one into that folder first, or pass {flag} with another."
         )
     digests = {each: hashlib.sha256(content).hexdigest() for each, content in sorted(contents.items())}
-    copy = Folder(cache_home() / "tokenizers" / fingerprint(digests)[:32])
+    copy = Store(cache_home() / "tokenizers" / fingerprint(digests)[:32])
     try:
         for each, content in contents.items():
             if not copy.is_file(each) or copy.sha256(each) != digests[each]:
@@ -49,7 +49,7 @@ def copy_to_cache(url: str, flag: str) -> Path:
     return copy.path / name
 
 
-def _read_files(folder: Folder) -> dict[str, bytes]:
+def _read_files(folder: Store) -> dict[str, bytes]:
     def read(name: str) -> bytes | None:
         try:
             return folder.read_bytes(name)
@@ -62,5 +62,5 @@ def _read_files(folder: Folder) -> dict[str, bytes]:
     names.update(manifest.checksums() if manifest else ())
     if not is_web(str(folder)):
         names.update(name for name in folder.files() if name.startswith(f"{TEMPLATE_FOLDER}/") and is_inside(name))
-    found = zip(names, side_by_side(read, names), strict=True)
+    found = zip(names, thread_map(read, names), strict=True)
     return {name: content for name, content in found if content is not None}

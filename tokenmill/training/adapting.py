@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 
 from ..errors import TokenmillError
-from ..storage.folder import Folder
 from ..storage.locations import Location
+from ..storage.store import Store
 from ..tokenizer.building import Merges
 from ..tokenizer.files import Json
 from ..tokenizer.names import BASE_FILE, NEW_TOKENS_FILE, OLD_IDS_FILE, TOKENIZER_FILE
@@ -52,7 +52,7 @@ class Adaptation(Base):
             new_id: [old.id for old in base.reference.model.tokenize(token)] for token, new_id in new_ids.items()
         }
         new_tokens = {"format_version": 1, "base_vocab_size": base.vocab_size, "new_tokens": spellings}
-        Folder(folder).write_json(NEW_TOKENS_FILE, new_tokens)
+        Store(folder).write_json(NEW_TOKENS_FILE, new_tokens)
         grown = model | {"vocab": model["vocab"] | new_ids, "merges": model["merges"] + merges}
         return self._save_model(grown, vocabulary, folder)
 
@@ -127,7 +127,7 @@ class Pruning(Adaptation):
         kept = sorted(pruned["vocab"], key=pruned["vocab"].get)
         old_ids = [pruned["vocab"][token] for token in kept]
         mapping = {"format_version": 1, "base_vocab_size": self.tokenizer.vocab_size, "old_ids": old_ids}
-        Folder(folder).write_json(OLD_IDS_FILE, mapping)
+        Store(folder).write_json(OLD_IDS_FILE, mapping)
         self._save_base(folder)
         vocab = {token: new_id for new_id, token in enumerate(kept)}
         return self._save_model(pruned | {"vocab": vocab}, vocabulary, folder)

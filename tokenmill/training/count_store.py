@@ -14,8 +14,8 @@ import xxhash
 
 from ..kernels.count import WordCounts
 from ..kernels.ragged import Ragged
-from ..storage.folder import Folder, unique_name
 from ..storage.spec import fingerprint
+from ..storage.store import Store, unique_name
 from .documents import SourceFigures
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def _digest(counted: WordCounts, figures: Any, key: CountsKey) -> str:
     return digest.hexdigest()
 
 
-def save_counts(folder: Folder, key: CountsKey, counted: WordCounts, figures: SourceFigures) -> None:
+def save_counts(folder: Store, key: CountsKey, counted: WordCounts, figures: SourceFigures) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -69,7 +69,7 @@ def save_counts(folder: Folder, key: CountsKey, counted: WordCounts, figures: So
         folder.remove(name)
 
 
-def load_counts(folder: Folder, key: CountsKey) -> tuple[WordCounts, SourceFigures] | None:
+def load_counts(folder: Store, key: CountsKey) -> tuple[WordCounts, SourceFigures] | None:
     if not folder.is_file(key.name):
         return None
     import pyarrow as pa

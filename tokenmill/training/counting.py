@@ -1,4 +1,4 @@
-"""Count words in two rounds: each unit's on its own, and then all units' for each group of words.
+"""Count words in two rounds: each chunk's on its own, and then all chunks' for each group of words.
 
 A word's group follows from its hash, so groups add up side by side, and their sums share no word.
 """
@@ -13,22 +13,22 @@ from ..corpus.batch import Tally
 from ..executors.base import Advance, Executor
 from ..kernels.count import WordCounter, WordCounts
 from ..kernels.ragged import Array, Ragged, offsets_of
-from ..storage.folder import Folder, unique_name
+from ..storage.store import Store, unique_name
 from ..storage.work import WorkFile
 from ..tokenizer.steps import PreTokenizer
-from .documents import Sample, SourceFigures, TrainingUnit, read_training_text, text_bytes
+from .documents import Sample, SourceFigures, TrainingChunk, read_training_text, text_bytes
 from .memory import require_memory
 
 TEXT_BYTES_PER_GROUP = 1 << 26
 MAX_GROUPS = 256
-CHECK_MEMORY_EVERY = 1 << 26  # bytes of one unit, which only an archive has so many of
+CHECK_MEMORY_EVERY = 1 << 26  # bytes of one chunk, which only an archive has so many of
 
 
 class CountFiles(NamedTuple):
-    """Where one source's units keep their counts."""
+    """Where one source's chunks keep their counts."""
 
-    folder: Folder
-    units: int
+    folder: Store
+    chunks: int
     groups: int
 
 
@@ -39,41 +39,41 @@ class GroupTotal(NamedTuple):
 
 
 def count_words(
-    samples: list[Sample], folders: list[Folder], pre_tokenizer: PreTokenizer, scratch: Folder, executor: Executor
+    samples: list[Sample], folders: list[Store], pre_tokenizer: PreTokenizer, scratch: Store, executor: Executor
 ) -> list[tuple[WordCounts, SourceFigures]]:
     """Each sample's words. `folders` has a work folder for each."""
     files = [
-        CountFiles(folder, len(each.units), _groups_for(each)) for each, folder in zip(samples, folders, strict=True)
+        CountFiles(folder, len(each.chunks), _groups_for(each)) for each, folder in zip(samples, folders, strict=True)
     ]
     items = (
         (item.fetching() if executor.shares_memory else item, WorkFile(own.folder, number), own.groups)
         for each, own in zip(samples, files, strict=True)
-        for number, item in enumerate(each.units)
+        for number, item in enumerate(each.chunks)
     )
-    tallies: dict[Folder, list[Tally]] = {folder: [] for folder in folders}
+    tallies: dict[Store, list[Tally]] = {folder: [] for folder in folders}
     with executor.progress("Counting words", text_bytes(samples)) as progress:
-        for (item, file, _), tally in executor.map(functools.partial(_count_unit, pre_tokenizer), items, progress):
-            progress.correct(expected=item.unit.size, found=tally.bytes)
+        for (item, file, _), tally in executor.map(functools.partial(_count_chunk, pre_tokenizer), items, progress):
+            progress.correct(expected=item.chunk.size, found=tally.bytes)
             tallies[file.folder].append(tally)
     figures = [each.figures(tallies[folder]) for each, folder in zip(samples, folders, strict=True)]
     return list(zip(_add_up(files, scratch, executor), figures, strict=True))
 
 
 def _groups_for(sample: Sample) -> int:
-    size = sum(each.unit.size for each in sample.units)
+    size = sum(each.chunk.size for each in sample.chunks)
     return min(1 << (min(size, sample.budget or size) // TEXT_BYTES_PER_GROUP).bit_length(), MAX_GROUPS)
 
 
-def _count_unit(pre_tokenizer: PreTokenizer, item: tuple[TrainingUnit, WorkFile, int], advance: Advance) -> Tally:
-    training_unit, file, groups = item
+def _count_chunk(pre_tokenizer: PreTokenizer, item: tuple[TrainingChunk, WorkFile, int], advance: Advance) -> Tally:
+    training_chunk, file, groups = item
     if stored := file.load(Tally):
         advance(stored.bytes)
         return stored
-    expected_words = training_unit.unit.size // 32 if training_unit.chosen is None else 1 << 12
+    expected_words = training_chunk.chunk.size // 32 if training_chunk.chosen is None else 1 << 12
     counter = WordCounter(slot_bits=min(max(expected_words, 1).bit_length(), 19))
     tally = Tally()
     next_check = CHECK_MEMORY_EVERY
-    for batch in read_training_text(training_unit, advance):
+    for batch in read_training_text(training_chunk, advance):
         counter.add(pre_tokenizer.words(batch["text"]))
         tally += batch.tally
         if tally.trained_bytes > next_check:
@@ -87,7 +87,7 @@ def _count_unit(pre_tokenizer: PreTokenizer, item: tuple[TrainingUnit, WorkFile,
     return file.store(write)
 
 
-def _add_up(files: list[CountFiles], scratch: Folder, executor: Executor) -> list[WordCounts]:
+def _add_up(files: list[CountFiles], scratch: Store, executor: Executor) -> list[WordCounts]:
     totals: dict[CountFiles, list[GroupTotal]] = {own: [] for own in files}
     groups = [(own, group) for own in files for group in range(own.groups)]
     with contextlib.closing(executor.map(functools.partial(_add_up_group, scratch), groups)) as results:
@@ -98,10 +98,10 @@ def _add_up(files: list[CountFiles], scratch: Folder, executor: Executor) -> lis
     return [_join(scratch, totals[own]) for own in files]
 
 
-def _add_up_group(scratch: Folder, item: tuple[CountFiles, int], advance: Advance) -> GroupTotal:
+def _add_up_group(scratch: Store, item: tuple[CountFiles, int], advance: Advance) -> GroupTotal:
     files, group = item
     counter = WordCounter()
-    names = (WorkFile(files.folder, number).name for number in range(files.units))
+    names = (WorkFile(files.folder, number).name for number in range(files.chunks))
     for counted in files.folder.overlapped(lambda name: _read_group(files.folder, name, group, files.groups), names):
         counter.update(counted)
         advance(0)  # a chance to be stopped
@@ -112,7 +112,7 @@ def _add_up_group(scratch: Folder, item: tuple[CountFiles, int], advance: Advanc
     return GroupTotal(name, len(counted.words), len(counted.words.values))
 
 
-def _join(scratch: Folder, totals: list[GroupTotal]) -> WordCounts:
+def _join(scratch: Store, totals: list[GroupTotal]) -> WordCounts:
     groups = list(scratch.overlapped(lambda total: _read_group(scratch, total.name, 0, 1), totals))
     return WordCounts(Ragged.join([words for words, _ in groups]), np.concatenate([counts for _, counts in groups]))
 
@@ -124,7 +124,7 @@ def _write_groups(file: IO[bytes], counted: WordCounts, firsts: Array) -> None:
         file.write(array.data)
 
 
-def _read_group(folder: Folder, name: str, group: int, groups: int) -> WordCounts:
+def _read_group(folder: Store, name: str, group: int, groups: int) -> WordCounts:
     end = 0
 
     def read(dtype: type, count: int, *, skipped_bytes: int) -> Array:

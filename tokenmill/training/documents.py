@@ -8,22 +8,22 @@ import msgspec
 import numpy as np
 
 from ..corpus.batch import Batch, Tally
+from ..corpus.chunks import Chunk, read_chunk
 from ..corpus.conversations import as_plain_text
 from ..corpus.inputs import SourcePlan
 from ..corpus.split import hash_documents, held_out
-from ..corpus.units import Unit, read_unit
 from ..executors.base import Advance
 from ..kernels.ragged import Array, Ragged
 from .spec import TrainingText
 
 
-class TrainingUnit(NamedTuple):
-    unit: Unit
+class TrainingChunk(NamedTuple):
+    chunk: Chunk
     text: TrainingText
-    chosen: Array | None = None  # the numbers of the sampled documents among the unit's candidates; None for all
+    chosen: Array | None = None  # the numbers of the sampled documents among the chunk's candidates; None for all
 
-    def fetching(self) -> "TrainingUnit":
-        return self._replace(unit=self.unit.fetching())
+    def fetching(self) -> "TrainingChunk":
+        return self._replace(chunk=self.chunk.fetching())
 
 
 class SourceFigures(msgspec.Struct):
@@ -39,10 +39,10 @@ class Sample:
     """The part of a source that is trained on, which may be all of it."""
 
     plan: SourcePlan
-    units: list[TrainingUnit]
+    chunks: list[TrainingChunk]
     budget: int | None = None
     is_short: bool = False
-    left_out: Tally = field(default_factory=Tally)  # of the units that were measured, and have no sampled document
+    left_out: Tally = field(default_factory=Tally)  # of the chunks that were measured, and have no sampled document
 
     @property
     def name(self) -> str:
@@ -50,10 +50,10 @@ class Sample:
 
     @classmethod
     def whole(cls, plan: SourcePlan, text: TrainingText) -> "Sample":
-        return cls(plan, [TrainingUnit(unit, text) for unit in plan.train.units])
+        return cls(plan, [TrainingChunk(chunk, text) for chunk in plan.train.chunks])
 
     def figures(self, tallies: Iterable[Tally]) -> SourceFigures:
-        """`tallies` are those of the units, once they are read."""
+        """`tallies` are those of the chunks, once they are read."""
         tally = Tally.total(tallies) + self.left_out
         self.plan.require_documents(tally)
         return SourceFigures(tally, self.budget, self.is_short)
@@ -61,27 +61,27 @@ class Sample:
 
 def text_bytes(samples: Iterable[Sample]) -> int | None:
     """About how much there is to read, where that can be told."""
-    units = [each.unit for sample in samples for each in sample.units]
-    return sum(unit.size for unit in units) if all(unit.size_is_of_text for unit in units) else None
+    chunks = [each.chunk for sample in samples for each in sample.chunks]
+    return sum(chunk.size for chunk in chunks) if all(chunk.size_is_of_text for chunk in chunks) else None
 
 
-def read_candidates(unit: Unit, text: TrainingText, advance: Advance) -> Iterator[Batch]:
+def read_candidates(chunk: Chunk, text: TrainingText, advance: Advance) -> Iterator[Batch]:
     """The documents that are not held out. The column `bytes` has each one's length under max_document_chars."""
-    for batch in read_unit(unit):
+    for batch in read_chunk(chunk):
         advance(batch.tally.bytes)
         if text.val_fraction:
             is_held_out = held_out(hash_documents(batch["text"], text.split_seed), text.val_fraction)
             batch.tally.held_out = int(is_held_out.sum())
             batch = batch.take(~is_held_out)
-        if unit.reading.is_conversations:
+        if chunk.reading.is_conversations:
             batch = as_plain_text(batch)
         yield batch.with_columns(bytes=_capped_lengths(batch["text"], text.max_document_chars))
 
 
-def read_training_text(item: TrainingUnit, advance: Advance) -> Iterator[Batch]:
+def read_training_text(item: TrainingChunk, advance: Advance) -> Iterator[Batch]:
     """The `text` to train on. The batches' tallies count it."""
     seen = 0
-    for batch in read_candidates(item.unit, item.text, advance):
+    for batch in read_candidates(item.chunk, item.text, advance):
         if item.chosen is not None:
             first, stop = item.chosen.searchsorted([seen, seen + len(batch)])
             rows = item.chosen[first:stop] - seen

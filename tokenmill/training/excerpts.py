@@ -1,4 +1,4 @@
-"""Fetch a sample's worth of a source that is too costly to read whole: from its units in a seeded order, once."""
+"""Fetch a sample's worth of a source that is too costly to read whole: from its chunks in a seeded order, once."""
 
 import contextlib
 import functools
@@ -9,43 +9,43 @@ import msgspec
 import numpy as np
 
 from ..corpus.batch import Tally
+from ..corpus.chunks import Chunk
 from ..corpus.python_data import SpooledPiece
 from ..corpus.spec import Reading
 from ..corpus.split import seeded_order
-from ..corpus.units import Unit
 from ..executors.base import Advance, Executor
 from ..progress import Progress
-from ..storage.folder import Folder, unique_name
+from ..storage.store import Store, unique_name
 from .documents import read_candidates
 from .spec import TrainingText
 
 MIN_PLACES = 4  # that even a small sample comes from
-MAX_PLACE_BYTES = 12 << 20  # more than a usual unit has, so what this cuts short is a compressed file
+MAX_PLACE_BYTES = 12 << 20  # more than a usual chunk has, so what this cuts short is a compressed file
 SPOOLED_BYTES = 1 << 23  # in one scratch file
 
 
 class Excerpt(NamedTuple):
     """Candidates in scratch files. None of them is held out."""
 
-    units: list[Unit]
+    chunks: list[Chunk]
     bytes: int
     left_out: Tally  # what was read beside them
     is_whole: bool  # nothing was left unread
 
 
 def take_excerpt(
-    units: list[Unit],
+    chunks: list[Chunk],
     text: TrainingText,
     *,
     wanted_bytes: int,
     seed: int,
-    scratch: Folder,
+    scratch: Store,
     executor: Executor,
     progress: Progress,
 ) -> Excerpt:
     """At least `wanted_bytes` of text, if there is so much."""
-    order = [int(number) for number in seeded_order(seed, len(units))]
-    place_bytes = max(min(wanted_bytes // MIN_PLACES, MAX_PLACE_BYTES), 2 * wanted_bytes // max(len(units), 1), 1)
+    order = [int(number) for number in seeded_order(seed, len(chunks))]
+    place_bytes = max(min(wanted_bytes // MIN_PLACES, MAX_PLACE_BYTES), 2 * wanted_bytes // max(len(chunks), 1), 1)
     taken: dict[int, Excerpt] = {}
     total = 0
     while total < wanted_bytes:
@@ -57,10 +57,10 @@ def take_excerpt(
             total = sum(each.bytes for each in taken.values())
             place_bytes *= 4
             continue
-        expected_bytes = total / len(taken) if total else min(place_bytes, units[waiting[0]].size)
+        expected_bytes = total / len(taken) if total else min(place_bytes, chunks[waiting[0]].size)
         some = waiting[: math.ceil((wanted_bytes - total) / max(expected_bytes, 1))]
         task = functools.partial(_spool_start, text, place_bytes, scratch)
-        with contextlib.closing(executor.map(task, [units[number] for number in some], progress, lead=1)) as results:
+        with contextlib.closing(executor.map(task, [chunks[number] for number in some], progress, lead=1)) as results:
             for number, (_, excerpt) in zip(some, results, strict=True):
                 taken[number] = excerpt
                 total += excerpt.bytes
@@ -68,15 +68,15 @@ def take_excerpt(
                     break
     excerpts = [excerpt for _, excerpt in sorted(taken.items())]
     return Excerpt(
-        units=[unit for each in excerpts for unit in each.units],
+        chunks=[chunk for each in excerpts for chunk in each.chunks],
         bytes=total,
         left_out=Tally.total(each.left_out for each in excerpts),
-        is_whole=len(taken) == len(units) and all(each.is_whole for each in excerpts),
+        is_whole=len(taken) == len(chunks) and all(each.is_whole for each in excerpts),
     )
 
 
-def _spool_start(text: TrainingText, enough_bytes: int, scratch: Folder, unit: Unit, advance: Advance) -> Excerpt:
-    """A unit's candidates, up to the one that brings them to `enough_bytes`."""
+def _spool_start(text: TrainingText, enough_bytes: int, scratch: Store, chunk: Chunk, advance: Advance) -> Excerpt:
+    """A chunk's candidates, up to the one that brings them to `enough_bytes`."""
     pieces = []
     held: list[bytes] = []
     size = 0
@@ -87,7 +87,7 @@ def _spool_start(text: TrainingText, enough_bytes: int, scratch: Folder, unit: U
         scratch.write_bytes(pieces[-1].name, msgspec.msgpack.encode(held))
         held.clear()
 
-    for batch in read_candidates(unit, text, advance):
+    for batch in read_candidates(chunk, text, advance):
         sizes = size + np.cumsum(batch["bytes"])
         kept = batch.slice(0, min(int(sizes.searchsorted(enough_bytes)) + 1, len(batch)))
         held += kept["text"].to_bytes()
@@ -99,5 +99,5 @@ def _spool_start(text: TrainingText, enough_bytes: int, scratch: Folder, unit: U
             break
     if held:
         spool()
-    units = [Unit(unit.source, Reading(), (piece,)) for piece in pieces]
-    return Excerpt(units, size, tally, is_whole=size < enough_bytes)
+    chunks = [Chunk(chunk.source, Reading(), (piece,)) for piece in pieces]
+    return Excerpt(chunks, size, tally, is_whole=size < enough_bytes)

@@ -8,8 +8,8 @@ from ..corpus.inputs import SourcePlan
 from ..errors import TokenmillError
 from ..executors.base import Executor
 from ..kernels.merge import BYTE_TOKENS
+from ..storage.job import Job
 from ..storage.manifests import TrainedSource
-from ..storage.output import Output
 from ..tokenizer.building import Merges, trained_tokenizer, untrained_config
 from ..tokenizer.recognise import recognise
 from ..tokenizer.steps import PreTokenizer
@@ -43,7 +43,7 @@ def learn_natively(
     pre_tokenizer: PreTokenizer,
     base: Base | None,
     executor: Executor,
-    output: Output,
+    output: Job,
 ) -> Learned:
     """Count the words, mix the sources, and merge."""
     vocabulary = spec.vocabulary
@@ -71,7 +71,7 @@ def learn_natively(
 
 
 def learn_by_reference(
-    plans: list[SourcePlan], spec: TrainSpec, base: Base | None, executor: Executor, output: Output
+    plans: list[SourcePlan], spec: TrainSpec, base: Base | None, executor: Executor, output: Job
 ) -> Learned:
     if not executor.is_local:
         logger.warning("The tokenizers engine trains on one machine, so the other workers stay idle.")

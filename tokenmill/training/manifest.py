@@ -46,7 +46,7 @@ def _describe_source(plan: SourcePlan, spec: TrainSpec, figures: SourceFigures, 
         shortened_documents=tally.shortened,
         has_newlines=bool(tally.batches_with_newline),
         **plan.describe(tally),
-        inputs=plan.train.marks,
+        inputs=plan.train.content_hashes,
         val_fraction=spec.text_of(plan.source).val_fraction,
     )
     lacks_its_share = (plan.source.weight and figures.is_short) or not share

@@ -62,7 +62,7 @@ def train_by_reference(
         with executor.progress("Counting words", text_bytes(samples)) as progress:
             for sample in samples:
                 tally = Tally()
-                for item in sample.units:
+                for item in sample.chunks:
                     for batch in read_training_text(item, progress.advance):
                         tally += batch.tally
                         yield batch["text"].to_strings()

@@ -13,12 +13,11 @@ from ..corpus.spec import Source
 from ..executors.base import Executor
 from ..publishing.hub import Repository
 from ..publishing.tiktoken import TIKTOKEN_FILES, export_tiktoken
-from ..storage.folder import Folder
+from ..storage.job import Destination, Key, open_job
 from ..storage.locations import Location
 from ..storage.manifests import SWEEP_FOLDER, BaseTokenizer, TrainingManifest
-from ..storage.output import Key, claim
 from ..storage.spec import fingerprint
-from ..storage.workspace import Destination
+from ..storage.store import Store
 from ..tokenizer.alphabet import SYMBOLS
 from ..tokenizer.building import save_tokenizer, trained_tokenizer, untrained_config
 from ..tokenizer.names import TOKENIZER_FILES
@@ -55,7 +54,7 @@ class TrainResult:
 
 
 def train(job: TrainJob, executor: Executor) -> TrainResult:
-    with claim(job.destination, TrainingManifest, is_shared=not executor.is_local) as output:
+    with open_job(job.destination, TrainingManifest, is_shared=not executor.is_local) as output:
         plans = plan_corpus(
             job.sources,
             output.folder.location,
@@ -113,7 +112,7 @@ def _stage(job: TrainJob, plans: list[SourcePlan], learned: Learned, staging: Pa
         folder.mkdir(parents=True)
         alone = _write_tokenizer(job, job.spec.alone(vocabulary), plans, learned, folder)
         alone.arguments = alone.arguments | {"vocab_size": vocabulary.vocab_size, "sweep_vocab_sizes": None}
-        Folder(folder).write_json(TrainingManifest.file_name, alone.to_dict())
+        Store(folder).write_json(TrainingManifest.file_name, alone.to_dict())
     manifest = _write_tokenizer(job, job.spec, plans, learned, staging)
     asked = job.spec.vocabulary.vocab_size
     if manifest.vocab_size < asked:
@@ -152,5 +151,5 @@ def _write_tokenizer(
         sources=learned.sources,
         arguments=job.recorded_arguments,
         vocabulary=msgspec.to_builtins(vocabulary),
-        files={name: Folder(folder).sha256(name) for name in names},
+        files={name: Store(folder).sha256(name) for name in names},
     )

@@ -1,7 +1,7 @@
 """Choose a seeded sample of each source that fits its share of `max_train_bytes`.
 
 One pass notes the length of every document. The sample is then drawn by the documents' numbers, in short runs
-from all over the source, so it does not depend on how they are stored. Counting reads only the units that it touches.
+from all over the source, so it does not depend on how they are stored. Counting reads only the chunks that it touches.
 A stream or a large download is too costly for that pass, so an excerpt of it takes its place.
 """
 
@@ -17,18 +17,18 @@ import msgspec
 import numpy as np
 
 from ..corpus.batch import Tally
+from ..corpus.chunks import Chunk
 from ..corpus.inputs import SourcePlan
 from ..corpus.split import random_keys
-from ..corpus.units import Unit
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
 from ..progress import Progress
-from ..storage.folder import Folder, unique_name
-from .documents import Sample, TrainingUnit, read_candidates
+from ..storage.store import Store, unique_name
+from .documents import Sample, TrainingChunk, read_candidates
 from .excerpts import take_excerpt
 from .spec import TrainingText, TrainSpec
 
-RUNS_PER_SAMPLE = 4096  # so the sample comes from this many places, and a second pass reads at most as many units
+RUNS_PER_SAMPLE = 4096  # so the sample comes from this many places, and a second pass reads at most as many chunks
 SPARE_RUNS = 8  # times as many are drawn, in case those runs have short documents
 MAX_MISFITS = 256  # runs that do not fit whole, after which the sample counts as full
 MAX_DOWNLOADED_BUDGETS = 2  # a dataset up to this many times the budget is downloaded whole
@@ -36,7 +36,7 @@ LENGTH = np.dtype("<u4")
 
 
 class Measured(NamedTuple):
-    """A unit's candidates."""
+    """A chunk's candidates."""
 
     lengths_file: str  # in the scratch folder
     documents: int
@@ -45,7 +45,7 @@ class Measured(NamedTuple):
 
 
 def sample(
-    plans: list[SourcePlan], spec: TrainSpec, budget: int | None, scratch: Folder, executor: Executor
+    plans: list[SourcePlan], spec: TrainSpec, budget: int | None, scratch: Store, executor: Executor
 ) -> list[Sample]:
     """Each source's share of `budget` bytes; with no budget, all of each."""
     if budget is None:
@@ -59,13 +59,13 @@ def sample(
         return [source.draw(share) for source, share in zip(sources, shares, strict=True)]
 
 
-def _measure_unit(text: TrainingText, scratch: Folder, unit: Unit, advance: Advance) -> Measured:
+def _measure_chunk(text: TrainingText, scratch: Store, chunk: Chunk, advance: Advance) -> Measured:
     documents = 0
     size = 0
     tally = Tally()
     name = unique_name()
     with scratch.writing(name) as file:
-        for batch in read_candidates(unit, text, advance):
+        for batch in read_candidates(chunk, text, advance):
             file.write(batch["bytes"].astype(LENGTH).data)
             documents += len(batch)
             size += int(batch["bytes"].sum())
@@ -75,7 +75,7 @@ def _measure_unit(text: TrainingText, scratch: Folder, unit: Unit, advance: Adva
 
 class _MeasuredSource:
     def __init__(
-        self, plan: SourcePlan, spec: TrainSpec, budget: int, scratch: Folder, executor: Executor, progress: Progress
+        self, plan: SourcePlan, spec: TrainSpec, budget: int, scratch: Store, executor: Executor, progress: Progress
     ) -> None:
         """`budget` is that of all sources."""
         self.plan = plan
@@ -84,11 +84,11 @@ class _MeasuredSource:
         self._scratch = scratch
         self._executor = executor
         self._progress = progress
-        self._units = list(plan.train.units)
+        self._chunks = list(plan.train.chunks)
         is_large = plan.train.is_stream or plan.train.size > MAX_DOWNLOADED_BUDGETS * budget
-        self._needs_excerpt = plan.train.is_costly and is_large and plan.source.reading.max_documents is None
+        self._needs_excerpt = plan.train.needs_download and is_large and plan.source.reading.max_documents is None
         self._measured: list[Measured] = []
-        self._firsts = [0]  # the number of each measured unit's first document
+        self._firsts = [0]  # the number of each measured chunk's first document
         self._bytes = 0
 
     def estimate_bytes(self) -> int:
@@ -102,17 +102,17 @@ class _MeasuredSource:
         left_out = self._keep_to_excerpt(budget) if self._needs_excerpt else Tally()
         self._measure_all()
         if self._bytes <= budget:
-            units = [TrainingUnit(unit, self._text) for unit in self._units]
-            return Sample(self.plan, units, budget, is_short=self._bytes < budget, left_out=left_out)
+            chunks = [TrainingChunk(chunk, self._text) for chunk in self._chunks]
+            return Sample(self.plan, chunks, budget, is_short=self._bytes < budget, left_out=left_out)
         chosen = self._choose(budget)
-        units = [TrainingUnit(self._units[number], self._text, rows) for number, rows in sorted(chosen.items())]
+        chunks = [TrainingChunk(self._chunks[number], self._text, rows) for number, rows in sorted(chosen.items())]
         left_out += Tally.total(each.tally for number, each in enumerate(self._measured) if number not in chosen)
-        return Sample(self.plan, units, budget, left_out=left_out)
+        return Sample(self.plan, chunks, budget, left_out=left_out)
 
     def _keep_to_excerpt(self, budget: int) -> Tally:
         """Returns what was read beside it."""
         excerpt = take_excerpt(
-            self._units,
+            self._chunks,
             self._text,
             wanted_bytes=max(budget, 1),
             seed=self._seed,
@@ -120,21 +120,21 @@ class _MeasuredSource:
             executor=self._executor,
             progress=self._progress,
         )
-        self._units = excerpt.units
+        self._chunks = excerpt.chunks
         self._text = msgspec.structs.replace(self._text, val_fraction=0)
         return excerpt.left_out
 
-    def _measure(self, units: list[Unit]) -> list[Measured]:
-        task = functools.partial(_measure_unit, self._text, self._scratch)
-        return [measured for _, measured in self._executor.map(task, units, self._progress)]
+    def _measure(self, chunks: list[Chunk]) -> list[Measured]:
+        task = functools.partial(_measure_chunk, self._text, self._scratch)
+        return [measured for _, measured in self._executor.map(task, chunks, self._progress)]
 
     def _measure_all(self) -> None:
-        self._measured = self._measured or self._measure(self._units)
+        self._measured = self._measured or self._measure(self._chunks)
         self._firsts = [0, *itertools.accumulate(each.documents for each in self._measured)]
         self._bytes = sum(each.bytes for each in self._measured)
 
     def _choose(self, budget: int) -> dict[int, Array]:
-        """By unit, the documents of one run after another that still fit."""
+        """By chunk, the documents of one run after another that still fit."""
         chosen: dict[int, list[Array]] = defaultdict(list)
         room = budget
         misfits = 0
@@ -153,7 +153,7 @@ class _MeasuredSource:
         return {number: np.sort(np.concatenate(rows)) for number, rows in chosen.items()}
 
     def _lengths(self, run: range) -> Iterator[tuple[int, int, Array]]:
-        """For each unit that the run touches: its number, where the run starts in it, and the documents' lengths."""
+        """For each chunk that the run touches: its number, where the run starts in it, and the documents' lengths."""
         while run:
             number = bisect.bisect_right(self._firsts, run.start) - 1
             start = run.start - self._firsts[number]

@@ -7,10 +7,10 @@ from typing import Self
 from ..corpus.inputs import SourcePlan
 from ..executors.base import Executor
 from ..kernels.count import WordCounts
-from ..storage.folder import Folder
+from ..storage.job import Job
 from ..storage.locations import local_path
 from ..storage.manifests import COUNTS_FOLDER
-from ..storage.output import Output
+from ..storage.store import Store
 from ..storage.work import open_work
 from ..tokenizer.steps import PreTokenizer
 from . import version_1
@@ -27,7 +27,7 @@ Counted = tuple[WordCounts, SourceFigures]
 class CorpusCounts:
     """Use it as a context manager: new counts are stored in the background, while merging keeps one core busy."""
 
-    def __init__(self, plans: list[SourcePlan], spec: TrainSpec, executor: Executor, output: Output) -> None:
+    def __init__(self, plans: list[SourcePlan], spec: TrainSpec, executor: Executor, output: Job) -> None:
         self._plans = plans
         self._spec = spec
         self._executor = executor
@@ -71,7 +71,7 @@ class CorpusCounts:
         self._executor.begin(scratch, sum(plan.train.size for plan in self._plans))
         wanted = [plan for plan in self._plans if budget or plan.source.name in keys]  # shares depend on all sources
         samples = [each for each in sample(wanted, self._spec, budget, scratch, self._executor) if each.name in keys]
-        work_keys = [[keys[each.name], each.name, [item.unit.size for item in each.units]] for each in samples]
+        work_keys = [[keys[each.name], each.name, [item.chunk.size for item in each.chunks]] for each in samples]
         folders = open_work(self._output.work / name, work_keys)
         counted = count_words(samples, folders, pre_tokenizer, scratch, self._executor)
         for each, (words, figures) in zip(samples, counted, strict=True):
@@ -80,9 +80,9 @@ class CorpusCounts:
                 self._saving.append(self._writer.submit(save_counts, folder, keys[each.name], words, figures))
         return {each.name: result for each, result in zip(samples, counted, strict=True)}
 
-    def _folder(self, plan: SourcePlan) -> Folder:
+    def _folder(self, plan: SourcePlan) -> Store:
         cache = plan.source.cache_dir
-        return (Folder(local_path(cache, "--cache_dir")) if cache else self._output.folder) / COUNTS_FOLDER
+        return (Store(local_path(cache, "--cache_dir")) if cache else self._output.folder) / COUNTS_FOLDER
 
     def _key(self, plan: SourcePlan, pre_tokenizer: PreTokenizer, budget: int | None) -> CountsKey:
         """A sample's share of the budget depends on every source; a whole source's counts on itself alone."""

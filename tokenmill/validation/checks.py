@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..errors import TokenmillError
-from ..storage.remote.retrying import StoreError
+from ..storage.retries import StoreError
 
 
 class CheckFailedError(Exception):

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..corpus.batch import Tally
+from ..corpus.chunks import Chunk, read_chunk
 from ..corpus.conversations import as_plain_text
 from ..corpus.inputs import Input, SourcePlan
 from ..corpus.spec import Files
 from ..corpus.split import hash_documents, held_out, seeded_order
-from ..corpus.units import Unit, read_unit
 from ..executors.base import Advance, Executor
 from ..storage.manifests import TrainingManifest
 from ..storage.spec import Spec
@@ -57,7 +57,7 @@ def choose_documents(
 def _was_held_out(
     plan: SourcePlan, data: Input, fraction: float, split_seed: int, training: TrainingManifest
 ) -> tuple[bool, str]:
-    marks = set(data.marks)
+    marks = set(data.content_hashes)
     readers = [source for source in training.sources.values() if marks.intersection(source.inputs)]
     has_same_split = fraction and split_seed == training.arguments.get("split_seed", 0)
     if has_same_split and all(fraction <= source.val_fraction for source in readers or training.sources.values()):
@@ -73,17 +73,17 @@ def _was_held_out(
 def _read(
     data: Input, spec: Evaluation, fraction: float, split_seed: int, executor: Executor
 ) -> tuple[list[str], Tally]:
-    """Documents from units in a seeded order: those that `fraction` holds out, or with 0 any."""
-    units: Iterable[Unit] = data.units
+    """Documents from chunks in a seeded order: those that `fraction` holds out, or with 0 any."""
+    chunks: Iterable[Chunk] = data.chunks
     if data.is_repeatable:  # or else it may never end, and is read in its own order
-        listed = list(units)
-        units = [listed[number] for number in seeded_order(spec.seed, len(listed))]
+        listed = list(chunks)
+        chunks = [listed[number] for number in seeded_order(spec.seed, len(listed))]
     found: list[str] = []
     total = Tally()
-    task = functools.partial(_read_unit, spec.max_documents, fraction, split_seed)
+    task = functools.partial(_read_chunk, spec.max_documents, fraction, split_seed)
     with (
         executor.progress("Finding held-out text") as progress,
-        contextlib.closing(executor.map(task, units, progress, lead=1)) as results,
+        contextlib.closing(executor.map(task, chunks, progress, lead=1)) as results,
     ):
         for _, (texts, tally) in results:
             found += texts
@@ -93,15 +93,17 @@ def _read(
     return found[: spec.max_documents], total
 
 
-def _read_unit(wanted: int, fraction: float, split_seed: int, unit: Unit, advance: Advance) -> tuple[list[str], Tally]:
+def _read_chunk(
+    wanted: int, fraction: float, split_seed: int, chunk: Chunk, advance: Advance
+) -> tuple[list[str], Tally]:
     texts: list[str] = []
     tally = Tally()
-    for batch in read_unit(unit):
+    for batch in read_chunk(chunk):
         advance(batch.tally.bytes)
         tally += batch.tally
         if fraction:
             batch = batch.take(held_out(hash_documents(batch["text"], split_seed), fraction))
-        if unit.reading.is_conversations:
+        if chunk.reading.is_conversations:
             batch = as_plain_text(batch.slice(0, min(len(batch), wanted)))
         for row in range(min(len(batch), wanted - len(texts))):
             texts.append(batch["text"][row][:MAX_EVAL_BYTES].tobytes().decode(errors="ignore"))

@@ -10,9 +10,9 @@ from functools import cached_property
 import numpy as np
 
 from ..corpus.batch import Batch, Tally
+from ..corpus.chunks import Chunk
 from ..corpus.inputs import Input, SourcePlan
 from ..corpus.split import hash_documents, wide_hashes
-from ..corpus.units import Unit
 from ..encoding.encode import Encoder, Numbered, encode_in_memory
 from ..encoding.epochs import repeat
 from ..encoding.parts import LazyParts
@@ -22,8 +22,8 @@ from ..executors.base import Advance, Executor
 from ..kernels.decode import Spellings
 from ..kernels.ragged import Array, Ragged
 from ..progress import Progress
-from ..storage.folder import Folder
 from ..storage.manifests import EncodedSource, TokenManifest
+from ..storage.store import Store
 from ..tokenizer.reference import encode_by_reference
 from ..tokenizer.tokenizer import Tokenizer
 from .hashes import Hashes, Side, with_masks
@@ -51,9 +51,9 @@ class CheckingEncoder(Encoder):
     In place of `mask`, it gives the hash of both. `row` is a document's place in the batch that was read.
     """
 
-    def encode(self, unit: Unit, numbered: Numbered, advance: Advance) -> Batch:
+    def encode(self, chunk: Chunk, numbered: Numbered, advance: Advance) -> Batch:
         number, read = numbered
-        batch = super().encode(unit, (number, read.with_columns(row=np.arange(len(read)))), advance)
+        batch = super().encode(chunk, (number, read.with_columns(row=np.arange(len(read)))), advance)
         high, low = wide_hashes(batch["ids"])
         hashed = batch.without("ids", "mask").with_columns(high=high, low=low)
         if self.spec.has_mask:
@@ -61,7 +61,7 @@ class CheckingEncoder(Encoder):
             hashed = hashed.with_columns(masked_high=masked_high, masked_low=masked_low)
         return hashed
 
-    def check(self, unit: Unit, number: int, batch: Batch, tokenizer: Tokenizer) -> Batch:
+    def check(self, chunk: Chunk, number: int, batch: Batch, tokenizer: Tokenizer) -> Batch:
         texts = batch["text"]
         ids = batch["ids"]
         findings = np.zeros(len(texts), np.uint16)
@@ -76,7 +76,7 @@ class CheckingEncoder(Encoder):
                 is_same = np.array_equal(ids[row], expected[place])
                 findings[row] |= RE_ENCODED if is_same else RE_ENCODED | DIFFERS_FROM_REFERENCE
         if self.spec.packing:
-            delimiters = 0 if unit.reading.is_conversations else self.spec.delimiters.count
+            delimiters = 0 if chunk.reading.is_conversations else self.spec.delimiters.count
             batch = batch.with_columns(is_cut=(ids.lengths + delimiters > self.spec.packing.length).astype(np.uint16))
         return batch.with_columns(findings=findings)
 
@@ -117,7 +117,7 @@ class CorpusReader:
     """Feeds the hashes of the documents that belong in the token files to `buckets`."""
 
     def __init__(
-        self, manifest: TokenManifest, encoder: CheckingEncoder, buckets: Hashes, scratch: Folder, executor: Executor
+        self, manifest: TokenManifest, encoder: CheckingEncoder, buckets: Hashes, scratch: Store, executor: Executor
     ) -> None:
         self._encoder = encoder
         self._manifest = manifest
@@ -166,10 +166,10 @@ class CorpusReader:
         self.expected.inputs.append((first, source, data))
         is_read_once = selection == Selection(selection.val_fraction)
         if is_read_once and executor.shares_memory and not has_large_archives([data], executor):
-            encode = functools.partial(encode_in_memory, data.units, self._encoder, executor, progress)
+            encode = functools.partial(encode_in_memory, data.chunks, self._encoder, executor, progress)
         else:
             folder = self._scratch / f"input-{len(self.expected.inputs)}"
-            parts = LazyParts(data.units, folder, self._encoder, executor, progress)
+            parts = LazyParts(data.chunks, folder, self._encoder, executor, progress)
             encode = functools.partial(parts.batches, selection.train_tokens / (1 - (selection.val_fraction or 0)))
         return lambda: self._numbered(encode(), first)
 

@@ -13,9 +13,9 @@ import numpy as np
 from ..corpus.split import wide_hashes
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array, Ragged
-from ..storage.buckets import Buckets, bucket_by_hash, group_equal, read_chunks
-from ..storage.folder import Folder
+from ..storage.buckets import Buckets, bucket_by_hash, group_equal, read_blocks
 from ..storage.manifests import SPLITS
+from ..storage.store import Store
 
 RECORD = np.dtype([("high", "<u8"), ("low", "<u8"), ("number", "<i8"), ("side", "u1")])
 COUNTED = np.dtype([*RECORD.descr, ("times", "<i8")])  # the first of that many equal records on one side
@@ -51,7 +51,7 @@ class Differences(NamedTuple):
 
 
 class HashBuckets:
-    def __init__(self, folder: Folder, expected_records: int) -> None:
+    def __init__(self, folder: Store, expected_records: int) -> None:
         self._buckets = Buckets(folder)
         self._expected_records = expected_records
 
@@ -92,10 +92,10 @@ def _sum(ours: Differences, theirs: Differences) -> Differences:
     )
 
 
-def _read_bucket(folder: Folder, name: str) -> Array:
+def _read_bucket(folder: Store, name: str) -> Array:
     """Its records as COUNTED, in memory that does not grow with how often a document is repeated."""
     records = np.empty(0, COUNTED)
-    for chunk in read_chunks(folder, name, RECORD):
+    for chunk in read_blocks(folder, name, RECORD):
         counted = np.ones(len(chunk), COUNTED)
         counted[list(RECORD.names or ())] = chunk
         records = np.concatenate([_folded(records), counted]) if len(records) else counted
@@ -111,7 +111,7 @@ def _folded(records: Array) -> Array:
     return folded
 
 
-def _compare_bucket(folder: Folder, name: str, advance: Advance) -> Differences:
+def _compare_bucket(folder: Store, name: str, advance: Advance) -> Differences:
     records, groups = group_equal(_read_bucket(folder, name))
     times = np.zeros((groups[-1] + 1, len(Side)), np.int64)
     np.add.at(times.reshape(-1), groups * len(Side) + records["side"], records["times"])

@@ -4,7 +4,7 @@ import base64
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..storage.folder import Folder
+from ..storage.store import Store
 from ..tokenizer.alphabet import SYMBOLS
 from ..tokenizer.files import Json
 from ..tokenizer.names import CONFIG_FILE, NEW_TOKENS_FILE, OLD_IDS_FILE, TOKENIZER_FILE
@@ -101,8 +101,8 @@ def _in_our_files(tokenizer: Tokenizer) -> Iterator[Mention]:
         verify(listed == tokenizer.vocab_size, f"{OLD_IDS_FILE} lists {listed:,} of the {tokenizer.vocab_size:,} ids")
     for token, token_id in read("tokenizer.tiktoken.json").get("special_tokens", {}).items():
         yield Mention("tokenizer.tiktoken.json", token_id, token)
-    if tokenizer.folder and Folder(tokenizer.folder).is_file("tokenizer.tiktoken"):
-        for line in Folder(tokenizer.folder).read_bytes("tokenizer.tiktoken").splitlines():
+    if tokenizer.folder and Store(tokenizer.folder).is_file("tokenizer.tiktoken"):
+        for line in Store(tokenizer.folder).read_bytes("tokenizer.tiktoken").splitlines():
             spelling, token_id = line.split()
             token = "".join(SYMBOLS[byte] for byte in base64.b64decode(spelling))
             yield Mention("tokenizer.tiktoken", int(token_id), token)

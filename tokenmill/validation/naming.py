@@ -6,8 +6,8 @@ import contextlib
 import numpy as np
 
 from ..corpus.batch import Batch, Tally
+from ..corpus.chunks import Chunk
 from ..corpus.origins import LineCounter
-from ..corpus.units import Unit
 from ..encoding.duplicates import read_kept
 from ..executors.base import Advance, Executor
 from ..formats.reading import TokenFolder
@@ -22,12 +22,12 @@ def name_in_corpus(number: int, expected: Expected, executor: Executor) -> str:
     first, source, data = expected.inputs[bisect.bisect_right(expected.inputs, number, key=lambda each: each[0]) - 1]
     left = number - first
     lines = LineCounter()
-    with contextlib.closing(executor.map(_tally_batches, data.units, lead=1)) as results:
-        for unit, tallies in results:
+    with contextlib.closing(executor.map(_tally_batches, data.chunks, lead=1)) as results:
+        for chunk, tallies in results:
             count = sum(tally.documents - tally.duplicates for tally in tallies)
             if left < count:
-                label = f"held-out data of {source}" if unit.is_validation else f"source {source}"
-                place = _describe(unit, left, lines, data.file_names)
+                label = f"held-out data of {source}" if chunk.is_validation else f"source {source}"
+                place = _describe(chunk, left, lines, data.file_names)
                 return f"document {number - first + 1:,} of the {label}, {place}"
             left -= count
             for tally in tallies:
@@ -35,13 +35,13 @@ def name_in_corpus(number: int, expected: Expected, executor: Executor) -> str:
     return f"document {number - first + 1:,} of the source {source}"
 
 
-def _tally_batches(unit: Unit, advance: Advance) -> list[Tally]:
-    return [batch.tally for batch in read_kept(unit)]
+def _tally_batches(chunk: Chunk, advance: Advance) -> list[Tally]:
+    return [batch.tally for batch in read_kept(chunk)]
 
 
-def _describe(unit: Unit, row: int, lines: LineCounter, file_names: list[str]) -> str:
-    """The file, line and start of a unit's document. `lines` has seen the units before."""
-    for batch in map(lines.apply, read_kept(unit)):
+def _describe(chunk: Chunk, row: int, lines: LineCounter, file_names: list[str]) -> str:
+    """The file, line and start of a chunk's document. `lines` has seen the chunks before."""
+    for batch in map(lines.apply, read_kept(chunk)):
         if row < len(batch):
             start = batch["text"][row][: 4 * QUOTED_CHARS + 4].tobytes().decode(errors="ignore")
             return f"at {file_names[batch['file'][row]]}, line {batch['line'][row]}, {_quoted(start)}"

@@ -11,8 +11,8 @@ from ..encoding.duplicates import deduplicate
 from ..encoding.overlong import overlong_of
 from ..executors.base import Executor
 from ..formats.reading import TokenFolder
-from ..storage.folder import Folder
 from ..storage.manifests import SPLITS, EncodedSource, TokenManifest
+from ..storage.store import Store
 from ..tokenizer.tokenizer import Tokenizer
 from .checks import Check, CheckFailedError, not_applicable, run_check, verify
 from .expected import (
@@ -59,7 +59,7 @@ class Proof:
     stored: TokenFolder
     plans: list[SourcePlan]
     tokenizer: Tokenizer
-    scratch: Folder
+    scratch: Store
     executor: Executor
     checks: list[Check] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)

@@ -5,8 +5,8 @@ from ..conversations.template import find_template
 from ..encoding.spec import Encoding, Packing
 from ..errors import TokenmillError
 from ..formats.reading import TokenFolder
-from ..storage.folder import is_inside
 from ..storage.manifests import TokenManifest
+from ..storage.store import is_inside
 from ..tokenizer.files import TokenizerFiles
 from ..tokenizer.names import TOKENIZER_FILE
 

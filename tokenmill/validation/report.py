@@ -5,9 +5,9 @@ from typing import Any
 
 from ..errors import TokenmillError
 from ..report.page import GENERATOR, render_report
-from ..storage.folder import Folder
 from ..storage.locations import Location
 from ..storage.manifests import REPORT_FILES
+from ..storage.store import Store
 from .checks import Check
 
 FORMAT_VERSION = 1
@@ -51,7 +51,7 @@ class ValidateResult:
         return f"{verdict}; {moot} more {'does' if moot == 1 else 'do'} not apply" if moot else verdict
 
 
-def remove_report(folder: Folder, *, overwrite: bool) -> None:
+def remove_report(folder: Store, *, overwrite: bool) -> None:
     """Called before anything else, so that no earlier verdict outlives a run that fails or is stopped."""
     is_ours = {
         JSON_FILE: {"format_version", "checks"} <= (folder.read_json(JSON_FILE) or {}).keys(),
@@ -66,7 +66,7 @@ def remove_report(folder: Folder, *, overwrite: bool) -> None:
             folder.remove(name)
 
 
-def write_report(result: ValidateResult, folder: Folder, *, subject: str, fingerprint: str) -> None:
+def write_report(result: ValidateResult, folder: Store, *, subject: str, fingerprint: str) -> None:
     """`subject` is a digest of the tokenizer and the token files, and `fingerprint` of those and the corpus."""
     report = {
         "format_version": FORMAT_VERSION,

@@ -8,7 +8,7 @@ from typing import Any
 from ..corpus.inputs import SourcePlan, require_inputs_unchanged
 from ..corpus.plan import plan_corpus
 from ..corpus.spec import Source
-from ..encoding.encode import UNIT_BYTES
+from ..encoding.encode import CHUNK_BYTES
 from ..errors import TokenmillError
 from ..executors.base import Executor
 from ..formats import FORMATS
@@ -17,12 +17,11 @@ from ..formats.reading import META_FILE, TokenFolder, read_token_folder
 from ..report.figures import describe_token_files, gather, load_others, names_of
 from ..report.fine_tuning import describe_mask, describe_packing
 from ..report.pieces import token_text
-from ..storage.folder import Folder
+from ..storage.job import Destination, scratch_folder
 from ..storage.manifests import SPLITS, TrainingManifest
-from ..storage.output import scratch_folder
 from ..storage.remote.commit import committed
 from ..storage.spec import fingerprint
-from ..storage.workspace import Destination
+from ..storage.store import Store
 from ..tokenizer.files import BrokenTokenizerError
 from ..tokenizer.finding import find_files
 from ..tokenizer.recognise import Engine
@@ -40,7 +39,7 @@ from .vocabulary import StoredVocabulary, check_vocabulary
 class ValidateJob:
     sources: tuple[Source, ...]  # none to check the tokenizer and the token files alone
     tokenizer_name: str | Path
-    tokens: Folder
+    tokens: Store
     evaluation: Evaluation
     compare_with: tuple[str, ...]
     engine: Engine
@@ -57,7 +56,7 @@ def run_validation(job: ValidateJob, executor: Executor) -> ValidateResult:
         stored = _open_token_files(committed(job.tokens, META_FILE).snapshot())
         sources = as_encoded(job.sources, stored.manifest) if isinstance(stored, TokenFolder) else job.sources
         plans = plan_corpus(
-            sources, folder.location, scratch=scratch, show_progress=executor.draws_bars, max_unit_bytes=UNIT_BYTES
+            sources, folder.location, scratch=scratch, show_progress=executor.draws_bars, max_chunk_bytes=CHUNK_BYTES
         )
         executor.begin(scratch, sum(plan.train.size for plan in plans))
         try:
@@ -70,12 +69,15 @@ def run_validation(job: ValidateJob, executor: Executor) -> ValidateResult:
         if job.tokens.version(META_FILE) != meta_version:
             raise TokenmillError(f"{job.tokens} was encoded again during the validation. Validate it once more.")
         subject = fingerprint([files.digest, job.tokens.read_json(META_FILE)])
-        inputs = [[plan.source.name, plan.source.reading, plan.train.marks, plan.validation.marks] for plan in plans]
+        inputs = [
+            [plan.source.name, plan.source.reading, plan.train.content_hashes, plan.validation.content_hashes]
+            for plan in plans
+        ]
         write_report(result, folder, subject=subject, fingerprint=fingerprint([subject, job.evaluation, inputs]))
     return result
 
 
-def _open_token_files(folder: Folder) -> TokenFolder | Check | None:
+def _open_token_files(folder: Store) -> TokenFolder | Check | None:
     """None if there are no token files; the failed check if they have lost their meta.json, or it is damaged."""
     names = [kind.shard_name(split, number) for kind in FORMATS.values() for split in SPLITS for number in (None, 0)]
     if not any(map(folder.exists, (META_FILE, *names))):
@@ -93,7 +95,7 @@ def _check(
     tokenizer: Tokenizer,
     stored: TokenFolder | Check | None,
     plans: list[SourcePlan],
-    scratch: Folder,
+    scratch: Store,
     executor: Executor,
 ) -> ValidateResult:
     path = (job.destination.folder / JSON_FILE).location
@@ -104,7 +106,7 @@ def _check(
     others = load_others(tokenizer, job.compare_with, job.cache_dir, job.engine)
     tokenizer.log_engine()
     checks = check_vocabulary(tokenizer, vocabulary)
-    training = TrainingManifest.read(Folder(tokenizer.folder)) if tokenizer.folder else None
+    training = TrainingManifest.read(Store(tokenizer.folder)) if tokenizer.folder else None
     chosen = {plan.source.name: choose_documents(plan, job.evaluation, training, executor) for plan in plans}
     corpus = {name: each.texts for name, each in chosen.items()}
     documents = [text for texts in corpus.values() for text in texts]

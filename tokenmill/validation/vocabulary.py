@@ -4,8 +4,8 @@ import json
 from collections import Counter
 from typing import NamedTuple
 
-from ..storage.folder import Folder
 from ..storage.manifests import SWEEP_FOLDER, TrainingManifest
+from ..storage.store import Store
 from ..tokenizer.alphabet import BYTE_OF, SYMBOLS
 from ..tokenizer.files import Json
 from ..tokenizer.names import BASE_FILE, CONFIG_FILE, TOKENIZER_FILE
@@ -96,7 +96,7 @@ def _special_tokens(tokenizer: Tokenizer) -> str:
 def _files_agree(tokenizer: Tokenizer, in_model: Pairs, pairs: Pairs) -> str:
     if tokenizer.folder is None:
         return f"{TOKENIZER_FILE} stands alone"
-    folder = Folder(tokenizer.folder)
+    folder = Store(tokenizer.folder)
     names = ("vocab.json", "merges.txt", CONFIG_FILE, TrainingManifest.file_name)
     present = list(filter(folder.is_file, names))
     model = tokenizer.config["model"]
@@ -120,7 +120,7 @@ def _files_agree(tokenizer: Tokenizer, in_model: Pairs, pairs: Pairs) -> str:
     return f"{TOKENIZER_FILE} agrees with {', '.join(present)}" if present else f"{TOKENIZER_FILE} stands alone"
 
 
-def _training_agrees(tokenizer: Tokenizer, folder: Folder, tokens: int) -> None:
+def _training_agrees(tokenizer: Tokenizer, folder: Store, tokens: int) -> None:
     training = TrainingManifest.read(folder)
     if training is None:
         raise CheckFailedError("training.json is damaged, or was not written by tokenmill")
@@ -140,4 +140,4 @@ def _training_agrees(tokenizer: Tokenizer, folder: Folder, tokens: int) -> None:
 
 
 def _training_of(tokenizer: Tokenizer) -> Json:
-    return (tokenizer.folder and Folder(tokenizer.folder).read_json(TrainingManifest.file_name)) or {}
+    return (tokenizer.folder and Store(tokenizer.folder).read_json(TrainingManifest.file_name)) or {}

@@ -1,6 +1,5 @@
 """A dataset's files, and their bytes. Only those that are read are fetched, and each reply is checked by its size."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable
@@ -12,11 +11,9 @@ import msgspec
 from huggingface_hub import try_to_load_from_cache
 
 from ...errors import TokenmillError
-from ...storage.folder import Folder, unique_name
-from ...storage.remote import store
-from ...storage.remote.hub import PINNED
-from ...storage.remote.ranges import RangeFile, Ranges
-from ...storage.spec import fingerprint
+from ...storage.hub import PINNED
+from ...storage.ranges import RangeFile, fetch_ranges
+from ...storage.store import Store
 from ..compression import compression_of, has_padding_between_streams
 from ..files import InputFile
 from ..filesystem import Stamp, open_file, stamp_file
@@ -25,7 +22,6 @@ from ..spec import DatasetSplit, Reading
 from ..stand_ins import refuse_pointer
 from .library import title_of
 
-SPANS_IN_MEMORY = 32  # a Parquet file's footer is read for each of its pieces
 LAYOUTS_IN_MEMORY = 16
 _read_through: set[Stamp] = set()  # the compressed files that this process has found whole
 
@@ -44,9 +40,8 @@ class DataFile(msgspec.Struct, frozen=True):
         """If the file is remote, the `expected` ranges are now on their way. Only what cannot change is kept."""
         if path := self._downloaded_by_others() if self.is_remote else self.path:
             return functools.partial(open_file, path)
-        kept = None if spec.streaming else cache_of(spec) / "files" / fingerprint(self.path)[:32]
-        fetch = functools.partial(store.read, self.path) if self.stamp else functools.partial(_fetch, self, kept)
-        ranges = Ranges(fetch, self.size, expected)
+        kept = None if spec.streaming or self.stamp else (cache_of(spec) / "files").path
+        ranges = fetch_ranges(self.path, self.size, expected, keep_in=kept)
         return lambda: cast(IO[bytes], RangeFile(ranges))
 
     @property
@@ -79,44 +74,9 @@ def parquet_layout(spec: DatasetSplit, file: DataFile, reading: Reading) -> Parq
     return layout_of(as_input(spec, file, "parquet"), reading)
 
 
-def cache_of(spec: DatasetSplit) -> Folder:
+def cache_of(spec: DatasetSplit) -> Store:
     """Within the library's own, so that whatever moves or shares that one takes this along."""
-    return Folder(Path(spec.cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser()) / "tokenmill"
-
-
-@functools.lru_cache(SPANS_IN_MEMORY)
-def _fetch(file: DataFile, kept: Folder | None, start: int, end: int) -> bytes:
-    """`kept` has a file `START-END` for each span that any run has fetched. Only the gaps between those are fetched."""
-    if kept is None:
-        return store.read(file.path, start, end)
-    spans = _spans_in(kept)
-    parts = []
-    while start < end:
-        span = next((span for span in spans if start in span), None)
-        data = _read_kept(kept, span, start, end) if span else None
-        if not data:
-            gap_end = min((other.start for other in spans if start < other.start < end), default=end)
-            data = store.read(file.path, start, gap_end)
-            with kept.writing(f"{start}-{gap_end}", unique_name()) as copy:
-                copy.write(data)
-        parts.append(data)
-        start += len(data)
-    return b"".join(parts)
-
-
-def _spans_in(kept: Folder) -> list[range]:
-    names = os.listdir(kept.path) if kept.path.is_dir() else []
-    return [range(*map(int, name.split("-"))) for name in names if name.replace("-", "", 1).isdigit()]
-
-
-def _read_kept(kept: Folder, span: range, start: int, end: int) -> bytes | None:
-    """None if a crash has left the span in part."""
-    name = f"{span.start}-{span.stop}"
-    with contextlib.suppress(FileNotFoundError):
-        if kept.size(name) == len(span):
-            return kept.read_range(name, start - span.start, min(end, span.stop) - span.start)
-    kept.remove(name)
-    return None
+    return Store(Path(spec.cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser()) / "tokenmill"
 
 
 def checked_stamp(path: str) -> Stamp:

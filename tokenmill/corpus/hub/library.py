@@ -11,7 +11,7 @@ import pyarrow.dataset
 
 from ...errors import TokenmillError
 from ...storage.locations import shown
-from ...storage.remote.retrying import causes, is_passing, kinds_of
+from ...storage.retries import causes, is_transient, kinds_of
 from ..extraction import Extractor
 from ..filesystem import is_folder
 from ..spec import DatasetSplit, Reading
@@ -69,7 +69,7 @@ def explained(spec: DatasetSplit) -> Iterator[None]:
 
 
 def is_unreachable(error: BaseException) -> bool:
-    return is_passing(error) or bool(kinds_of(error) & {"OfflineModeIsEnabled", "LocalEntryNotFoundError"})
+    return is_transient(error) or bool(kinds_of(error) & {"OfflineModeIsEnabled", "LocalEntryNotFoundError"})
 
 
 def _diagnose(error: BaseException) -> str:

@@ -20,13 +20,13 @@ from huggingface_hub import HfApi, get_session
 from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
 
 from ...errors import TokenmillError
-from ...storage.folder import unique_name
+from ...storage.hub import PINNED, TIMEOUT_SECONDS
 from ...storage.locations import is_url, shown
 from ...storage.remote import store
-from ...storage.remote.hub import PINNED, TIMEOUT_SECONDS
-from ...storage.remote.overlap import side_by_side
-from ...storage.remote.retrying import PASSING_STATUSES, with_retries
+from ...storage.retries import TRANSIENT_STATUSES, with_retries
 from ...storage.spec import fingerprint
+from ...storage.store import unique_name
+from ...storage.threads import thread_map
 from ..filesystem import Stamp, stamp_file
 from ..origins import relative_names, storable
 from ..spec import DatasetSplit
@@ -147,7 +147,7 @@ def _no_failure_unseen() -> Iterator[None]:
     last_replies: dict[tuple[str, str], Any] = {}
 
     def note(reply: Any) -> None:
-        if reply.status_code in PASSING_STATUSES:
+        if reply.status_code in TRANSIENT_STATUSES:
             reply.read()
         last_replies[reply.request.method, str(reply.url)] = reply
 
@@ -158,7 +158,7 @@ def _no_failure_unseen() -> Iterator[None]:
     finally:
         hooks.remove(note)
         for reply in last_replies.values():
-            if reply.status_code in PASSING_STATUSES:
+            if reply.status_code in TRANSIENT_STATUSES:
                 hf_raise_for_status(reply)
 
 
@@ -172,7 +172,7 @@ def _describe(paths: list[str]) -> dict[str, DataFile]:
     if all(map(PINNED.fullmatch, paths)) and len({path.partition("@")[0] for path in paths}) == 1:
         return _describe_in_repository(paths)
     names = relative_names([os.sep + shown(path).lstrip(os.sep) for path in paths], [])
-    each: Any = side_by_side if any(map(is_url, paths)) else map
+    each: Any = thread_map if any(map(is_url, paths)) else map
     return dict(zip(paths, each(lambda pair: _describe_one(*pair), zip(paths, names, strict=True)), strict=True))
 
 

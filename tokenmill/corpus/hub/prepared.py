@@ -9,9 +9,9 @@ from datasets.data_files import DataFilesDict, DataFilesList
 from huggingface_hub import constants, hf_hub_download
 
 from ...errors import TokenmillError
-from ...storage.remote.overlap import side_by_side
-from ...storage.remote.retrying import BadReplyError, with_retries
+from ...storage.retries import BadReplyError, with_retries
 from ...storage.spec import fingerprint
+from ...storage.threads import thread_map
 from ..arrow_dataset import in_ranges
 from ..plannable import Plannable
 from ..spec import DatasetSplit, Reading
@@ -45,7 +45,7 @@ def prepare(spec: DatasetSplit, reading: Reading, listing: Listing) -> Plannable
         options["columns"] = parquet_layout(spec, listing.all_files[0], reading).columns
     files = DataFilesDict()
     for part, listed in listing.files.items():
-        paths = list(side_by_side(_download, listed, DOWNLOADS_AT_ONCE))
+        paths = list(thread_map(_download, listed, DOWNLOADS_AT_ONCE))
         files[part] = DataFilesList(paths, [()] * len(paths))
     dataset = datasets.load_dataset(
         listing.loader, data_files=files, split=spec.split, cache_dir=spec.cache_dir, **options

@@ -12,7 +12,7 @@ import datasets
 import fsspec
 from datasets.data_files import DataFilesDict, DataFilesList
 
-from ...storage.folder import unique_name
+from ...storage.store import unique_name
 from .library import library_settings
 
 PROTOCOL = "tokenmill"

@@ -17,7 +17,7 @@ from ..streams import Block, RecordTooLargeError, after_last_newline, blocks
 
 CR, LF = b"\r\n"
 _SMALL_BLOCK_BYTES = 1 << 14  # under this, setting up arrays costs more than splitting in Python
-_BLANK_RUN = 1024  # a blank line with more spaces than this still ends a paragraph, but no block or unit
+_BLANK_RUN = 1024  # a blank line with more spaces than this still ends a paragraph, but no block or chunk
 
 
 class Boundary(NamedTuple):

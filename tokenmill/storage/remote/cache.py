@@ -10,18 +10,17 @@ import filelock
 import numpy as np
 
 from ...errors import TokenmillError
-from ..folder import Folder
 from ..locations import is_web
-from .folder import RemoteFolder
-from .retrying import StoreError
-from .store import Info
+from ..retries import StoreError
+from ..store import Info, Store
+from .folder import RemoteStore
 
 # A copy gets this time once it is checked. Writing to it changes the time, and so has it checked again.
 CHECKED_TIME = 1_000_000_000
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class CachedFolder(RemoteFolder):
+class CachedStore(RemoteStore):
     """A manifest's files, each fetched when it is first read. A copy is named for its SHA-256, and must have it.
 
     So the files are the manifest's own or an error, whatever happens to the folder.
@@ -32,7 +31,7 @@ class CachedFolder(RemoteFolder):
     places: tuple[str, ...]  # where the files may be: during a commit they move
 
     @classmethod
-    def of(cls, folder: RemoteFolder, committed: Folder, checksums: dict[str, str], cache: Path) -> "CachedFolder":
+    def of(cls, folder: RemoteStore, committed: Store, checksums: dict[str, str], cache: Path) -> "CachedStore":
         places = tuple(dict.fromkeys((str(committed.location), folder.location)))
         return cls(folder.location, checksums=checksums, cache=cache, places=places)
 
@@ -40,7 +39,7 @@ class CachedFolder(RemoteFolder):
         """The manifest's files that are not there, as far as a listing tells."""
         if is_web(self.location):
             return []
-        return sorted(set(self.checksums).difference(*(RemoteFolder(place).files() for place in self.places)))
+        return sorted(set(self.checksums).difference(*(RemoteStore(place).files() for place in self.places)))
 
     def _info(self, name: str) -> Info | None:
         if name not in self.checksums:
@@ -59,9 +58,9 @@ class CachedFolder(RemoteFolder):
     def read_bytes(self, name: str, start: int = 0, size: int = -1) -> bytes:
         return self._fetch(name).read_bytes(self.checksums[name], start, size)
 
-    def _fetch(self, name: str) -> Folder:
+    def _fetch(self, name: str) -> Store:
         """Returns the cache. One process fetches a file, and the others wait for it."""
-        cache = Folder(self.cache)
+        cache = Store(self.cache)
         checksum = self.checksums[name]
         if len(checksum) != 64 or not checksum.isalnum():
             raise TokenmillError(f"The manifest in {self} has no SHA-256 for {name}. Run the encoding again.")
@@ -76,7 +75,7 @@ class CachedFolder(RemoteFolder):
             ) from None
         return cache
 
-    def _fetch_once(self, name: str, checksum: str, cache: Folder) -> None:
+    def _fetch_once(self, name: str, checksum: str, cache: Store) -> None:
         if _is_checked(cache.path / checksum):
             return
         if not cache.is_file(checksum) or cache.sha256(checksum) != checksum:
@@ -89,7 +88,7 @@ class CachedFolder(RemoteFolder):
         os.utime(cache.path / checksum, (CHECKED_TIME, CHECKED_TIME))
 
     def _download(self, name: str, file: IO[bytes]) -> None:
-        for live in map(RemoteFolder, self.places):
+        for live in map(RemoteStore, self.places):
             before = live.version(name)
             file.seek(0)
             file.truncate()

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import TokenmillError
-from ..folder import Folder, Result, is_inside, unique_name
-from .folder import RemoteFolder
-from .overlap import for_each
-from .retrying import StoreError
+from ..retries import StoreError
+from ..store import Result, Store, is_inside, unique_name
+from ..threads import for_each
+from .folder import RemoteStore
 
 logger = logging.getLogger(__name__)
 RUN_FILE = "run.json"  # a local one
@@ -29,16 +29,16 @@ STAGED = "staged"  # the key of a manifest that points to the hidden folder
 class Inbox:
     """Takes finished files from any machine."""
 
-    folder: RemoteFolder
-    hidden: RemoteFolder
+    folder: RemoteStore
+    hidden: RemoteStore
     run: str
     is_direct: bool
 
     @property
-    def target(self) -> RemoteFolder:
+    def target(self) -> RemoteStore:
         return self.folder if self.is_direct else self.hidden / "new"
 
-    def upload(self, local: Folder, names: Sequence[str]) -> None:
+    def upload(self, local: Store, names: Sequence[str]) -> None:
         """An upload may outlast this run's turn, so it replaces no file without asking again."""
 
         def upload_one(name: str) -> None:
@@ -69,7 +69,7 @@ class Commit:
 
     is_pending = False  # what is left to finish needs no local file
 
-    def __init__(self, folder: RemoteFolder, hidden_name: str, home: Folder, manifest_name: str) -> None:
+    def __init__(self, folder: RemoteStore, hidden_name: str, home: Store, manifest_name: str) -> None:
         self.staged = home / "new"
         self._folder = folder
         self._hidden = folder / hidden_name
@@ -91,7 +91,7 @@ class Commit:
             self._inbox = Inbox(self._folder, self._hidden, **run)
         return self._inbox
 
-    def claimed(self, listed: Folder) -> set[str]:
+    def claimed(self, listed: Store) -> set[str]:
         """The files that an unfinished run has put in the folder, by a snapshot of that."""
         claims = f"{self._hidden.name}/claims/"
         return {name.removeprefix(claims) for name in listed.files() if name.startswith(claims)}
@@ -164,13 +164,13 @@ class Commit:
         self.tidy(keep=(self._hidden / "claims").files() if has_manifest else [])
 
 
-def committed(folder: Folder, manifest_name: str) -> Folder:
+def committed(folder: Store, manifest_name: str) -> Store:
     """The folder in which a manifest and its files now have their own names."""
     plan = (folder.read_json(manifest_name) or {}).get(STAGED) if folder.is_remote else None
     return folder / plan["in"] if isinstance(plan, dict) and is_inside(str(plan.get("in", ""))) else folder
 
 
-def read_committed(folder: Folder, manifest_name: str, read: Callable[[Folder], Result]) -> Result:
+def read_committed(folder: Store, manifest_name: str, read: Callable[[Store], Result]) -> Result:
     """What `read` makes of the committed folder, tried again for as long as a commit comes between."""
     while True:
         version = folder.version(manifest_name)

@@ -10,37 +10,32 @@ from typing import IO, Any, cast
 
 import numpy as np
 
-from ..folder import CHUNK_BYTES, Folder, Item, Result
-from ..locations import Location, is_web, join
+from ..locations import is_web, join
+from ..ranges import RangeFile, Ranges
+from ..store import CHUNK_BYTES, Info, Item, Result, Store
+from ..threads import for_each, thread_map
 from . import store
-from .overlap import for_each, side_by_side
-from .ranges import RangeFile, Ranges
-from .store import Info
 
 MAX_COPIES = 16
 OVERLAPPED_CALLS = 8  # each may hold a few megabytes
 
 
-def folder_at(location: Location) -> Folder:
-    return RemoteFolder(location) if isinstance(location, str) else Folder(location)
-
-
 @dataclass(frozen=True)
-class RemoteFolder(Folder):
+class RemoteStore(Store):
     location: str
     spool: Path | None = None  # where files are written before they are uploaded, on the machines that have it
     listed: dict[str, Info] | None = field(default=None, compare=False, repr=False)  # a snapshot's files
     is_remote = True
 
     def __repr__(self) -> str:
-        return f"RemoteFolder({str(self)!r})"
+        return f"RemoteStore({str(self)!r})"
 
     def __getstate__(self) -> dict[str, Any]:
         """A listing can be large, so a worker asks about the few files that it needs."""
         return {name: getattr(self, name) for name in self.__dataclass_fields__} | {"listed": None}
 
-    def __truediv__(self, name: str) -> "RemoteFolder":
-        return RemoteFolder(self._address(name), self.spool)
+    def __truediv__(self, name: str) -> "RemoteStore":
+        return RemoteStore(self._address(name), self.spool)
 
     def _address(self, name: str) -> str:
         return join(self.location, name)
@@ -59,12 +54,24 @@ class RemoteFolder(Folder):
             raise store.not_found(self._address(name))
         return info
 
-    def snapshot(self) -> "RemoteFolder":
+    def pinned(self) -> "RemoteStore":
+        return replace(self, location=store.pin(self.location))
+
+    def info(self, name: str = "") -> Info | None:
+        return store.info(self._address(name))
+
+    def entries(self) -> dict[str, Info]:
+        return store.list_folder(self.location)
+
+    def tree(self) -> dict[str, Info]:
+        return store.list_files(self.location)
+
+    def snapshot(self) -> "RemoteStore":
         """One listing answers for all files. A web server gives none."""
         return self if is_web(self.location) else replace(self, listed=store.list_files(self.location))
 
     def overlapped(self, call: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        return side_by_side(call, items, OVERLAPPED_CALLS)
+        return thread_map(call, items, OVERLAPPED_CALLS)
 
     def exists(self, name: str = "") -> bool:
         return self.is_file(name) or self.is_folder(name)
@@ -140,15 +147,15 @@ class RemoteFolder(Folder):
     def create(self, path: Path, name: str) -> bool:
         return store.create(path, self._address(name))
 
-    def copy(self, name: str, target: "RemoteFolder") -> None:
+    def copy(self, name: str, target: "RemoteStore") -> None:
         store.copy(self._address(name), target._address(name))
 
     def _move_in(self, path: Path, name: str) -> None:
         self.upload(path, name)
         path.unlink()
 
-    def local_scratch(self) -> Folder:
-        return Folder(Path(tempfile.mkdtemp(dir=self.spool if self.spool and self.spool.is_dir() else None)))
+    def local_scratch(self) -> Store:
+        return Store(Path(tempfile.mkdtemp(dir=self.spool if self.spool and self.spool.is_dir() else None)))
 
     def clear(self) -> None:
         for_each(self.remove, self.files())
@@ -164,7 +171,7 @@ class RemoteFolder(Folder):
 
 
 @functools.lru_cache(maxsize=MAX_COPIES)
-def _mapped_copy(folder: RemoteFolder, name: str, version: Info) -> np.ndarray:
+def _mapped_copy(folder: RemoteStore, name: str, version: Info) -> np.ndarray:
     with tempfile.TemporaryFile() as file:
         folder.download(name, file)
         return np.memmap(file, np.uint8, "r")

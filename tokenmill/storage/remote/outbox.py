@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
-from ..folder import Folder
+from ..store import Store
 from .commit import Inbox
 
 MAX_SENDING = 3  # sets of files; whoever has another one waits
@@ -14,7 +14,7 @@ MAX_SENDING = 3  # sets of files; whoever has another one waits
 class Outbox:
     """Use it as a context manager."""
 
-    def __init__(self, inbox: Inbox, local: Folder) -> None:
+    def __init__(self, inbox: Inbox, local: Store) -> None:
         self.inbox = inbox
         self._local = local
         self._pool = ThreadPoolExecutor(MAX_SENDING, "tokenmill-upload")

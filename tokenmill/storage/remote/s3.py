@@ -6,7 +6,7 @@ from typing import Any
 from fsspec.asyn import sync_wrapper
 from s3fs import S3FileSystem
 
-from .overlap import MAX_REQUESTS
+from ..threads import MAX_REQUESTS
 
 UPLOAD_PART_BYTES = 1 << 23  # ten are on their way at once, from memory
 MAX_UPLOAD_PARTS = 9000  # S3 takes 10,000

@@ -9,25 +9,19 @@ import os
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
 import fsspec
 
 from ..locations import is_web, join, shown
-from .retrying import BadReplyError, Result, StoreError, is_passing, kinds_of, status_of, with_retries
+from ..retries import BadReplyError, Result, StoreError, is_transient, kinds_of, status_of, with_retries
+from ..store import Info
 
 EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
 _VERSION_KEYS = ("ETag", "md5Hash", "crc32c", "etag", "blob_id", "xet_hash", "mtime", "created")
 _NOT_CREATED = (400, 409, 412, 501)
 _TIME_KEYS = ("LastModified", "mtime", "created")
-
-
-class Info(NamedTuple):
-    is_folder: bool
-    size: int = 0  # in a bucket a file may have a folder's name, and that folder then has the file's size
-    version: str = ""  # the store's ETag, or whatever else changes when the file does
-    modified: float | None = None
 
 
 def info(url: str) -> Info | None:
@@ -161,7 +155,7 @@ def _request(url: str, done: str, call: Callable[[Any], Result]) -> Result:
 
 
 def _is_missing(error: Exception) -> bool:
-    return (isinstance(error, FileNotFoundError) or status_of(error) == 404) and not is_passing(error)
+    return (isinstance(error, FileNotFoundError) or status_of(error) == 404) and not is_transient(error)
 
 
 def _filesystem(url: str) -> Any:
@@ -194,7 +188,7 @@ def _filesystem(url: str) -> Any:
 
 @functools.cache
 def _hub_files(process: int) -> Any:
-    from .hub import HubFiles
+    from ..hub import HubFiles
 
     return HubFiles()
 
@@ -214,7 +208,7 @@ def _remedy(error: Exception, url: str) -> str:
         return "Set up AWS credentials, or for a public bucket set FSSPEC_S3_ANON=true."
     if isinstance(error, BadReplyError):
         return "The file has changed during the run, or the store is failing. Run the same command again."
-    if is_passing(error):
+    if is_transient(error):
         return "It was tried several times. Check the network and the endpoint, then run the same command to resume."
     if isinstance(error, PermissionError) or status_of(error) in (401, 403):
         return "Run `hf auth login`." if url.startswith("hf://") else "Check the credentials, and what they allow."

@@ -12,7 +12,7 @@ from fsspec.asyn import sync_wrapper
 from fsspec.implementations.http import HTTPFileSystem
 
 from ..locations import shown
-from .retrying import BadReplyError, StoreError
+from ..retries import BadReplyError, StoreError
 
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=60)
 MAX_COPIES = 64

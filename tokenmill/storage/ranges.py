@@ -1,16 +1,24 @@
 """A remote file that reads like a local one, from ranges that are asked for before they are needed."""
 
+import contextlib
+import functools
 import io
 import itertools
+import os
+import re
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
-from .overlap import background
+from .spec import fingerprint
+from .store import Store, unique_name
+from .threads import background
 
 SPAN_BYTES = 1 << 22  # of one request
 MIN_SPAN_BYTES = 1 << 16
+SPANS_IN_MEMORY = 32  # a Parquet file's footer is read for each of its chunks
 AHEAD_BYTES = 4 * SPAN_BYTES
 HELD_BYTES = 2 * AHEAD_BYTES
 Fetch = Callable[[int, int], bytes]  # exactly the bytes from a start to an end
@@ -126,3 +134,47 @@ class RangeFile(io.RawIOBase):
         data = self.read(len(buffer))
         buffer[: len(data)] = data
         return len(data)
+
+
+def fetch_ranges(url: str, size: int, expected: Iterable[range] = (), *, keep_in: Path | None = None) -> Ranges:
+    """Start to fetch the `expected` ranges of a remote file. `keep_in` is a cache for a file that cannot change."""
+    if keep_in is None and not re.search(r"@[0-9a-f]{40}/", url):
+        return Ranges(functools.partial(Store(url).read_range, ""), size, expected)
+    return Ranges(
+        functools.partial(_fetch_pinned, url, keep_in and Store(keep_in / fingerprint(url)[:32])), size, expected
+    )
+
+
+@functools.lru_cache(SPANS_IN_MEMORY)
+def _fetch_pinned(url: str, kept: Store | None, start: int, end: int) -> bytes:
+    """`kept` has a file `START-END` for each span that any run has fetched. Only the gaps between those are fetched."""
+    if kept is None:
+        return Store(url).read_range("", start, end)
+    spans = _spans_in(kept)
+    parts = []
+    while start < end:
+        span = next((span for span in spans if start in span), None)
+        data = _read_kept(kept, span, start, end) if span else None
+        if not data:
+            gap_end = min((other.start for other in spans if start < other.start < end), default=end)
+            data = Store(url).read_range("", start, gap_end)
+            with kept.writing(f"{start}-{gap_end}", unique_name()) as copy:
+                copy.write(data)
+        parts.append(data)
+        start += len(data)
+    return b"".join(parts)
+
+
+def _spans_in(kept: Store) -> list[range]:
+    names = os.listdir(kept.path) if kept.path.is_dir() else []
+    return [range(*map(int, name.split("-"))) for name in names if name.replace("-", "", 1).isdigit()]
+
+
+def _read_kept(kept: Store, span: range, start: int, end: int) -> bytes | None:
+    """None if a crash has left the span in part."""
+    name = f"{span.start}-{span.stop}"
+    with contextlib.suppress(FileNotFoundError):
+        if kept.size(name) == len(span):
+            return kept.read_range(name, start - span.start, min(end, span.stop) - span.start)
+    kept.remove(name)
+    return None

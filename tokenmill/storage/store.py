@@ -6,11 +6,12 @@ import json
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from fsspec.implementations.local import LocalFileSystem
@@ -23,13 +24,49 @@ Result = TypeVar("Result")
 CHUNK_BYTES = 1 << 20
 
 
+class Info(NamedTuple):
+    """What a listing says of a file or a folder."""
+
+    is_folder: bool
+    size: int = 0  # in a bucket a file may have a folder's name, and that folder then has the file's size
+    version: str = ""  # the store's ETag, or whatever else changes when the file does
+    modified: float | None = None
+
+
 @dataclass(frozen=True)
-class Folder:
+class Store:
     """Files go by their names relative to the folder, with `/` between the parts."""
 
     location: Location
     filesystem = LocalFileSystem()
     is_remote = False
+
+    def __new__(cls, location: Location = Path(), *args: Any, **options: Any) -> Any:
+        if cls is Store and isinstance(location, str):
+            from .remote.folder import RemoteStore
+
+            return object.__new__(RemoteStore)
+        return object.__new__(cls)
+
+    def pinned(self) -> Self:
+        """Return this store at a commit that cannot change, where it has commits."""
+        return self
+
+    def info(self, name: str = "") -> Info | None:
+        """Describe a file or a folder, or return None if nothing is there."""
+        try:
+            status = os.stat(self.path / name)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return Info(stat.S_ISDIR(status.st_mode), status.st_size, str(status.st_mtime_ns), status.st_mtime)
+
+    def entries(self) -> dict[str, Info]:
+        """Describe what lies directly in the folder, by name."""
+        return {name: info for name in self.names() if (info := self.info(name))}
+
+    def tree(self) -> dict[str, Info]:
+        """Describe all files below the folder, by their paths from it."""
+        return {name: info for name in self.files() if (info := self.info(name))}
 
     @property
     def path(self) -> Path:
@@ -44,8 +81,8 @@ class Folder:
     def __str__(self) -> str:
         return shown(str(self.location))
 
-    def __truediv__(self, name: str) -> "Folder":
-        return Folder(self.path / name)
+    def __truediv__(self, name: str) -> "Store":
+        return Store(self.path / name)
 
     def _address(self, name: str) -> str:
         return os.path.join(self._absolute, name)
@@ -72,7 +109,7 @@ class Folder:
         """All files below the folder."""
         return sorted(path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file())
 
-    def snapshot(self) -> "Folder":
+    def snapshot(self) -> "Store":
         """The same folder, for many questions about what it holds now."""
         return self
 
@@ -148,7 +185,7 @@ class Folder:
     def write_json(self, name: str, value: object) -> None:
         self.write_bytes(name, to_json(value))
 
-    def move(self, name: str, target: "Folder") -> None:
+    def move(self, name: str, target: "Store") -> None:
         """Move a local file to the same name in another folder."""
         target._move_in(Path(self._address(name)), name)
 
@@ -156,7 +193,7 @@ class Folder:
         self.filesystem.makedirs(os.path.dirname(self._address(name)), exist_ok=True)
         self.filesystem.mv(str(path), self._address(name))
 
-    def local_scratch(self) -> "Folder":
+    def local_scratch(self) -> "Store":
         """A new folder on this machine, for files that will be moved here."""
         local = self / unique_name()
         local.path.mkdir(parents=True)

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlsplit
 from huggingface_hub import HfApi, HfFileSystem, constants, get_session
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from .retrying import BadReplyError
+from .retries import BadReplyError
 
 TIMEOUT_SECONDS = 60
 PINNED = re.compile(r"hf://(?P<repository>[^@]+)@(?P<commit>[0-9a-f]{40})(?:/(?P<path>.*))?")

@@ -6,16 +6,16 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from ...errors import TokenmillError
+from ..errors import TokenmillError
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 ATTEMPTS = 7
 FIRST_WAIT_SECONDS = 0.25  # it doubles, so the attempts span a quarter of a minute
 MAX_TOLD_SECONDS = 900
-PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 # By name, since each client has its own: aiohttp's, httpx's, requests', botocore's and gcsfs's.
-_PASSING_ERRORS = {
+_TRANSIENT_ERRORS = {
     *("ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError", "TransportError"),
     *("ChunkedEncodingError", "HTTPClientError", "IncompleteReadError", "FlexibleChecksumError", "ChecksumError"),
 }
@@ -35,7 +35,7 @@ def with_retries(call: Callable[[], Result]) -> Result:
     import tenacity  # a local run never gets here
 
     stop = tenacity.stop_after_attempt(ATTEMPTS)
-    return tenacity.Retrying(retry=tenacity.retry_if_exception(is_passing), stop=stop, wait=_wait, reraise=True)(call)
+    return tenacity.Retrying(retry=tenacity.retry_if_exception(is_transient), stop=stop, wait=_wait, reraise=True)(call)
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -53,14 +53,14 @@ def status_of(error: BaseException) -> int | None:
     return _reply_of(error)[0]
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     kinds = kinds_of(error)
     if isinstance(error, TokenmillError) or kinds & _LASTING_ERRORS:
         return False
     status = status_of(error)
     if status is not None and status >= 400:
-        return status in PASSING_STATUSES
-    return bool(kinds & _PASSING_ERRORS)
+        return status in TRANSIENT_STATUSES
+    return bool(kinds & _TRANSIENT_ERRORS)
 
 
 def _reply_of(error: BaseException | None) -> tuple[int | None, Any]:

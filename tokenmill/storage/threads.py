@@ -13,9 +13,7 @@ Result = TypeVar("Result")
 MAX_REQUESTS = 32
 
 
-def side_by_side(
-    call: Callable[[Item], Result], items: Iterable[Item], at_once: int = MAX_REQUESTS
-) -> Iterator[Result]:
+def thread_map(call: Callable[[Item], Result], items: Iterable[Item], at_once: int = MAX_REQUESTS) -> Iterator[Result]:
     """`map`, with that many calls started ahead on threads."""
     waiting = iter(items)
     pool = ThreadPoolExecutor(at_once, "tokenmill-request")
@@ -30,10 +28,10 @@ def side_by_side(
 
 
 def for_each(call: Callable[[Item], object], items: Iterable[Item]) -> None:
-    collections.deque(side_by_side(call, items), maxlen=0)
+    collections.deque(thread_map(call, items), maxlen=0)
 
 
-def begun(items: Iterator[Item]) -> Iterator[Item]:
+def prefetch_first(items: Iterator[Item]) -> Iterator[Item]:
     """The same items, of which the first is made now, on this thread."""
     return itertools.chain(list(itertools.islice(items, 1)), items)
 

@@ -1,4 +1,4 @@
-"""A work unit, and how its documents are read."""
+"""A chunk, and how its documents are read."""
 
 import threading
 from collections.abc import Iterator
@@ -20,14 +20,14 @@ _turn = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Unit:
+class Chunk:
     """Consecutive pieces of one input, which one worker reads. Their size does not depend on the number of workers."""
 
     source: str
     reading: Reading
     pieces: tuple[Piece, ...]
     is_validation: bool = False  # from validation_file or validation_split
-    max_documents: int | None = None  # what the units before it have left of the source's limit
+    max_documents: int | None = None  # what the chunks before it have left of the source's limit
 
     @property
     def size(self) -> int:
@@ -39,26 +39,26 @@ class Unit:
         return self.max_documents is None and all(piece.size_is_of_text for piece in self.pieces)
 
     def fetching(self) -> Self:
-        """The same unit, for this process to read soon. If its first bytes are remote, they are now on their way."""
+        """The same chunk, for this process to read soon. If its first bytes are remote, they are now on their way."""
         return replace(self, pieces=(fetching(self.pieces[0]), *self.pieces[1:]))
 
 
-def read_unit(unit: Unit) -> Iterator[Batch]:
-    """The unit's documents in order, none of them blank, about `BATCH_BYTES` at a time.
+def read_chunk(chunk: Chunk) -> Iterator[Batch]:
+    """The chunk's documents in order, none of them blank, about `BATCH_BYTES` at a time.
 
     The columns are `text`; `file`, an index into `Input.file_names`; `line`, which `LineCounter` completes; and with
     `id_column`, `id` and `id_is_integer`. Each batch's tally covers all that was read since the batch before. So
     the last may hold no document.
     """
-    wanted = unit.max_documents
+    wanted = chunk.max_documents
     tally = Tally()
-    gatherer = Gatherer(unit.reading)
-    runs = gatherer.runs(fetched_ahead(unit.pieces))
-    for run in _in_turns(runs) if len(unit.pieces) > MANY_PIECES else runs:
+    gatherer = Gatherer(chunk.reading)
+    runs = gatherer.runs(fetched_ahead(chunk.pieces))
+    for run in _in_turns(runs) if len(chunk.pieces) > MANY_PIECES else runs:
         if isinstance(run, RuledOut):
             tally.skipped_filtered += run.rows
         elif isinstance(run, BadRecord):
-            if unit.reading.on_bad_record == "error":
+            if chunk.reading.on_bad_record == "error":
                 raise run.error()
             tally.skipped_bad_records += 1
             tally.first_bad_record = tally.first_bad_record or str(run)

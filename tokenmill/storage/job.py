@@ -3,21 +3,112 @@
 import contextlib
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from ..errors import TokenmillError
-from .folder import Folder
+from .locations import cache_home
+from .lock import locked
 from .manifests import Manifest
 from .remote.commit import Commit, Inbox
-from .remote.folder import RemoteFolder
+from .remote.folder import RemoteStore
+from .retries import StoreError
+from .spec import fingerprint
+from .store import Store, unique_name
 from .swap import Swap
-from .workspace import Destination, Workspace
+from .work import count_finished
 
 logger = logging.getLogger(__name__)
 M = TypeVar("M", bound=Manifest)
 CHECKPOINT_FILE = "checkpoint.json"  # while it is among the staged files, those are kept for the next run
+
+
+# Where a stage keeps what is unfinished. By default that is a hidden folder in the output folder:
+#
+#     .tokenmill-encode/lock
+#                       new/       the staged output
+#                       work/      finished chunks, which a stopped run resumes from
+#                       scratch/   what only this run needs
+#
+# `work_dir` takes the last two, and for remote output all that can be local.
+
+
+_SPOOL = "spool"  # work and scratch files on their way to a store
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a stage's output goes, and what it may do there."""
+
+    folder: Store
+    overwrite: bool = False
+    waits_for_lock: bool = False
+    work_dir: Store | None = None
+
+
+@dataclass(frozen=True)
+class Workspace:
+    output: Store
+    home: Store  # on this machine, for the lock and the staged output
+    hidden: Store  # in the output folder
+    work: Store
+    scratch: Store  # this run's, so that a run that has been taken over cannot clear its successor's
+    all_scratch: Store
+
+    @classmethod
+    def of(
+        cls, destination: Destination, stage: str, *, is_shared: bool, keep_work_in_bucket: bool = False
+    ) -> "Workspace":
+        """Other machines must see a workspace that `is_shared`. See also `keep_work_in_bucket`."""
+        folder = destination.folder
+        hidden = folder / f".tokenmill-{stage}"
+        place = str(folder).rstrip("/") if folder.is_remote else str(folder.path.resolve())
+        own_name = f"{hidden.name}-{fingerprint(place)[:16]}"
+        given = destination.work_dir and destination.work_dir / own_name
+        if folder.is_remote:
+            home = given if given and not given.is_remote else Store(cache_home() / "work" / own_name)
+            shared = given if given and given.is_remote else hidden
+        else:
+            home = hidden
+            shared = given or hidden
+        if isinstance(shared, RemoteStore):
+            shared = replace(shared, spool=home.path.absolute() / _SPOOL)
+        private = given or home
+        work = (shared if is_shared or keep_work_in_bucket else private) / "work"
+        all_scratch = (shared if is_shared else private) / "scratch"
+        return cls(folder, home, hidden, work, all_scratch / unique_name(), all_scratch)
+
+    @contextlib.contextmanager
+    def held(self, *, wait: bool) -> Iterator[None]:
+        """Lock it. Afterwards it holds only the work that another run can resume from."""
+        spool = self.home / _SPOOL
+        with locked(self.home.path, self.output, wait=wait):
+            is_reachable = True
+            try:
+                spool.clear()  # of a killed run's files, like the next
+                self.all_scratch.clear()
+                spool.path.mkdir()
+                yield
+            except StoreError:
+                is_reachable = False
+                raise
+            finally:
+                spool.clear()
+                with contextlib.suppress(StoreError):
+                    self._tidy(also_remote=is_reachable)
+
+    def _tidy(self, *, also_remote: bool) -> None:
+        if also_remote or not self.scratch.is_remote:
+            self.scratch.clear()
+        if not self.work.is_remote and not count_finished(self.work):
+            self.work.clear()
+        for folder in (self.all_scratch, self.work):
+            if not folder.is_remote:
+                with contextlib.suppress(OSError):  # not empty
+                    folder.path.rmdir()
+                with contextlib.suppress(OSError):
+                    folder.path.parent.rmdir()
 
 
 @dataclass(frozen=True)
@@ -34,8 +125,8 @@ class Key:
         return fingerprint == self.fingerprint or (fingerprint is not None and fingerprint == self.earlier())
 
 
-class Output(Generic[M]):
-    """Use `claim` to get one."""
+class Job(Generic[M]):
+    """Use `open_job` to get one."""
 
     def __init__(self, destination: Destination, kind: type[M], workspace: Workspace) -> None:
         self.folder = destination.folder
@@ -44,7 +135,7 @@ class Output(Generic[M]):
         self._overwrite = destination.overwrite
         self._kind = kind
         self._swap: Swap | Commit
-        if isinstance(self.folder, RemoteFolder):
+        if isinstance(self.folder, RemoteStore):
             self._swap = Commit(self.folder, workspace.hidden.name, workspace.home, kind.file_name)
         else:
             self._swap = Swap(self.folder, workspace.hidden, kind.file_name)
@@ -138,7 +229,7 @@ class Output(Generic[M]):
             if not self.staging.exists(CHECKPOINT_FILE):
                 self._swap.discard()
 
-    def _old_files(self, folder: Folder) -> set[str]:
+    def _old_files(self, folder: Store) -> set[str]:
         manifest = self._kind.read(folder)
         return {self._kind.file_name, *manifest.checksums()} if manifest else set()
 
@@ -148,12 +239,12 @@ class Output(Generic[M]):
 
 
 @contextlib.contextmanager
-def claim(
-    destination: Destination, kind: type[M], *, is_shared: bool = False, spares_disk: bool = False
-) -> Iterator[Output[M]]:
+def open_job(
+    destination: Destination, kind: type[M], *, is_shared: bool = False, keep_work_in_bucket: bool = False
+) -> Iterator[Job[M]]:
     """Lock a folder for the stage that writes this kind of manifest. `Workspace.of` explains the keywords."""
-    workspace = Workspace.of(destination, kind.stage, is_shared=is_shared, spares_disk=spares_disk)
-    output = Output(destination, kind, workspace)
+    workspace = Workspace.of(destination, kind.stage, is_shared=is_shared, keep_work_in_bucket=keep_work_in_bucket)
+    output = Job(destination, kind, workspace)
     try:
         with workspace.held(wait=destination.waits_for_lock):
             try:
@@ -169,7 +260,7 @@ def claim(
 
 
 @contextlib.contextmanager
-def scratch_folder(destination: Destination, stage: str, *, is_shared: bool) -> Iterator[Folder]:
+def scratch_folder(destination: Destination, stage: str, *, is_shared: bool) -> Iterator[Store]:
     """For a stage that publishes no manifest. It locks the destination for that stage."""
     workspace = Workspace.of(destination, stage, is_shared=is_shared)
     try:
