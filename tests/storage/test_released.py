@@ -1,10 +1,10 @@
-"""A rerun finds what the release of format version 1 left, and takes it as its own."""
+"""What the first release left still opens and validates."""
 
 import os
 import shutil
 
 import pytest
-from helpers import ROOT, edit_json, read_json, snapshot
+from helpers import ROOT, read_json, snapshot
 
 from tokenmill.cli.commands import run_command
 
@@ -18,19 +18,15 @@ def stored(tmp_path, monkeypatch):
     return folder
 
 
-def test_its_output_is_up_to_date_and_validates(stored, capsys):
+def test_its_output_validates_and_is_replaced_only_when_asked(stored, capsys):
     before = snapshot(stored)
     for name in ("train", "encode"):
-        assert run_command(name, ["args.json"], "test") == 0
-        assert "Nothing to do" in capsys.readouterr().out
+        assert run_command(name, ["args.json"], "test") == 2
+        assert "--overwrite_output_dir" in capsys.readouterr().err
     assert snapshot(stored) == before
     assert run_command("validate", ["args.json"], "test") == 0
     assert read_json(stored / "out/report.json")["passed"]
-
-
-def test_its_word_counts_are_reused(stored, capsys):
-    assert run_command("train", ["args.json", "--vocab_size", "265", "--overwrite_output_dir"], "test") == 0
-    assert "Reusing the stored word counts" in capsys.readouterr().err
+    assert run_command("encode", ["args.json", "--overwrite_output_dir"], "test") == 0
 
 
 def test_the_same_arguments_still_give_the_same_files(stored):
@@ -44,11 +40,3 @@ def test_the_same_arguments_still_give_the_same_files(stored):
     old_meta, new_meta = (read_json(stored / name / "tokens/meta.json") for name in ("out", "again"))
     assert old_meta["sources"]["default"].items() <= new_meta["sources"]["default"].items()
     assert [key for key in old_meta if old_meta[key] != new_meta[key]] == ["fingerprint", "sources"]
-
-
-def test_output_that_it_may_have_got_wrong_is_made_again_unasked(stored, capsys, monkeypatch):
-    monkeypatch.setattr("tokenmill.encoding.version_1.was_read_rightly", lambda plan: False)
-    assert run_command("encode", ["args.json"], "test") == 0
-    assert "It is made again" in capsys.readouterr().err
-    edit_json(stored / "args.json", lambda values: values.update(seed=1))
-    assert run_command("encode", ["args.json"], "test") == 2

@@ -21,7 +21,6 @@ from ..storage.manifests import SPLITS, EncodedSource, TokenManifest
 from ..storage.spec import fingerprint
 from ..storage.store import Store, is_inside
 from ..tokenizer.tokenizer import Tokenizer
-from . import version_1
 from .checkpoint import resume
 from .duplicates import deduplicate
 from .encode import CHUNK_BYTES, Encoder
@@ -90,7 +89,6 @@ def encode(job: EncodeJob, executor: Executor) -> EncodeResult:
             output.require_room_for([*first_shards, *job.tokenizer_files, ORIGINS_FILE])
             _begin(job, plans, executor, output)
             manifest = _stage(job, plans, executor, output)
-            manifest.fingerprint = key.fingerprint
             require_inputs_unchanged(plans)
             output.publish(manifest, stale=_stale_caches(output.folder, manifest))
     return EncodeResult.of(manifest.sources, job, up_to_date=up_to_date)
@@ -183,8 +181,6 @@ def _key_of(job: EncodeJob, plans: list[SourcePlan]) -> Key:
     return Key(
         fingerprint([job.spec, inputs]),
         is_repeatable=all(plan.train.is_repeatable for plan in plans),
-        earlier=lambda: version_1.fingerprint_of(job.spec, plans),
-        earlier_is_right=lambda: version_1.was_right(job.spec, plans, job.tokenizer),
     )
 
 

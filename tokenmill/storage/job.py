@@ -1,11 +1,14 @@
 """A stage's claim on its output folder, from the lock to the moment when the new output takes the old one's place."""
 
 import contextlib
+import json
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+import msgspec
 
 from ..errors import TokenmillError
 from .locations import cache_home
@@ -21,6 +24,7 @@ from .work import count_finished
 
 logger = logging.getLogger(__name__)
 M = TypeVar("M", bound=Manifest)
+MAX_NAMED = 3  # differences, in a refusal
 CHECKPOINT_FILE = "checkpoint.json"  # while it is among the staged files, those are kept for the next run
 
 
@@ -113,16 +117,36 @@ class Workspace:
 
 @dataclass(frozen=True)
 class Key:
-    """What tells a job's output from any other's."""
+    """A key tells a job's output from any other's. The fingerprint decides, and the rest words a refusal.
+
+    The manifest stores `settings` and `inputs`, so they must hold no absolute path and no credential.
+    """
 
     fingerprint: str
     is_repeatable: bool = True  # False if some input has no fingerprint, so that nothing stored can be trusted
-    # These two are asked only about output that has another fingerprint.
-    earlier: Callable[[], str | None] = lambda: None  # this job's in the release that wrote format version 1
-    earlier_is_right: Callable[[], bool] = lambda: False  # that release made the same files, so they can stand
+    settings: dict[str, Any] = field(default_factory=dict)  # JSON values, by the argument's name
+    inputs: dict[str, str] = field(default_factory=dict)  # a digest of each file's stamp, by the file's name
 
-    def matches(self, fingerprint: str | None) -> bool:
-        return fingerprint == self.fingerprint or (fingerprint is not None and fingerprint == self.earlier())
+    def differences(self, manifest: Manifest, folder: Store) -> list[str]:
+        """Say what differs from the run that wrote a manifest, as in "shard_tokens was null and is now 9000"."""
+        if not manifest.settings:
+            return []
+        old, new = manifest.settings, msgspec.json.decode(msgspec.json.encode(self.settings))
+        found = [
+            f"{name} was {_quoted(old.get(name))} and is now {_quoted(new.get(name))}"
+            for name in new | old
+            if old.get(name) != new.get(name)
+        ]
+        if (stored := manifest.read_inputs(folder)) is not None:
+            found += [f"{name} has changed" for name, now in self.inputs.items() if stored.get(name, now) != now]
+            found += [f"{name} is no longer an input" for name in stored if name not in self.inputs]
+            found += [f"{name} is new" for name in self.inputs if name not in stored]
+        return found
+
+
+def _quoted(value: object) -> str:
+    text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 class Job(Generic[M]):
@@ -134,6 +158,7 @@ class Job(Generic[M]):
         self.scratch = workspace.scratch
         self._overwrite = destination.overwrite
         self._kind = kind
+        self._key = Key("")
         self._swap: Swap | Commit
         if isinstance(self.folder, RemoteStore):
             self._swap = Commit(self.folder, workspace.hidden.name, workspace.home, kind.file_name)
@@ -151,19 +176,20 @@ class Job(Generic[M]):
 
         Files that `may_be_edited` by their owner are not made again without leave to overwrite.
         """
+        self._key = key
         if not key.is_repeatable:
             self._discard_work()
         if not self.folder.is_file(self._kind.file_name):
             return None
         manifest = self._kind.read(self.folder)
-        if manifest is None or not key.is_repeatable or not key.matches(manifest.fingerprint):
+        if manifest is None or not key.is_repeatable or manifest.fingerprint != key.fingerprint:
             origin = "from other inputs or arguments" if key.is_repeatable else "that may be from other data"
-            self._require_overwrite(f"{self.folder} holds output {origin} (see {self._kind.file_name}).")
+            found = key.differences(manifest, self.folder) if manifest and not self._overwrite else []
+            more = [f"and {len(found) - MAX_NAMED:,} more"] if len(found) > MAX_NAMED else []
+            detail = "; ".join(found[:MAX_NAMED] + more) or f"see {self._kind.file_name}"
+            self._require_overwrite(f"{self.folder} holds output {origin} ({detail}).")
             return None
         if not self._is_whole(manifest, may_be_edited=may_be_edited):
-            return None
-        if manifest.fingerprint != key.fingerprint and not key.earlier_is_right():
-            logger.info("An earlier release made this output, and may have read its inputs wrongly. It is made again.")
             return None
         self._discard_work()
         self._swap.tidy(keep=list(manifest.checksums()))
@@ -202,6 +228,9 @@ class Job(Generic[M]):
 
     def publish(self, manifest: M, *, stale: Collection[str] = ()) -> None:
         """Swap the staged files that `manifest` lists for the old output. The `stale` files go with that."""
+        manifest.fingerprint = self._key.fingerprint
+        manifest.settings = self._key.settings
+        manifest.record_inputs(self._key.inputs, self.staging)
         names = list(manifest.checksums())
         self.require_room_for([*names, self._kind.file_name])
         self.staging.write_json(self._kind.file_name, manifest.to_dict())

@@ -4,6 +4,9 @@ A manifest lists its stage's files with their checksums, and is put in place las
 keep opening, so a field is never removed or renamed, and a new one has a default.
 """
 
+import gzip
+import hashlib
+import json
 import re
 from typing import Any, ClassVar, Literal, Self
 
@@ -17,6 +20,12 @@ COUNTS_FILE = re.compile(r"counts-[0-9a-f]{12}-[0-9a-f]{20}\.parquet")
 SWEEP_FOLDER = "sweep"
 SPLITS = ("train", "val")
 FORMAT_VERSION = 1
+MAX_LISTED_INPUTS = 200  # more go in a file of their own, so that a manifest stays small
+
+
+class ListedFile(msgspec.Struct):
+    path: str
+    sha256: str
 
 
 class Manifest(msgspec.Struct):
@@ -25,6 +34,9 @@ class Manifest(msgspec.Struct):
 
     format_version: int = FORMAT_VERSION
     fingerprint: str = ""  # of the inputs and the spec
+    settings: dict[str, Any] = {}  # the arguments that affect the result
+    inputs: dict[str, str] = {}  # a digest of each input's stamp, by its name; `read_inputs` gives them
+    inputs_file: ListedFile | None = None  # which holds `inputs` where they are many
 
     @classmethod
     def read(cls, folder: Store) -> Self | None:
@@ -37,9 +49,27 @@ class Manifest(msgspec.Struct):
     def to_dict(self) -> dict[str, Any]:
         return msgspec.to_builtins(self)
 
+    def record_inputs(self, inputs: dict[str, str], staging: Store) -> None:
+        """Store the inputs' digests in the manifest, or if they are many in a staged file that it lists."""
+        if len(inputs) <= MAX_LISTED_INPUTS:
+            self.inputs = inputs
+            return
+        data = gzip.compress(json.dumps(inputs).encode(), compresslevel=1, mtime=0)
+        self.inputs_file = ListedFile(f".{self.stage}-inputs.json.gz", hashlib.sha256(data).hexdigest())
+        staging.write_bytes(self.inputs_file.path, data)
+
+    def read_inputs(self, folder: Store) -> dict[str, str] | None:
+        """Return what `record_inputs` stored, or None if its file is missing or damaged."""
+        listed = self.inputs_file
+        if listed is None:
+            return self.inputs
+        data = folder.read_bytes(listed.path) if is_inside(listed.path) and folder.is_file(listed.path) else b""
+        return json.loads(gzip.decompress(data)) if hashlib.sha256(data).hexdigest() == listed.sha256 else None
+
     def checksums(self) -> dict[str, str]:
         """The SHA-256 of each file, by its name. A name that leads out of the folder is left out."""
-        return {name: digest for name, digest in self._listed().items() if is_inside(name)}
+        inputs = {self.inputs_file.path: self.inputs_file.sha256} if self.inputs_file else {}
+        return {name: digest for name, digest in (self._listed() | inputs).items() if is_inside(name)}
 
     def _listed(self) -> dict[str, str]:
         raise NotImplementedError
@@ -79,11 +109,6 @@ class TrainingManifest(Manifest, kw_only=True):
 
     def _listed(self) -> dict[str, str]:
         return self.files
-
-
-class ListedFile(msgspec.Struct):
-    path: str
-    sha256: str
 
 
 class ListedShard(msgspec.Struct, kw_only=True, omit_defaults=True):

@@ -23,7 +23,6 @@ from ..tokenizer.building import save_tokenizer, trained_tokenizer, untrained_co
 from ..tokenizer.names import TOKENIZER_FILES
 from ..tokenizer.settings import transformers_config
 from ..tokenizer.steps import PreTokenizer
-from . import version_1
 from .base import Base
 from .learning import Learned, learn_by_reference, learn_natively
 from .spec import TrainSpec
@@ -89,8 +88,6 @@ def _key_of(job: TrainJob, plans: list[SourcePlan]) -> Key:
     return Key(
         _fingerprint(job.spec, plans),
         is_repeatable=all(plan.train.is_repeatable for plan in plans),
-        earlier=lambda: version_1.fingerprint_of(job.spec, plans, job.base.tokenizer if job.base else None),
-        earlier_is_right=lambda: version_1.was_right(job.spec, plans),
     )
 
 

@@ -13,7 +13,6 @@ from ..storage.manifests import COUNTS_FOLDER
 from ..storage.store import Store
 from ..storage.work import open_work
 from ..tokenizer.steps import PreTokenizer
-from . import version_1
 from .count_store import CountsKey, load_counts, save_counts
 from .counting import count_words
 from .documents import SourceFigures
@@ -59,10 +58,7 @@ class CorpusCounts:
     def _load(self, plan: SourcePlan, pre_tokenizer: PreTokenizer, budget: int | None) -> Counted | None:
         if not plan.train.is_repeatable:
             return None
-        folder = self._folder(plan)
-        stored = load_counts(folder, self._key(plan, pre_tokenizer, budget))
-        earlier = None if stored or budget else version_1.counts_key(self._spec, plan, pre_tokenizer)
-        return load_counts(folder, earlier) if earlier else stored
+        return load_counts(self._folder(plan), self._key(plan, pre_tokenizer, budget))
 
     def _count(
         self, name: str, keys: dict[str, CountsKey], pre_tokenizer: PreTokenizer, budget: int | None

@@ -34,7 +34,6 @@ class ValidateResult:
     domains: dict[str, Domain]
     info: dict[str, Any]
     figures: dict[str, Any] = field(default_factory=dict)  # the rest of report.json: comparisons, audit, advice
-    up_to_date: bool = False  # never true, since no verdict is reused
     not_checked: list[str] = field(default_factory=list)  # what the verdict does not cover, and why
 
     @property
