@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from chat_samples import make_chats, with_markers, write_chats
-from helpers import ROOT, make_documents, train, write_jsonl
+from helpers import GPT2_STYLE, ROOT, make_documents, train, write_jsonl
 from hypothesis import HealthCheck, settings
 from store_stand_in import Bucket, S3Server
 
@@ -32,7 +32,7 @@ def corpus(tmp_path_factory, documents):
 def trained(tmp_path_factory, corpus):
     """A small tokenizer's folder. Tests that change it work on a copy."""
     folder = tmp_path_factory.mktemp("trained")
-    train(folder, train_file=corpus, vocab_size=800, val_fraction=0.1)
+    train(folder, train_file=corpus, vocab_size=800, val_fraction=0.1, **GPT2_STYLE)
     return folder
 
 

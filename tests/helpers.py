@@ -24,6 +24,11 @@ from tokenmill.tokenizer.samples import EDGE_CASES
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = {"train": "run_train_tokenizer.py", "encode": "run_encode.py", "validate": "run_validate.py"}
+# The special tokens of the `trained` fixture: <s>, <pad>, </s> and 29 more.
+GPT2_STYLE = {
+    "special_tokens": json.loads((ROOT / "args/gpt2_style_hub.json").read_bytes())["special_tokens"],
+    "num_reserved_tokens": 0,
+}
 PIPELINES = [
     {"pre_tokenizer": name, "individual_digits": digits}
     for name in ("gpt2", "cl100k", "o200k")

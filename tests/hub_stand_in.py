@@ -131,6 +131,8 @@ class Handler(BaseHTTPRequestHandler):
         name, verb, file = route.groups()
         if verb == "resolve":
             return self.send_file(models[name], file)
+        if verb == "tree":
+            return self.send_tree({".gitattributes": b""} | models[name], "", recursive=True)
         if verb == "preupload":
             modes = [
                 {"path": each["path"], "uploadMode": "regular", "shouldIgnore": False}
@@ -142,6 +144,9 @@ class Handler(BaseHTTPRequestHandler):
                 return self.reply(403)
             added = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
             models[name] |= {each["path"]: base64.b64decode(each["content"]) for each in added}
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "deletedFile":
+                    del models[name][line["value"]["path"]]
             commit = commit_of(models[name])
             return self.reply(200, {"commitUrl": f"{self.server.url}/{name}/commit/{commit}", "commitOid": commit})
         return self.reply(200, {"id": name, "private": name in self.server.private, "sha": commit_of(models[name])})

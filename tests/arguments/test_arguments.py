@@ -38,6 +38,31 @@ def test_flags_override_the_json_file_and_sibling_keys_are_ignored(json_file):
     assert parse(path, kind=EncodeArguments).output_format == "npy"
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "kind"),
+    [
+        *((name, value, EncodeArguments) for name, value in (("output_format", "BIN"), ("num_workers", "3"))),
+        *((name, value, EncodeArguments) for name, value in (("shuffle", "No"), ("shuffle", 1), ("text_column", 2))),
+        *((name, value, TrainArguments) for name, value in (("val_fraction", "1e-2"), ("max_train_bytes", "2e9"))),
+        *((name, value, TrainArguments) for name, value in (("sweep_vocab_sizes", "300"), ("normalizer", "NFC"))),
+    ],
+)
+def test_a_json_value_is_read_as_its_flag_would_be(json_file, name, value, kind):
+    assert parse(json_file(**{name: value}), kind=kind) == parse(json_file(), f"--{name}", value, kind=kind)
+
+
+@pytest.mark.parametrize("kind", KINDS.values())
+def test_a_null_is_unset(json_file, kind):
+    nulls = {field.name: None for field in dataclasses.fields(kind) if field.name != "train_file"}
+    assert parse(json_file(**nulls), kind=kind) == parse(json_file(), kind=kind)
+
+
+def test_the_values_of_a_source_are_read_as_flags_too():
+    entry = {"name": 2024, "train_file": "x", "weight": "3", "sample_by": "LINE", "text_column": None}
+    (source,) = resolve_sources(EncodeArguments(sources=[entry], text_column="body"))
+    assert (source.name, source.weight, source.sample_by, source.text_column) == ("2024", 3, "line", "body")
+
+
 def test_a_flag_at_its_default_value_still_overrides(json_file):
     assert parse(json_file(min_frequency=7), "--min_frequency", 2).min_frequency == 2
 
@@ -66,14 +91,14 @@ def test_no_args_file_is_loaded_unasked(tmp_path, monkeypatch):
     ("values", "message"),
     [
         ({"vocab_sise": 1}, "Did you mean vocab_size"),
-        ({"individual_digits": "false"}, 'must be true or false, not "false"'),
-        ({"vocab_size": "500"}, "whole number"),
+        ({"individual_digits": "maybe"}, 'must be true or false, not "maybe"'),
+        ({"vocab_size": "many"}, "whole number"),
         ({"vocab_size": True}, "whole number"),
         ({"vocab_size": 500.5}, "whole number"),
-        ({"special_tokens": [1]}, "--special_tokens must be a list"),
+        ({"special_tokens": [True]}, "--special_tokens must be a list"),
         ({"special_tokens": [""]}, "empty value"),
         ({"engine": "fast"}, "one of auto, native, tokenizers"),
-        ({"vocab_size": 287}, "at least 288"),
+        ({"vocab_size": 280}, "at least 281"),
         ({"val_fraction": 1}, "under 1"),
         ({"val_fraction": float("nan")}, "must be a number"),
         ({"num_workers": 0}, "at least 1"),
@@ -87,7 +112,7 @@ def test_no_args_file_is_loaded_unasked(tmp_path, monkeypatch):
         ({"text_encoding": "rot13"}, "no known encoding"),
         ({"delimiter": ";;"}, "one character"),
         ({"special_tokens": ["<s>", "<s>"]}, "twice"),
-        ({"special_tokens": ["[U1]"]}, "twice"),
+        ({"special_tokens": ["<|reserved_1|>"]}, "twice"),
         ({"special_tokens": ["é"]}, "collides"),
         ({"eos_token": "!"}, "collides"),
         ({"special_tokens": ["<é>"]}, "would not decode"),
@@ -127,7 +152,7 @@ def test_roles_take_usual_names_and_named_ones_are_added_before_the_reserved():
     vocabulary = resolve_vocabulary(
         TrainArguments(train_file="a", special_tokens=["</s>", "<|bos|>"], pad_token="<p>", num_reserved_tokens=1)
     )
-    assert vocabulary.special_tokens == ["</s>", "<|bos|>", "<p>", "[U1]"]
+    assert vocabulary.special_tokens == ["</s>", "<|bos|>", "<p>", "<|reserved_1|>"]
     assert vocabulary.roles == {"eos_token": "</s>", "bos_token": "<|bos|>", "pad_token": "<p>"}
 
 

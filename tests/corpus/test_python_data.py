@@ -9,7 +9,7 @@ import datasets
 import pandas
 import pyarrow as pa
 import pytest
-from helpers import encoded, ids_of, read_json, read_with_tally, run_ok, train
+from helpers import GPT2_STYLE, encoded, ids_of, read_json, read_with_tally, run_ok, train
 from msgspec import structs
 
 import tokenmill
@@ -178,7 +178,7 @@ def test_an_iterable_does_not_import_datasets(tmp_path):
 
 @pytest.mark.parametrize("kind", [iter, lambda texts: datasets.Dataset.from_dict({"text": texts})])
 def test_the_public_functions_give_what_they_give_for_a_file(tmp_path, corpus, documents, trained, kind):
-    train(tmp_path / "data", dataset=kind(documents), vocab_size=800, val_fraction=0.1)
+    train(tmp_path / "data", dataset=kind(documents), vocab_size=800, val_fraction=0.1, **GPT2_STYLE)
     assert read_json(tmp_path / "data/tokenizer.json") == read_json(trained / "tokenizer.json")
     ours = encoded(tmp_path / "data", dataset=kind(documents))
     assert ids_of(ours.train) == ids_of(encoded(tmp_path / "file", train_file=corpus, tokenizer_name=trained).train)

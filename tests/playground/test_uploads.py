@@ -11,6 +11,7 @@ import zipfile
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from helpers import is_held_out
 
 from tokenmill import TokenmillError
 from tokenmill.errors import Setting
@@ -96,7 +97,6 @@ def test_the_size_limit_holds_for_what_a_file_unpacks_to(uploaded, pack, tmp_pat
         ("a.jsonl", b"<html><title>404</title>", {}, "Download the file itself again."),
         ("a.json", b'{"data": [{"text": "one"}]}', {}, "Save those records alone, as JSON lines."),
         ("a.json", b'{"data": [{"line": "one"}]}', {}, "Save those records alone, as JSON lines."),
-        ("a.txt", b"held out 71", {}, "held out or larger than the budget. Add documents."),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
@@ -137,3 +137,9 @@ def test_a_visit_is_resumed_by_its_key_and_its_file_goes_with_it(uploaded):
     del visit
     assert not path.parent.exists()
     assert resume("key", Visit()).corpus is None
+
+
+def test_a_file_of_one_document_is_trained_on_even_if_its_hash_would_hold_it_out(tmp_path):
+    texts = ("\n".join(["to be or not to be"] * 20 + [f"act {number}"]) for number in range(1000))
+    (tmp_path / "play.txt").write_text(next(text for text in texts if is_held_out(text, 0.05)))
+    assert train(Corpus("play.txt", tmp_path / "play.txt"), Form(), None).vocab_size > 260

@@ -47,7 +47,7 @@ def push(tmp_path, hub, corpus):
 @pytest.mark.slow
 def test_only_the_tokenizer_and_a_card_go_up(tmp_path, hub, push, corpus, documents):
     sources = f'[{{"name": "<script>|x", "train_file": "{corpus}"}}]'
-    options = {"sources": sources, "sweep_vocab_sizes": 300, "special_tokens": "```<script>", "hub_private_repo": True}
+    options = {"sources": sources, "sweep_vocab_sizes": 300, "special_tokens": "```<script>"}
     assert push(push_to_hub=False, **options).returncode == 0
     encode(tmp_path / "mill", train_file=corpus)
     finished = push(**options)
@@ -92,6 +92,32 @@ def test_a_failed_upload_can_be_repeated_and_a_model_s_own_card_stays(hub, push)
     assert "Nothing to do" in push(hub_model_id="team/model").stdout
     assert hub.models["team/model"].keys() == TOKENIZER_FILES | {"README.md", "TOKENIZER.md"}
     assert hub.models["team/model"]["README.md"] == b"A model"
+
+
+@pytest.mark.slow
+def test_another_tokenizer_is_replaced_only_when_asked_and_then_wholly(hub, push):
+    old = {"tokenizer.json": b"{}", "added_tokens.json": b"{}", "additional_chat_templates/a.jinja": b"", "model": b"1"}
+    hub.models["team/model"] = dict(old)
+    refused = push(hub_model_id="team/model")
+    assert (refused.returncode, "--overwrite_output_dir" in refused.stderr, hub.models["team/model"]) == (2, True, old)
+    assert push(hub_model_id="team/model", overwrite_output_dir=True).returncode == 0
+    assert hub.models["team/model"].keys() == TOKENIZER_FILES | {"README.md", "model"}
+    assert push(hub_model_id="team/model").returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model_type", "code"), [("qwen2", 2), ("llama", 0)])
+def test_a_model_config_that_would_change_the_ids_is_refused(hub, push, model_type, code):
+    hub.models["team/model"] = {"config.json": b'{"model_type": "%s"}' % model_type.encode()}
+    finished = push(hub_model_id="team/model", overwrite_output_dir=True)
+    assert (finished.returncode, "tokenizer.json" in hub.models["team/model"]) == (code, not code), finished.stderr
+    assert ("Beside the config.json" in finished.stderr) == bool(code)
+
+
+@pytest.mark.slow
+def test_a_repository_is_public_when_asked(hub, push):
+    assert push(hub_private_repo=False).returncode == 0
+    assert (list(hub.models), hub.private) == (["me/mill"], set())
 
 
 EXPRESSIBLE = PIPELINES[:6] + [{"superword_fraction": 0.2, **options} for options in PIPELINES[:4]]

@@ -115,13 +115,20 @@ def test_the_audit_finds_what_was_planted(tmp_path):
     assert audit["unreachable"] == {"count": 1, "examples": [{"id": size, "text": "qz", "bytes": 2}]}
     assert (audit["longest"][0]["bytes"], audit["most_digits"], audit["partial_characters"]["count"]) == (129, 8, 1)
     assert [piece["text"] for piece in audit["indentation"][0]] == list("x:\n  y")
-    assert {advice["topic"] for advice in figures["advice"]} == {"digits", "length", "unreachable"}
-    assert {advice["topic"] for advice in validate(tmp_path / "a").figures["advice"]} == {
+    assert {advice["topic"] for advice in figures["advice"]} == {"unreachable"}  # none to train another's anew
+    assert {advice["topic"] for advice in validate(tmp_path / "a", train_file=corpus).figures["advice"]} == {
         "digits",
         "length",
         "newlines",
         "size",
     }
+
+
+def test_advice_on_digits_needs_a_corpus_with_long_numbers(tmp_path):
+    train(tmp_path, ["12345678 and so on\n"] * 3, vocab_size=295)
+    for text, expected in (("12345678 and 987654", True), ("In 1999, " + "and so on " * 50, False)):
+        advice = validate(tmp_path, validation_file=write_jsonl(tmp_path / "a.jsonl", [text])).figures["advice"]
+        assert ("digits" in {each["topic"] for each in advice}) == expected
 
 
 @pytest.mark.parametrize(("pattern", "expected"), [("gpt2", {"marks", "cost"}), ("o200k", {"cost"})])

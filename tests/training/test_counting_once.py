@@ -104,7 +104,7 @@ def test_weights_scale_the_counts_as_repeating_the_text_would(tmp_path, files_re
         assert share == pytest.approx(sources[0]["weight"] / (sources[0]["weight"] + sources[1]["weight"]))
 
 
-@pytest.mark.parametrize("options", [{"engine": "tokenizers"}, {"split_pattern": r"(\w)\1"}])
+@pytest.mark.parametrize("options", [{"engine": "tokenizers"}])
 def test_the_reference_engine_needs_a_budget_for_weights(tmp_path, corpus, options):
     with pytest.raises(TokenmillError, match="Pass --max_train_bytes"):
         train(tmp_path, sources=[{"name": "a", "train_file": str(corpus), "weight": 1}], **options)

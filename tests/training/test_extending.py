@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 from helpers import (
+    GPT2_STYLE,
     PIPELINES,
     decoded,
     edit_json,
@@ -99,7 +100,7 @@ def test_a_published_tokenizer_keeps_all_it_had_and_gains_reachable_tokens(tmp_p
 
 def test_extending_on_the_same_text_is_training_further(tmp_path, trained, corpus):
     options = {"train_file": corpus, "vocab_size": 1200, "val_fraction": 0.1}
-    train(tmp_path / "direct", **options)
+    train(tmp_path / "direct", **options, **GPT2_STYLE)
     train(tmp_path / "extended", extend_tokenizer=trained, sweep_vocab_sizes=[1000], **options)
     assert model_of(tmp_path / "extended") == model_of(tmp_path / "direct")
     assert model_of(tmp_path / "extended/sweep/1000")["merges"] == model_of(tmp_path / "direct")["merges"][:-200]
@@ -168,7 +169,7 @@ def test_superwords_follow_plain_bpe_and_encode_natively(tmp_path, corpus, docum
     train(tmp_path / "plain", train_file=corpus, vocab_size=2000, **options | {"multiline_superwords": False})
     out = train(tmp_path / "super", train_file=corpus, vocab_size=2000, superword_fraction=0.2, **options).output_dir
     merges, tokenizer = model_of(out)["merges"], Tokenizer.from_file(str(out / "tokenizer.json"))
-    assert (len(merges), merges[:-400]) == (2000 - 288, model_of(tmp_path / "plain")["merges"][:-400])
+    assert (len(merges), merges[:-400]) == (2000 - 281, model_of(tmp_path / "plain")["merges"][:-400])
     assert ["of", "Ġthe"] in merges or ["Ġof", "Ġthe"] in merges
     spans_lines = any("Ċ" in "".join(pair).strip("Ċč") for pair in merges[-400:])
     assert spans_lines == ("multiline_superwords" in options)

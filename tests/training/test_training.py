@@ -18,7 +18,6 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoTokenizer
 
 from tokenmill import TokenmillError
-from tokenmill.arguments.vocabulary import DEFAULT_SPECIAL_TOKENS
 from tokenmill.tokenizer.alphabet import to_bytes
 from tokenmill.tokenizer.samples import EDGE_CASES
 
@@ -31,7 +30,8 @@ def files(folder):
 
 def library_files(folder, documents, vocab_size):
     tokenizer = ByteLevelBPETokenizer()
-    special = [*DEFAULT_SPECIAL_TOKENS, *(f"[U{i}]" for i in range(1, 21))]
+    special = ["<|endoftext|>", "<|startoftext|>", "<|pad|>", "<|im_start|>", "<|im_end|>"]
+    special += [f"<|reserved_{i}|>" for i in range(1, 21)]
     tokenizer.train_from_iterator(documents, vocab_size=vocab_size, special_tokens=special, show_progress=False)
     folder.mkdir()
     tokenizer.save_model(str(folder))
@@ -70,6 +70,13 @@ def test_transformers_knows_the_roles(trained):
     assert (len(auto), sorted(auto.all_special_ids)) == (800, list(range(32)))
 
 
+def test_markup_in_ordinary_text_gets_no_control_id_by_default(tmp_path, corpus):
+    train(tmp_path, train_file=corpus, vocab_size=400)
+    auto = AutoTokenizer.from_pretrained(tmp_path)
+    assert not set(auto("<s>old</s> [U1] <cls> <nl> <pad> <unk> <mask> <tab>")["input_ids"]) & set(auto.all_special_ids)
+    assert (auto.eos_token, auto.bos_token, auto.pad_token) == ("<|endoftext|>", "<|startoftext|>", "<|pad|>")
+
+
 def test_transformers_4_gives_the_same_ids(tmp_path, corpus, transformers4_python):
     script = """
 import json, sys, transformers
@@ -87,7 +94,7 @@ print(json.dumps([[auto(texts)["input_ids"], auto.eos_token, auto.model_max_leng
 
 def test_max_token_length_admits_exactly_that_many_bytes(tmp_path, corpus):
     train(tmp_path, train_file=corpus, vocab_size=900, max_token_length=4)
-    assert max(len(to_bytes(token)) for token, i in read_json(tmp_path / "vocab.json").items() if i >= 32) == 4
+    assert max(len(to_bytes(token)) for token, i in read_json(tmp_path / "vocab.json").items() if i >= 25) == 4
 
 
 def test_held_out_documents_are_not_trained_on(tmp_path, corpus, documents):
@@ -118,9 +125,12 @@ def test_any_split_pattern_trains_natively_with_the_reference_s_merges(tmp_path,
     assert native == large == extended
 
 
-def test_a_pattern_that_cannot_be_exact_runs_on_the_reference_and_says_why(tmp_path, corpus, caplog):
+def test_a_pattern_that_is_not_native_is_cut_by_the_library_and_merged_by_the_kernels(tmp_path, corpus, caplog):
     caplog.set_level("INFO")
-    assert train(tmp_path, train_file=corpus, vocab_size=400, split_pattern=r"(\w)\1|\W").engine == "tokenizers"
+    options = {"train_file": corpus, "vocab_size": 400, "split_pattern": r"(\w)\1|\W", "normalizer": "nfkc"}
+    assert train(tmp_path / "auto", **options).engine == "native"
+    assert train(tmp_path / "library", engine="tokenizers", **options).engine == "tokenizers"
+    assert files(tmp_path / "auto") == files(tmp_path / "library")
     assert "because its pattern has a back-reference" in caplog.text
     with pytest.raises(TokenmillError, match="--engine native cannot"):
         train(tmp_path, train_file=corpus, split_pattern=r"(\w)\1|\W", engine="native")
@@ -128,10 +138,10 @@ def test_a_pattern_that_cannot_be_exact_runs_on_the_reference_and_says_why(tmp_p
         train(tmp_path, train_file=corpus, split_pattern="(")
 
 
-def test_the_reference_s_overflow_gets_a_warning(tmp_path, corpus, caplog, monkeypatch):
-    monkeypatch.setattr("tokenmill.training.reference.MAX_SAFE_BYTES", 1000)
-    train(tmp_path, train_file=corpus, vocab_size=300, engine="tokenizers")
-    assert "can overflow" in caplog.text
+def test_the_reference_s_overflow_stops_the_run(tmp_path, corpus, monkeypatch):
+    monkeypatch.setattr("tokenmill.training.reference.MAX_PAIR_COUNT", 1000)
+    with pytest.raises(TokenmillError, match="can overflow"):
+        train(tmp_path, train_file=corpus, vocab_size=300, engine="tokenizers")
 
 
 @pytest.mark.parametrize("engine", ["native", "tokenizers"])
@@ -152,8 +162,8 @@ def test_a_bad_record_stops_either_engine(tmp_path, engine):
 
 def test_a_small_corpus_warns_and_records_the_real_size(tmp_path, caplog):
     result = train(tmp_path, train_file=write_jsonl(tmp_path / "a.jsonl", ["ab ab"]))
-    assert result.vocab_size == read_json(tmp_path / "training.json")["vocab_size"] == 32 + 256 + 1
-    assert "cannot fill the vocabulary: it has 289" in caplog.text
+    assert result.vocab_size == read_json(tmp_path / "training.json")["vocab_size"] == 25 + 256 + 1
+    assert "cannot fill the vocabulary: it has 282" in caplog.text
     assert "No training document holds a newline" in caplog.text
 
 

@@ -104,6 +104,27 @@ def test_published_tokenizers_pass(tmp_path, corpus, name):
     assert checks["round_trip_tokenizers"].applies != name.startswith("google")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("extended", [False, True])
+def test_a_published_tokenizer_s_quirks_are_advice_until_they_touch_the_corpus(tmp_path, documents, extended):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"  # which has no token for the byte 4
+    options = {"train_file": write_jsonl(tmp_path / "a.jsonl", documents), "val_fraction": 0.1}
+    if extended:
+        name = train(tmp_path / "extended", extend_tokenizer=name, vocab_size=49_200, **options).output_dir
+    encode(tmp_path / "out", tokenizer_name=name, **options)
+    result = validate(tmp_path / "out", tokenizer_name=name, **options)
+    assert (result.passed, "byte_coverage" in [advice["topic"] for advice in result.figures["advice"]]) == (True, True)
+    write_jsonl(tmp_path / "a.jsonl", [*documents, "a\x04b"])
+    encode(tmp_path / "lossy", tokenizer_name=name, **options)
+    assert "byte_coverage" in failed_checks(tmp_path / "lossy", tokenizer_name=name, **options)
+
+
+def test_a_tokenizer_that_learned_nothing_fails(tmp_path, trained):
+    train(tmp_path / "new", ["abc"], vocab_size=400)
+    train(tmp_path / "extended", ["qz"], extend_tokenizer=trained, vocab_size=900)
+    assert failed_checks(tmp_path / "new") == failed_checks(tmp_path / "extended") == {"learned_tokens"}
+
+
 def drop_byte(config):
     config["model"]["vocab"]["<hole>"] = config["model"]["vocab"].pop("ā")  # byte 1
 

@@ -10,7 +10,6 @@ from ..arguments.checks import as_list
 from ..arguments.scripts import TrainArguments
 from ..arguments.vocabulary import base_argument, resolve_vocabulary
 from ..corpus.spec import Source
-from ..errors import TokenmillError
 from ..executors.launching import run_job
 from ..publishing.hub import Repository
 from ..publishing.tiktoken import tiktoken_pattern
@@ -59,7 +58,8 @@ def _job_of(arguments: TrainArguments, sources: tuple[Source, ...]) -> TrainJob:
     repository = None
     if arguments.push_to_hub:
         folder_name = folder.name if folder.is_remote else folder.path.resolve().name
-        repository = Repository(arguments.hub_model_id or folder_name, private=arguments.hub_private_repo)
+        name = arguments.hub_model_id or folder_name
+        repository = Repository(name, private=arguments.hub_private_repo, overwrite=arguments.overwrite_output_dir)
     draws_sample = arguments.max_train_bytes or arguments.superword_fraction
     spec = TrainSpec(
         vocabulary=vocabulary,
@@ -103,12 +103,10 @@ def _choose_engine(arguments: TrainArguments, vocabulary: Vocabulary, base: Base
     """The steps that cut text into words, or None to train on the reference."""
     config = base.pipeline if base else untrained_config(msgspec.structs.replace(vocabulary, superword_fraction=None))
     pre_tokenizer = choose_engine(config, arguments.engine)
-    log_engine(config, arguments.engine)
+    log_engine(config, arguments.engine, fallback="native, on words that tokenizers cuts")
     warn_about_dialect(vocabulary.split_pattern or "")
-    if pre_tokenizer is None and base and arguments.engine == "auto":
+    if pre_tokenizer is None and arguments.engine == "auto":
         return PreTokenizer((CutByReference.of(config),))  # the kernels still count and merge
-    if pre_tokenizer is None and (feature := arguments.native_only_feature()):
-        raise TokenmillError(f"This --split_pattern runs on the tokenizers engine, which {feature}")
     return pre_tokenizer
 
 

@@ -1,5 +1,6 @@
 """Check values against their fields' annotations, whether they came from flags, JSON or Python."""
 
+import contextlib
 import dataclasses
 import difflib
 import json
@@ -14,6 +15,7 @@ import msgspec
 from ..errors import TokenmillError
 
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "an object"}
+_TRUTH = dict.fromkeys(("yes", "true", "t", "y", "1"), True) | dict.fromkeys(("no", "false", "f", "n", "0"), False)
 # One text or several. HfArgumentParser makes a flag of a union's first member only if None comes second.
 Texts = list[str] | None | str
 
@@ -44,6 +46,43 @@ def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
 
 def as_list(value: Texts) -> list[str]:
     return [value] if isinstance(value, str) else list(value or [])
+
+
+def as_flags_read(values: dict[str, Any], kind: type) -> dict[str, Any]:
+    """Read JSON values as the flags of the dataclass `kind` read their text. A null is left out, as unset.
+
+    {"num_workers": "3", "output_format": "BIN", "seed": null} -> {"num_workers": 3, "output_format": "bin"}
+    """
+    hints = get_type_hints(kind)
+    return {name: _as_flag_reads(value, hints.get(name)) for name, value in values.items() if value is not None}
+
+
+def _as_flag_reads(value: Any, hint: Any) -> Any:
+    """Return a value that no flag would take as it is, so that `check_types` refuses it."""
+    if get_origin(hint) in (Union, types.UnionType):
+        hint = str if isinstance(value, str) and str in get_args(hint) else get_args(hint)[0]
+    if get_origin(hint) is list:
+        listed = value if isinstance(value, list) else [value]
+        return [_as_flag_reads(each, get_args(hint)[0]) for each in listed]
+    if type(value) not in (str, int):
+        return value
+    text = str(value)
+    if get_origin(hint) is Literal:
+        return text.lower() if text.lower() in get_args(hint) else value
+    if hint is bool:
+        return _TRUTH.get(text.lower(), value)
+    if hint in (int, float, str):
+        with contextlib.suppress(ValueError):
+            return whole_number(text) if hint is int else hint(text)
+    return value
+
+
+def whole_number(text: str) -> int | float:
+    """Parse a flag's number, and let 2e9 through. The dataclass refuses one that is not whole."""
+    try:
+        return int(text)
+    except ValueError:
+        return float(text)
 
 
 def check_types(arguments: Any) -> None:

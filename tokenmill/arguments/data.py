@@ -11,7 +11,7 @@ from ..corpus.spec import EncodingErrors, FileType
 from ..corpus.template import parse_template
 from ..errors import TokenmillError
 from ..storage.locations import is_url, shown
-from .checks import Texts, as_list, check_types, option, require, require_range, suggest
+from .checks import Texts, as_flags_read, as_list, check_types, option, require, require_range, suggest
 
 # Names an input, so a source in `sources` does not inherit it from the top level.
 INPUT_FIELDS = (
@@ -276,6 +276,7 @@ def _source_of(entry: dict[str, Any], shared: dict[str, Any], number: int) -> So
     try:
         for key in entry:
             require(key in known, f"{key!r} is not an argument of a source.{suggest(key, known)}")
+        entry = as_flags_read(entry, SourceArguments)
         require("name" in entry, 'it has no name. Add one: "name": "web".')
         source = SourceArguments(**_inherited(entry, shared) | entry)
         require(

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from ..errors import TokenmillError
-from .checks import require, suggest
+from .checks import as_flags_read, require, suggest, whole_number
 from .hf_parser import HfArgumentParser
 from .scripts import EncodeArguments, RunArguments, TrainArguments, ValidateArguments
 
@@ -32,7 +32,7 @@ def parse_arguments(kind: type[Arguments], argv: Sequence[str], *, prog: str, de
     for name in kind.unused:
         if hasattr(flags, name):
             _refuse_flag(f"--{name}", kind)
-    values = _read_json(Path(argv[0])) if from_file else {}
+    values = as_flags_read(_read_json(Path(argv[0])), kind) if from_file else {}
     (arguments,) = parser.parse_dict(values | vars(flags), allow_extra_keys=True)
     assert isinstance(arguments, kind)
     return arguments
@@ -67,14 +67,6 @@ def _read_json(path: Path) -> dict[str, Any]:
     for key in values:
         require(key in ALL_KEYS, f"{path}: {key!r} is not an argument.{suggest(key, ALL_KEYS) or ' See --help.'}")
     return dict(values)
-
-
-def whole_number(text: str) -> int | float:
-    """Lets 2e9 through. The dataclass refuses a number that is not whole."""
-    try:
-        return int(text)
-    except ValueError:
-        return float(text)
 
 
 class _StoreOnce(argparse.Action):
@@ -131,7 +123,9 @@ class _Parser(HfArgumentParser):
             options.update(type=whole_number, metavar="N")
         elif getattr(kind, "__name__", "") == "string_to_bool":
             options.update(nargs="?", const=True, metavar="true|false")
-        elif "choices" not in options and kind is not None:
+        elif "choices" in options:
+            options["type"] = str.lower
+        elif kind is not None:
             options["metavar"] = "VALUE"
         action: argparse.Action = self._sections[owner].add_argument(*flags, default=argparse.SUPPRESS, **options)
         action.option_strings = action.option_strings[:1]  # the dashed spelling works too, but clutters the help

@@ -67,7 +67,7 @@ class TrainArguments(VocabularyArguments, RunArguments):
     export_tiktoken: bool = option(False, "Also write the tokenizer for tiktoken, and check it there.")
     push_to_hub: bool = option(False, "Upload the tokenizer files and a card to the Hugging Face Hub.")
     hub_model_id: str | None = option(None, "The repository to upload to. (default: output_dir's name)")
-    hub_private_repo: bool = option(False, "Create that repository as a private one.")
+    hub_private_repo: bool | None = option(None, "Whether a new repository is private. (default: true)")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,7 +98,7 @@ class EncodeArguments(RunArguments):
     bos_token: str | None = option(None, "The token that begins a document. (default: the tokenizer's)")
     append_eos: bool | None = option(None, "Put EOS after each document. (default: true; llmc puts it before)")
     prepend_bos: bool | None = option(None, "Put BOS before each document. (default: false)")
-    parse_special_tokens: bool = option(False, "Read '<s>' inside a document as that special token, not as text.")
+    parse_special_tokens: bool = option(False, "Read a special token's text inside a document as that token.")
     output_format: Literal["bin", "npy", "megatron", "llmc", "datatrove", "parquet", "olmo"] = option(
         "bin", "The token files' format."
     )

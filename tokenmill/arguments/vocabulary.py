@@ -10,10 +10,8 @@ from .checks import Texts, as_list, option, require, require_range
 
 DEFAULT_VOCAB_SIZE = 50257
 DEFAULT_RESERVED_TOKENS = 20
-DEFAULT_SPECIAL_TOKENS = (
-    *("<s>", "<pad>", "</s>", "<unk>", "<mask>", "<|endoftext|>", "<|startoftext|>"),
-    *("<sep>", "<cls>", "<nl>", "<tab>", "<zwnj>"),
-)
+# transformers reads a special token's text as that token, so these are spelled as ordinary text never is.
+DEFAULT_SPECIAL_TOKENS = ("<|endoftext|>", "<|startoftext|>", "<|pad|>", "<|im_start|>", "<|im_end|>")
 DECIDED_BY_BASE = (
     *("special_tokens", "num_reserved_tokens", "pre_tokenizer", "individual_digits", "split_pattern", "normalizer"),
     *("digits_from_right", "add_prefix_space", "superword_fraction", "multiline_superwords"),
@@ -33,7 +31,7 @@ class VocabularyArguments:
         None, f"Special tokens, which take the first ids. (default: {' '.join(DEFAULT_SPECIAL_TOKENS)})"
     )
     num_reserved_tokens: int | None = option(
-        None, f"Spare special tokens [U1], [U2], ... for later use. (default: {DEFAULT_RESERVED_TOKENS})"
+        None, f"Spare special tokens for later use: <|reserved_1|> and so on. (default: {DEFAULT_RESERVED_TOKENS})"
     )
     eos_token: str | None = option(
         None, "Ends a document. (default: a special token with a usual name, or the only one)"
@@ -193,7 +191,7 @@ def _given_roles(given: VocabularyArguments) -> dict[str, str]:
 def _special_tokens(given: VocabularyArguments) -> tuple[list[str], dict[str, str]]:
     tokens = list(DEFAULT_SPECIAL_TOKENS) if given.special_tokens is None else as_list(given.special_tokens)
     count = DEFAULT_RESERVED_TOKENS if given.num_reserved_tokens is None else given.num_reserved_tokens
-    reserved = [f"[U{number}]" for number in range(1, count + 1)]
+    reserved = [f"<|reserved_{number}|>" for number in range(1, count + 1)]
     roles = {role: token for role in USUAL_NAMES if (token := getattr(given, role))}
     tokens += [token for token in dict.fromkeys(roles.values()) if token not in tokens + reserved]
     for role, names in USUAL_NAMES.items():

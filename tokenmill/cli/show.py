@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from ..arguments.parsing import whole_number
+from ..arguments.checks import whole_number
 from ..errors import TokenmillError, counted, printable
 from ..formats.reading import TokenFolder, open_token_folder
 from ..formats.split import TokenSplit

@@ -4,6 +4,7 @@ Kernels release the GIL and never allocate: their callers own every array. That 
 counting stay off, which would otherwise cost two atomic operations for each array passed to a helper.
 """
 
+import contextlib
 import functools
 import hashlib
 import logging
@@ -13,12 +14,14 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import caching, config, event
+from numba.core import caching, config, entrypoints, event
 
 logger = logging.getLogger(__name__)
 Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _settings: Any = config  # numba fills this module at run time
+# numba would load its extensions, such as awkward's, at the first call, which is not safe beside another thread's.
+entrypoints.init_all()
 
 
 @functools.cache
@@ -53,8 +56,21 @@ class _LoadingContext:
 
 
 class _QuickCache(caching.FunctionCache):
+    """numba's cache of one kernel, in which a damaged file is a miss and a full disk is no error."""
+
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        return super().load_overload(sig, _LoadingContext(target_context))
+        try:
+            loaded = super().load_overload(sig, _LoadingContext(target_context))
+        except Exception:  # a cut or garbled pickle can raise anything
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+        # Two processes that compile different signatures at once can give them the same file.
+        return loaded if loaded and loaded.signature.args == tuple(sig) else None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(sig, data)
 
 
 def kernel(function: Function) -> Function:
@@ -93,9 +109,7 @@ class _CompileNotice(event.Listener):
         if cache_folder():
             logger.info("Compiling the kernels. This takes some seconds, the first time only.")
         else:
-            logger.warning(
-                "Compiling the kernels. To keep them between runs, set NUMBA_CACHE_DIR to a writable folder."
-            )
+            logger.info("Compiling the kernels. To keep them between runs, set NUMBA_CACHE_DIR to a writable folder.")
 
     def on_end(self, ended: event.Event) -> None:
         pass

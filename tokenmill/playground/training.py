@@ -1,6 +1,7 @@
 """Train on a visitor's file, validate the result, and keep all of it in memory."""
 
 import base64
+import contextlib
 import io
 import json
 import tempfile
@@ -13,6 +14,7 @@ from ..api.training import train_tokenizer
 from ..api.validation import validate
 from ..arguments import TrainArguments, ValidateArguments
 from ..arguments.checks import require
+from ..errors import TokenmillError
 from ..report.page import render_report
 from ..storage.manifests import TrainingManifest
 from ..storage.store import Store
@@ -26,6 +28,7 @@ from .uploads import Corpus
 from .wording import LABELS, reword_report
 
 HELD_OUT = 0.05
+MIN_DOCUMENTS_TO_HOLD_OUT = 20  # of fewer, the one that is held out may be most of the text
 EVAL_DOCUMENTS = 200
 _QUIETLY: dict[str, Any] = {"executor": "local", "show_progress": False}
 
@@ -64,7 +67,12 @@ def train(corpus: Corpus, form: Form, other: Choice | None) -> Trained:
         output = Path(scratch, "output")
         shared: dict[str, Any] = {"sources": [_source(corpus, form)], "output_dir": output, "val_fraction": HELD_OUT}
         shared |= _QUIETLY
-        result = train_tokenizer(TrainArguments(**shared, **_vocabulary(form)))
+        result = None
+        with contextlib.suppress(TokenmillError):  # all text may be held out; any other fault comes again below
+            result = train_tokenizer(TrainArguments(**shared, **_vocabulary(form)))
+        if result is None or result.num_documents < MIN_DOCUMENTS_TO_HOLD_OUT:
+            shared |= {"val_fraction": 0, "overwrite_output_dir": True}
+            result = train_tokenizer(TrainArguments(**shared, **_vocabulary(form)))
         beside = _copy(other, Path(scratch)) if other else None
         validate(ValidateArguments(**shared, compare_with=beside, max_eval_documents=EVAL_DOCUMENTS))
         report = json.loads((output / JSON_FILE).read_bytes())

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,20 +10,38 @@ from ..corpus.spec import Source
 from ..errors import TokenmillError
 from ..storage.manifests import SWEEP_FOLDER, TrainingManifest
 from ..storage.store import Store
-from ..tokenizer.names import BASE_FILE
+from ..tokenizer.names import (
+    BASE_FILE,
+    NEW_TOKENS_FILE,
+    OLD_IDS_FILE,
+    OLDER_FILES,
+    TEMPLATE_FILE,
+    TEMPLATE_FOLDER,
+    TOKENIZER_FILE,
+    TOKENIZER_FILES,
+)
+from ..tokenizer.samples import EDGE_CASES
 from .card import MARK, write_card
+from .tiktoken import TIKTOKEN_FILES
 
 logger = logging.getLogger(__name__)
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
+# Every file that a loader takes for a part of a repository's tokenizer.
+_TOKENIZER_PARTS = {
+    *(*TOKENIZER_FILES, *OLDER_FILES, *TIKTOKEN_FILES, NEW_TOKENS_FILE, OLD_IDS_FILE, TEMPLATE_FILE),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.json", "tekken.json", "tiktoken.model"),
+}
 
 
 class Repository:
     """Creating one checks the name and the credentials, and changes nothing on the Hub."""
 
-    def __init__(self, name: str, *, private: bool) -> None:
+    def __init__(self, name: str, *, private: bool | None, overwrite: bool) -> None:
+        """With `private` unset, a new repository is private, and one that exists stays as it is."""
         from huggingface_hub import HfApi, errors, get_token, utils
 
-        self._private = private
+        self._private = private is not False
+        self._overwrite = overwrite
         self._api = HfApi()
         try:
             utils.validate_repo_id(name)  # type: ignore[attr-defined]
@@ -44,35 +63,70 @@ class Repository:
                 f"--hub_private_repo was passed, but {self.name} exists and is public. "
                 "Make it private on the Hub, or choose another --hub_model_id."
             )
+        if is_public:
+            logger.info("%s exists and is public, so the tokenizer will be public too.", self.name)
 
     def upload(self, folder: Store, manifest: TrainingManifest, sources: Sequence[Source]) -> str:
-        """Returns the repository's address."""
-        from huggingface_hub import CommitOperationAdd
+        """Put the tokenizer in place of the repository's, in one commit. Returns the repository's address."""
+        from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
         names = [name for name in manifest.files if not name.startswith((f"{SWEEP_FOLDER}/", BASE_FILE))]
-        card = write_card(self.name, manifest, sources).encode()
-        retry = f"The tokenizer is safe in {folder}; run the same command to try the upload again."
-        with _explained(f"The upload to {self.name} failed", retry):
+        files = {name: folder.read_bytes(name) for name in names}
+        safe = f"The tokenizer is safe in {folder}"
+        with _explained(f"The upload to {self.name} failed", f"{safe}; run the same command to try the upload again."):
             url = self._api.create_repo(self.name, private=self._private, exist_ok=True)
-            operations = [CommitOperationAdd(name, folder.read_bytes(name)) for name in names]
-            operations.append(CommitOperationAdd(self._card_name(), card))
-            self._api.create_commit(self.name, operations, commit_message="Upload tokenizer")
+            present = self._api.list_repo_files(self.name)
+            parts = [name for name in present if name in _TOKENIZER_PARTS or name.startswith(f"{TEMPLATE_FOLDER}/")]
+            if "config.json" in present and _changes_ids(self._read("config.json"), files):
+                raise TokenmillError(
+                    f"Beside the config.json of {self.name}, transformers would not give this tokenizer's ids. "
+                    f"{safe}. Choose another --hub_model_id."
+                )
+            differing = (name for name in parts if name not in files or self._read(name) != files[name])
+            if not self._overwrite and (other := next(differing, None)):
+                raise TokenmillError(
+                    f"{self.name} holds another tokenizer: its {other} differs. {safe}. "
+                    "Pass --overwrite_output_dir to replace that one, or choose another --hub_model_id."
+                )
+            # A repository that holds a model has a card of its own, which must not be lost.
+            has_own_card = "README.md" in present and MARK.encode() not in self._read("README.md")
+            if has_own_card:
+                logger.info("%s has its own README.md, so the card goes to TOKENIZER.md.", self.name)
+            files["TOKENIZER.md" if has_own_card else "README.md"] = write_card(self.name, manifest, sources).encode()
+            added = [CommitOperationAdd(name, content) for name, content in files.items()]
+            stale = [CommitOperationDelete(name) for name in parts if name not in files]
+            self._api.create_commit(self.name, [*added, *stale], commit_message="Upload tokenizer")
         return str(url)
 
-    def _card_name(self) -> str:
-        """A repository that holds a model has a card of its own, which must not be lost."""
-        if self._api.file_exists(self.name, "README.md"):
-            card = Path(self._api.hf_hub_download(self.name, "README.md")).read_bytes()
-            if MARK.encode() not in card:
-                logger.info("%s has its own README.md, so the card goes to TOKENIZER.md.", self.name)
-                return "TOKENIZER.md"
-        return "README.md"
+    def _read(self, name: str) -> bytes:
+        return Path(self._api.hf_hub_download(self.name, name)).read_bytes()
+
+
+def _changes_ids(model_config: bytes, files: dict[str, bytes]) -> bool:
+    """Return whether AutoTokenizer gives other ids beside a model's config.json, as it does for some model types."""
+    from tokenizers import Tokenizer
+    from transformers import AutoTokenizer
+
+    own = Tokenizer.from_buffer(files[TOKENIZER_FILE])
+    own.no_padding()
+    own.no_truncation()
+    size = own.get_vocab_size()
+    texts = [*EDGE_CASES, *(own.decode(list(range(start, size, 997)), False) for start in range(997))]
+    with tempfile.TemporaryDirectory() as folder:
+        for name in TOKENIZER_FILES:
+            Path(folder, name).write_bytes(files[name])
+        Path(folder, "config.json").write_bytes(model_config)
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    expected = [encoding.ids for encoding in own.encode_batch(texts, add_special_tokens=False)]
+    return bool(loaded(texts, add_special_tokens=False, verbose=False)["input_ids"] != expected)
 
 
 @contextlib.contextmanager
 def _explained(problem: str, remedy: str) -> Iterator[None]:
     try:
         yield
+    except TokenmillError:
+        raise
     except Exception as error:  # the client raises its own errors and those of its HTTP library
         status = getattr(getattr(error, "response", None), "status_code", None)
         cause = f"HTTP {status}" if status else type(error).__name__

@@ -58,7 +58,7 @@ def choose_engine(config: Json, engine: Engine, *, parse_special_tokens: bool = 
         return None
 
 
-def log_engine(config: Json, engine: Engine) -> None:
+def log_engine(config: Json, engine: Engine, fallback: str = "tokenizers (the slower reference)") -> None:
     """Say what `choose_engine` chose, and why."""
     if engine == "tokenizers":
         logger.info("Engine: tokenizers, as asked.")
@@ -66,7 +66,7 @@ def log_engine(config: Json, engine: Engine) -> None:
     try:
         recognise(config)
     except NotNativeError as reason:
-        logger.info("Engine: tokenizers (the slower reference), because %s.", reason)
+        logger.info("Engine: %s, because %s.", fallback, reason)
     else:
         logger.info("Engine: native.")
 

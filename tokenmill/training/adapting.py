@@ -27,9 +27,9 @@ class Adaptation(Base):
     def __init__(self, name: str, roles: dict[str, str], output_dir: Location, *, cache_dir: str | None) -> None:
         super().__init__(name, roles, output_dir, cache_dir=cache_dir)
         if missing := missing_bytes(self.tokenizer.config):
-            logger.warning(
+            logger.info(
                 "%s has no token for %d byte(s) that text can hold, such as 0x%02X. The new tokenizer will drop them "
-                "as it does, and validation will say so.",
+                "as it does.",
                 name,
                 len(missing),
                 missing[0],

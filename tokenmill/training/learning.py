@@ -74,7 +74,7 @@ def learn_by_reference(
     plans: list[SourcePlan], spec: TrainSpec, base: Base | None, executor: Executor, output: Job
 ) -> Learned:
     if not executor.is_local:
-        logger.warning("The tokenizers engine trains on one machine, so the other workers stay idle.")
+        logger.info("The tokenizers engine trains on one machine, so the other workers stay idle.")
     if spec.max_train_bytes:
         executor.begin(output.scratch, 0)
     samples = sample(plans, spec, spec.max_train_bytes, output.scratch, executor)

@@ -1,7 +1,6 @@
 """Train with the `tokenizers` library itself, or have it only cut the words where the kernels cannot."""
 
 import json
-import logging
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -9,9 +8,10 @@ import numpy as np
 from tokenizers import Tokenizer, pre_tokenizers, trainers
 
 from ..corpus.batch import Tally
+from ..errors import TokenmillError
 from ..executors.base import Executor
 from ..kernels.ragged import Ragged, offsets_of
-from ..tokenizer.alphabet import to_bytes
+from ..tokenizer.alphabet import BYTE_OF
 from ..tokenizer.building import Merges
 from ..tokenizer.files import Json
 from ..tokenizer.pieces import Pieces
@@ -19,8 +19,7 @@ from ..tokenizer.steps import Step
 from ..tokenizer.vocabulary import Vocabulary
 from .documents import Sample, SourceFigures, read_training_text, text_bytes
 
-logger = logging.getLogger(__name__)
-MAX_SAFE_BYTES = 2**31 - 1  # the library counts pairs in 32 bits, and each byte starts at most one pair
+MAX_PAIR_COUNT = 2**31 - 1  # the library counts pairs in 32 bits
 
 
 class CutByReference(Step, frozen=True):
@@ -43,8 +42,10 @@ class CutByReference(Step, frozen=True):
             self._reference.pre_tokenizer.pre_tokenize_str(normalizer.normalize_str(text) if normalizer else text)
             for text in texts
         ]
-        words = Ragged.from_bytes([to_bytes(word) or b"" for row in rows for word, _ in row])
-        return pieces.cut(words, offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
+        words = [word for row in rows for word, _ in row]
+        values = np.frombuffer("".join(words).translate(str.maketrans(BYTE_OF)).encode("latin-1"), np.uint8)
+        offsets = offsets_of(np.fromiter(map(len, words), np.int64, len(words)))
+        return pieces.cut(Ragged(values, offsets), offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
 
 
 def _without_vocabulary(config: Json) -> str:
@@ -57,6 +58,7 @@ def train_by_reference(
 ) -> tuple[Merges, list[SourceFigures]]:
     """It reads on this thread, and the library counts on its own. The executor only shows the progress."""
     figures = []
+    byte_counts = np.zeros(256, np.int64)
 
     def batches() -> Iterator[list[str]]:
         with executor.progress("Counting words", text_bytes(samples)) as progress:
@@ -65,13 +67,14 @@ def train_by_reference(
                 for item in sample.chunks:
                     for batch in read_training_text(item, progress.advance):
                         tally += batch.tally
+                        byte_counts[:] += np.bincount(batch["text"].values, minlength=256)
+                        if byte_counts.max() > MAX_PAIR_COUNT:  # no pair is more common than its first byte
+                            raise TokenmillError(
+                                "This much text can overflow the 32-bit counts of --engine tokenizers. "
+                                "Pass --engine auto, or train on a sample with --max_train_bytes."
+                            )
                         yield batch["text"].to_strings()
                 figures.append(sample.figures([tally]))
-        if sum(each.tally.trained_bytes for each in figures) > MAX_SAFE_BYTES:
-            logger.warning(
-                "This is over 2 GiB of text, where the tokenizers library's 32-bit pair counts can overflow and "
-                "lose the commonest pairs. Use the native engine, or lower --max_train_bytes."
-            )
 
     trainer = trainers.BpeTrainer(
         vocab_size=vocabulary.vocab_size,

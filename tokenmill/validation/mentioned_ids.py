@@ -11,6 +11,7 @@ from ..tokenizer.names import CONFIG_FILE, NEW_TOKENS_FILE, OLD_IDS_FILE, TOKENI
 from ..tokenizer.tokenizer import Tokenizer
 from .checks import CheckFailedError, verify
 
+MODEL_FILES = ("config.json", "generation_config.json")
 UNSET_IDS = (None, -1)  # as model configs write "no such token"
 
 
@@ -20,12 +21,14 @@ class Mention(NamedTuple):
     token: Any = None  # None where an id stands alone
 
 
-def check_mentioned_ids(tokenizer: Tokenizer, stored: Json, pairs: set[tuple[str, int]]) -> str:
-    """`stored` is tokenizer.json, and `pairs` has each of its tokens with its id."""
+def check_mentioned_ids(
+    tokenizer: Tokenizer, stored: Json, pairs: set[tuple[str, int]], model_files: tuple[str, ...] = MODEL_FILES
+) -> str:
+    """Raise unless every mention agrees. `stored` is tokenizer.json, and `pairs` has each of its tokens with its id."""
     ids = dict(pairs)
     known = {token_id for _, token_id in pairs}
     try:
-        mentions = [*_in_tokenizer_json(stored), *_in_settings(tokenizer), *_in_our_files(tokenizer)]
+        mentions = [*_in_tokenizer_json(stored), *_in_settings(tokenizer, model_files), *_in_our_files(tokenizer)]
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise CheckFailedError(f"a file beside {TOKENIZER_FILE} lacks its usual shape ({error!r:.80})") from None
     for where, token_id, token in mentions:
@@ -65,7 +68,7 @@ def _in_post_processor(step: Json) -> Iterator[Mention]:
         verify(name is None or name in defined, f"{where} uses {name!r}, and gives it no id")
 
 
-def _in_settings(tokenizer: Tokenizer) -> Iterator[Mention]:
+def _in_settings(tokenizer: Tokenizer, model_files: tuple[str, ...]) -> Iterator[Mention]:
     read = tokenizer.files.read_settings
     for token_id, token in read(CONFIG_FILE).get("added_tokens_decoder", {}).items():
         yield Mention(CONFIG_FILE, int(token_id), token["content"])
@@ -75,7 +78,7 @@ def _in_settings(tokenizer: Tokenizer) -> Iterator[Mention]:
         for key, value in read(name).items():
             if key.endswith(("_token", "_special_tokens")) and not isinstance(value, bool):
                 yield from (Mention(f"{key} in {name}", token=token) for token in _tokens_in(value))
-    for name in (CONFIG_FILE, "config.json", "generation_config.json"):
+    for name in (CONFIG_FILE, *model_files):
         for key, value in read(name).items():
             if key.endswith("_token_id") or key in ("suppress_tokens", "begin_suppress_tokens"):
                 listed = value if isinstance(value, list) else [value]

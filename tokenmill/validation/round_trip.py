@@ -7,17 +7,43 @@ from functools import cached_property
 from typing import Any
 
 from ..kernels.ragged import Ragged
-from ..tokenizer.recognise import flatten
+from ..report.advice import Advice, describe_advice
+from ..storage.manifests import TrainingManifest
+from ..storage.store import Store
+from ..tokenizer.recognise import flatten, missing_bytes
 from ..tokenizer.reference import library_errors, load_reference
 from ..tokenizer.samples import edge_cases, random_texts
 from ..tokenizer.tokenizer import Tokenizer
 from .checks import Check, CheckFailedError, run_check, verify
 
 LOSSY = "this tokenizer is lossy by design"
+QUIRK = "advice only, as a quirk of a published tokenizer: "
 MAX_DOCUMENT_CHARS = 1 << 18  # for all documents together, since the libraries do about 2 MB a second
 MIN_CHARS_EACH = 256
 SPACE_MARK = "\u2581"  # SentencePiece's
 Ids = list[list[int]]
+
+
+class Quirk(Check):
+    """A fault of a tokenizer that was made elsewhere, which touches neither the corpus nor the token files."""
+
+    @property
+    def advice(self) -> dict[str, Any]:
+        """The entry for the report's advice."""
+        problem = f"The token files are not affected, but {self.detail.removeprefix(QUIRK)}"
+        return describe_advice(Advice(self.name, problem, []), {})
+
+
+def as_advice(check: Check, *, when: object) -> Check:
+    """Turn a failed check into a `Quirk`, which fails no validation."""
+    if check.passed or not when:
+        return check
+    return Quirk(check.name, True, QUIRK + check.detail, applies=False)
+
+
+def training_of(tokenizer: Tokenizer) -> dict[str, Any]:
+    """Return the tokenizer's training.json, which is empty for one that was made elsewhere."""
+    return (tokenizer.folder and Store(tokenizer.folder).read_json(TrainingManifest.file_name)) or {}
 
 
 def has_byte_fallback(tokenizer: Tokenizer) -> bool:
@@ -33,6 +59,10 @@ class RoundTrip:
         # Given a special token's text, the libraries can make its id unless they are byte-level. We never do.
         special = tokenizer.special_tokens if tokenizer.is_byte_level else []
         self._groups = {"edge cases": edge_cases(special), "random texts": random_texts(seed)}
+        if tokenizer.is_byte_level or has_byte_fallback(tokenizer):
+            missing = set(missing_bytes(tokenizer.config))  # which byte_coverage judges
+            for texts in self._groups.values() if missing else ():
+                texts[:] = ["".join(char for char in text if missing.isdisjoint(char.encode())) for text in texts]
         if documents:
             chars = max(MAX_DOCUMENT_CHARS // len(documents), MIN_CHARS_EACH)
             self._groups = {"documents": [text[:chars] for text in documents]} | self._groups
@@ -45,10 +75,13 @@ class RoundTrip:
 
     def checks(self) -> list[Check]:
         lossy = None if self._tokenizer.is_byte_level or self._is_sentencepiece_bpe else LOSSY
+        # A published tokenizer's transformers class makes no id of the token files, whose copy names no such class.
+        is_published = not training_of(self._tokenizer)
+        through_transformers = run_check("round_trip_transformers", self._through_transformers, moot_because=lossy)
         return [
             run_check("round_trip_tokenizers", self._through_tokenizers, moot_because=lossy),
-            run_check("round_trip_transformers", self._through_transformers, moot_because=lossy),
-            run_check("transformers_same_ids", self._same_in_transformers),
+            as_advice(through_transformers, when=is_published),
+            as_advice(run_check("transformers_same_ids", self._same_in_transformers), when=is_published),
         ]
 
     def compare_engines(self) -> int:

@@ -31,7 +31,7 @@ from .checks import Check, not_applicable, run_check
 from .eval_documents import EvalDocuments, Evaluation, choose_documents
 from .proof import Proof, as_encoded
 from .report import JSON_FILE, Domain, ValidateResult, remove_report, write_report
-from .round_trip import RoundTrip
+from .round_trip import Quirk, RoundTrip
 from .vocabulary import StoredVocabulary, check_vocabulary
 
 
@@ -105,11 +105,13 @@ def _check(
         return ValidateResult(path, [vocabulary.check_ids()], {}, {}, not_checked=not_checked)
     others = load_others(tokenizer, job.compare_with, job.cache_dir, job.engine)
     tokenizer.log_engine()
-    checks = check_vocabulary(tokenizer, vocabulary)
     training = TrainingManifest.read(Store(tokenizer.folder)) if tokenizer.folder else None
     chosen = {plan.source.name: choose_documents(plan, job.evaluation, training, executor) for plan in plans}
     corpus = {name: each.texts for name, each in chosen.items()}
     documents = [text for texts in corpus.values() for text in texts]
+    checks = check_vocabulary(
+        tokenizer, vocabulary, documents, stored.manifest if isinstance(stored, TokenFolder) else None
+    )
     round_trip = RoundTrip(tokenizer, documents, seed=job.evaluation.seed, cache_dir=job.cache_dir)
     round_trip.load_libraries()
     proof = None
@@ -122,6 +124,7 @@ def _check(
     checks += round_trip_checks.result()
     checks.append(_check_engines(tokenizer, round_trip, proof))
     figures = gathered.result()
+    figures["advice"] += [check.advice for check in checks if isinstance(check, Quirk)]
     figures["names"] = names_of(tokenizer, [plan.source for plan in plans])
     figures["token_files"] = _describe_files(proof, tokenizer) if proof else None
 

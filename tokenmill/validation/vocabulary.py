@@ -1,22 +1,26 @@
 """Checks of a tokenizer's vocabulary and files."""
 
+import functools
 import json
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..storage.manifests import SWEEP_FOLDER, TrainingManifest
+from ..storage.manifests import SWEEP_FOLDER, TokenManifest, TrainingManifest
 from ..storage.store import Store
 from ..tokenizer.alphabet import BYTE_OF, SYMBOLS
 from ..tokenizer.files import Json
-from ..tokenizer.names import BASE_FILE, CONFIG_FILE, TOKENIZER_FILE
+from ..tokenizer.names import BASE_FILE, CONFIG_FILE, NEW_TOKENS_FILE, TOKENIZER_FILE
 from ..tokenizer.recognise import flatten, missing_bytes
 from ..tokenizer.reference import load_reference
+from ..tokenizer.samples import EDGE_CASES
 from ..tokenizer.tokenizer import Tokenizer
 from .checks import Check, CheckFailedError, run_check, verify
 from .mentioned_ids import check_mentioned_ids
-from .round_trip import LOSSY, has_byte_fallback
+from .round_trip import LOSSY, as_advice, has_byte_fallback, training_of
 
 MAX_IDS_FOR_EACH_TOKEN = 16
+NOTHING_LEARNED = "training learned no token: no pair occurs --min_frequency times. Train on more text"
 Pairs = set[tuple[str, int]]  # of a token and its id
 
 
@@ -46,15 +50,46 @@ class StoredVocabulary(NamedTuple):
         return run_check("ids_unique_and_dense", lambda: _ids_unique_and_dense(self.pairs))
 
 
-def check_vocabulary(tokenizer: Tokenizer, stored: StoredVocabulary) -> list[Check]:
+def check_vocabulary(
+    tokenizer: Tokenizer, stored: StoredVocabulary, documents: Sequence[str], tokens: TokenManifest | None
+) -> list[Check]:
+    """Check the tokenizer's ids and files. `documents` are from the corpus, and `tokens` describes its token files."""
     lossy = None if tokenizer.is_byte_level or has_byte_fallback(tokenizer) else LOSSY
+    training = training_of(tokenizer)
+    is_inherited = not training or training.get("base")
+    has_only_gaps = len(stored.pairs) == len(dict(stored.pairs)) == len({token_id for _, token_id in stored.pairs})
+    mentions = functools.partial(check_mentioned_ids, tokenizer, stored.config, stored.pairs)
+    mentioned = run_check("ids_in_vocabulary", mentions)
+    if not training and not mentioned.passed:  # encoding reads no id from a model's own settings
+        mentioned = as_advice(mentioned, when=run_check("", lambda: mentions(model_files=())).passed)
+    coverage = run_check("byte_coverage", lambda: _byte_coverage(tokenizer), moot_because=lossy)
+    agreement = run_check("tokenizer_files_agree", lambda: _files_agree(tokenizer, stored.in_model, stored.pairs))
+    has_roles = all(token in tokenizer.vocab for token in tokenizer.roles.values())
+    has_manifest = tokenizer.folder and Store(tokenizer.folder).exists(TrainingManifest.file_name)
     return [
-        stored.check_ids(),
-        run_check("ids_in_vocabulary", lambda: check_mentioned_ids(tokenizer, stored.config, stored.pairs)),
-        run_check("byte_coverage", lambda: _byte_coverage(tokenizer), moot_because=lossy),
-        run_check("special_tokens", lambda: _special_tokens(tokenizer)),
-        run_check("tokenizer_files_agree", lambda: _files_agree(tokenizer, stored.in_model, stored.pairs)),
+        as_advice(stored.check_ids(), when=is_inherited and has_only_gaps),
+        mentioned,
+        as_advice(coverage, when=is_inherited and not coverage.passed and not _loses(tokenizer, documents, tokens)),
+        as_advice(run_check("special_tokens", lambda: _special_tokens(tokenizer)), when=is_inherited and has_roles),
+        as_advice(agreement, when=not has_manifest),
+        *([Check("learned_tokens", False, NOTHING_LEARNED)] if _learned_nothing(tokenizer, training) else []),
     ]
+
+
+def _loses(tokenizer: Tokenizer, documents: Sequence[str], tokens: TokenManifest | None) -> bool:
+    """Return whether the missing bytes touch this text. With no text at all, printable samples stand in."""
+    if tokens and any(source.bytes_without_token or source.unknown_tokens for source in tokens.sources.values()):
+        return True
+    texts = documents or (() if tokens else ["".join(filter(str.isprintable, "".join(EDGE_CASES))), "\t\r\n"])
+    return not set(missing_bytes(tokenizer.config)).isdisjoint("".join(texts).encode())
+
+
+def _learned_nothing(tokenizer: Tokenizer, training: Json) -> bool:
+    """Return whether training was asked for new tokens, and found none."""
+    asked = training.get("vocabulary", {}).get("vocab_size", 0)
+    if training.get("arguments", {}).get("extend_tokenizer"):
+        return tokenizer.files.read_settings(NEW_TOKENS_FILE).get("new_tokens") == {}
+    return bool(tokenizer.vocab_size < asked and not tokenizer.config["model"].get("merges"))
 
 
 def _ids_unique_and_dense(pairs: Pairs) -> str:
@@ -75,7 +110,7 @@ def _byte_coverage(tokenizer: Tokenizer) -> str:
     listing = " ".join(f"0x{byte:02X}" for byte in missing[:16]) + " ..." * (len(missing) > 16)
     verify(not missing, f"{len(missing)} byte(s) that text can hold have no token: {listing}")
     # Some published vocabularies leave out bytes that no text can hold. One of ours that does is damaged.
-    training = _training_of(tokenizer)
+    training = training_of(tokenizer)
     if training and not training.get("base"):
         covered = sum(symbol in tokenizer.vocab for symbol in SYMBOLS)
         verify(covered == len(SYMBOLS), f"{covered} of 256 bytes have a token")
@@ -137,7 +172,3 @@ def _training_agrees(tokenizer: Tokenizer, folder: Store, tokens: int) -> None:
         training.base or normalizers == ([trained_with] if trained_with else []),
         f"training.json and {TOKENIZER_FILE} differ in the normalizer",
     )
-
-
-def _training_of(tokenizer: Tokenizer) -> Json:
-    return (tokenizer.folder and Store(tokenizer.folder).read_json(TrainingManifest.file_name)) or {}
