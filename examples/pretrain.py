@@ -16,6 +16,7 @@ import safetensors.torch
 import torch
 from accelerate import Accelerator
 from tokenizers import Tokenizer
+from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from tokenmill import TokenDataset, load_tokens
@@ -55,7 +56,7 @@ def new_model(vocab_size: int, given: argparse.Namespace) -> LlamaForCausalLM:
 
 def summed_loss(model: Any, batch: dict[str, Any], device: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """In nats, with the ids that it is the loss of."""
-    tensors = {name: torch.from_numpy(array).to(device) for name, array in batch.items()}
+    tensors = {name: torch.as_tensor(array).to(device) for name, array in batch.items()}
     logits = model(input_ids=tensors["input_ids"], position_ids=tensors["position_ids"]).logits
     targets = tensors["labels"][:, 1:].flatten()
     loss = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), targets, reduction="sum")
@@ -89,9 +90,10 @@ def bits_per_byte(model: Any, data: TokenDataset, windows: int, tokenizer: Token
     """Unlike the loss for each token, this can be compared between tokenizers."""
     nats = 0.0
     text_bytes = 0
-    for step in range(min(windows, len(data))):
+    spread = range(0, len(data), max(len(data) // windows, 1))[:windows]
+    for batch in DataLoader(data, sampler=spread, collate_fn=data.collate):
         with torch.no_grad():
-            loss, ids = summed_loss(model, data.batch(step, batch_size=1), device)
+            loss, ids = summed_loss(model, batch, device)
         nats += loss.item()
         text_bytes += len(tokenizer.decode(ids.tolist()).encode())
     return nats / math.log(2) / text_bytes

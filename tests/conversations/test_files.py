@@ -291,16 +291,7 @@ print(json.dumps([[data[i][name].tolist() for name in ("input_ids", "label_mask"
     assert sorted(found) == sorted(masked_documents(tokens.train))
 
 
-def test_datatrove_writes_the_same_loss_file(tmp_path, chat_options, full_python):
-    script = """
-import json, sys, numpy
-from datatrove.pipeline.tokens.tokenizer import TokenizedFile
-file = TokenizedFile("theirs", "train.ds", save_loss_metadata=True)
-for ids, mask in json.load(sys.stdin):
-    file.write(ids, numpy.array(mask))
-file.close()
-"""
-    tokens = encoded(tmp_path, output_format="datatrove", **chat_options)
-    run_ok([full_python, "-c", script], cwd=tmp_path, input=json.dumps(masked_documents(tokens.train)))
-    for name in ("train.ds", "train.ds.loss"):
-        assert (tmp_path / "theirs" / name).read_bytes() == (tmp_path / "tokens/train" / name).read_bytes()
+def test_datatrove_takes_conversations_only_with_no_mask_since_nanotron_ignores_one(tmp_path, chat_options):
+    with pytest.raises(TokenmillError, match="datatrove format cannot hold a loss mask"):
+        encode(tmp_path, output_format="datatrove", **chat_options)
+    assert encoded(tmp_path, output_format="datatrove", loss_on="all", **chat_options).train.loss_mask is None

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import ROOT, decoded, encode, encoded, make_documents, write_jsonl
@@ -104,3 +105,15 @@ def test_show_prints_documents_as_text_with_their_origins(tmp_path, trained, cap
     assert "--token 1000000000 does not" in show("--token", "1e9", code=2)
     assert "not allowed with" in show("--document", 1, "--token", 1, code=2)
     assert "has 0 tokens" in show("--split", "val", "--token", 0, code=2)
+
+
+def test_files_of_one_name_in_two_sources_leave_no_stray_memory_in_the_origins(tmp_path, trained, documents):
+    for name, texts in (("a", documents[:50]), ("b", documents[50:99])):
+        write_jsonl(tmp_path / name / "part.jsonl", texts)
+    sources = [{"name": name, "train_file": str(tmp_path / name)} for name in "ab"]
+    encode(tmp_path, sources=sources, tokenizer_name=trained, val_fraction=0)
+    stored = tmp_path / "tokens/origins.parquet"
+    column = pq.read_metadata(stored).row_group(0).column(3)
+    page = stored.read_bytes()[column.dictionary_page_offset : column.data_page_offset]
+    assert page.endswith(pa.compress(b"\x0a\0\0\0part.jsonl", "snappy", asbytes=True))
+    assert pq.read_table(stored)["file"].to_pylist() == ["part.jsonl"] * 99

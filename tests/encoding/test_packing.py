@@ -1,3 +1,5 @@
+import bisect
+import collections
 import itertools
 
 import numpy as np
@@ -127,3 +129,18 @@ def test_overlong_conversations(tmp_path, chat_options):
         assert not failed_checks(tmp_path, max_eval_documents=5, **options)
     with pytest.raises(TokenmillError, match="all 3 are longer than --pack_length 4"):
         encode(tmp_path, **options, **shaping | {"pack_length": 4})
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("window_tokens", [1 << 22, 9000])
+def test_no_row_holds_a_document_twice(tmp_path, trained, corpus, monkeypatch, shuffle, window_tokens):
+    monkeypatch.setattr(packing, "WINDOW_TOKENS", window_tokens)
+    monkeypatch.setattr(packing, "MIN_WINDOW_ROWS", 2)
+    options = {"tokenizer_name": trained, "train_file": corpus, "val_fraction": 0, "max_documents": 200}
+    split = encoded(tmp_path, epochs=3, pack_length=2048, shuffle=shuffle, **options).train
+    rows = collections.defaultdict(list)
+    row_ends = [split.row(number).stop for number in range(split.num_rows)]
+    for number in range(split.num_documents):
+        rows[bisect.bisect_right(row_ends, split.first_token(number))].append(split.origin(number).line)
+    assert collections.Counter(line for row in rows.values() for line in row) == dict.fromkeys(range(1, 201), 3)
+    assert all(len(set(row)) == len(row) for row in rows.values())

@@ -123,15 +123,19 @@ def test_it_imports_neither_torch_nor_numba(folders):
 def test_the_trainer_takes_it_and_no_token_sees_another_document(tmp_path, folders, full_python):
     script = """
 import sys, torch
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 from tokenmill import TokenDataset
 torch.manual_seed(0)
 sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-model = LlamaForCausalLM(LlamaConfig(vocab_size=800, use_cache=False, **sizes))
+model = LlamaForCausalLM(LlamaConfig(vocab_size=800, **sizes))
 data = TokenDataset(sys.argv[1], 512)
 arguments = TrainingArguments(sys.argv[2], max_steps=2, per_device_train_batch_size=2, use_cpu=True, report_to=[])
-assert 6 < Trainer(model, arguments, train_dataset=data).train().training_loss < 7
-batch = next(iter(torch.utils.data.DataLoader(data, batch_size=2, num_workers=1, multiprocessing_context="fork")))
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1] + "/tokens")
+trainer = Trainer(model, arguments, train_dataset=data, data_collator=data.collate, processing_class=tokenizer)
+assert 6 < trainer.train().training_loss < 7
+loader = torch.utils.data.DataLoader(data, 2, num_workers=1, multiprocessing_context="fork", collate_fn=data.collate)
+assert next(iter(loader))["labels"][1].tolist() == data[1]["labels"].tolist()
+batch = max(trainer.get_train_dataloader(), key=lambda batch: (batch["position_ids"][1:] == 0).sum())
 model.eval()
 together, blind = model(**batch).logits[1], model(batch["input_ids"]).logits[1]
 starts = (batch["position_ids"][1] == 0).nonzero().flatten().tolist()

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Generator
 from dataclasses import replace
 
+import numpy as np
+
 from ..corpus.batch import Batch, Tally
 from .select import Selection
 
@@ -25,13 +27,15 @@ def repeat(read: Callable[[], Generator[Batch, None, None]], selection: Selectio
                 tokens += int(batch["tokens"][~in_val].sum())
             yield batch if whole else batch.take(in_val)
     left = max(int(whole) - 1, 0) * documents + round(fraction * documents)
+    epoch = 0
     while left and tokens < selection.train_tokens:
+        epoch += 1
         with contextlib.closing(read()) as batches:
             for batch in batches:
                 again = batch.take(~selection.in_val(batch))
                 again = again.slice(0, min(len(again), left))
                 left -= len(again)
                 tokens += int(again["tokens"].sum())
-                yield replace(again, tally=Tally())
+                yield replace(again.with_columns(epoch=np.full(len(again), epoch, np.int32)), tally=Tally())
                 if not left:
                     break

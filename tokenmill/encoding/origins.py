@@ -38,6 +38,7 @@ class FileTable:
     def __init__(self, plans: list[SourcePlan]) -> None:
         self.sources = [plan.source.name for plan in plans]
         self.has_ids = any(plan.source.reading.id_column for plan in plans)
+        self.has_epochs = any((plan.source.epochs or 1) > 1 for plan in plans)
         self.names: list[str] = []
         self.source_numbers: list[int] = []
         self._firsts: dict[tuple[str, str], int] = {}
@@ -50,6 +51,8 @@ class FileTable:
     def number(self, batch: Batch) -> Batch:
         """Make `file` a number in this table. All batches get the same columns, so that they can be mixed."""
         batch = batch.with_columns(file=batch["file"] + np.int32(self._firsts[batch.source, batch.split]))
+        if self.has_epochs and "epoch" not in batch.columns:
+            batch = batch.with_columns(epoch=np.zeros(len(batch), np.int32))
         if self.has_ids and "id" not in batch.columns:
             no_ids = Ragged(np.empty(0, np.uint8), np.zeros(len(batch) + 1, np.int64))
             return batch.with_columns(id=no_ids, id_is_integer=np.zeros(len(batch), np.int16))
@@ -146,7 +149,7 @@ def _columns(split: str, first: int, rows: Array, table: FileTable) -> list[Any]
     files, places = np.unique(rows["file"], return_inverse=True)
     sources, source_places = np.unique([table.source_numbers[file] for file in files], return_inverse=True)
     return [
-        _dictionary([split], np.zeros(len(rows))),
+        _dictionary([split], np.zeros(len(rows), np.intp)),
         _integers(np.arange(first, first + len(rows), dtype=np.int64)),
         _dictionary([table.sources[source] for source in sources], source_places[places]),
         _dictionary([table.names[file] for file in files], places),
@@ -159,10 +162,13 @@ def _integers(values: Array) -> Any:
 
 
 def _dictionary(texts: list[str], places: Array) -> Any:
+    """Return `texts[places]` with each text once in the dictionary. Given one twice, pyarrow writes stray memory."""
     import pyarrow as pa
 
-    encoded = Ragged.from_bytes([text.encode(errors="backslashreplace") for text in texts])
-    return pa.DictionaryArray.from_arrays(_integers(places.astype(np.int32)), _strings(encoded))
+    numbers: dict[bytes, int] = {}
+    renumbered = [numbers.setdefault(text.encode(errors="backslashreplace"), len(numbers)) for text in texts]
+    indices = _integers(np.array(renumbered, np.int32)[places])
+    return pa.DictionaryArray.from_arrays(indices, _strings(Ragged.from_bytes(list(numbers))))
 
 
 def _strings(texts: Ragged, validity: Any = None) -> Any:

@@ -38,26 +38,41 @@ class Load(NamedTuple):
     first_document: int
     batches: list[Batch]
 
+    @property
+    def run_name(self) -> str:
+        return f"{self.first_document}.run"
+
+
+class Runs(NamedTuple):
+    """Runs are read by the names that were written and never by a listing, so one that has gone is an error."""
+
+    folder: Store
+    names: list[str]
+
 
 def shuffle(batches: Iterable[Batch], seed: int, scratch: Store, executor: Executor) -> Iterator[Batch]:
     """The same documents, each split's in a new order. Nothing comes out until all have gone in.
 
     The ids come in memory from workers that are threads, and spilled from any others.
     """
-    runs = scratch / "runs"
+    folder = scratch / "runs"
+    names: dict[str, list[str]] = {split: [] for split in SPLITS}
     sizes = {split: np.zeros(1 << BUCKET_BITS, np.int64) for split in SPLITS}
+    write = functools.partial(_write_load, seed, folder)
     with executor.progress("Shuffling") as progress:
-        for done, added in executor.map(functools.partial(_write_load, seed, runs), _loads(batches), progress, lead=2):
+        for done, added in executor.map(write, _loads(batches), progress, lead=2):
+            names[done.split].append(done.run_name)
             sizes[done.split] += added
         gather = _gather_in_memory if executor.shares_memory else _gather_spilled
         for split in SPLITS:
-            for batch in gather(runs / split, _bucket_ranges(sizes[split]), scratch, executor, progress):
+            runs = Runs(folder / split, names[split])
+            for batch in gather(runs, _bucket_ranges(sizes[split]), scratch, executor, progress):
                 yield replace(batch, split=split)
-            (runs / split).clear()
+            runs.folder.clear()
 
 
 def _gather_in_memory(
-    runs: Store, ranges: Iterator[range], scratch: Store, executor: Executor, progress: Progress
+    runs: Runs, ranges: Iterator[range], scratch: Store, executor: Executor, progress: Progress
 ) -> Iterator[Batch]:
     def start(buckets: range, advance: Advance) -> Iterator[Batch]:
         return prefetch_first(_sorted_batches(runs, buckets, scratch, advance))
@@ -67,7 +82,7 @@ def _gather_in_memory(
 
 
 def _gather_spilled(
-    runs: Store, ranges: Iterator[range], scratch: Store, executor: Executor, progress: Progress
+    runs: Runs, ranges: Iterator[range], scratch: Store, executor: Executor, progress: Progress
 ) -> Iterator[Batch]:
     for _, (name, edges) in executor.map(functools.partial(_write_sorted, runs, scratch), ranges, progress):
         yield from read_spilled(scratch, name, edges)
@@ -111,19 +126,19 @@ def _write_load(seed: int, runs: Store, full: Load, advance: Advance) -> Array:
     documents = Batch.join(list(runs.overlapped(load, full.batches)))
     documents = documents.with_columns(key=random_keys(seed, full.split, full.first_document, len(documents)))
     advance(ids_bytes(documents))
-    return _write_run(_sort(documents), runs / full.split, full.first_document, used_bits=0)
+    return _write_run(_sort(documents), runs / full.split, full.run_name, used_bits=0)
 
 
 def _sort(documents: Batch) -> Batch:
     return documents.take(np.argsort(documents["key"]))
 
 
-def _write_run(documents: Batch, runs: Store, number: int, used_bits: int) -> Array:
+def _write_run(documents: Batch, runs: Store, name: str, used_bits: int) -> Array:
     """The documents are sorted, and their keys share the first `used_bits`."""
     numbers = documents["key"] << np.uint64(used_bits) >> np.uint64(64 - BUCKET_BITS)
     firsts = numbers.searchsorted(np.arange((1 << BUCKET_BITS) + 1, dtype=np.uint64)).tolist()
     buckets = [documents.slice(start, stop) for start, stop in itertools.pairwise(firsts)]
-    with runs.writing(f"{number}.run", partial_suffix=unique_name()) as file:
+    with runs.writing(name, partial_suffix=unique_name()) as file:
         file.seek(len(firsts) * EDGE.itemsize)
         edges = write_batches(file, buckets)
         file.seek(0)
@@ -137,14 +152,14 @@ def _read_run(runs: Store, buckets: range, name: str) -> list[Batch]:
     return load_neighbours(list(filter(len, batches)))
 
 
-def _write_sorted(runs: Store, scratch: Store, buckets: range, advance: Advance) -> tuple[str, list[int]]:
+def _write_sorted(runs: Runs, scratch: Store, buckets: range, advance: Advance) -> tuple[str, list[int]]:
     """Returns the name of a file of the buckets' documents in order, and its edges."""
     name = unique_name()
     with scratch.writing(name) as file:
         return name, write_batches(file, _sorted_batches(runs, buckets, scratch, advance))
 
 
-def _sorted_batches(runs: Store, buckets: range, scratch: Store, advance: Advance) -> Iterator[Batch]:
+def _sorted_batches(runs: Runs, buckets: range, scratch: Store, advance: Advance) -> Iterator[Batch]:
     for documents in _in_key_order(runs, buckets, BUCKET_BITS, scratch):
         advance(ids_bytes(documents))
         edges = np.flatnonzero(np.diff(documents["ids"].offsets[:-1] // BATCH_TOKENS)) + 1
@@ -152,21 +167,21 @@ def _sorted_batches(runs: Store, buckets: range, scratch: Store, advance: Advanc
             yield documents.without("key").slice(start, stop)
 
 
-def _in_key_order(runs: Store, buckets: range, used_bits: int, scratch: Store) -> Iterator[Batch]:
-    names = [name for name in runs.names() if name.endswith(".run")]
-    stored = runs.overlapped(functools.partial(_read_run, runs, buckets), names)
+def _in_key_order(runs: Runs, buckets: range, used_bits: int, scratch: Store) -> Iterator[Batch]:
+    stored = runs.folder.overlapped(functools.partial(_read_run, runs.folder, buckets), runs.names)
     loads = _loads(itertools.chain.from_iterable(stored))
     first_two = list(itertools.islice(loads, 2))
     if len(first_two) == 1:
         yield _sort(Batch.join(first_two.pop().batches))
         return
-    inner = scratch.local_scratch()
+    inner = Runs(scratch.local_scratch(), [])
     try:
         sizes = np.zeros(1 << BUCKET_BITS, np.int64)
         for full in itertools.chain(first_two, loads):
-            sizes += _write_run(_sort(Batch.join(full.batches)), inner, full.first_document, used_bits)
+            sizes += _write_run(_sort(Batch.join(full.batches)), inner.folder, full.run_name, used_bits)
+            inner.names.append(full.run_name)
         del first_two
         for some in _bucket_ranges(sizes):
             yield from _in_key_order(inner, some, used_bits + BUCKET_BITS, scratch)
     finally:
-        inner.clear()
+        inner.folder.clear()

@@ -1,10 +1,11 @@
-"""Token files as a dataset for a training loop. It imports neither torch nor numba."""
+"""Token files as a dataset for a training loop. Only `collate` imports torch, and nothing imports numba."""
 
 import math
 import numbers
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,7 @@ class TokenDataset:
         data = TokenDataset("output/demo", seq_len=2048)         # or {"web": 0.7, "code": 0.3}, by weight
         data[0]                                                  # int64 input_ids, labels and position_ids
         data.batch(step, 64, rank=rank, world_size=world_size)   # this rank's rows of that step's batch
+        Trainer(model, arguments, train_dataset=data, data_collator=data.collate)
 
     `position_ids` restart at each document and at the window's start, which tells transformers to keep documents
     apart. `labels` are the ids, unshifted, with -100 on a document's first token and where the loss mask is 0.
@@ -95,6 +97,17 @@ class TokenDataset:
         first = int(step) * int(batch_size) + int(rank) * own
         rows = list(map(self._draw, range(first, first + own)))
         return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+
+    @staticmethod
+    def collate(rows: Sequence[Row]) -> dict[str, Any]:
+        """Stack windows into torch tensors, as a Trainer's `data_collator` or a DataLoader's `collate_fn`.
+
+        The batch has no attention mask. The collator that a Trainer makes from a tokenizer adds one of ones, and
+        transformers then lets the documents of a window see each other.
+        """
+        import torch
+
+        return {name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}
 
     def __repr__(self) -> str:
         return f"TokenDataset({len(self):,} windows of {self.seq_len:,} tokens)"

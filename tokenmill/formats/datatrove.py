@@ -10,6 +10,7 @@ class DatatroveFormat(BinFormat):
     extension = ".ds"
     capacity: ClassVar = {"uint16": 2**16, "uint32": 2**32}
     names_tokenizer = True
+    holds_mask = False  # nanotron never reads `.ds.loss`; folders that have one still open
     trainer_ignores_rows = True
 
     def shard_name(self, split: str, number: int | None) -> str:
