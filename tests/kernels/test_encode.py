@@ -12,10 +12,10 @@ from tokenizers import AddedToken, Tokenizer
 
 from tokenmill import TrainArguments
 from tokenmill.arguments.vocabulary import resolve_vocabulary
+from tokenmill.kernels.bpe import new_model
 from tokenmill.kernels.encode import WordEncoder
-from tokenmill.kernels.merge_table import new_model
 from tokenmill.kernels.ragged import Ragged
-from tokenmill.tokenizer import bpe
+from tokenmill.tokenizer import model as bpe
 from tokenmill.tokenizer.building import untrained_tokenizer
 from tokenmill.tokenizer.recognise import NotNativeError, recognise
 

@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 from tokenizers import Tokenizer
 from visiting import download, expect_ids, train_on, type_text, upload
 
-from tokenmill.playground.limits import MAX_UPLOAD_BYTES
+from tokenmill.playground.wording import MAX_UPLOAD_BYTES
 
 EXAMPLE_INPUTS = ("Text", "text", "", False)
 HUB_SANDBOX = (

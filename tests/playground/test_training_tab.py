@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from tokenizers import Tokenizer
 from visiting import ATTACK, choose, download, expect_ids, report_of, start, train_on, type_text, upload
 
-from tokenmill.playground.limits import MAX_UPLOAD_BYTES
+from tokenmill.playground.wording import MAX_UPLOAD_BYTES
 
 
 @pytest.fixture

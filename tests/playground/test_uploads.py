@@ -15,11 +15,8 @@ from helpers import is_held_out
 
 from tokenmill import TokenmillError
 from tokenmill.errors import Setting
-from tokenmill.playground.limits import MAX_UPLOAD_BYTES
-from tokenmill.playground.training import Form, train
-from tokenmill.playground.uploads import Corpus
-from tokenmill.playground.visit import Visit, resume
-from tokenmill.playground.wording import explain
+from tokenmill.playground.training import Corpus, Form, Visit, resume, train
+from tokenmill.playground.wording import MAX_UPLOAD_BYTES, explain
 
 TOO_MUCH = b"word\n" * (MAX_UPLOAD_BYTES // 5 + 1)
 RECORDS = b'{"text": "one"}\n{"text": "two"}\n'

@@ -63,7 +63,8 @@ def test_a_git_url_installs(tmp_path, source):
 @pytest.mark.slow
 def test_kernels_run_with_no_folder_to_cache_them_in(tmp_path):
     (tmp_path / "file").touch()
-    script = "from tokenmill.kernels.utf8 import *; print(invalid_rows(Ragged.from_bytes([b'\\xff'])))"
+    script = "import logging; logging.basicConfig(level='INFO')\n"
+    script += "from tokenmill.kernels.utf8 import *; print(invalid_rows(Ragged.from_bytes([b'\\xff'])))"
     finished = run_ok(
         [sys.executable, "-c", script], env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "file")}, cwd=ROOT
     )

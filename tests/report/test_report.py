@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.cli.commands import run_command
-from tokenmill.report.compression import gini
+from tokenmill.report.figures import gini
 
 ATTACK = "<script>document.title='run'</script><img src=x onerror=document.title='run'>\x1b[31m"
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from tokenizers import Regex, pre_tokenizers
 
 from tokenmill.kernels import automaton
-from tokenmill.tokenizer import regex
+from tokenmill.tokenizer import regex_automaton as regex
 from tokenmill.tokenizer.patterns import DIGITS_FROM_RIGHT_SPELLINGS
-from tokenmill.tokenizer.regex import Pattern, UnsupportedRegexError, automaton_of
+from tokenmill.tokenizer.regex_automaton import Pattern, UnsupportedRegexError, automaton_of
 from tokenmill.tokenizer.steps import GroupDigits, PreTokenizer, Split
 
 BEHAVIORS = {

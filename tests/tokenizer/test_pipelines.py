@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from tokenmill import Tokenizer
-from tokenmill.tokenizer import bpe
+from tokenmill.tokenizer import model as bpe
 from tokenmill.tokenizer.alphabet import FALLBACK_TOKENS
 from tokenmill.tokenizer.files import TokenizerFiles
 from tokenmill.tokenizer.patterns import GPT2_PATTERN, cl100k_pattern, o200k_pattern

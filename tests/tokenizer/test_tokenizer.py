@@ -12,7 +12,8 @@ import pytest
 from helpers import reference_ids, run_ok
 
 from tokenmill import Tokenizer, TokenmillError
-from tokenmill.tokenizer import batches, bpe
+from tokenmill.tokenizer import batches
+from tokenmill.tokenizer import model as bpe
 from tokenmill.tokenizer.samples import EDGE_CASES
 
 

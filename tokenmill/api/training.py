@@ -19,9 +19,8 @@ from ..tokenizer.recognise import choose_engine, log_engine
 from ..tokenizer.steps import PreTokenizer
 from ..tokenizer.vocabulary import Vocabulary
 from ..training.adapting import Extension, Pruning, Replacement
-from ..training.base import Base
-from ..training.reference import CutByReference
-from ..training.retraining import Retraining
+from ..training.base import Base, Retraining
+from ..training.learning import CutByReference
 from ..training.run import TrainJob, TrainResult, train
 from ..training.spec import TrainSpec
 from .common import corpus_of, destination_of, output_folder, require_arguments, workers_of

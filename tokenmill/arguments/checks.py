@@ -21,7 +21,7 @@ Texts = list[str] | None | str
 
 
 def option(default: Any, help_text: str) -> Any:
-    """A dataclass field with help for HfArgumentParser, which takes `%` for a placeholder."""
+    """Return a dataclass field with help for HfArgumentParser, which takes `%` for a placeholder."""
     return dataclasses.field(default=default, metadata={"help": help_text.replace("%", "%%")})
 
 
@@ -39,7 +39,7 @@ def require_range(arguments: object, low: int, *names: str, high: int = 2**63 - 
 
 
 def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
-    """' Did you mean vocab_size?', or nothing where no name is near."""
+    """Return ' Did you mean vocab_size?', or nothing where no name is near."""
     nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
 

@@ -1,4 +1,4 @@
-"""Flags, one JSON file, or both, into a script's dataclass.
+"""Parse flags, one JSON file, or both, into a script's dataclass.
 
 HfArgumentParser makes the flags. Around it, this adds what it lacks: a JSON file followed by flags, keys
 that belong to another script, repeated flags that add up or are refused, and errors without a usage dump.
@@ -6,16 +6,37 @@ that belong to another script, repeated flags that add up or are refused, and er
 
 import argparse
 import dataclasses
+import importlib.util
 import inspect
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from ..errors import TokenmillError
 from .checks import as_flags_read, require, suggest, whole_number
-from .hf_parser import HfArgumentParser
 from .scripts import EncodeArguments, RunArguments, TrainArguments, ValidateArguments
+
+
+def _load() -> Any:
+    """Load `HfArgumentParser` from its own file, since importing transformers would double a small job's time."""
+    try:
+        package = importlib.util.find_spec("transformers")
+        source = Path((package and package.origin) or "").with_name("hf_argparser.py")
+        spec = importlib.util.spec_from_file_location("hf_argparser", source)
+        assert spec and spec.loader
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except (ImportError, OSError, ValueError):  # a release in which that file has moved, or needs its package
+        module = importlib.import_module("transformers")
+    return module.HfArgumentParser
+
+
+if TYPE_CHECKING:
+    from transformers import HfArgumentParser as HfArgumentParser
+else:
+    HfArgumentParser = _load()
+
 
 Arguments = TypeVar("Arguments", bound=RunArguments)
 ALL_KEYS = {
@@ -70,7 +91,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 class _StoreOnce(argparse.Action):
-    """argparse would let the last of two values win without a word."""
+    """This action refuses a second value, which argparse would let win without a word."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         value = self.const if self.nargs == 0 else values
@@ -83,7 +104,7 @@ class _StoreOnce(argparse.Action):
 
 
 class _Parser(HfArgumentParser):
-    """Its namespace holds only the flags that were given, so that they alone override the JSON file."""
+    """This parser's namespace holds only the flags that were given, so that they alone override the JSON file."""
 
     def __init__(self, kind: type[RunArguments], *, prog: str, description: str) -> None:
         # Each dataclass that declares fields becomes a section of the help, titled by its docstring.

@@ -1,4 +1,4 @@
-"""The arguments that describe the tokenizer to train, and what they come to once defaults are filled in."""
+"""Declare the arguments that describe the tokenizer to train, check them, and fill in their defaults."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -72,7 +72,7 @@ class VocabularyArguments:
 
 
 def base_argument(given: VocabularyArguments) -> str | None:
-    """The argument that names a tokenizer to start from, if any does."""
+    """Return the argument that names a tokenizer to start from, if any does."""
     names = [name for name in BASE_ARGUMENTS if getattr(given, name)]
     require(len(names) < 2, f"Pass only one of --{' and --'.join(names)}. For both, run one on the other's result.")
     return names[0] if names else None
@@ -90,7 +90,7 @@ def check_vocabulary(given: VocabularyArguments) -> None:
 
 
 def resolve_vocabulary(given: VocabularyArguments, size: int | None = None) -> Vocabulary:
-    """`size` stands in for vocab_size. With a tokenizer to start from, what that decides is left empty."""
+    """Fill in defaults, with `size` in place of vocab_size. What a base tokenizer decides is left empty."""
     require_range(given, 0, "min_frequency")
     require_range(given, 0, "vocab_size", "num_reserved_tokens", high=MAX_VOCAB_SIZE)
     require_range(given, 1, "model_max_length")
@@ -208,7 +208,7 @@ def _special_tokens(given: VocabularyArguments) -> tuple[list[str], dict[str, st
 
 
 def _check_spelling(token: str) -> None:
-    """The vocabulary writes bytes as printable characters, and a special token shares that namespace."""
+    """Refuse a special token that could be read as bytes, which the vocabulary writes as characters too."""
     try:
         text = token.encode()
     except UnicodeEncodeError:

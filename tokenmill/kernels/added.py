@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .chars import SPACE, byte_at, char_classes, previous_char, read_char, skip
+from .intrinsics import WINDOW, first_bit, in_ranges
 from .jit import inline, kernel
 from .ragged import Array, Ragged
-from .vectors import WINDOW, first_bit, in_ranges
 
 NONE = -1
 PLAIN_TEXT = -2  # as an id: the match hides others that overlap it, but stays ordinary text
@@ -51,7 +51,8 @@ def new_trie(tokens: Sequence[AddedToken]) -> Trie:
 
 
 def cut_out_tokens(texts: Ragged, trie: Trie) -> tuple[Ragged, Array, Array, Array]:
-    """The pieces between the matches, where each lay, the id after each, and the index of each text's first piece.
+    """Return the pieces between the matches, where each lay, the id after each, and the index of each text's first
+    piece.
 
     ["a<s>b", "c"] -> ["a", "b", "c"], [0, 4, 5], [id of <s>, NONE, NONE], [0, 2, 3]
     """
@@ -68,13 +69,13 @@ def cut_out_tokens(texts: Ragged, trie: Trie) -> tuple[Ragged, Array, Array, Arr
 
 
 def count_tokens(texts: Ragged, trie: Trie) -> int:
-    """How many matches there are."""
+    """Return how many matches there are."""
     return _count(texts.values, texts.offsets, trie)
 
 
 @inline
 def _next_match(text: Array, at: int, end: int, trie: Trie) -> tuple[int, int, int]:
-    """The start, end and node of the first match from `at` on. The node is 0 if there is none."""
+    """Return the start, end and node of the first match from `at` on. The node is 0 if there is none."""
     while at < end:
         if at + WINDOW <= len(text):
             candidates = in_ranges(text, at, trie.first_bytes)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .chars import byte_at, previous_char
+from .intrinsics import WINDOW, first_bit, in_ranges
 from .jit import helper, inline, kernel
 from .ragged import Array, Ragged
-from .vectors import WINDOW, first_bit, in_ranges
 
 PARTIAL = 0  # the class of a byte that does not complete its character
 EDGE = 1  # the class of what lies before and after the text
@@ -23,7 +23,7 @@ REREAD_BYTES = 8  # how much `_run` may read a second time
 
 
 class Automaton(NamedTuple):
-    """A state goes by where its row starts, so that `state + class` indexes a table."""
+    """These tables run a pattern. A state goes by where its row starts, so that `state + class` indexes one."""
 
     char_rows: Array  # [row + byte] -> the row for the character's next byte, or 0 after its last
     char_classes: Array  # [row + byte] -> class
@@ -39,7 +39,7 @@ class Automaton(NamedTuple):
 
 
 def split_matches(texts: Ragged, automaton: Automaton, cuts: Array) -> tuple[Ragged, Array, Array]:
-    """The pieces of all texts, the index of each text's first piece, and which pieces are gaps.
+    """Return the pieces of all texts, the index of each text's first piece, and which pieces are gaps.
 
     `cuts[a, b]` says whether to cut between a stretch of kind a and the next, of kind b. With every cut,
     [0-9] on ["a12", "b"] -> ["a", "1", "2", "b"], [0, 3, 4], [True, False, False, True]
@@ -59,7 +59,7 @@ def split_matches(texts: Ragged, automaton: Automaton, cuts: Array) -> tuple[Rag
 
 @inline
 def _read_class(automaton: Automaton, text: Array, at: int) -> tuple[np.uint64, int]:
-    """The class of the character at `at`, and where the next one starts."""
+    """Return the class of the character at `at`, and where the next one starts."""
     entry = np.uint64(byte_at(text, at))
     while automaton.char_rows[entry]:
         at += 1
@@ -78,7 +78,7 @@ def _start_state(automaton: Automaton, text: Array, start: int, at: int) -> np.u
 
 @inline
 def _match_end(automaton: Automaton, text: Array, at: int, end: int, state: np.uint64, visited: Array) -> int:
-    """The end of the match that starts at `at`, or NO_MATCH.
+    """Return the end of the match that starts at `at`, or NO_MATCH.
 
     Scans that read far ahead in vain, as `a*b|a` does on "aaaa...", would take quadratic time. So a long one notes
     its state at each checkpoint. If an earlier scan was there in the same state, no match lies beyond.
@@ -123,7 +123,7 @@ def _run(automaton: Automaton, text: Array, end: int, state: np.uint64, bounds: 
 
 @inline
 def _next_candidate(automaton: Automaton, text: Array, at: int) -> int:
-    """The first place from `at` on where a match might start, in whichever row."""
+    """Return the first place from `at` on where a match might start, in whichever row."""
     while at < len(text) and not automaton.can_start[byte_at(text, at)]:
         at += 1
         if at + WINDOW <= len(text):

@@ -7,6 +7,10 @@ Words lie side by side in `Chains`, each a linked list of tokens between two EDG
 A short word finds its next merge by a vector minimum over its keys. A merge must wait for the one before, and
 for three reads that miss the processor's cache. So many words take turns, in passes that each prefetch what the next
 will read. A long word keeps its minima in a tree.
+
+Merges are found by their pair with no branch, in a perfect hash table.
+A pair's hash picks a bucket. Each bucket has a salt, chosen so that its pairs land on rows of their own.
+A row is `left << 43 | right << 22 | rank`. The table of a 32k vocabulary takes 512 KB, and so stays in cache.
 """
 
 from typing import NamedTuple
@@ -14,24 +18,106 @@ from typing import NamedTuple
 import numpy as np
 
 from .chars import read_code
-from .intrinsics import prefetch
-from .jit import helper, inline
-from .merge_table import (
-    EDGE,
-    NO_RANK,
-    NO_TOKEN,
-    RANK_BITS,
-    WHOLE_PIECE,
-    Characters,
-    Model,
-    bucket_of,
-    pair_of,
-    rank_in,
-    rank_of,
-    row_of,
-)
-from .ragged import Array
-from .vectors import LANES, ONE, ZERO, lowest
+from .intrinsics import LANES, ONE, ZERO, lowest, prefetch
+from .jit import helper, inline, kernel
+from .ragged import Array, offsets_of
+from .words import MIX_A, MIX_B
+
+ID_BITS = 21
+RANK_BITS = 22
+EDGE = (1 << ID_BITS) - 1  # stands before and after a word, and merges with nothing
+NO_RANK = np.uint64((1 << RANK_BITS) - 1)
+MAX_IDS = EDGE
+MAX_MERGES = int(NO_RANK)
+NO_TOKEN = -1
+WHOLE_PIECE = 0xFF  # no byte of UTF-8; it may lead a word of characters, and is then not spelled
+_FREE = ~np.uint64(0)
+_BUCKET_BITS = 3  # a bucket for every eight rows
+
+
+class Characters(NamedTuple):
+    """A model that starts from characters spells words by these. For one with no id, it tries `Model.byte_ids`."""
+
+    ids: Array  # by code point
+    unknown: int  # the id of a character that cannot be spelled; with NO_TOKEN, the reference drops it
+    fuse_unknowns: bool
+
+
+class Model(NamedTuple):
+    characters: Characters | None  # None where it starts from bytes
+    byte_ids: Array  # NO_TOKEN for a byte that the vocabulary lacks: the reference drops those
+    new_ids: Array  # by rank
+    rows: Array
+    salts: Array
+    shift: np.uint64  # turns a hash into a row number
+
+
+def new_model(byte_ids: Array, merges: Array, characters: Characters | None = None) -> Model:
+    """Build the table from a row of (left id, right id, new id) for each rank.
+
+    Of two for one pair, the later stands.
+    """
+    pairs, from_end = np.unique((merges[::-1, 0] << ID_BITS | merges[::-1, 1]).astype(np.uint64), return_index=True)
+    ranks = (len(merges) - 1 - from_end).astype(np.uint64)
+    bits = max((len(pairs) * 5 // 4).bit_length(), _BUCKET_BITS + 1)
+    model = Model(
+        characters=None,
+        byte_ids=byte_ids.astype(np.int32),
+        new_ids=merges[:, 2].astype(np.uint32),
+        rows=np.full(1 << bits, _FREE),
+        salts=np.zeros(1 << bits - _BUCKET_BITS, np.uint32),
+        shift=np.uint64(64 - bits),
+    )
+    buckets = (pairs * MIX_A >> model.shift >> np.uint64(_BUCKET_BITS)).astype(np.int64)
+    sizes = np.bincount(buckets, minlength=len(model.salts))
+    entries = (pairs << np.uint64(RANK_BITS) | ranks)[np.argsort(buckets)]
+    _place(model, entries, offsets_of(sizes), np.argsort(-sizes))  # the fullest go first, while there is most room
+    return model._replace(characters=characters)
+
+
+@inline
+def pair_of(left: int, right: int) -> np.uint64:
+    return np.uint64(left) << ID_BITS | np.uint64(right)
+
+
+@inline
+def bucket_of(model: Model, pair: np.uint64) -> np.uint64:
+    return pair * MIX_A >> model.shift >> _BUCKET_BITS
+
+
+@inline
+def row_of(model: Model, pair: np.uint64) -> np.uint64:
+    salt = np.uint64(model.salts[bucket_of(model, pair)])
+    return (pair * MIX_A ^ salt << 24) * MIX_B >> model.shift
+
+
+@inline
+def rank_in(model: Model, row: np.uint64, pair: np.uint64) -> np.uint64:
+    """Return the pair's rank, or NO_RANK if the row is another pair's."""
+    return min(model.rows[row] ^ pair << RANK_BITS, NO_RANK)
+
+
+@inline
+def rank_of(model: Model, left: int, right: int) -> np.uint64:
+    pair = pair_of(left, right)
+    return rank_in(model, row_of(model, pair), pair)
+
+
+@kernel
+def _place(model: Model, entries: Array, starts: Array, order: Array) -> None:
+    for bucket in order:
+        placed = starts[bucket]
+        while placed < starts[bucket + 1]:
+            row = row_of(model, entries[placed] >> RANK_BITS)
+            if model.rows[row] == _FREE:
+                model.rows[row] = entries[placed]
+                placed += 1
+                continue
+            while placed > starts[bucket]:
+                placed -= 1
+                model.rows[row_of(model, entries[placed] >> RANK_BITS)] = _FREE
+            model.salts[bucket] += 1
+
 
 PLACE_BITS = 32 - RANK_BITS
 PLACE_MASK = np.uint64((1 << PLACE_BITS) - 1)
@@ -49,7 +135,7 @@ class Chains(NamedTuple):
 
 
 class Turns(NamedTuple):
-    """The short words that are being merged together."""
+    """This holds the short words that are being merged together."""
 
     firsts: Array  # a word has the cells from here
     ends: Array  # to here
@@ -94,7 +180,7 @@ def _append_bytes(model: Model, chains: Chains, first: np.uint64, cell: np.uint6
 def _append_characters(
     model: Model, characters: Characters, chains: Chains, first: np.uint64, word: Array
 ) -> np.uint64:
-    """As in the reference, an unknown token waits for the next character with an id, so bytes can overtake it."""
+    """Spell a word by its characters. As in the reference, bytes can overtake an unknown token."""
     cell = first
     at = np.int64(len(word) > 0 and word[0] == WHOLE_PIECE)
     unknown_waits = False
@@ -197,7 +283,7 @@ def merge_short_words(model: Model, chains: Chains, turns: Turns, count: np.uint
 
 
 def new_tree(cells: int) -> Array:
-    """Node n has the least `rank << 32 | cell` of nodes LANES * n and up; a leaf, that of LANES cells."""
+    """Allocate the tree of minima. Node n has the least `rank << 32 | cell` of its LANES children or cells."""
     blocks = cells // LANES + 2
     first_leaf = 1
     while first_leaf < blocks:
@@ -213,7 +299,7 @@ def _set_leaf(chains: Chains, tree: Array, first_leaf: np.uint64, block: np.uint
 
 @helper
 def merge_long_word(model: Model, chains: Chains, tree: Array, end: np.uint64) -> None:
-    """The word has the cells from 0 to `end`."""
+    """Merge the word in the cells from 0 to `end`, in time n log n."""
     level = ONE
     size = end // FAN_OUT
     while level < size:

@@ -1,14 +1,16 @@
-"""The reference's character classes, one flag byte for each code point, and UTF-8 stepping.
+"""Classify characters as the reference does, step through UTF-8, and replace bytes.
 
 Every kernel takes valid UTF-8: the readers refuse anything else.
 """
 
 import functools
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
+from .intrinsics import store64
 from .jit import inline, kernel
 from .ragged import Array, Ragged
 
@@ -45,7 +47,7 @@ def byte_at(text: Array, at: int) -> int:
 
 @inline
 def read_code(text: Array, at: int) -> tuple[int, int]:
-    """The code point of the character at `at`, and where the next one starts."""
+    """Return the code point of the character at `at`, and where the next one starts."""
     lead = byte_at(text, at)
     if lead < 0x80:
         return lead, at + 1
@@ -60,14 +62,14 @@ def read_code(text: Array, at: int) -> tuple[int, int]:
 
 @inline
 def read_char(text: Array, at: int, classes: Array) -> tuple[int, int]:
-    """The flags of the character at `at`, and where the next one starts."""
+    """Return the flags of the character at `at`, and where the next one starts."""
     code, after = read_code(text, at)
     return byte_at(classes, code), after
 
 
 @inline
 def flags_at(text: Array, at: int, end: int, classes: Array) -> int:
-    """The flags of the character at `at`; none at the end of the text."""
+    """Return the flags of the character at `at`; none at the end of the text."""
     return read_char(text, at, classes)[0] if at < end else 0
 
 
@@ -81,7 +83,7 @@ def previous_char(text: Array, at: int) -> int:
 
 @inline
 def skip(text: Array, at: int, end: int, classes: Array, wanted: int) -> int:
-    """The end of the run of characters that have one of the `wanted` flags."""
+    """Return the end of the run of characters that have one of the `wanted` flags."""
     while at < end:
         flags, after = read_char(text, at, classes)
         if not flags & wanted:
@@ -91,7 +93,7 @@ def skip(text: Array, at: int, end: int, classes: Array, wanted: int) -> int:
 
 
 def blank_rows(texts: Ragged) -> Array:
-    """`[not text.strip() for text in texts]`"""
+    """Return `[not text.strip() for text in texts]` as an array."""
     blank = np.empty(len(texts), np.bool_)
     _blank_rows(texts.values, texts.offsets, char_classes(), blank)
     return blank
@@ -108,3 +110,30 @@ def _blank_rows(text: Array, offsets: Array, classes: Array, blank: Array) -> No
                 break
             at = after
         blank[row] = at == end
+
+
+MAX_REPLACEMENT_BYTES = 7  # an entry of the table has them in its low bytes, and their number in its top byte
+
+
+def translation_table(replacements: Mapping[int, bytes]) -> Array:
+    spelled = [replacements.get(byte, bytes([byte])) for byte in range(256)]
+    return np.array([int.from_bytes(text, "little") | len(text) << 56 for text in spelled], np.uint64)
+
+
+def translate(texts: Ragged, table: Array) -> Ragged:
+    longest = int(table.max()) >> 56
+    output = np.empty(len(texts.values) * longest + 8, np.uint8)
+    offsets = np.zeros(len(texts) + 1, np.int64)
+    _translate(texts.values, texts.offsets, table, output, offsets)
+    return Ragged(output[: offsets[-1]], offsets)
+
+
+@kernel
+def _translate(text: Array, offsets: Array, table: Array, output: Array, new_offsets: Array) -> None:
+    out = 0
+    for row in range(len(offsets) - 1):
+        for at in range(offsets[row], offsets[row + 1]):
+            entry = table[np.uint64(byte_at(text, at))]
+            store64(output, out, entry)  # the next one overwrites what was too much
+            out += np.int64(entry >> np.uint64(56))
+        new_offsets[row + 1] = out

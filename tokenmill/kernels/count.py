@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .intrinsics import copy, store64
+from .intrinsics import ONE, ZERO, copy, store64
 from .jit import inline, kernel
 from .ragged import Array, Ragged, offsets_of, read_only
-from .vectors import ONE, ZERO
 from .words import (
     ARENA_BYTES,
     BLOCK_WORDS,
@@ -36,14 +35,14 @@ ONCE_EACH = np.empty(0, np.int64)
 
 
 class WordCounts(NamedTuple):
-    """Distinct words in no particular order, and how often each occurs."""
+    """This holds distinct words in no particular order, and how often each occurs."""
 
     words: Ragged
     counts: Array
 
 
 class WordCounter:
-    """`collections.Counter` for byte strings."""
+    """This counts byte strings, as `collections.Counter` would."""
 
     def __init__(self, slot_bits: int = 16) -> None:
         self._table = new_table(slot_bits, arena_bytes=1 << slot_bits)
@@ -67,7 +66,10 @@ class WordCounter:
         return self.export_groups(1)[0]
 
     def export_groups(self, groups: int) -> tuple[WordCounts, Array]:
-        """The words sorted into groups by their hash, and where each group starts. `groups` is a power of two."""
+        """Return the words sorted into groups by their hash, and where each group starts.
+
+        `groups` is a power of two.
+        """
         sizes = np.zeros((2, groups), np.int64)
         _measure_groups(self._table, sizes)
         firsts, places = map(offsets_of, sizes)
@@ -126,7 +128,7 @@ def _count(table: WordTable, text: Array, all_bounds: Array, counts: Array, firs
 
 @inline
 def _group_and_length(low: np.uint64, high: np.uint64, groups: int) -> tuple[np.uint64, int]:
-    """The group comes from other bits of the hash than the home slot does, so a group fills a table evenly."""
+    """Return a word's group and length. The group takes other bits of the hash than the slot, to fill evenly."""
     is_long = high >= LONG
     group = digest_of(low, UNPLACED if is_long else high) >> HALF - np.uint64(8) & np.uint64(groups - 1)
     return group, np.int64(low & LOW_HALF if is_long else high >> TOP_BYTE)
@@ -143,7 +145,7 @@ def _measure_groups(table: WordTable, sizes: Array) -> None:
 
 @kernel
 def _export(table: WordTable, words: Array, places: Array, text: Array, offsets: Array, counts: Array) -> None:
-    """`words` and `places` say where each group's next word goes, in `counts` and in `text`."""
+    """Copy the words out. `words` and `places` say where each group's next one goes in `counts` and `text`."""
     for slot in range(ZERO, np.uint64(len(table.slots)), SLOT_SIZE):
         low = table.slots[slot + LOW]
         high = table.slots[slot + HIGH]

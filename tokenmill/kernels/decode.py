@@ -10,7 +10,7 @@ SHORT_BYTES = 16  # are copied for any token, and the next one overwrites what w
 
 
 class Spellings:
-    """The bytes of each id."""
+    """This holds the bytes of each id."""
 
     def __init__(self, tokens: list[bytes]) -> None:
         padded = Ragged.from_bytes([*tokens, bytes(SHORT_BYTES)])
@@ -18,7 +18,7 @@ class Spellings:
         self._starts = padded.offsets[:-1]
 
     def spell(self, ids: Ragged, texts: Ragged) -> Array:
-        """For each row, `b"".join(tokens[i] for i in ids[row]) == texts[row]`."""
+        """Return for each row whether `b"".join(tokens[i] for i in ids[row]) == texts[row]`."""
         same = np.empty(len(texts), np.bool_)
         spelled = np.empty(len(texts.values) + SHORT_BYTES, np.uint8)
         _spell(self._spellings, self._starts, ids.values, ids.offsets, texts.values, texts.offsets, spelled, same)

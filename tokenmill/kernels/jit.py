@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import caching, config, entrypoints, event
+from numba.core import caching, config, entrypoints
 
 logger = logging.getLogger(__name__)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -26,7 +26,7 @@ entrypoints.init_all()
 
 @functools.cache
 def cache_folder() -> str | None:
-    """A folder of the user's own, named for the source of all kernels; None if it cannot be written.
+    """Return a folder of the user's own, named for the source of all kernels; None if it cannot be written.
 
     numba notices a change to a kernel's own file only, not to a helper inlined from another file.
     """
@@ -64,9 +64,12 @@ class _QuickCache(caching.FunctionCache):
         except Exception:  # a cut or garbled pickle can raise anything
             with contextlib.suppress(OSError):
                 self.flush()
-            return None
+            loaded = None
         # Two processes that compile different signatures at once can give them the same file.
-        return loaded if loaded and loaded.signature.args == tuple(sig) else None
+        if loaded and loaded.signature.args == tuple(sig):
+            return loaded
+        _explain_the_pause()
+        return None
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with contextlib.suppress(Exception):
@@ -84,6 +87,8 @@ def kernel(function: Function) -> Function:
             compiled._cache = _QuickCache(function)
         finally:
             _settings.CACHE_DIR = usual
+    else:
+        _explain_the_pause()
     return cast(Function, compiled)
 
 
@@ -97,22 +102,9 @@ def inline(function: Function) -> Function:
     return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
 
 
-class _CompileNotice(event.Listener):
-    """Explains the pause, once, when a kernel is not in the cache."""
-
-    shown = False
-
-    def on_start(self, started: event.Event) -> None:
-        if self.shown or not started.data["dispatcher"].py_func.__module__.startswith(__package__):
-            return
-        self.shown = True
-        if cache_folder():
-            logger.info("Compiling the kernels. This takes some seconds, the first time only.")
-        else:
-            logger.info("Compiling the kernels. To keep them between runs, set NUMBA_CACHE_DIR to a writable folder.")
-
-    def on_end(self, ended: event.Event) -> None:
-        pass
-
-
-event.register("numba:compile", _CompileNotice())
+@functools.cache
+def _explain_the_pause() -> None:
+    if cache_folder():
+        logger.info("Compiling the kernels. This takes some seconds, the first time only.")
+    else:
+        logger.info("Compiling the kernels. To keep them between runs, set NUMBA_CACHE_DIR to a writable folder.")

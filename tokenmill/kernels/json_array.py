@@ -27,7 +27,7 @@ class ArrayToLines:
         return self._run(chunk, one_array=False)[0]
 
     def rewrite_one_array(self, chunk: bytes) -> tuple[bytes, int]:
-        """Stops after the array's closing bracket. Also returns how many bytes it took."""
+        """Rewrite up to the array's closing bracket. Returns the lines, and how many bytes they took."""
         return self._run(chunk, one_array=True)
 
     def _run(self, chunk: bytes, *, one_array: bool) -> tuple[bytes, int]:
@@ -41,7 +41,7 @@ class ArrayToLines:
 
     @property
     def lacks_closing_bracket(self) -> bool:
-        """Whether the text so far stops between two elements of an array."""
+        """Return whether the text so far stops between two elements of an array."""
         return bool(self._state[IN_ARRAY] and not self._state[DEPTH] and not self._state[IN_STRING])
 
 

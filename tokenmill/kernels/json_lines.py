@@ -9,11 +9,10 @@ string. On anything else it gives up, and the reader's parser decides what the l
 import numpy as np
 
 from .chars import BLANK, byte_at
-from .intrinsics import copy
+from .intrinsics import WINDOW, between, copy, equal, first_bit
 from .jit import helper, inline, kernel
 from .ragged import Array, Ragged, read_only
 from .utf8 import is_utf8
-from .vectors import WINDOW, between, equal, first_bit
 
 GIVE_UP = -1  # as a position
 MAX_DEPTH = 60  # the open brackets are the bits of one integer
@@ -28,7 +27,7 @@ _TRUE, _FALSE, _NULL = (np.frombuffer(word, np.uint8) for word in (b"true", b"fa
 
 
 def extract_field(block: bytes | bytearray, name: bytes) -> tuple[Ragged, int] | None:
-    """Each line's field `name`, and the number of newlines in the block; or None for a block that is not ordinary."""
+    """Return each line's field `name` and the number of newlines, or None for a block that is not ordinary."""
     text = read_only(np.frombuffer(block, np.uint8))
     key = read_only(np.frombuffer(name, np.uint8))
     output = np.empty(len(text) + WINDOW, np.uint8)
@@ -61,7 +60,7 @@ def _holds(text: Array, at: int, word: Array) -> bool:
 
 @helper
 def _digits_end(text: Array, at: int) -> int:
-    """One digit or more."""
+    """Return the end of one digit or more."""
     start = at
     while DIGIT_0 <= _peek(text, at) <= DIGIT_9:
         at += 1
@@ -70,7 +69,7 @@ def _digits_end(text: Array, at: int) -> int:
 
 @helper
 def _scalar_end(text: Array, at: int) -> int:
-    """A number, true, false or null."""
+    """Return the end of a number, true, false or null."""
     if _holds(text, at, _TRUE) or _holds(text, at, _NULL):
         return at + 4
     if _holds(text, at, _FALSE):
@@ -86,7 +85,7 @@ def _scalar_end(text: Array, at: int) -> int:
 
 @inline
 def _code_unit(text: Array, at: int) -> int:
-    r"""The value of `\uXXXX`, or a negative number."""
+    r"""Return the value of `\uXXXX`, or a negative number."""
     if at + 6 > len(text) or byte_at(text, at) != BACKSLASH or byte_at(text, at + 1) != SMALL_U:
         return -1
     code = 0

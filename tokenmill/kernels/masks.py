@@ -19,7 +19,7 @@ class Aligner:
         self._strips[strips_right] |= STRIPS_RIGHT
 
     def mask(self, ids: Ragged, texts: Ragged, edges: Ragged) -> tuple[Ragged, Array]:
-        """1 for each token that overlaps a stretch. A row's `edges` are each one's start and end, in characters.
+        """Mark each token that overlaps a stretch. A row's `edges` are their starts and ends, in characters.
 
         The second result says which rows' tokens spell their text, but for a space that the tokenizer put first.
         The masks of the others mean nothing.
@@ -35,7 +35,7 @@ class Aligner:
 
 @kernel
 def _to_bytes(text: Array, text_ends: Array, edges: Array, edge_ends: Array, in_bytes: Array) -> None:
-    """The results count from the start of all texts."""
+    """Turn places in characters into places in bytes, counted from the start of all texts."""
     for row in range(len(text_ends) - 1):
         at = text_ends[row]
         end = text_ends[row + 1]

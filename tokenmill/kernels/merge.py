@@ -16,22 +16,29 @@ from .intrinsics import prefetch
 from .jit import helper, inline, kernel
 from .pair_index import (
     COUNT,
+    EMPTY,
     GAP,
     HEAP_SIZE,
+    KEY,
     PAIRS,
     POSITIONS,
     PREFETCH_DISTANCE,
+    RIGHT_MASK,
     SIZE,
     START,
     PairIndex,
     Words,
     add_position,
     band_of,
+    find_pair,
+    heap_pop,
+    heap_push,
+    home_row,
     index_byte_pairs,
     index_pairs,
+    pair_key,
     prune,
 )
-from .pairs import EMPTY, KEY, RIGHT_MASK, find_pair, heap_pop, heap_push, home_row, pair_key
 from .ragged import Array
 
 BYTE_TOKENS = 256
@@ -46,7 +53,7 @@ UNLISTED = -1
 
 
 class Neighbours(NamedTuple):
-    """The tokens beside the pair being merged, summed so that the table is updated once for each."""
+    """This holds the tokens beside the pair being merged, summed so that the table is updated once for each."""
 
     seen: Array  # [side, id] -> WEIGHT, TIMES, and the table ROW of its pair with the new token
     ids: Array  # [side] -> the ids with TIMES > 0

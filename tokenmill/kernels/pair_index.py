@@ -1,4 +1,4 @@
-"""What the merge loop works on: all distinct words in one array, and where each pair occurs in it.
+"""Lay out all distinct words in one array for the merge loop, and index where each pair occurs in it.
 
 `Words.cells` has a cell for each byte, with GAP around every word. A token's id stands in its first and
 its last cell, so both neighbours of a token are one read away and nothing ever moves:
@@ -6,6 +6,9 @@ its last cell, so both neighbours of a token are one read away and nothing ever 
     " cats" as [" c", "at", "s"]:   GAP  " c"  " c"  "at"  "at"  "s"  GAP
 
 Words are sorted by count, so a position's weight follows from which band of equal counts it lies in.
+
+The pair table is int64 rows with open addressing: column KEY holds `left << 32 | right` or EMPTY, and the
+other columns are the caller's. The heap is int64 rows of (priority, tie-breaker), smallest first.
 """
 
 from typing import NamedTuple
@@ -13,10 +16,90 @@ from typing import NamedTuple
 import numpy as np
 
 from .count import WordCounts
-from .intrinsics import prefetch
-from .jit import inline, kernel
-from .pairs import EMPTY, KEY, find_pair, new_pair_table, pair_key
+from .intrinsics import ONE, prefetch
+from .jit import helper, inline, kernel
 from .ragged import Array, offsets_of
+from .words import HALF, MIX_A
+
+KEY = 0
+EMPTY = -1
+RIGHT_MASK = 0xFFFFFFFF
+
+
+def new_pair_table(rows: Array, capacity: int) -> Array:
+    """Return a table of the given rows, at most half full with `capacity` of them."""
+    table = np.zeros((1 << (2 * capacity).bit_length(), rows.shape[1]), np.int64)
+    table[:, KEY] = EMPTY
+    _insert_rows(table, np.ascontiguousarray(rows, np.int64))
+    return table
+
+
+@inline
+def pair_key(left: int, right: int) -> int:
+    """Return a key that sorts as (left, right) does, which is the reference's tie-break."""
+    return np.int64(left) << 32 | np.int64(right)
+
+
+@inline
+def home_row(table: Array, key: int) -> np.uint64:
+    mixed = np.uint64(key) * MIX_A
+    return (mixed ^ mixed >> HALF) * MIX_A >> HALF & np.uint64(len(table) - 1)
+
+
+@inline
+def find_pair(table: Array, key: int) -> np.uint64:
+    """Return the row that holds `key`, or the empty one where it belongs."""
+    row = home_row(table, key)
+    while table[row, KEY] != key and table[row, KEY] != EMPTY:
+        row = row + ONE & np.uint64(len(table) - 1)
+    return row
+
+
+@kernel
+def _insert_rows(table: Array, rows: Array) -> None:
+    for i in range(len(rows)):
+        row = find_pair(table, rows[i, KEY])
+        for column in range(rows.shape[1]):
+            table[row, column] = rows[i, column]
+
+
+@inline
+def _precedes(heap: Array, at: int, priority: int, tie: int) -> bool:
+    return bool(heap[at, 0] < priority or (heap[at, 0] == priority and heap[at, 1] < tie))
+
+
+@helper
+def heap_push(heap: Array, size: int, priority: int, tie: int) -> int:
+    """Add an entry to the heap, and return its new size."""
+    at = size
+    while at and not _precedes(heap, at - 1 >> 1, priority, tie):
+        parent = at - 1 >> 1
+        heap[at, 0], heap[at, 1] = heap[parent, 0], heap[parent, 1]
+        at = parent
+    heap[at, 0] = priority
+    heap[at, 1] = tie
+    return size + 1
+
+
+@helper
+def heap_pop(heap: Array, size: int) -> int:
+    """Drop row 0. Returns the new size."""
+    size -= 1
+    priority = heap[size, 0]
+    tie = heap[size, 1]
+    at = 0
+    while 2 * at + 1 < size:
+        child = 2 * at + 1
+        if child + 1 < size and _precedes(heap, child + 1, heap[child, 0], heap[child, 1]):
+            child += 1
+        if not _precedes(heap, child, priority, tie):
+            break
+        heap[at, 0], heap[at, 1] = heap[child, 0], heap[child, 1]
+        at = child
+    heap[at, 0] = priority
+    heap[at, 1] = tie
+    return size
+
 
 GAP = -1
 PREFETCH_DISTANCE = 16
@@ -33,7 +116,7 @@ class Words(NamedTuple):
 
 
 class PairIndex(NamedTuple):
-    """Holds every pair whose count is at least `floor`, and perhaps some that have since fallen below.
+    """This holds every pair whose count is at least `floor`, and perhaps some that have since fallen below.
 
     A pair's positions are `positions[START : START + SIZE]`, ascending. Some may be out of date, as may
     the counts in the heap of (-count, key); both are checked on use.
@@ -59,7 +142,7 @@ def lay_out(counted: WordCounts, byte_ids: Array, max_tokens: int) -> Words:
 
 
 def _by_count(counts: Array) -> Array:
-    """A stable argsort. NumPy sorts 16-bit keys in linear time, and few counts need more."""
+    """Return a stable argsort. NumPy sorts 16-bit keys in linear time, and few counts need more."""
     cap = np.iinfo(np.uint16).max
     order = np.argsort(np.minimum(counts, cap).astype(np.uint16), kind="stable")
     commonest = order[np.count_nonzero(counts < cap) :]
@@ -68,7 +151,7 @@ def _by_count(counts: Array) -> Array:
 
 
 def index_byte_pairs(words: Words, floor: int, spare_pairs: int) -> PairIndex:
-    """`index_pairs` for words that are still bytes. Their pairs are few enough for plain arrays, with no hashing."""
+    """Do what `index_pairs` does for words that are still bytes, whose few pairs need no hashing."""
     counts = np.zeros(_BYTE_CELLS**2, np.int64)
     sizes = np.zeros(_BYTE_CELLS**2, np.int64)
     _count_byte_pairs(words, counts, sizes)
@@ -110,7 +193,7 @@ def prune(index: PairIndex, keep: int, spare_pairs: int) -> PairIndex:
 
 
 def _new_positions(words: Words) -> Array:
-    """Each replacement removes a token and adds at most two positions. Pages never written cost no memory."""
+    """Allocate room for two new positions for each token that a merge removes. Unwritten pages cost nothing."""
     return np.empty(3 * len(words.cells), np.uint32 if len(words.cells) < 1 << 32 else np.int64)
 
 
@@ -126,7 +209,7 @@ def _new_index(rows: Array, positions: Array, num_positions: int, floor: int, sp
 
 @inline
 def band_of(words: Words, position: int, low: int) -> int:
-    """The band that holds `position`, which is band `low` or a later one."""
+    """Return the band that holds `position`, which is band `low` or a later one."""
     if position < words.band_ends[low]:
         return low
     high = len(words.band_ends) - 1
@@ -174,7 +257,7 @@ def _count_byte_pairs(words: Words, counts: Array, sizes: Array) -> None:
 
 @kernel
 def _list_byte_positions(cells: Array, next_places: Array, is_kept: Array, positions: Array) -> None:
-    """The pairs that are not kept all write to one spare place, which saves a branch."""
+    """List each pair's positions. Those that are not kept write to one spare place, which saves a branch."""
     for at in range(len(cells) - 1):
         pair = _byte_pair_at(cells, at)
         positions[np.uint64(next_places[pair])] = at
@@ -183,7 +266,7 @@ def _list_byte_positions(cells: Array, next_places: Array, is_kept: Array, posit
 
 @inline
 def _pair_at(words: Words, at: int) -> tuple[int, int]:
-    """The key of the pair that starts at `at`, or EMPTY, and where the next token starts."""
+    """Return the key of the pair that starts at `at`, or EMPTY, and where the next token starts."""
     left = words.cells[at]
     if left == GAP:
         return EMPTY, at + 1

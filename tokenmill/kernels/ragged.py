@@ -1,4 +1,4 @@
-"""Rows of different lengths in one array: documents, words and token ids all travel this way."""
+"""Documents, words and token ids all travel as rows of different lengths in one array."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,14 +16,14 @@ LONG_ROW_BYTES = 1 << 10
 
 
 def offsets_of(lengths: Array) -> Array:
-    """[2, 0, 3] -> [0, 2, 2, 5]"""
+    """Return where rows of these lengths start, and the last ends: [2, 0, 3] -> [0, 2, 2, 5]."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
 def read_only(array: Array) -> Array:
-    """numba compiles a kernel again for a writable array, so text is always passed as a read-only one."""
+    """Return a read-only view. Text is always passed so, or numba would compile each kernel twice."""
     view = array.view()
     view.flags.writeable = False
     return view
@@ -49,7 +49,7 @@ class Ragged:
 
     @classmethod
     def from_ranges(cls, values: Array, starts: Array, lengths: Array) -> "Ragged":
-        """Row i is a copy of `values[starts[i] : starts[i] + lengths[i]]`."""
+        """Copy each `values[starts[i] : starts[i] + lengths[i]]` into row i."""
         offsets = offsets_of(lengths)
         gathered = np.empty(offsets[-1], values.dtype)
         copy_ranges(values, starts, lengths, gathered, offsets[:-1])
@@ -71,12 +71,12 @@ class Ragged:
         return np.diff(self.offsets)
 
     def rows(self, start: int, stop: int) -> "Ragged":
-        """Consecutive rows, without a copy."""
+        """Return consecutive rows, without a copy."""
         offsets = self.offsets[start : stop + 1]
         return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
 
     def batches(self, size: int) -> Iterator["Ragged"]:
-        """Consecutive rows, at most `size` values at a time; a longer row comes alone."""
+        """Yield consecutive rows, at most `size` values at a time; a longer row comes alone."""
         start = 0
         while start < len(self):
             stop = max(int(self.offsets.searchsorted(self.offsets[start] + size, "right")) - 1, start + 1)
@@ -84,7 +84,7 @@ class Ragged:
             start = stop
 
     def take(self, rows: Array) -> "Ragged":
-        """The rows that an array of indices, or a boolean mask, selects."""
+        """Return the rows that an array of indices, or a boolean mask, selects."""
         if rows.dtype == bool and rows.all():
             return self
         starts = self.offsets[:-1][rows]
@@ -95,7 +95,7 @@ class Ragged:
         return [data[start:end] for start, end in pairwise((self.offsets * self.values.itemsize).tolist())]
 
     def buffers(self) -> Sequence[bytes | memoryview]:
-        """Each row's bytes, to be read at once. Long rows are not copied; for short ones, that costs less."""
+        """Return each row's bytes, to be read at once. Long rows are not copied; for short ones, that costs less."""
         if self.values.nbytes < LONG_ROW_BYTES * len(self):
             return self.to_bytes()
         data = self.values.view(np.uint8).data

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from .bpe import NO_TOKEN, WHOLE_PIECE
 from .chars import byte_at, previous_char, read_code
 from .intrinsics import load64
 from .jit import inline, kernel
-from .merge_table import NO_TOKEN, WHOLE_PIECE
 from .ragged import Array, Ragged
 from .words import MIX_A
 
@@ -22,7 +22,7 @@ _JOINT_MASKS = np.repeat(np.array([0xFFFF, 0, 0xFFFFFF, 0xFFFFFFFF], np.uint64),
 
 
 def cut_table(spanned: Iterable[str]) -> Array:
-    """Whether each joint may be cut, given the pairs of characters that merges span."""
+    """Return whether each joint may be cut, given the pairs of characters that merges span."""
     joints = [int.from_bytes(left.encode()[-1:] + right.encode()[:3], "little") for left, right in map(tuple, spanned)]
     may_cut = np.ones(1 << TABLE_BITS, np.bool_)
     may_cut[np.array([0, *joints], np.uint64) * MIX_A >> _SHIFT] = False
@@ -30,7 +30,7 @@ def cut_table(spanned: Iterable[str]) -> Array:
 
 
 def cut_safely(texts: Ragged, may_cut: Array, char_ids: Array, *, only_known: bool) -> tuple[Ragged, Array]:
-    """The words of all texts, and the index of each text's first word.
+    """Return the words of all texts, and the index of each text's first word.
 
     With `only_known`, cuts fall between characters that have ids, since the others fuse or vanish.
     """

@@ -3,13 +3,13 @@
 import numpy as np
 
 from .chars import byte_at
+from .intrinsics import WINDOW, between, bit_length, equal
 from .jit import helper, inline, kernel
 from .ragged import Array, Ragged
-from .vectors import WINDOW, between, bit_length, equal
 
 
 def invalid_rows(texts: Ragged) -> Array:
-    """Which rows `bytes.decode` would refuse."""
+    """Return which rows `bytes.decode` would refuse."""
     invalid = np.empty(len(texts), np.bool_)
     _invalid_rows(texts.values, texts.offsets, invalid)
     return invalid
@@ -17,7 +17,7 @@ def invalid_rows(texts: Ragged) -> Array:
 
 @inline
 def _valid_bytes(text: Array, at: int) -> int:
-    """How far a window is valid, which is up to its last character; 0 if it holds a fault."""
+    """Return how far a window is valid, which is up to its last character; 0 if it holds a fault."""
     tails = between(text, at, 0x80, 0xBF)
     expected = between(text, at, 0xC0, 0xFF) << 1 | between(text, at, 0xE0, 0xFF) << 2
     expected |= between(text, at, 0xF0, 0xFF) << 3

@@ -1,4 +1,4 @@
-"""A hash table keyed by words. Training counts in one, and encoding caches ids in one.
+"""This hash table is keyed by words. Training counts in one, and encoding caches ids in one.
 
 Open addressing with linear probing. A slot is four uint64: LOW and HIGH for the key, then two for the caller.
 
@@ -15,10 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .intrinsics import copy, load64, prefetch
+from .intrinsics import ONE, ZERO, copy, load64, prefetch
 from .jit import helper, inline
 from .ragged import Array
-from .vectors import ONE, ZERO
 
 LOW, HIGH, VALUE, VALUE_2, SLOT_SIZE = map(np.uint64, range(5))
 WORDS, ARENA_BYTES = range(2)  # entries of `used`
@@ -71,7 +70,7 @@ def digest_of(low: np.uint64, high: np.uint64) -> np.uint64:
 
 @inline
 def _careful_key(text: Array, start: int, length: int) -> tuple[np.uint64, np.uint64]:
-    """The key of a long word, or of one too near the end of the text for a 16-byte load."""
+    """Return the key of a long word, or of one too near the end of the text for a 16-byte load."""
     if length > INLINE_BYTES:
         last = start + length - 16
         digest = digest_of(load64(text, last), load64(text, last + 8))
@@ -145,7 +144,7 @@ def _same_long_word(arena: Array, place: int, text: Array, start: int, length: i
 
 @inline
 def find_slot(table: WordTable, word: np.uint64, text: Array, start: int) -> np.uint64:
-    """The slot that holds a word of the block, or the empty one where it belongs."""
+    """Return the slot that holds a word of the block, or the empty one where it belongs."""
     low = table.block[LOWS + word]
     high = table.block[HIGHS + word]
     slot = table.block[SLOTS + word]
@@ -165,7 +164,7 @@ def find_slot(table: WordTable, word: np.uint64, text: Array, start: int) -> np.
 
 @inline
 def has_room(table: WordTable, length: int) -> bool:
-    """Whether one more word fits. Probes get long past three quarters full."""
+    """Return whether one more word fits. Probes get long past three quarters full."""
     arena_fits = length <= INLINE_BYTES or table.used[ARENA_BYTES] + length <= len(table.arena)
     return bool(arena_fits and table.used[WORDS] < len(table.slots) // np.int64(SLOT_SIZE) * 3 // 4)
 

@@ -1,16 +1,18 @@
-"""The Compare tab: two tokenizers side by side. Each panel has events of its own, so neither waits for the other."""
+"""The Compare tab shows two tokenizers side by side. Each panel has its own events, so neither waits."""
 
-from typing import Any, NamedTuple
+import json
+from typing import Any
 
 import gradio as gr
 
+from ..arguments.checks import require
+from ..conversations.encoding import encode_conversation
 from ..errors import TokenmillError
-from .limits import AT_ONCE
-from .markup import html
-from .panels import conversation_panel, text_panel
+from ..report.pieces import marked_pieces, pieces_of
+from ..tokenizer.tokenizer import Tokenizer
 from .shelf import YOURS, Choice, Shelf
-from .visit import Visit
-from .wording import explain
+from .training import Visit
+from .wording import AT_ONCE, MAX_TEXT_CHARS, explain, html
 
 TEXT = 'Tokenizers aren\'t magic: 1234567 naïve cafés, 東京, नमस्ते\n\ndef greet(name):\n    return f"Hello, {name}!"'
 CONVERSATION = """[
@@ -22,13 +24,6 @@ CONVERSATION = """[
 KINDS = ("Text", "Conversation")
 WAIT_SECONDS = 0.2  # for a tokenizer, before its panel says that it is loading
 POLL_SECONDS = 0.5
-
-
-class Typed(NamedTuple):
-    kind: str
-    text: str
-    conversation: str
-    special_as_text: bool
 
 
 class CompareTab:
@@ -51,7 +46,7 @@ class CompareTab:
         self._legend = gr.HTML(html("legend", is_text=True), elem_id="legend")
 
     def listen(self, visit: gr.State, triggers: list[Any]) -> None:
-        """`triggers` are the events from outside this tab that call for new panels."""
+        """Connect the tab's events. `triggers` are those from outside it that call for new panels."""
         self._kind.change(switch, [self._kind], [*self._boxes, self._legend], **AT_ONCE)
         typed = [self._kind, *self._boxes, self._special_as_text]
         for picker, panel in zip(self.pickers, self._panels, strict=True):
@@ -60,7 +55,7 @@ class CompareTab:
             gr.on(events, self.show, [visit, picker, *typed], [panel, timer], **AT_ONCE)
 
     def show(self, event: gr.EventData, visit: Visit, label: str, *typed: Any) -> tuple[str, gr.Timer]:
-        """The panel, and its timer, which runs for as long as the tokenizer is loading."""
+        """Return the panel, and its timer, which runs for as long as the tokenizer is loading."""
         retry = not isinstance(event.target, gr.Textbox | gr.Timer)  # so that typing does not ask a failing Hub again
         try:
             choice = visit.choose(self._shelf, label, wait=WAIT_SECONDS, retry=retry)
@@ -68,7 +63,7 @@ class CompareTab:
             problem = f"{label} could not be loaded. Choose another, and try this one again later."
             return html("problem", problem), gr.Timer(active=False)
         if choice:
-            return _panel(choice, Typed(*typed), visit), gr.Timer(active=False)
+            return _panel(choice, visit, *typed), gr.Timer(active=False)
         if label == YOURS:
             return html("note", "Train one in the other tab, and it appears here."), gr.Timer(active=False)
         return html("loading", f"Loading {label}"), gr.Timer(active=True)
@@ -78,12 +73,48 @@ def switch(kind: str) -> list[Any]:
     return [*(gr.Textbox(visible=each == kind) for each in KINDS), html("legend", is_text=kind == "Text")]
 
 
-def _panel(choice: Choice, typed: Typed, visit: Visit) -> str:
-    tokenizer = choice.tokenizer(special_as_text=typed.special_as_text)
+def _panel(choice: Choice, visit: Visit, kind: str, text: str, conversation: str, special_as_text: bool) -> str:
+    tokenizer = choice.tokenizer(special_as_text=special_as_text)
     origin = visit.trained.corpus_name if visit.trained and choice.label == YOURS else None
     try:
-        if typed.kind == "Text":
-            return text_panel(tokenizer, typed.text or "", origin)
-        return conversation_panel(tokenizer, typed.conversation or "")
+        if kind == "Text":
+            return text_panel(tokenizer, text or "", origin)
+        return conversation_panel(tokenizer, conversation or "")
     except TokenmillError as error:
         return html("problem", explain(error).replace(choice.files.name, choice.label))
+
+
+_MESSAGES = 'write a list of messages, such as [{"role": "user", "content": "Hi"}, ...]'
+
+
+def text_panel(tokenizer: Tokenizer, text: str, origin: str | None) -> str:
+    """Render a text's tokens. `origin` names the file that the visitor's own tokenizer was trained on."""
+    shown = text[:MAX_TEXT_CHARS].encode(errors="replace")
+    return html(
+        "text_panel",
+        pieces_of(tokenizer, shown.decode()),
+        size=len(shown),
+        vocab_size=tokenizer.vocab_size,
+        origin=origin,
+        cut=(MAX_TEXT_CHARS, len(text)) if len(text) > MAX_TEXT_CHARS else None,
+    )
+
+
+def conversation_panel(tokenizer: Tokenizer, typed: str) -> str:
+    """Render a conversation by its chat template, with the tokens that fine-tuning learns marked."""
+    record = _parse(typed)
+    ids, mask = encode_conversation(tokenizer, record["messages"], tools=record.get("tools"))
+    return html("conversation_panel", marked_pieces(tokenizer, ids, mask), learned=sum(mask))
+
+
+def _parse(typed: str) -> dict[str, Any]:
+    """Parse a list of messages, or a dataset's record that has one."""
+    require(len(typed) <= MAX_TEXT_CHARS, f"A conversation may have at most {MAX_TEXT_CHARS:,} characters here.")
+    try:
+        value = json.loads(typed)
+    except (ValueError, RecursionError) as error:
+        raise TokenmillError(f"The conversation is not JSON ({error})", _MESSAGES) from None
+    record = value if isinstance(value, dict) else {"messages": value}
+    if not (record.get("messages") and isinstance(record["messages"], list)):
+        raise TokenmillError("The conversation has no messages", _MESSAGES)
+    return record

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TokenmillError
-from .limits import MAX_SESSIONS, MAX_UPLOAD_BYTES
-from .markup import STYLE_SHEETS
+from .wording import MAX_SESSIONS, MAX_UPLOAD_BYTES, STYLE_SHEETS
 
 PUBLISHED = (
     *("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM3-3B"),
@@ -23,7 +22,7 @@ _FILE_ROUTES = re.compile(r"/(gradio_api/)?(file[=/]|proxy=)")
 
 
 class _ServeNoFiles:
-    """Gradio serves any visitor's upload to whoever has its path. Results go inside the page instead."""
+    """This refuses the routes on which Gradio serves any visitor's upload to whoever has its path."""
 
     def __init__(self, app: Any) -> None:
         self._app = app
@@ -36,7 +35,7 @@ class _ServeNoFiles:
 
 
 def main(home: Path) -> None:
-    """`home` is the folder of app.py."""
+    """Parse the command line and serve until stopped. `home` is the folder of app.py."""
     parser = argparse.ArgumentParser(description="Compare tokenizers, and train one, in a browser.")
     parser.add_argument("tokenizers", nargs="*", help="folders or Hub ids to offer, before some published ones")
     parser.add_argument("--port", type=int, help="(default: the first free one from 7860)")
@@ -60,8 +59,8 @@ def _serve(own: list[str], port: int | None) -> None:
         raise TokenmillError("The playground needs Gradio. In tokenmill's folder, run: pip install '.[demo]'") from None
     from starlette.middleware import Middleware
 
-    from .interface import build
     from .shelf import Shelf
+    from .train_tab import build
     from .training import warm_up
 
     shelf = Shelf(list(dict.fromkeys([*own, *PUBLISHED])))

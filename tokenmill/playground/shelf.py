@@ -1,4 +1,4 @@
-"""The tokenizers on offer. Each is loaded in the background when it is first chosen, so a slow Hub holds nobody up."""
+"""Load each tokenizer on offer in the background when it is first chosen, so that a slow Hub holds nobody up."""
 
 import multiprocessing
 import threading
@@ -18,7 +18,7 @@ ENGINE: Final = "tokenizers"  # typed texts are short, and the kernels would kee
 
 
 class Choice:
-    """One tokenizer, with both ways to read a special token's text."""
+    """This is one tokenizer, with both ways to read a special token's text."""
 
     def __init__(self, label: str, files: TokenizerFiles) -> None:
         self.label = label
@@ -37,7 +37,7 @@ class Choice:
 
 
 class Shelf:
-    """A visitor chooses by label, and so never sees or names a path."""
+    """This offers tokenizers by label, so that a visitor never sees or names a path."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self._names = _by_label(names)
@@ -47,7 +47,7 @@ class Shelf:
         self._lock = threading.Lock()
 
     def get(self, label: str, *, wait: float | None, retry: bool = False) -> Choice | None:
-        """None if it is still loading after `wait` seconds. A failure is raised again and again, until a `retry`."""
+        """Return a tokenizer, or None if it is still loading after `wait` seconds. A failure lasts until a `retry`."""
         with self._lock:
             load = self._loads.get(label)
             if load is None or (retry and load.ready() and not load.successful()):

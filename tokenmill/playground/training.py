@@ -1,11 +1,15 @@
-"""Train on a visitor's file, validate the result, and keep all of it in memory."""
+"""Keep a visitor's upload in a folder that no request can name, train on it, and hold the result in memory."""
 
 import base64
 import contextlib
 import io
 import json
+import secrets
+import shutil
 import tempfile
+import weakref
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +18,10 @@ from ..api.training import train_tokenizer
 from ..api.validation import validate
 from ..arguments import TrainArguments, ValidateArguments
 from ..arguments.checks import require
+from ..corpus.compression import compression_of
+from ..corpus.files import inspect_file
+from ..corpus.filesystem import HEAD_BYTES
+from ..corpus.spec import Reading
 from ..errors import TokenmillError
 from ..report.page import render_report
 from ..storage.manifests import TrainingManifest
@@ -22,10 +30,71 @@ from ..tokenizer.files import TokenizerFiles
 from ..tokenizer.finding import find_files
 from ..tokenizer.names import TOKENIZER_FILE, TOKENIZER_FILES
 from ..validation.report import JSON_FILE, PAGE_FILE
-from .limits import MAX_SPECIAL_TOKENS, MAX_TOKEN_CHARS, MAX_VOCAB_SIZE, MIN_VOCAB_SIZE
-from .shelf import YOURS, Choice
-from .uploads import Corpus
-from .wording import LABELS, reword_report
+from .shelf import YOURS, Choice, Shelf
+from .wording import (
+    FILE_TYPES,
+    LABELS,
+    MAX_SPECIAL_TOKENS,
+    MAX_TOKEN_CHARS,
+    MAX_UPLOAD_BYTES,
+    MAX_UPLOAD_MB,
+    MAX_VOCAB_SIZE,
+    MIN_VOCAB_SIZE,
+    UPLOAD_TEXT,
+    reword_report,
+)
+
+_KINDS = ("text", "jsonl", "json", "csv", "tsv")  # any other could hold far more text than its size says
+
+
+def require_size(name: str, size: int) -> None:
+    if size > MAX_UPLOAD_BYTES:
+        raise TokenmillError(f"{name} is over the limit of {MAX_UPLOAD_MB} MB", "upload a part of it")
+
+
+class Corpus:
+    """This owns an upload, which is deleted with the last reference to it, so that a training keeps its own."""
+
+    def __init__(self, name: str, upload: Path) -> None:
+        """Take over an upload, or raise `TokenmillError` if it cannot be trained on. `name` is only shown."""
+        self.name = name
+        self.id = secrets.token_hex()
+        folder = tempfile.mkdtemp(prefix="tokenmill-corpus-")
+        delete = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        suffix = next((each for each in FILE_TYPES if name.lower().endswith(each)), "")
+        self.path = Path(folder, f"corpus{suffix}")
+        try:
+            shutil.move(upload, self.path)
+            self.size = self.path.stat().st_size
+            self.is_plain_text = self._checked_kind() == "text"
+        except BaseException:
+            delete()
+            raise
+
+    def _checked_kind(self) -> str:
+        """Return the file's type by its content, whatever its name says."""
+        require_size(self.name, self.size)
+        if not self.path.suffix:
+            raise TokenmillError(f"{self.name} is of a type that is not read here", UPLOAD_TEXT)
+        with self.path.open("rb") as file:
+            if compression_of(file.read(HEAD_BYTES)):
+                raise TokenmillError(f"{self.name} is compressed", UPLOAD_TEXT)
+        with self.named_in_errors():
+            kind = inspect_file(str(self.path), Reading()).kind
+        if kind == "empty":
+            raise TokenmillError(f"{self.name} is empty", "upload a file that holds text")
+        if kind not in _KINDS:
+            raise TokenmillError(f"{self.name} is a {kind} file, whatever its name says", UPLOAD_TEXT)
+        return kind
+
+    @contextlib.contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        """Put the file's own name in place of this server's path in any error."""
+        try:
+            yield
+        except TokenmillError as error:
+            raise TokenmillError(error.problem.replace(str(self.path), self.name), error.remedies) from None
+
 
 HELD_OUT = 0.05
 MIN_DOCUMENTS_TO_HOLD_OUT = 20  # of fewer, the one that is held out may be most of the text
@@ -34,7 +103,7 @@ _QUIETLY: dict[str, Any] = {"executor": "local", "show_progress": False}
 
 
 class Form(NamedTuple):
-    """The controls of the Train tab, as the visitor left them."""
+    """These are the controls of the Train tab, as the visitor left them."""
 
     sample_by: str = "paragraph"
     text_column: str = "text"
@@ -59,7 +128,7 @@ class Trained:
 
 
 def train(corpus: Corpus, form: Form, other: Choice | None) -> Trained:
-    """The report compares with `other`. Bad input raises `TokenmillError`."""
+    """Train and validate, with a report that compares with `other`. Bad input raises `TokenmillError`."""
     compared = other.label if other else None
     if compared == YOURS:
         compared = "your previous tokenizer"
@@ -95,7 +164,7 @@ def train(corpus: Corpus, form: Form, other: Choice | None) -> Trained:
 
 
 def _source(corpus: Corpus, form: Form) -> dict[str, str]:
-    """The form has a setting for plain text and one for records, and a file takes only its own."""
+    """Return the file's reading arguments: the form's setting for plain text, or the one for records."""
     source = {"name": corpus.name, "train_file": str(corpus.path)}
     source["on_bad_record"] = "skip" if form.skips_bad_records else "error"
     if corpus.is_plain_text:
@@ -126,7 +195,7 @@ def _vocabulary(form: Form) -> dict[str, Any]:
 
 
 def _copy(choice: Choice, folder: Path) -> str:
-    """A file for validation to load, so that it does not ask the Hub again."""
+    """Write a file for validation to load, so that it does not ask the Hub again."""
     path = folder / "compared.json"
     path.write_bytes(choice.files.contents[TOKENIZER_FILE])
     return str(path)
@@ -150,3 +219,27 @@ def warm_up() -> None:
         Path(folder, "text.jsonl").write_text('{"text": "a few\\nwords"}')
         options: dict[str, Any] = _QUIETLY | {"vocab_size": 289, "min_frequency": 0}
         train_tokenizer(TrainArguments(train_file=f"{folder}/text.jsonl", output_dir=f"{folder}/out", **options))
+
+
+@dataclass(eq=False)
+class Visit:
+    """Gradio's session holds this for one visitor, and forgets it an hour after they leave."""
+
+    corpus: Corpus | None = None  # the last upload, unless it was refused
+    trained: Trained | None = None  # the last training that succeeded
+    is_training: bool = False
+
+    def choose(self, shelf: Shelf, label: str, *, wait: float, retry: bool = False) -> Choice | None:
+        """Return a tokenizer by its label, or None for one that is still loading or not yet trained."""
+        if label == YOURS:
+            return self.trained.choice if self.trained else None
+        return shelf.get(label, wait=wait, retry=retry)
+
+
+# By a random key that the browser's tab keeps, since a reload starts a new session.
+_visits: weakref.WeakValueDictionary[str, Visit] = weakref.WeakValueDictionary()
+
+
+def resume(key: str, new: Visit) -> Visit:
+    """Return the visit that had this key before a reload, or else `new`."""
+    return _visits.setdefault(key, new)

@@ -1,12 +1,31 @@
-"""Errors and the report in the page's words: it has controls where the scripts have flags."""
+"""State the playground's limits, and word errors and reports for a page that has controls in place of flags."""
 
+import functools
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
+import jinja2
 import msgspec
 
 from ..errors import Setting, TokenmillError, with_remedies
-from .limits import FILE_TYPES
+from ..report import page
+
+MAX_UPLOAD_MB = 20
+MAX_UPLOAD_BYTES = MAX_UPLOAD_MB * 10**6
+FILE_TYPES = (".txt", ".md", ".jsonl", ".json", ".csv", ".tsv")
+MIN_VOCAB_SIZE = 512
+MAX_VOCAB_SIZE = 65_536
+MAX_SPECIAL_TOKENS = 32
+MAX_TOKEN_CHARS = 64
+MAX_TEXT_CHARS = 10_000
+MAX_JOBS = 1
+MAX_WAITING = 16
+# For every event but a training, so that nothing else waits in the queue or fills it.
+AT_ONCE: dict[str, Any] = {"queue": False, "show_progress": "hidden", "trigger_mode": "always_last"}
+MAX_SESSIONS = 1000  # Gradio keeps what it last sent to each, which may be a report and its download
+KEPT_SECONDS = 3600
+
 
 # Each control's label, by the argument that it sets.
 LABELS = {
@@ -42,7 +61,7 @@ def _sentences(problem: str, remedies: Iterable[str | Setting]) -> str:
 
 
 def _on_the_page(remedy: str | Setting) -> str | None:
-    """None for what a visitor cannot do."""
+    """Word a remedy by the page's controls. Returns None for what a visitor cannot do."""
     if isinstance(remedy, str):
         return remedy
     control = f"“{LABELS.get(remedy.argument)}”"
@@ -75,3 +94,23 @@ def reword_report(report: dict[str, Any], *, name: str, compared: str | None) ->
     for domain in report["domains"].values():
         too_few = "the file has too few documents to spare any, so this is training text"
         domain["held_out_detail"] = "held out from training" if domain["held_out"] else too_few
+
+
+TEMPLATES = Path(__file__).with_name("templates")
+STYLE_SHEETS = [page.TEMPLATES / "tokens.css", TEMPLATES / "playground.css"]
+
+
+@functools.cache
+def _macros() -> Any:
+    environment = page.templates().overlay(loader=jinja2.FileSystemLoader([TEMPLATES, page.TEMPLATES]))
+    return environment.get_template("playground.html").module
+
+
+def html(macro: str, *args: object, **named: object) -> str:
+    """Render a macro of playground.html. Characters that Gradio reads as template syntax become references too."""
+    text = str(getattr(_macros(), macro)(*args, **named))
+    return text.translate({ord(char): f"&#{ord(char)};" for char in "${}`\\"})
+
+
+def script(name: str) -> str:
+    return (TEMPLATES / name).read_text("utf-8")

@@ -5,7 +5,7 @@ import itertools
 from pathlib import Path
 
 from ..errors import TokenmillError
-from ..kernels.patterns import GPT2, GPT2_PHRASES, Splitter
+from ..kernels.split import GPT2, GPT2_PHRASES, Splitter
 from ..storage.store import Store
 from ..tokenizer.alphabet import SYMBOLS, to_bytes
 from ..tokenizer.building import dialect_warnings
@@ -27,7 +27,7 @@ def _refusal(reason: str) -> TokenmillError:
 
 
 def tiktoken_pattern(config: Json) -> str:
-    """The one regex that cuts text as the whole pipeline does. `config` may be trained or not."""
+    """Return the one regex that cuts text as the whole pipeline does. `config` may be trained or not."""
     try:
         pre_tokenizer = recognise(config)
     except NotNativeError as reason:
@@ -48,7 +48,7 @@ def tiktoken_pattern(config: Json) -> str:
 
 
 def _scanner_pattern(splitter: Splitter) -> str:
-    """Digits that a step of their own isolates become a part of the pattern."""
+    """Return a scanner's regex. Digits that a step of their own isolates become a part of it."""
     has_digits = splitter.digits_before or splitter.digits_after
     is_gpt2 = splitter.family in (GPT2, GPT2_PHRASES)
     plain = splitter._replace(digits_before=False, digits_after=False)

@@ -1,16 +1,15 @@
-"""Plain advice, each piece given only where a figure calls for it."""
+"""Give plain advice, each piece only where a figure calls for it."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
 from ..errors import Setting, with_remedies
 from ..tokenizer.tokenizer import Tokenizer
-from .compression import Corpus
 
 MIN_MARK_SHARE = 0.01  # of a source's characters; Indic scripts and Thai have about a quarter
 MAX_COST_RATIO = 2
@@ -20,6 +19,7 @@ MAX_DIGITS = 3
 MIN_LONG_NUMBER_SHARE = 0.02  # of a source's characters, in numbers of more digits than that; years in prose are less
 MAX_TOKEN_BYTES = 100
 UINT16_IDS = 1 << 16
+Corpus = Mapping[str, Sequence[str]]  # documents by source
 
 
 class Advice(NamedTuple):
@@ -31,7 +31,7 @@ class Advice(NamedTuple):
 def advise(
     figures: dict[str, Any], corpus: Corpus, training: dict[str, Any], tokenizer: Tokenizer
 ) -> list[dict[str, Any]]:
-    """`training` is training.json, or empty. Each piece is worded for the scripts, and keeps its parts too."""
+    """Return the advice, worded for the scripts and in parts. `training` is training.json, or empty."""
     own = figures["tokenizers"][0]
     found = list(_on_costs(own, is_trained_here=bool(training)))
     if training and not training.get("base"):  # the pattern and the old tokens of any other are not the user's choice

@@ -1,23 +1,118 @@
-"""Gather the figures that report.json and report.html give beside the checks."""
+"""Gather the figures that the report gives beside the checks: compression, the audit and the token files."""
 
 import os
+import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
 
 from ..corpus.spec import DatasetSplit, Files, Source
 from ..formats.reading import TokenFolder
+from ..kernels.ragged import Array, Ragged
 from ..storage.locations import is_url, shown
 from ..storage.manifests import SPLITS, SWEEP_FOLDER, TrainingManifest
+from ..tokenizer.alphabet import BYTE_OF
 from ..tokenizer.names import BASE_FILE, TOKENIZER_FILE
 from ..tokenizer.recognise import Engine
 from ..tokenizer.tokenizer import Tokenizer
-from .advice import advise
-from .audit import audit
-from .compression import Corpus, count_ids, has_words, measure
-from .pieces import pieces_of
+from .advice import Corpus, advise
+from .pieces import pieces_of, token_text
+
+RENYI_ORDER = 2.5
+BATCH_BYTES = 1 << 20
+# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han, which put no spaces between words.
+_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
+MAX_UNSPACED_SHARE = 0.05
+MAX_WORD_CHARS = 20
+
+
+def renyi_efficiency(counts: Array) -> float:
+    """Return the Rényi entropy over the most that a vocabulary of `len(counts)` ids could have."""
+    shares = counts[counts > 0] / counts.sum()
+    return float(np.log2(np.sum(shares**RENYI_ORDER)) / (1 - RENYI_ORDER) / np.log2(max(len(counts), 2)))
+
+
+def gini(values: Array) -> float:
+    """Return the Gini coefficient: 0 where all are equal, and near 1 where one has everything."""
+    return float(np.abs(values[:, None] - values).sum() / (2 * len(values) * values.sum()))
+
+
+def has_words(texts: Sequence[str]) -> bool:
+    """Return whether what lies between whitespace is anything like a word."""
+    chars = sum(map(len, texts))
+    unspaced = sum(len(_UNSPACED.findall(text)) for text in texts)
+    return unspaced <= MAX_UNSPACED_SHARE * chars and chars <= MAX_WORD_CHARS * _words(texts)
+
+
+def _words(texts: Sequence[str]) -> int:
+    return sum(len(text.split()) for text in texts)
+
+
+def count_ids(tokenizer: Tokenizer, corpus: Corpus) -> dict[str, Array]:
+    """Return how often each id occurs in each source."""
+    counts = {name: np.zeros(tokenizer.vocab_size, np.int64) for name in corpus}
+    for name, texts in corpus.items():
+        for batch in Ragged.from_bytes([text.encode() for text in texts]).batches(BATCH_BYTES):
+            ids = tokenizer.encode_documents(batch)
+            counts[name] += np.bincount(ids.values, minlength=tokenizer.vocab_size)
+    return counts
+
+
+def measure(name: str, tokenizer: Tokenizer, corpus: Corpus, counts: dict[str, Array]) -> dict[str, Any]:
+    figures: dict[str, Any] = {"name": name, "vocab_size": tokenizer.vocab_size, "lossy": not tokenizer.is_byte_level}
+    figures["sources"] = {}
+    for source, texts in corpus.items():
+        tokens = int(counts[source].sum())
+        size = sum(len(text.encode()) for text in texts)
+        ratios = {"bytes_per_token": size / max(tokens, 1), "tokens_per_word": tokens / max(_words(texts), 1)}
+        figures["sources"][source] = {"tokens": tokens, **ratios}
+    total = np.sum([np.zeros(tokenizer.vocab_size, np.int64), *counts.values()], axis=0)
+    if not total.any():
+        return figures
+    costs = np.array([1 / source["bytes_per_token"] for source in figures["sources"].values()])
+    return figures | {
+        "renyi_efficiency": renyi_efficiency(total),
+        "vocabulary_use": np.count_nonzero(total) / len(total),
+        "cost_ratio": float(costs.max() / costs.min()),
+        "cost_gini": gini(costs),
+    }
+
+
+EXAMPLES = 12
+NUMBERS = ("7", "42", "2024", "1234567", "3.14159", "1,000,000")
+INDENTS = tuple(f"x:\n{indent}y" for indent in (" " * 2, " " * 4, " " * 8, " " * 16, "\t", "\t\t"))
+_DIGITS = re.compile(rb"[0-9]+")
+
+
+def audit(tokenizer: Tokenizer) -> dict[str, Any]:
+    """Look for tokens that waste an id or would surprise. A figure that does not apply to the tokenizer is None."""
+    ordinary = {token_id: token for token, token_id in tokenizer.vocab.items() if token_id not in tokenizer.added_ids}
+    spelled = {token_id: tokenizer.token_bytes(token_id) for token_id in sorted(ordinary)}
+
+    def listing(ids: list[int]) -> dict[str, Any]:
+        shown = [
+            {"id": each, "text": token_text(tokenizer, each), "bytes": len(spelled[each])} for each in ids[:EXAMPLES]
+        ]
+        return {"count": len(ids), "examples": shown}
+
+    unreachable = partial = None
+    if tokenizer.is_byte_level:
+        learned = [token_id for token_id in spelled if ordinary[token_id] not in BYTE_OF]
+        partial = listing([each for each in learned if spelled[each].decode(errors="ignore").encode() != spelled[each]])
+        if tokenizer.config["model"]["type"] == "BPE":
+            cut = tokenizer.reference.model.tokenize
+            unreachable = listing([each for each in learned if [token.id for token in cut(ordinary[each])] != [each]])
+    return {
+        "unreachable": unreachable,
+        "partial_characters": partial,
+        "longest": listing(sorted(spelled, key=lambda each: -len(spelled[each])))["examples"],
+        "most_digits": max((len(run) for text in spelled.values() for run in _DIGITS.findall(text)), default=0),
+        "digits": [pieces_of(tokenizer, text) for text in NUMBERS],
+        "indentation": [pieces_of(tokenizer, text) for text in INDENTS],
+    }
+
 
 OWN_NAME = "this tokenizer"
 BASE_NAME = "its base"
@@ -26,13 +121,11 @@ SAMPLE_CHARS = 500
 LENGTH_BITS = 33
 
 
-class Others(NamedTuple):
-    compared: dict[str, Tokenizer]
-    swept: list[Tokenizer]
+Others = tuple[dict[str, Tokenizer], list[Tokenizer]]  # those to compare with, by name; and those of a sweep
 
 
 def load_others(tokenizer: Tokenizer, names: Sequence[str], cache_dir: str | None, engine: Engine) -> Others:
-    """Those in `compare_with`, those of a sweep, and a base that was kept. One that cannot be loaded is bad input."""
+    """Load the tokenizers to compare with, by name and with any base that was kept; and those of a sweep."""
     folder = tokenizer.folder
     swept = sorted(folder.glob(f"{SWEEP_FOLDER}/*/{TOKENIZER_FILE}")) if folder else []
     compared = {}
@@ -43,11 +136,11 @@ def load_others(tokenizer: Tokenizer, names: Sequence[str], cache_dir: str | Non
         compared[shown(name)] = Tokenizer.from_pretrained(
             name, cache_dir=cache_dir, engine=engine, flag="--compare_with"
         )
-    return Others(compared, [Tokenizer.from_pretrained(path.parent, engine=engine) for path in swept])
+    return compared, [Tokenizer.from_pretrained(path.parent, engine=engine) for path in swept]
 
 
 def names_of(tokenizer: Tokenizer, sources: Sequence[Source]) -> dict[str, Any]:
-    """What a report is about. Reports are passed on, so a path gives only its last part."""
+    """Return what a report is about. Reports are passed on, so a path gives only its last part."""
     name = _last_part(tokenizer.name) if os.path.isabs(tokenizer.name) or is_url(tokenizer.name) else tokenizer.name
     return {"tokenizer": name, "corpus": [each for source in sources for each in _names_in(source)]}
 
@@ -62,7 +155,7 @@ def _names_in(source: Source) -> list[str]:
 
 
 def _last_part(path: str) -> str:
-    """An address loses its query too, which may hold a credential."""
+    """Return a path's last part. An address loses its query too, which may hold a credential."""
     return os.path.basename(urlsplit(path).path.rstrip("/") if "://" in path else os.path.abspath(path)) or "files"
 
 
@@ -72,9 +165,10 @@ def gather(tokenizer: Tokenizer, corpus: Corpus, others: Others) -> dict[str, An
         other.drop_caches()
         return measure(name, other, corpus, counts)
 
+    named, swept = others
     own = measure(OWN_NAME, tokenizer, corpus, count_ids(tokenizer, corpus))
-    by_size = {each["vocab_size"]: each for each in [*(measured("", other) for other in others.swept), own]}
-    compared = {name: measured(name, other) for name, other in others.compared.items()}
+    by_size = {each["vocab_size"]: each for each in [*(measured("", other) for other in swept), own]}
+    compared = {name: measured(name, other) for name, other in named.items()}
     figures = {
         "tokenizers": [own, *compared.values()],
         "change_from_base": _changes(own, compared[BASE_NAME]) if BASE_NAME in compared else {},
@@ -82,7 +176,7 @@ def gather(tokenizer: Tokenizer, corpus: Corpus, others: Others) -> dict[str, An
         "sweep": [
             {"vocab_size": size, "bytes_per_token": {k: v["bytes_per_token"] for k, v in each["sources"].items()}}
             for size, each in sorted(by_size.items())
-            if others.swept
+            if swept
         ],
         "special_tokens": [{"text": token, "ids": [tokenizer.vocab[token]]} for token in tokenizer.special_tokens],
         "audit": audit(tokenizer),
@@ -98,7 +192,7 @@ def gather(tokenizer: Tokenizer, corpus: Corpus, others: Others) -> dict[str, An
 
 
 def _changes(own: dict[str, Any], base: dict[str, Any]) -> dict[str, float]:
-    """For each source, the share of tokens that it needs more than with the base: -0.25 is a quarter fewer."""
+    """Return for each source the share of tokens that it needs more than with the base: -0.25 is a quarter fewer."""
     return {
         name: (own["sources"][name]["tokens"] - source["tokens"]) / max(source["tokens"], 1)
         for name, source in base["sources"].items()
@@ -106,7 +200,7 @@ def _changes(own: dict[str, Any], base: dict[str, Any]) -> dict[str, float]:
 
 
 def describe_token_files(folder: TokenFolder) -> dict[str, Any]:
-    """Document lengths over both splits, in bins that double, and each source's share of the train split."""
+    """Return document lengths over both splits, in bins that double, and each source's share of the train split."""
     bins = np.zeros(LENGTH_BITS, np.int64)
     longest = 0
     for lengths in folder.document_lengths():

@@ -1,4 +1,4 @@
-"""The report's figures for token files that have a loss mask, or packed rows."""
+"""Gather the report's figures for token files that have a loss mask, or packed rows."""
 
 import random
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def describe_mask(folder: TokenFolder, tokenizer: Tokenizer, learned_tokens: int
 
 
 def _samples(split: TokenSplit, tokenizer: Tokenizer, numbers: list[int]) -> Iterator[dict[str, Any]]:
-    """Of the first few documents that are learned only in part."""
+    """Yield samples of the first few documents that are learned only in part."""
     assert split.loss_mask is not None
     count = 0
     for number in numbers:
@@ -57,7 +57,7 @@ def _samples(split: TokenSplit, tokenizer: Tokenizer, numbers: list[int]) -> Ite
 
 
 def describe_packing(folder: TokenFolder) -> dict[str, Any] | None:
-    """Document lengths as eighths of a row, the room that the rows leave empty, and what did not fit."""
+    """Return document lengths as eighths of a row, the room that the rows leave empty, and what did not fit."""
     manifest = folder.manifest
     if manifest.packing is None or manifest.packing.length < 1:
         return None

@@ -1,4 +1,4 @@
-"""report.html, from what report.json holds. Templates escape every value, and the page may load nothing."""
+"""Render report.html from what report.json holds. Templates escape every value, and the page may load nothing."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ _LABEL_WIDTH = 56
 
 
 def _visible(text: str) -> Markup:
-    """Whitespace keeps its place, and gets a mark from the style sheet. What else cannot be seen is spelled out."""
+    """Mark up text so that whitespace gets a mark in its place, and what else cannot be seen is spelled out."""
     if _JOINERS.fullmatch(text):
         return Markup('<i class="joiner">{}</i>').format(text.encode("unicode_escape").decode())
     parts = []
@@ -39,7 +39,7 @@ def _with_flags(text: str) -> Markup:
 
 
 def _sweep_chart(sweep: list[dict[str, Any]]) -> dict[str, Any]:
-    """Coordinates for a line chart with sizes on a log scale."""
+    """Return coordinates for a line chart with sizes on a log scale."""
     values = [value for row in sweep for value in row["bytes_per_token"].values()]
     step = next(step for step in (0.1, 0.2, 0.5, 1, 2, 5, max(values)) if (max(values) - min(values)) / step <= 5)
     low = math.floor(min(values) / step)

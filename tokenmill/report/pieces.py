@@ -1,17 +1,12 @@
-"""Tokens as a reader would see them."""
+"""Group tokens into pieces of text that a reader can see."""
 
 import codecs
 import itertools
-from typing import Any, TypedDict
+from typing import Any
 
 from ..tokenizer.tokenizer import Tokenizer
 
-
-class Piece(TypedDict):
-    """One token, or the few that it takes to complete a character."""
-
-    text: str
-    ids: list[int]
+Piece = dict[str, Any]  # the "text" and "ids" of one token, or of the few that it takes to complete a character
 
 
 def token_text(tokenizer: Tokenizer, token_id: int) -> str:
@@ -24,7 +19,7 @@ def pieces_of(tokenizer: Tokenizer, text: str) -> list[Piece]:
 
 
 def marked_pieces(tokenizer: Tokenizer, ids: list[int], mask: list[bool]) -> list[dict[str, Any]]:
-    """Each piece also says whether its last token is `learned`."""
+    """Return the pieces of some ids, each of which also says whether its last token is `learned`."""
     pieces = pieces_of_ids(tokenizer, ids)
     ends = itertools.accumulate(len(piece["ids"]) for piece in pieces)
     return [{**piece, "learned": bool(mask[end - 1])} for piece, end in zip(pieces, ends, strict=True)]

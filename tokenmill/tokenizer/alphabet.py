@@ -1,4 +1,4 @@
-"""The printable character that stands for each byte in a byte-level vocabulary."""
+"""A byte-level vocabulary writes each byte as a printable character, and this module maps between the two."""
 
 _KEPT = [*range(ord("!"), ord("~") + 1), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _MOVED = [byte for byte in range(256) if byte not in _KEPT]
@@ -11,7 +11,7 @@ FALLBACK_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]  # how a SentencePi
 
 
 def to_bytes(token: str) -> bytes | None:
-    """The bytes that a token spells ("Ġcat" -> b" cat"), or None if it has a character that is no byte."""
+    """Return the bytes that a token spells ("Ġcat" -> b" cat"), or None if it has a character that is no byte."""
     try:
         return bytes(map(BYTE_OF.__getitem__, token))
     except KeyError:

@@ -28,7 +28,7 @@ def warn_about_dialect(pattern: str) -> None:
 
 
 def dialect_warnings(pattern: str) -> list[str]:
-    """Patterns are often pasted from tiktoken, whose regex engine reads a few things differently."""
+    """Describe what tiktoken, from which patterns are often pasted, reads differently in this one."""
     differences = []  # what the pattern has, what it means to tokenizers, and how to write tiktoken's meaning
     for count, mark in _PATTERN_PARTS.findall(pattern):
         if mark == "+":
@@ -78,14 +78,14 @@ def _superword_pattern(vocabulary: Vocabulary) -> str:
 
 
 def untrained_config(vocabulary: Vocabulary) -> Json:
-    """The tokenizer.json to be, with no bytes and no merges yet."""
+    """Return the tokenizer.json to be, with no bytes and no merges yet."""
     tokenizer = untrained_tokenizer(vocabulary)
     tokenizer.add_special_tokens(list(vocabulary.special_tokens))
     return dict(json.loads(tokenizer.to_str()))
 
 
 def trained_tokenizer(vocabulary: Vocabulary, merges: Merges) -> ByteLevelBPETokenizer:
-    """Ids go to the special tokens, the 256 bytes and the merges, in that order."""
+    """Build the tokenizer. Ids go to the special tokens, the 256 bytes and the merges, in that order."""
     learned = [left + right for left, right in merges]
     if colliding := set(vocabulary.special_tokens).intersection(learned):
         token = min(colliding)
@@ -101,7 +101,7 @@ def trained_tokenizer(vocabulary: Vocabulary, merges: Merges) -> ByteLevelBPETok
 
 
 def save_tokenizer(tokenizer: BaseTokenizer, settings: Json, folder: Path) -> None:
-    """`settings` become tokenizer_config.json."""
+    """Write the tokenizer's three files into `folder`, and `settings` as tokenizer_config.json."""
     try:
         tokenizer.save_model(str(folder))
         tokenizer.save(str(folder / TOKENIZER_FILE))

@@ -22,12 +22,12 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def is_sentencepiece(content: bytes) -> bool:
-    """Such a model is a protocol buffer that starts with its first piece, which starts with its text."""
+    """Return whether this is a SentencePiece model: a protocol buffer that starts with its first piece."""
     return content[:1] == content[2:3] == b"\n" and not content.lstrip().startswith(b"{")
 
 
 def from_sentencepiece(name: str, content: bytes) -> dict[str, bytes]:
-    """With no class named, transformers follows the model's own settings, and so gives SentencePiece's ids."""
+    """Convert a SentencePiece model by its own settings, so that the files give SentencePiece's ids."""
     from transformers import TokenizersBackend
 
     if not is_sentencepiece(content):
@@ -40,7 +40,7 @@ def from_sentencepiece(name: str, content: bytes) -> dict[str, bytes]:
 
 
 def from_class(name: str, cache_dir: str | None) -> bytes:
-    """For older files, such as vocab.txt, beside settings that name a transformers class."""
+    """Build tokenizer.json from older files, such as vocab.txt, whose settings name a transformers class."""
     from transformers import AutoTokenizer
 
     converted = _through_transformers(name, AutoTokenizer, name, cache_dir=cache_dir, trust_remote_code=False)
@@ -63,7 +63,7 @@ def _through_transformers(name: str, kind: Any, location: str, **options: Any) -
 
 
 def from_vocab_and_merges(folder: Path, *, add_prefix_space: bool) -> bytes:
-    """The two files say nothing of a pipeline, so it is GPT-2's. Bracketed tokens that no merge makes are special."""
+    """Build tokenizer.json with GPT-2's pipeline. Bracketed tokens that no merge makes are special."""
     problem = f"vocab.json and merges.txt in {folder} are not a usable tokenizer"
     with library_errors(problem, "Fetch them again.", BrokenTokenizerError):
         vocab, merges = tokenizers.models.BPE.read_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
@@ -76,22 +76,15 @@ def from_vocab_and_merges(folder: Path, *, add_prefix_space: bool) -> bytes:
     return str(tokenizer.to_str()).encode()
 
 
-class _AddedToken(msgspec.Struct):
-    content: str
-
-
-class _AddedTokens(msgspec.Struct):
-    added_tokens: list[_AddedToken] = []
-
-
 def with_settings_tokens(files: TokenizerFiles) -> bytes:
-    """tokenizer.json, with the tokens that only the settings beside it add. If there are none, it is unchanged.
+    """Return tokenizer.json with the tokens that only the settings beside it add, or unchanged if none do.
 
     They get the next free ids, in the order in which transformers adds them.
     """
     stored = files.contents[TOKENIZER_FILE]
     try:
-        known = {token.content for token in msgspec.json.decode(stored, type=_AddedTokens).added_tokens}
+        listed = msgspec.json.decode(stored, type=dict[str, msgspec.Raw]).get("added_tokens", b"[]")
+        known = {str(token.get("content")) for token in msgspec.json.decode(listed, type=list[Json])}
         wanted = _settings_tokens(files)
     except (msgspec.DecodeError, BrokenTokenizerError):  # whatever needs the broken file will say so
         return stored
@@ -122,7 +115,7 @@ def _is_ordinary(content: str, tokenizer: tokenizers.Tokenizer) -> bool:
 
 
 def _settings_tokens(files: TokenizerFiles) -> list[tokenizers.AddedToken]:
-    """Those that are listed by id, then those with a role, then the other special ones."""
+    """Return the settings' tokens: those listed by id, then those with a role, then other special ones."""
     settings = files.read_settings(CONFIG_FILE)
     if "added_tokens_decoder" not in settings:
         settings |= files.read_settings("special_tokens_map.json")

@@ -1,4 +1,4 @@
-"""A tokenizer's files, in memory."""
+"""Hold a tokenizer's files in memory."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ class BrokenTokenizerError(TokenmillError):
 
 @dataclass(frozen=True, repr=False)
 class TokenizerFiles:
-    """All that defines a tokenizer, in memory, so that it outlives its folder and can travel to other machines."""
+    """This holds all that defines a tokenizer, so that it outlives its folder and can travel to other machines."""
 
     name: str  # an absolute path, a Hub id or a URL
     folder: Path | None  # None for a lone file; for a URL, a local copy
@@ -27,7 +27,7 @@ class TokenizerFiles:
 
     @property
     def loadable_name(self) -> str:
-        """What AutoTokenizer takes, if there is a folder."""
+        """Return what AutoTokenizer takes, if there is a folder."""
         return str(self.folder) if is_url(self.name) else self.name
 
     @property
@@ -36,7 +36,7 @@ class TokenizerFiles:
 
     @property
     def digest(self) -> str:
-        """Changes whenever any of the files does."""
+        """Return a hash that changes whenever any of the files does."""
         sums = {name: hashlib.sha256(content).hexdigest() for name, content in self.contents.items()}
         return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
 
@@ -46,7 +46,7 @@ class TokenizerFiles:
         return self.folder is not None and self.folder.resolve() == location.resolve()
 
     def read_settings(self, name: str) -> Json:
-        """One of the JSON files beside the tokenizer; empty if there is none."""
+        """Return one of the JSON files beside the tokenizer; empty if there is none."""
         content = self.contents.get(name)
         if content is None and name not in SETTINGS_FILES and self.folder and (self.folder / name).is_file():
             content = read_file(self.folder / name)

@@ -1,5 +1,6 @@
 """Find a tokenizer's files and read them: from a folder, a lone file, a URL or the Hub. No remote code is run."""
 
+import logging
 import os
 import re
 from dataclasses import replace
@@ -9,14 +10,22 @@ from ..errors import TokenmillError
 from ..storage.locations import locate, parent, shown
 from . import converting
 from .files import TokenizerFiles, read_file
-from .names import CONFIG_FILE, SENTENCEPIECE_FILE, SETTINGS_FILES, TEMPLATE_FILE, TEMPLATE_FOLDER, TOKENIZER_FILE
+from .names import (
+    CONFIG_FILE,
+    OLDER_FILES,
+    SENTENCEPIECE_FILE,
+    SETTINGS_FILES,
+    TEMPLATE_FILE,
+    TEMPLATE_FOLDER,
+    TOKENIZER_FILE,
+)
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_SUFFIXES = (".json", ".model")
 
 
 def find_files(name: str | os.PathLike[str], cache_dir: str | None = None, flag: str = "name") -> TokenizerFiles:
-    """`name` is a folder or a file, by its path or URL; or, if it is a str, a Hub id. Messages call it `flag`."""
+    """Read a tokenizer from a path, a URL or, if `name` is a str, a Hub id. Messages call the name `flag`."""
     if not isinstance(name, str | os.PathLike) or not name:
         raise TokenmillError(f"{flag} must be a folder, a {TOKENIZER_FILE} or a Hub id, not {name!r:.60}.")
     location = locate(name, flag)
@@ -32,14 +41,12 @@ def find_files(name: str | os.PathLike[str], cache_dir: str | None = None, flag:
         return _read_folder(str(path.parent), path.parent, cache_dir, flag) if _stands_for_folder(path) else _lone(path)
     may_be_hub_id = isinstance(name, str) and _HUB_ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES)
     if may_be_hub_id and not os.path.exists(path):
-        from .hub import download
-
         return _read_folder(str(name), download(str(name), cache_dir, flag), cache_dir, flag)
     return _read_folder(str(path), path, cache_dir, flag)
 
 
 def _stands_for_folder(path: Path) -> bool:
-    """Whether the folder's tokenizer is the one that this file holds."""
+    """Return whether the folder's tokenizer is the one that this file holds."""
     if path.name in (SENTENCEPIECE_FILE, "vocab.json", "merges.txt"):
         return not path.with_name(TOKENIZER_FILE).exists()
     return path.name == TOKENIZER_FILE
@@ -75,3 +82,67 @@ def _convert(files: TokenizerFiles, folder: Path, cache_dir: str | None, flag: s
         f"There is no {TOKENIZER_FILE} in {folder}. Train a tokenizer into that folder first, "
         f"or pass {flag} with a folder, a tokenizer.json, a SentencePiece model or a Hub id."
     )
+
+
+logger = logging.getLogger(__name__)
+
+
+def download(repository: str, cache_dir: str | None, flag: str) -> Path:
+    """Fetch a tokenizer's files, and return their folder in the Hub's cache. Only a 404 means that one is absent."""
+    from huggingface_hub import constants, errors
+
+    try:
+        names = [TOKENIZER_FILE, *SETTINGS_FILES, TEMPLATE_FILE, "vocab.json", "merges.txt"]
+        paths = {name: _fetch(repository, name, cache_dir) for name in names}
+        if paths[TOKENIZER_FILE] is None:
+            paths |= {name: _fetch(repository, name, cache_dir) for name in OLDER_FILES}
+        folders = [path.parent for path in paths.values() if path]
+        if paths[TEMPLATE_FILE] and not constants.HF_HUB_OFFLINE:
+            for name in _other_templates(repository):
+                _fetch(repository, name, cache_dir)
+    except Exception as error:  # the client lets its HTTP library's own errors through
+        cause = "is gated" if isinstance(error, errors.GatedRepoError) else "could not be fetched from the Hub"
+        raise TokenmillError(
+            f"{flag} {repository} is no local path, and {cause} ({type(error).__name__}). "
+            "Check the name and the network; for a private or gated model, run `hf auth login`; "
+            "to go by the cache alone, set HF_HUB_OFFLINE=1."
+        ) from None
+    if not folders:
+        raise TokenmillError(
+            f"{flag} {repository} is no local path, and the Hub has no such tokenizer. Check the name."
+        )
+    return folders[0]
+
+
+def _other_templates(repository: str) -> list[str]:
+    """List the named chat templates. A machine that cannot reach the Hub goes on with those in its cache."""
+    from huggingface_hub import list_repo_tree
+
+    try:
+        return [entry.path for entry in list_repo_tree(repository, TEMPLATE_FOLDER) if entry.path.endswith(".jinja")]
+    except Exception as error:
+        if not _is_not_found(error):
+            logger.warning("The Hub did not list %s of %s, so only cached ones are used.", TEMPLATE_FOLDER, repository)
+        return []
+
+
+def _is_not_found(error: BaseException | None) -> bool:
+    return getattr(getattr(error, "response", None), "status_code", None) == 404
+
+
+def _fetch(repository: str, name: str, cache_dir: str | None) -> Path | None:
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+
+    try:
+        return Path(hf_hub_download(repository, name, cache_dir=cache_dir))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.LocalEntryNotFoundError as error:  # the fetch failed, and the cache lacks the file
+        if _is_not_found(error.__cause__):
+            return None  # a mirror's, which lacks the header that the client looks for
+        if try_to_load_from_cache(repository, name, cache_dir) is not None:
+            return None  # no path, or the download would have used it: the cache knows that the Hub has none
+        # Offline, the user vouches for a cache that other tools filled. The file that names the EOS must be known.
+        if constants.HF_HUB_OFFLINE and name != CONFIG_FILE:
+            return None
+        raise

@@ -1,4 +1,4 @@
-"""The files of a Hugging Face tokenizer."""
+"""These are the names of a Hugging Face tokenizer's files."""
 
 TOKENIZER_FILE = "tokenizer.json"
 CONFIG_FILE = "tokenizer_config.json"

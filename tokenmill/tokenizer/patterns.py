@@ -1,9 +1,9 @@
-"""The split patterns that have a native scanner.
+"""These split patterns have a native scanner.
 
 They have no possessive quantifiers, because the reference reads `{1,3}+` as a repeat.
 """
 
-from ..kernels.patterns import CL100K, CL100K_PHRASES, GPT2, GPT2_PHRASES, O200K, Splitter
+from ..kernels.split import CL100K, CL100K_PHRASES, GPT2, GPT2_PHRASES, O200K, Splitter
 
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 

@@ -4,18 +4,167 @@ This is an allow-list: a key or a value that is not named here sends the tokeniz
 """
 
 import logging
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from ..errors import TokenmillError
 from ..kernels.added import PLAIN_TEXT, AddedToken
-from ..kernels.merge_table import MAX_IDS, MAX_MERGES
+from ..kernels.bpe import MAX_IDS, MAX_MERGES
 from ..kernels.ragged import Ragged
+from ..kernels.split import GPT2, Splitter
 from .alphabet import FALLBACK_TOKENS, NEVER_IN_UTF8, SYMBOLS
 from .files import Json
-from .pieces import Pieces
-from .stages import ANY, BOOL, allow, normalizer_steps, pre_tokenizer_steps
-from .stages import NotNativeError as NotNativeError
-from .steps import AddedTokens, GroupDigits, Normalize, Prepend, PreTokenizer, Replace, Scan, Split, Step
+from .patterns import DIGITS_FROM_RIGHT_SPELLINGS, GPT2_PATTERN, SCANNERS
+from .regex_automaton import Pattern, automaton_of
+from .regex_syntax import UnsupportedRegexError, can_be_empty
+from .steps import (
+    AddedTokens,
+    GroupDigits,
+    Normalize,
+    Pieces,
+    Prepend,
+    PreTokenizer,
+    Replace,
+    Scan,
+    SpellBytes,
+    Split,
+    Step,
+)
+
+ANY = None
+BOOL = (True, False)
+Allowed = Mapping[str, tuple[Any, ...] | None]  # the values that each key may have
+
+_BEHAVIORS = ("Isolated", "Removed", "Contiguous", "MergedWithPrevious", "MergedWithNext")
+_NORMALIZERS: dict[str, Allowed] = {
+    **{form: {} for form in ("NFC", "NFKC", "NFD", "NFKD")},
+    "Prepend": {"prepend": ANY},
+    "Replace": {"pattern": ANY, "content": ANY},
+}
+_PRE_TOKENIZERS: dict[str, Allowed] = {
+    "Split": {"pattern": ANY, "behavior": _BEHAVIORS, "invert": BOOL},
+    "Digits": {"individual_digits": BOOL},
+    "Punctuation": {"behavior": _BEHAVIORS},
+    "Metaspace": {"replacement": ANY, "prepend_scheme": ("always", "first", "never"), "split": BOOL},
+    "ByteLevel": {"add_prefix_space": BOOL, "trim_offsets": BOOL, "use_regex": BOOL},
+}
+_EACH_DIGIT = Split(Pattern("digit"))
+_DIGITS_FROM_RIGHT = [Split(Pattern("regex", text)) for text in DIGITS_FROM_RIGHT_SPELLINGS]
+
+
+class NotNativeError(Exception):
+    """The message says which part of a tokenizer the kernels do not cover."""
+
+
+def allow(part: str, found: Json, allowed: Allowed) -> None:
+    for key, value in found.items():
+        if key not in allowed or (allowed[key] is not None and value not in (allowed[key] or ())):
+            raise NotNativeError(f"its {part} has {key} {str(value)[:60]}")
+
+
+def normalizer_steps(entries: list[Json]) -> list[Step]:
+    steps: list[Step] = []
+    for entry in entries:
+        _allow_entry("normalizer", entry, _NORMALIZERS)
+        if entry["type"] == "Prepend":
+            if not entry["prepend"]:
+                raise NotNativeError("it prepends an empty text")
+            steps.append(Prepend(entry["prepend"]))
+        elif entry["type"] == "Replace":
+            pattern = _runnable(_pattern(entry, on_symbols=False))
+            if can_be_empty(pattern.tree()):
+                raise NotNativeError("it replaces a pattern that can match no text")
+            steps.append(Replace(pattern, entry["content"]))
+        else:
+            steps.append(Normalize(entry["type"]))
+    return steps
+
+
+def pre_tokenizer_steps(entries: list[Json], *, keep_bytes: bool) -> list[Step]:
+    """Turn pre-tokenizers into steps. With `keep_bytes`, the last ByteLevel leaves the bytes as they are."""
+    for entry in entries:
+        _allow_entry("pre-tokenizer", entry, _PRE_TOKENIZERS)
+    byte_levels_left = sum(entry["type"] == "ByteLevel" for entry in entries)
+    steps: list[Step] = []
+    for entry in entries:
+        on_symbols = keep_bytes and not byte_levels_left
+        match entry["type"]:
+            case "Split":
+                steps.append(Split(_pattern(entry, on_symbols), entry["behavior"], entry["invert"]))
+            case "Digits":
+                behavior: Any = "Isolated" if entry["individual_digits"] else "Contiguous"
+                steps.append(Split(Pattern("digit", on_symbols=on_symbols), behavior))
+            case "Punctuation":
+                steps.append(Split(Pattern("punctuation", on_symbols=on_symbols), entry["behavior"]))
+            case "Metaspace":
+                steps += _metaspace_steps(entry)
+            case "ByteLevel":
+                byte_levels_left -= 1
+                if entry["add_prefix_space"]:
+                    steps.append(Prepend(" ", unless_present=True))
+                if entry["use_regex"]:
+                    steps.append(Split(Pattern("regex", GPT2_PATTERN)))
+                if byte_levels_left or not keep_bytes:
+                    steps.append(SpellBytes())
+    steps = _with_scanners(steps)
+    for step in steps:
+        if isinstance(step, Split):
+            _runnable(step.pattern)
+    return steps
+
+
+def _allow_entry(stage: str, entry: Json, kinds: Mapping[str, Allowed]) -> None:
+    allow(stage, entry, {"type": tuple(kinds), **kinds.get(entry["type"], {})})
+
+
+def _pattern(entry: Json, on_symbols: bool) -> Pattern:
+    if "Regex" in entry["pattern"]:
+        return Pattern("regex", entry["pattern"]["Regex"], on_symbols)
+    return Pattern("string", entry["pattern"]["String"], on_symbols)
+
+
+def _runnable(pattern: Pattern) -> Pattern:
+    try:
+        automaton_of(pattern)
+    except UnsupportedRegexError as reason:
+        raise NotNativeError(f"its pattern {reason}") from None
+    return pattern
+
+
+def _metaspace_steps(entry: Json) -> list[Step]:
+    mark = entry["replacement"]
+    steps: list[Step] = [Replace(Pattern("string", " "), mark)]
+    if entry["prepend_scheme"] != "never":
+        steps.append(Prepend(mark, unless_present=True, only_first=entry["prepend_scheme"] == "first"))
+    if entry["split"]:
+        steps.append(Split(Pattern("string", mark), "MergedWithNext"))
+    return steps
+
+
+def _with_scanners(steps: list[Step]) -> list[Step]:
+    """Hand each common pattern to its scanner, which can also isolate digits in the same pass."""
+    done: list[Step] = []
+    for step in steps:
+        last = done[-1] if done else None
+        splitter = _scanner(step)
+        if splitter == Splitter(GPT2) and last == _EACH_DIGIT:
+            done[-1] = Scan(Splitter(GPT2, digits_before=True))
+        elif step == _EACH_DIGIT and isinstance(last, Scan):
+            done[-1] = Scan(last.splitter._replace(digits_after=True))
+        elif step in _DIGITS_FROM_RIGHT:
+            done.append(GroupDigits())
+        else:
+            done.append(Scan(splitter) if splitter else step)
+    return done
+
+
+def _scanner(step: Step) -> Splitter | None:
+    if not isinstance(step, Split) or step.pattern.kind != "regex" or step.pattern.on_symbols:
+        return None
+    # These patterns match every character, so keeping only the matches drops nothing.
+    isolates = step.behavior == "Isolated" or (step.behavior == "Removed" and step.invert)
+    return SCANNERS.get(step.pattern.text) if isolates else None
+
 
 logger = logging.getLogger(__name__)
 Engine = Literal["auto", "native", "tokenizers"]
@@ -45,7 +194,7 @@ _ADDED_TOKEN = {
 
 
 def choose_engine(config: Json, engine: Engine, *, parse_special_tokens: bool = False) -> PreTokenizer | None:
-    """The steps before the model, or None to run on the reference."""
+    """Return the steps before the model, or None to run on the reference."""
     if engine not in ("auto", "native", "tokenizers"):
         raise TokenmillError(f"engine must be auto, native or tokenizers, not {engine!r}.")
     if engine == "tokenizers":
@@ -72,7 +221,7 @@ def log_engine(config: Json, engine: Engine, fallback: str = "tokenizers (the sl
 
 
 def recognise(config: Json, *, parse_special_tokens: bool = False) -> PreTokenizer:
-    """`config` is a tokenizer as the reference serializes it, with every default spelled out."""
+    """Return the steps before the model, or raise `NotNativeError`. `config` has every default spelled out."""
     allow("tokenizer", config, _TOP_LEVEL)
     model = config["model"]
     _require_plain_bpe(model)
@@ -90,7 +239,7 @@ def recognise(config: Json, *, parse_special_tokens: bool = False) -> PreTokeniz
 
 
 def require_byte_level_bpe(config: Json) -> None:
-    """Raises `NotNativeError` unless the kernels can run the model on bytes, whatever steps come before it."""
+    """Raise `NotNativeError` unless the kernels can run the model on bytes, whatever steps come before it."""
     _require_plain_bpe(config["model"])
     if not is_byte_level(config):
         raise NotNativeError("its model does not start from bytes")
@@ -107,7 +256,7 @@ def _require_plain_bpe(model: Json) -> None:
 def _added_tokens(
     entries: list[Json], normalizers: list[Step], parse_special_tokens: bool
 ) -> tuple[list[AddedToken], list[AddedToken]]:
-    """Those that are looked for before the normalizers run, and those looked for after."""
+    """Return the added tokens that are looked for before the normalizers run, and those looked for after."""
     raw: list[AddedToken] = []
     normalized: list[AddedToken] = []
     for entry in entries:
@@ -131,7 +280,7 @@ def _step_for(tokens: list[AddedToken]) -> list[Step]:
 
 
 def _require_unambiguous(tokens: list[AddedToken]) -> None:
-    """Where two added tokens can claim the same text, the reference's result is an accident."""
+    """Refuse added tokens that can claim the same text, where the reference's result is an accident."""
     if len({token.text for token in tokens if token.text}) < len(tokens):
         raise NotNativeError("two of its added tokens are the same once normalized, or one is empty")
     swallows_space = any(token.strip_right and token.id != PLAIN_TEXT for token in tokens)
@@ -140,7 +289,7 @@ def _require_unambiguous(tokens: list[AddedToken]) -> None:
 
 
 def _require_known_start(steps: tuple[Step, ...]) -> None:
-    """Normalizing can make several characters of a document's first, and only the reference knows which they are."""
+    """Refuse steps after which only the reference knows what stems from a document's first character."""
     is_normalized = is_cut = False
     for step in steps:
         if is_cut and isinstance(step, Prepend) and step.only_first:
@@ -153,13 +302,13 @@ def _require_known_start(steps: tuple[Step, ...]) -> None:
 
 
 def is_byte_level(config: Json) -> bool:
-    """Whether the model sees nothing but the symbols that stand for bytes."""
+    """Return whether the model sees nothing but the symbols that stand for bytes."""
     kinds = [step["type"] for step in flatten(config["pre_tokenizer"]) if step["type"] in ("ByteLevel", "Metaspace")]
     return kinds[-1:] == ["ByteLevel"]
 
 
 def is_lossless(config: Json, *, parse_special_tokens: bool) -> bool:
-    """Only steps that run natively are known well enough to say yes."""
+    """Return whether every step keeps all of any text. Only native ones are known well enough to say so."""
     pre_tokenizer = choose_engine(config, "auto", parse_special_tokens=parse_special_tokens)
     if pre_tokenizer is None:
         return False
@@ -167,7 +316,7 @@ def is_lossless(config: Json, *, parse_special_tokens: bool) -> bool:
 
 
 def missing_bytes(config: Json) -> list[int]:
-    """The bytes that text can hold, but that the vocabulary has no token for."""
+    """Return the bytes that text can hold, but that the vocabulary has no token for."""
     model = config["model"]
     vocab = dict(model["vocab"]) if model["type"] == "Unigram" else model["vocab"]
     possible = [byte for byte in range(256) if byte not in NEVER_IN_UTF8]
@@ -179,7 +328,7 @@ def missing_bytes(config: Json) -> list[int]:
 
 
 def flatten(stage: Json | None) -> list[Json]:
-    """A normalizer or a pre-tokenizer as a flat list of steps."""
+    """Return a normalizer or a pre-tokenizer as a flat list of steps."""
     if stage is None:
         return []
     for key in ("normalizers", "pretokenizers"):

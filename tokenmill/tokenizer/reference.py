@@ -1,4 +1,4 @@
-"""The `tokenizers` library, which defines every result, and which runs whatever the kernels cannot."""
+"""Load and run the `tokenizers` library, which defines every result and runs whatever the kernels cannot."""
 
 import codecs
 import contextlib
@@ -30,7 +30,7 @@ class _StoredTokenizer(msgspec.Struct):
 
 @contextlib.contextmanager
 def library_errors(problem: str, remedy: str, kind: type[Exception] = TokenmillError) -> Iterator[None]:
-    """The library raises a bare Exception, or for a Rust panic a BaseException whose class cannot be imported."""
+    """Turn the library's errors into `kind`. It raises a bare Exception, or a BaseException for a panic."""
     try:
         yield
     except BaseException as error:
@@ -40,7 +40,7 @@ def library_errors(problem: str, remedy: str, kind: type[Exception] = TokenmillE
 
 
 def load_reference(files: TokenizerFiles) -> tokenizers.Tokenizer:
-    """The library's tokenizer, without the stored settings that would cut, pad, wrap or vary a document."""
+    """Return the library's tokenizer, without the stored settings that would cut, pad, wrap or vary a document."""
     with library_errors(f"{files.name} is not a usable tokenizer", "Train or fetch it again.", BrokenTokenizerError):
         reference = tokenizers.Tokenizer.from_buffer(files.contents[TOKENIZER_FILE].removeprefix(codecs.BOM_UTF8))
     reference.no_truncation()
@@ -52,7 +52,7 @@ def load_reference(files: TokenizerFiles) -> tokenizers.Tokenizer:
 
 
 def sharing_model(reference: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """A copy that costs next to nothing, and reads special tokens."""
+    """Return a copy that costs next to nothing, and reads special tokens."""
     copy = tokenizers.Tokenizer(reference.model)
     copy.normalizer = reference.normalizer
     copy.pre_tokenizer = reference.pre_tokenizer
@@ -62,7 +62,7 @@ def sharing_model(reference: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
 
 
 def describe(reference: tokenizers.Tokenizer, files: TokenizerFiles) -> Json:
-    """tokenizer.json as the reference writes it, with old spellings brought up to date and every default given.
+    """Return tokenizer.json as the reference writes it, with old spellings brought up to date and every default given.
 
     Writing out a large BPE model and reading it back takes most of a second, so that part comes from the file.
     """
@@ -92,12 +92,12 @@ def describe(reference: tokenizers.Tokenizer, files: TokenizerFiles) -> Json:
 
 
 def load_model(model: Json) -> tokenizers.models.Model:
-    """The library's object for the "model" part of a tokenizer.json."""
+    """Return the library's object for the "model" part of a tokenizer.json."""
     return tokenizers.Tokenizer.from_buffer(msgspec.json.encode({"model": model})).model
 
 
 def without_tokens(model: Json, tokens: Collection[str]) -> Json:
-    """A model that never makes `tokens` out of text, and is otherwise the same. Returns `model` if it is one.
+    """Return a model that never makes `tokens` out of text, and is otherwise the same. Returns `model` if it is one.
 
     Leaving special tokens unmatched is not enough: T5's model, for one, spells "</s>" with its id all the same.
     """

@@ -1,4 +1,4 @@
-"""Texts that break tokenizers."""
+"""These texts break tokenizers, and so serve to check one."""
 
 import random
 from collections.abc import Sequence

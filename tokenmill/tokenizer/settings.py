@@ -1,4 +1,4 @@
-"""tokenizer_config.json: the roles that it gives to special tokens, and how to write one."""
+"""Read the roles of special tokens from tokenizer_config.json, and write that file."""
 
 from collections.abc import Mapping
 
@@ -13,14 +13,14 @@ _LOCAL_SETTINGS = ("name_or_path", "auto_map", "is_local", "local_files_only", "
 
 
 def named_roles(files: TokenizerFiles) -> dict[str, str]:
-    """The roles that the settings spell out: {"eos_token": "</s>", ...}."""
+    """Return the roles that the settings spell out: {"eos_token": "</s>", ...}."""
     settings = files.read_settings("special_tokens_map.json") | files.read_settings(CONFIG_FILE)
     named = {role: settings[role] for role in ALL_ROLES if settings.get(role)}
     return {role: str(token.get("content") if isinstance(token, dict) else token) for role, token in named.items()}
 
 
 def find_roles(files: TokenizerFiles, special_ids: Mapping[str, int]) -> dict[str, str]:
-    """The roles that the settings spell out, or else those that the special tokens' usual names suggest."""
+    """Return the roles that the settings spell out, or else those that the special tokens' usual names suggest."""
     named = named_roles(files)
     roles = {role: named[role] for role in USUAL_NAMES if role in named}
     if roles and "tokenizer_class" in files.read_settings(CONFIG_FILE):
@@ -38,7 +38,7 @@ def find_roles(files: TokenizerFiles, special_ids: Mapping[str, int]) -> dict[st
 
 
 def portable_settings(files: TokenizerFiles) -> Json:
-    """What a copy of the tokenizer keeps of its tokenizer_config.json, such as the chat template."""
+    """Return what a copy of the tokenizer keeps of its tokenizer_config.json, such as the chat template."""
     stored = files.read_settings(CONFIG_FILE)
     kept = {key: value for key, value in stored.items() if key not in _LOCAL_SETTINGS and not key.endswith("_file")}
     if not isinstance(kept.get("extra_special_tokens"), dict):
@@ -47,7 +47,7 @@ def portable_settings(files: TokenizerFiles) -> Json:
 
 
 def transformers_config(config: Json, roles: Mapping[str, str], max_length: int | None = None) -> Json:
-    """A tokenizer_config.json under which transformers 4 and 5 both use tokenizer.json as it stands.
+    """Return a tokenizer_config.json under which transformers 4 and 5 both use tokenizer.json as it stands.
 
     The GPT-2 classes rebuild the pre-tokenizer, and transformers 4 lacks the class name that 5 would save.
     """

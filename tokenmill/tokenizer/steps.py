@@ -1,22 +1,98 @@
-"""The steps that come before the model, as plain data. Each takes pieces of text and returns pieces of text."""
+"""The steps before the model are plain data. Each takes `Pieces` of text and returns `Pieces`."""
 
 import unicodedata
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
 from tokenizers import normalizers
 
-from ..kernels.added import AddedToken, Trie, cut_out_tokens, new_trie
+from ..kernels.added import NONE, AddedToken, Trie, cut_out_tokens, new_trie
 from ..kernels.automaton import GAP, MATCH, Automaton, split_matches
-from ..kernels.patterns import Splitter
-from ..kernels.ragged import Array, Ragged, offsets_of
-from ..kernels.split import split_words
-from ..kernels.translate import MAX_REPLACEMENT_BYTES, translate, translation_table
+from ..kernels.chars import MAX_REPLACEMENT_BYTES, translate, translation_table
+from ..kernels.ragged import Array, Ragged, copy_ranges, offsets_of
+from ..kernels.split import Splitter, split_words
 from .alphabet import SYMBOLS
-from .pieces import Pieces, first_char_bytes, starts_with, visible_bytes, with_prefix
-from .regex import Pattern, automaton_of
+from .regex_automaton import Pattern, automaton_of
+
+
+class Pieces(NamedTuple):
+    """This is a batch on its way to the model. Added tokens cut a document into spans, and splits cut those.
+
+    ["a b<s>c", "d"] ends as: texts ["a", " b", "c", "d"], first_pieces [0, 2, 3, 4], first_spans [0, 2, 3]
+    and ids_after [the id of <s>, NONE, NONE].
+    """
+
+    texts: Ragged
+    first_pieces: Array  # of each span, closed by the number of pieces
+    first_spans: Array | None = None  # of each document, likewise; None while each document is one span
+    ids_after: Array | None = None  # the added token that follows each span
+    # How many of each piece's bytes stem from its document's first character, if a later step must know.
+    heads: Array | None = None
+    dropped_bytes: int = 0  # that steps have removed, whitespace aside
+
+    @classmethod
+    def whole(cls, documents: Ragged) -> "Pieces":
+        return cls(documents, np.arange(len(documents) + 1))
+
+    def cut(self, texts: Ragged, firsts: Array, starts: Array | None = None) -> "Pieces":
+        """Cut piece i into `texts[firsts[i] : firsts[i + 1]]`. `starts` says where those lay, if some text is gone."""
+        heads = self.heads
+        if heads is not None:
+            head_ends = np.repeat(self.texts.offsets[:-1] + heads, np.diff(firsts))
+            heads = np.clip(head_ends - (texts.offsets[:-1] if starts is None else starts), 0, texts.lengths)
+        return self._replace(texts=texts, first_pieces=firsts[self.first_pieces], heads=heads)
+
+    def without(self, unwanted: Array) -> "Pieces":
+        if not unwanted.any():
+            return self
+        return self._replace(
+            texts=self.texts.take(~unwanted),
+            first_pieces=offsets_of(~unwanted)[self.first_pieces],
+            heads=None if self.heads is None else self.heads[~unwanted],
+            dropped_bytes=self.dropped_bytes + visible_bytes(self.texts.take(unwanted)),
+        )
+
+    def join(self, ids: Ragged) -> Ragged:
+        """Return the ids of each document, given those of each span."""
+        if self.first_spans is None or self.ids_after is None:
+            return ids
+        has_token = self.ids_after != NONE
+        values = np.insert(ids.values, ids.offsets[1:][has_token], self.ids_after[has_token])
+        return Ragged(values, (ids.offsets + offsets_of(has_token))[self.first_spans])
+
+
+def visible_bytes(texts: Ragged) -> int:
+    """Count the bytes that are not ASCII whitespace."""
+    return len(texts.values.tobytes().translate(None, b" \t\n\v\f\r"))
+
+
+def first_char_bytes(texts: Ragged) -> Array:
+    """Return the size of each text's first character: ["語a", "", "b"] -> [3, 0, 1]."""
+    sizes = np.zeros(len(texts), np.int64)
+    has_text = texts.lengths > 0
+    sizes[has_text] = np.searchsorted([0, 0xC0, 0xE0, 0xF0], texts.values[texts.offsets[:-1][has_text]], "right")
+    return sizes
+
+
+def starts_with(texts: Ragged, prefix: bytes) -> Array:
+    found = texts.lengths >= len(prefix)
+    for place, byte in enumerate(prefix):
+        found[found] = texts.values[texts.offsets[:-1][found] + place] == byte
+    return found
+
+
+def with_prefix(texts: Ragged, prefix: bytes, chosen: Array, *, replace: bool = False) -> Ragged:
+    """Put `prefix` before each chosen row's text or, with `replace`, in its place."""
+    kept = texts.lengths * ~chosen if replace else texts.lengths
+    added = chosen * len(prefix)
+    offsets = offsets_of(kept + added)
+    values = np.empty(offsets[-1], np.uint8)
+    copy_ranges(np.frombuffer(prefix, np.uint8), np.zeros_like(added), added, values, offsets[:-1])
+    copy_ranges(texts.values, texts.offsets[:-1], kept, values, offsets[:-1] + added)
+    return Ragged(values, offsets)
+
 
 Behavior = Literal["Isolated", "Removed", "Contiguous", "MergedWithPrevious", "MergedWithNext"]
 # The kinds of neighbour that a split's behaviour keeps in one piece.
@@ -31,12 +107,12 @@ _EVERY_CUT = np.ones((2, 2), np.bool_)
 class Step(msgspec.Struct, frozen=True, tag=True, dict=True):
     @property
     def lossless(self) -> bool:
-        """Whether the text that went in can be told from what comes out."""
+        """Return whether the text that went in can be told from what comes out."""
         return not self.drops_text
 
     @property
     def drops_text(self) -> bool:
-        """Whether it can add to `Pieces.dropped_bytes`."""
+        """Return whether it can add to `Pieces.dropped_bytes`."""
         return False
 
     def apply(self, pieces: Pieces) -> Pieces:
@@ -44,7 +120,7 @@ class Step(msgspec.Struct, frozen=True, tag=True, dict=True):
 
 
 class AddedTokens(Step, frozen=True):
-    """Takes out the tokens that are matched as they stand, such as "<|im_start|>"."""
+    """This step takes out the tokens that are matched as they stand, such as "<|im_start|>"."""
 
     tokens: tuple[AddedToken, ...]
 
@@ -69,7 +145,7 @@ class AddedTokens(Step, frozen=True):
 
 
 class Normalize(Step, frozen=True):
-    """Unicode normalization. The reference does it, but only for the lines that may change.
+    """This step normalizes Unicode. The reference does it, but only for the lines that may change.
 
     Python's tables are newer than the reference's, and text that is normal under a newer Unicode version
     is normal under an older one. No character combines across a newline.
@@ -108,7 +184,7 @@ class Normalize(Step, frozen=True):
 
 
 class Prepend(Step, frozen=True):
-    """Puts a prefix before each piece that is not empty."""
+    """This step puts a prefix before each piece that is not empty."""
 
     prefix: str
     unless_present: bool = False
@@ -131,7 +207,7 @@ class Prepend(Step, frozen=True):
 
 
 class Replace(Step, frozen=True):
-    """Puts `content` in place of each match. The pattern matches no empty text."""
+    """This step puts `content` in place of each match. The pattern matches no empty text."""
 
     pattern: Pattern
     content: str
@@ -146,7 +222,7 @@ class Replace(Step, frozen=True):
 
     @cached_property
     def _table(self) -> Array | None:
-        """For one byte with a short replacement, which is what SentencePiece does to every space."""
+        """Return a translation table if one byte has a short replacement, as a space has in SentencePiece."""
         old = self.pattern.text.encode()
         new = self.content.encode()
         is_simple = self.pattern.kind == "string" and len(old) == 1 and 0 < len(new) <= MAX_REPLACEMENT_BYTES
@@ -170,7 +246,7 @@ class Replace(Step, frozen=True):
 
 
 class SpellBytes(Step, frozen=True):
-    """Writes each byte as its printable symbol, as ByteLevel does. Most pipelines skip this, and keep the bytes."""
+    """This step writes each byte as its printable symbol, as ByteLevel does. Most pipelines keep the bytes."""
 
     @cached_property
     def _table(self) -> Array:
@@ -181,7 +257,7 @@ class SpellBytes(Step, frozen=True):
 
 
 class Split(Step, frozen=True):
-    """Cuts at the matches of any pattern. With `invert`, the behaviour applies to the gaps between them."""
+    """This step cuts at the matches of any pattern. With `invert`, the behaviour applies to the gaps."""
 
     pattern: Pattern
     behavior: Behavior = "Isolated"
@@ -209,7 +285,7 @@ class Split(Step, frozen=True):
 
 
 class Scan(Step, frozen=True):
-    """A split by one of the common patterns, which have faster scanners of their own."""
+    """This step splits by one of the common patterns, which have faster scanners of their own."""
 
     splitter: Splitter
 
@@ -218,7 +294,7 @@ class Scan(Step, frozen=True):
 
 
 class GroupDigits(Step, frozen=True):
-    """Isolates digits in threes from the right: "a1234" -> "a", "1", "234". No automaton can look that far ahead."""
+    """This step isolates digits in threes from the right, as no automaton can: "a1234" -> "a", "1", "234"."""
 
     def apply(self, pieces: Pieces) -> Pieces:
         parts, firsts, is_gap = split_matches(pieces.texts, automaton_of(Pattern("regex", r"\p{N}")), _EVERY_CUT)
@@ -233,14 +309,14 @@ class GroupDigits(Step, frozen=True):
 
 
 class PreTokenizer(msgspec.Struct, frozen=True, dict=True):
-    """All that comes before the model: added tokens, normalizers and splits, in the order in which they run."""
+    """This runs all that comes before the model: added tokens, normalizers and splits, in their order."""
 
     steps: tuple[Step, ...]
     yields_bytes: bool = True  # the model spells its words byte by byte, not character by character
 
     @cached_property
     def _steps_with_heads(self) -> int:
-        """How many of the first steps must keep track of `Pieces.heads`."""
+        """Return how many of the first steps must keep track of `Pieces.heads`."""
         users = [number for number, step in enumerate(self.steps, 1) if isinstance(step, Prepend) and step.only_first]
         return max(users, default=0)
 
@@ -257,7 +333,7 @@ class PreTokenizer(msgspec.Struct, frozen=True, dict=True):
         return pieces.without(pieces.texts.lengths == 0)
 
     def words(self, documents: Ragged) -> Ragged:
-        """The pieces that reach the model, which added tokens do not: ["a cat<s>"] -> ["a", " cat"]."""
+        """Return the pieces that reach the model, which added tokens do not: ["a cat<s>"] -> ["a", " cat"]."""
         return self.apply(documents).texts
 
 

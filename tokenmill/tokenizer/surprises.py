@@ -12,10 +12,9 @@ from ..kernels.added import AddedToken, Trie, count_tokens, new_trie
 from ..kernels.ragged import Ragged
 from .alphabet import FALLBACK_TOKENS
 from .files import Json
-from .pieces import visible_bytes
 from .recognise import flatten, is_byte_level, missing_bytes
 from .reference import HIDDEN, load_model
-from .steps import Normalize, Prepend, PreTokenizer, Replace, SpellBytes
+from .steps import Normalize, Prepend, PreTokenizer, Replace, SpellBytes, visible_bytes
 
 logger = logging.getLogger(__name__)
 # Normalizers that turn no character into nothing.
@@ -23,7 +22,7 @@ _KEEPING = ("NFC", "NFKC", "NFD", "NFKD", "Lowercase", "Prepend", "ByteLevel")
 
 
 class Surprises(msgspec.Struct, frozen=True):
-    """Counts for some documents. They add up with +."""
+    """These count what some documents lost, or may not have meant. They add up with +."""
 
     bytes_without_token: int = 0  # of characters that vanish; whitespace that a step drops by design is not counted
     unknown_tokens: int = 0
@@ -52,7 +51,7 @@ class Surprises(msgspec.Struct, frozen=True):
 
 
 class SurpriseCounter:
-    """For most tokenizers, counting is one vector scan. Those that can drop text must read it a second time."""
+    """This counts in one vector scan. Only a tokenizer that can drop text must read it a second time."""
 
     def __init__(self, config: Json, reference: tokenizers.Tokenizer, pre_tokenizer: PreTokenizer | None) -> None:
         self._config = config
@@ -98,7 +97,7 @@ class SurpriseCounter:
         return _trie_of([bytes([byte]) for byte in missing_bytes(self._config)])
 
     def _lost_of(self, char: str) -> int:
-        """The bytes that are lost each time that a model with no unknown token meets a character."""
+        """Return the bytes that are lost each time that a model with no unknown token meets a character."""
         model = self._config["model"]
         has_bytes = model["byte_fallback"] and all(FALLBACK_TOKENS[byte] in model["vocab"] for byte in char.encode())
         if has_bytes or char in model["vocab"]:
@@ -148,7 +147,9 @@ class SurpriseCounter:
 
     @cached_property
     def _marking_reference(self) -> tuple[tokenizers.Tokenizer, int]:
-        """The same tokenizer with an unknown token, which marks each character that ours drops; and that token's id."""
+        """Return the same tokenizer with an unknown token, which marks each character that ours drops; and that token's
+        id.
+        """
         model = self._config["model"]
         marker = max(self._reference.get_vocab().values(), default=0) + 1
         marking = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(self._config))

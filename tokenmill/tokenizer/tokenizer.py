@@ -18,10 +18,10 @@ from ..cores import return_freed_memory, usable_cores
 from ..errors import TokenmillError
 from ..kernels.ragged import Array, Ragged
 from .alphabet import to_bytes
-from .bpe import BPE, CharacterBPE, id_dtype
 from .files import Json, TokenizerFiles
 from .finding import find_files
 from .inputs import utf8_of, whole_numbers
+from .model import BPE, CharacterBPE, id_dtype
 from .names import CONFIG_FILE, TEMPLATE_FILE, TOKENIZER_FILE
 from .recognise import Engine, choose_engine, is_byte_level, is_lossless, log_engine
 from .reference import (
@@ -93,7 +93,7 @@ class Tokenizer:
         return tokenizer
 
     def encode(self, text: str) -> list[int]:
-        """The ids of one text, with no BOS or EOS."""
+        """Return the ids of one text, with no BOS or EOS."""
         if type(text) is str and len(text) <= SHORT_TEXT_CHARS:
             try:
                 return self.reference.encode(text, add_special_tokens=False).ids
@@ -104,7 +104,7 @@ class Tokenizer:
         return self.encode_documents(Ragged.from_bytes([utf8_of(text, "The text")])).values.tolist()
 
     def encode_batch(self, texts: "Iterable[str] | pa.Array | pa.ChunkedArray") -> "pa.Array":
-        """The ids of each text, as a pyarrow list array of int32. It runs on all cores."""
+        """Return the ids of each text, as a pyarrow list array of int32. It runs on all cores."""
         from .batches import encode_in_threads  # which imports pyarrow
 
         return encode_in_threads(texts, self.encode_documents, self._threads)
@@ -114,7 +114,7 @@ class Tokenizer:
         return usable_cores() if self.pre_tokenizer else 1  # the reference has threads of its own
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of some ids, special tokens included. Bytes that make no whole character become U+FFFD."""
+        """Return the text of some ids, special tokens included. Bytes that make no whole character become U+FFFD."""
         numbers = whole_numbers(ids)
         is_known = (numbers >= 0) & (numbers < self.vocab_size)
         is_known[is_known] = self._is_token[numbers[is_known]]
@@ -151,7 +151,7 @@ class Tokenizer:
 
     @cached_property
     def pre_tokenizer(self) -> PreTokenizer | None:
-        """The steps before the model, or None where the reference runs."""
+        """Return the steps before the model, or None where the reference runs."""
         return choose_engine(self.config, self._engine, parse_special_tokens=self.parse_special_tokens)
 
     @cached_property
@@ -167,7 +167,7 @@ class Tokenizer:
         return pieces.join(self._bpe().encode(pieces.texts, pieces.first_pieces))
 
     def count_surprises(self, documents: Ragged, ids: Ragged) -> Surprises:
-        """What was lost, or may not be what the user meant, when `documents` became `ids`."""
+        """Return what was lost, or may not be what the user meant, when `documents` became `ids`."""
         with library_errors(f"{self.name} cannot encode this text", "Use another tokenizer."):
             return self._surprise_counter.count(documents, ids)
 
@@ -196,7 +196,7 @@ class Tokenizer:
 
     @property
     def special_token_parser(self) -> "Tokenizer":
-        """The same tokenizer, but reading a special token's text as that token."""
+        """Return the same tokenizer, but reading a special token's text as that token."""
         with self._building:
             if self._parser is None and not self.parse_special_tokens:
                 self._parser = Tokenizer(self.files, parse_special_tokens=True, engine=self._engine)
@@ -222,7 +222,7 @@ class Tokenizer:
 
     @cached_property
     def reference(self) -> tokenizers.Tokenizer:
-        """The library's own tokenizer, with the same ids. It is shared, so change nothing in it."""
+        """Return the library's own tokenizer, with the same ids. It is shared, so change nothing in it."""
         return self._parsed().reference
 
     @cached_property
@@ -267,17 +267,20 @@ class Tokenizer:
 
     @cached_property
     def lossless(self) -> bool:
-        """Whether every step is known to keep all of any text, so that different texts get different ids."""
+        """Return whether every step is known to keep all of any text, so that different texts get different ids."""
         return is_lossless(self.config, parse_special_tokens=self.parse_special_tokens)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What one id stands for, which may be a part of a character."""
+        """Return what one id stands for, which may be a part of a character."""
         token = self.reference.id_to_token(token_id) or ""
         spelled = to_bytes(token) if self.is_byte_level and token_id not in self.added_ids else None
         return token.encode() if spelled is None else spelled
 
     def copy_files(self, roles: Mapping[str, str] | None = None, chat_template: str | None = None) -> dict[str, bytes]:
-        """A whole copy, by file name, that AutoTokenizer loads with these ids. The arguments override its own."""
+        """Return a whole copy, by file name, that AutoTokenizer loads with these ids.
+
+        The arguments override its own.
+        """
         own = {role: token for role, token in (self.roles | named_roles(self.files)).items() if token in self.vocab}
         kept = {key: value for key, value in portable_settings(self.files).items() if key not in ALL_ROLES}
         settings = transformers_config(self.config, own | dict(roles or {}))

@@ -1,4 +1,4 @@
-"""What a tokenizer is to be, before it is trained."""
+"""Describe a tokenizer before it is trained."""
 
 from ..storage.spec import Spec
 
@@ -14,7 +14,7 @@ USUAL_NAMES = {
 
 
 class Vocabulary(Spec, frozen=True, kw_only=True):
-    """Everything about a tokenizer that does not come from the corpus."""
+    """This holds everything about a tokenizer that does not come from the corpus."""
 
     vocab_size: int
     min_frequency: int
@@ -33,5 +33,5 @@ class Vocabulary(Spec, frozen=True, kw_only=True):
 
     @property
     def word_vocab_size(self) -> int:
-        """The ids before the first superword."""
+        """Return the ids before the first superword."""
         return self.vocab_size - round((self.superword_fraction or 0) * self.vocab_size)

@@ -1,11 +1,11 @@
-"""An existing tokenizer that training starts from, and the files of the tokenizer that is made from it."""
+"""Load a tokenizer that training starts from, and write the files of the one that is made from it."""
 
 import codecs
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 import tokenizers
@@ -13,18 +13,18 @@ from tokenizers.implementations.base_tokenizer import BaseTokenizer
 
 from ..errors import TokenmillError
 from ..storage.locations import Location, shown
+from ..tokenizer.alphabet import BYTE_OF
 from ..tokenizer.building import Merges, save_tokenizer
 from ..tokenizer.files import Json
 from ..tokenizer.names import CONFIG_FILE, TOKENIZER_FILE
 from ..tokenizer.recognise import NotNativeError, require_byte_level_bpe
-from ..tokenizer.renumbering import mentioned_ids, renumber
 from ..tokenizer.settings import ALL_ROLES, named_roles, portable_settings, transformers_config
 from ..tokenizer.tokenizer import Tokenizer
 from ..tokenizer.vocabulary import Vocabulary
 
 
 class Change(NamedTuple):
-    """What training makes of a vocabulary: it removes these tokens, and then adds these merges."""
+    """Training removes these tokens from a vocabulary, and then adds these merges."""
 
     merges: Merges
     removed: Sequence[str] = ()
@@ -37,7 +37,7 @@ class Base:
     verb: ClassVar[str]  # for "it cannot be ..."
 
     def __init__(self, name: str, roles: dict[str, str], output_dir: Location, *, cache_dir: str | None) -> None:
-        """`roles` override the tokenizer's own."""
+        """Load and check the base. `roles` override its own."""
         self.name = shown(name)
         self._roles = roles
         self._cache_dir = cache_dir
@@ -60,7 +60,7 @@ class Base:
 
     @property
     def pipeline(self) -> Json:
-        """A tokenizer.json whose steps cut the corpus into words."""
+        """Return a tokenizer.json whose steps cut the corpus into words."""
         config = self.tokenizer.config
         return config | {"model": config["model"] | {"unk_token": None, "byte_fallback": False}}
 
@@ -81,7 +81,7 @@ class Base:
         return self._lookup
 
     def _named_tokens(self) -> set[str]:
-        """The added tokens, and any other that has a role or whose id the files mention."""
+        """Return the added tokens, and any other that has a role or whose id the files mention."""
         base = self.tokenizer
         ids = mentioned_ids(self._stored_config(), portable_settings(base.files))
         named = {*self.added_tokens, *(base.roles | named_roles(base.files) | self._roles).values()}
@@ -89,7 +89,7 @@ class Base:
         return {token for token, token_id in base.vocab.items() if token in named or token_id in ids}
 
     def _stored_config(self) -> Json:
-        """Not `tokenizer.config`, which has lost the post-processor and the other settings that encoding ignores."""
+        """Return tokenizer.json without its model. `tokenizer.config` lacks the post-processor and other settings."""
         content = self.tokenizer.files.contents[TOKENIZER_FILE].removeprefix(codecs.BOM_UTF8)
         stored = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
         return {key: None if key == "model" else msgspec.json.decode(value) for key, value in stored.items()}
@@ -113,7 +113,7 @@ class Base:
         return portable_settings(base.files) | transformers_config(base.config, roles, vocabulary.model_max_length)
 
     def _class_roles(self) -> dict[str, str]:
-        """Many tokenizers leave some roles to their transformers class, which the new files do not name."""
+        """Return the roles that the base leaves to its transformers class, which the new files do not name."""
         files = self.tokenizer.files
         names_class = files.read_settings(CONFIG_FILE).get("tokenizer_class", files.read_settings("config.json"))
         if not names_class or names_class == "PreTrainedTokenizerFast":
@@ -127,3 +127,91 @@ class Base:
         except (OSError, ValueError):  # it needs remote code, so its files are all that we go by
             return {}
         return {role: getattr(loaded, role) for role in ALL_ROLES}
+
+
+Place = tuple[Any, Any]  # a list or an object, and the index or key of an id in it
+
+
+def mentioned_ids(config: Json, settings: Json) -> set[int]:
+    """Return the ids that tokenizer.json (`config`) and its `settings` mention outside the vocabulary."""
+    return {holder[key] for holder, key in _places(config, settings)}
+
+
+def renumber(config: Json, settings: Json, new_ids: Mapping[int, int]) -> None:
+    """Change both files in place, but for the model. `new_ids` maps old ids to new ones."""
+    for holder, key in _places(config, settings):
+        holder[key] = new_ids.get(holder[key], holder[key])
+    if listed := settings.get("added_tokens_decoder"):
+        moved = {new_ids.get(int(old), int(old)): token for old, token in listed.items()}
+        settings["added_tokens_decoder"] = {str(new): token for new, token in moved.items()}
+
+
+def _places(config: Json, settings: Json) -> Iterator[Place]:
+    yield from ((token, "id") for token in config.get("added_tokens") or ())
+    if config.get("padding"):
+        yield config["padding"], "pad_id"
+    yield from _in_post_processor(config.get("post_processor") or {})
+    for key, value in settings.items():
+        if key.endswith("_token_id") and isinstance(value, list):
+            yield from ((value, index) for index in range(len(value)))
+        elif key.endswith("_token_id") and isinstance(value, int):
+            yield settings, key
+
+
+def _in_post_processor(step: Json) -> Iterator[Place]:
+    for inner in step.get("processors", ()):
+        yield from _in_post_processor(inner)
+    yield from ((step[key], 1) for key in ("cls", "sep") if key in step)
+    for special in step.get("special_tokens", {}).values():
+        yield from ((special["ids"], index) for index in range(len(special["ids"])))
+
+
+class Retraining(Base):
+    """This learns a new vocabulary in the base's pipeline, as transformers' `train_new_from_iterator` does.
+
+    Ids go to the special tokens, the 256 bytes, the merges and the other added tokens, in that order.
+    """
+
+    flag = "--pipeline_from"
+    verb = "trained anew"
+
+    @property
+    def pipeline(self) -> Json:
+        """Return the base's steps with no added token, whose text in the corpus is ordinary, as in transformers."""
+        config = super().pipeline
+        return config | {"added_tokens": [], "model": config["model"] | {"vocab": {}, "merges": []}}
+
+    def complete(self, vocabulary: Vocabulary) -> Vocabulary:
+        given = {*self.added_tokens, *BYTE_OF}
+        if ordinary := sorted(self._named_tokens() - given):
+            raise TokenmillError(
+                f"{ordinary[0]!r} has a role or a fixed place in {self.name}, but is no added token, so a new "
+                "vocabulary may lack it. Make it an added token there, or choose another."
+            )
+        if vocabulary.vocab_size < len(given):
+            raise TokenmillError(
+                f"A vocabulary of {vocabulary.vocab_size:,} is too small for the added tokens of {self.name} and the "
+                f"256 bytes. Pass at least {len(given):,} in --vocab_size and --sweep_vocab_sizes."
+            )
+        special_tokens = [token for token in self.tokenizer.special_tokens if token not in BYTE_OF]
+        return msgspec.structs.replace(vocabulary, special_tokens=special_tokens)
+
+    def save(self, change: Change, vocabulary: Vocabulary, folder: Path) -> int:
+        """Write the new tokenizer's files. The last merges make way for the added tokens that are not special."""
+        special = set(vocabulary.special_tokens)
+        tokens = {*self.added_tokens, *BYTE_OF}
+        merges = []
+        for left, right in change.merges:
+            if left + right in special:
+                raise TokenmillError(
+                    f"The special token {left + right!r} of {self.name} collides with a token learned from the corpus, "
+                    "and would share its id. Take its text out of the corpus, or rename it."
+                )
+            tokens.add(left + right)
+            if len(tokens) > vocabulary.vocab_size:
+                break
+            merges.append((left, right))
+        learned = [left + right for left, right in merges]
+        in_order = dict.fromkeys([*vocabulary.special_tokens, *BYTE_OF, *learned, *self.added_tokens])
+        vocab = {token: token_id for token_id, token in enumerate(in_order)}
+        return self._save_model(self.model | {"vocab": vocab, "merges": merges}, vocabulary, folder)

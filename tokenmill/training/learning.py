@@ -1,29 +1,108 @@
-"""The merges of each vocabulary size, from one merge run: a smaller BPE vocabulary is a prefix of a larger one."""
+"""Learn the merges of each vocabulary size in one run, on the kernels or with the `tokenizers` library."""
 
 import json
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
+from tokenizers import Tokenizer, pre_tokenizers, trainers
+
+from ..corpus.batch import Tally
 from ..corpus.inputs import SourcePlan
 from ..errors import TokenmillError
 from ..executors.base import Executor
 from ..kernels.merge import BYTE_TOKENS
+from ..kernels.ragged import Ragged, offsets_of
 from ..storage.job import Job
 from ..storage.manifests import TrainedSource
+from ..tokenizer.alphabet import BYTE_OF
 from ..tokenizer.building import Merges, trained_tokenizer, untrained_config
+from ..tokenizer.files import Json
 from ..tokenizer.recognise import recognise
-from ..tokenizer.steps import PreTokenizer
+from ..tokenizer.steps import Pieces, PreTokenizer, Step
+from ..tokenizer.vocabulary import Vocabulary
 from .adapting import Adaptation
 from .base import Base, Change
-from .cutting import CutWords
+from .documents import Sample, SourceFigures, read_training_text, text_bytes
 from .manifest import describe_sources
 from .memory import announce_memory
-from .merging import continue_merges, merge_words, spell_words
-from .mixing import Mixture, mix
-from .reference import train_by_reference
+from .merging import CutWords, Mixture, continue_merges, merge_words, mix, spell_words
 from .sampling import sample
 from .spec import TrainSpec
 from .word_counts import CorpusCounts
+
+MAX_PAIR_COUNT = 2**31 - 1  # the library counts pairs in 32 bits
+
+
+class CutByReference(Step, frozen=True):
+    """This step has the library run a byte-level tokenizer's normalizer and pre-tokenizer."""
+
+    pipeline: str  # a tokenizer.json
+
+    @classmethod
+    def of(cls, config: Json) -> "CutByReference":
+        return cls(_without_vocabulary(config))
+
+    @cached_property
+    def _reference(self) -> Tokenizer:
+        return Tokenizer.from_str(self.pipeline)
+
+    def apply(self, pieces: Pieces) -> Pieces:
+        normalizer = self._reference.normalizer
+        texts = pieces.texts.to_strings()
+        rows = [
+            self._reference.pre_tokenizer.pre_tokenize_str(normalizer.normalize_str(text) if normalizer else text)
+            for text in texts
+        ]
+        words = [word for row in rows for word, _ in row]
+        values = np.frombuffer("".join(words).translate(str.maketrans(BYTE_OF)).encode("latin-1"), np.uint8)
+        offsets = offsets_of(np.fromiter(map(len, words), np.int64, len(words)))
+        return pieces.cut(Ragged(values, offsets), offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
+
+
+def _without_vocabulary(config: Json) -> str:
+    steps = {stage: config[stage] for stage in ("normalizer", "pre_tokenizer")}
+    return json.dumps(steps | {"model": {"type": "BPE", "vocab": {}, "merges": []}})
+
+
+def train_by_reference(
+    samples: list[Sample], pipeline: Json, vocabulary: Vocabulary, executor: Executor
+) -> tuple[Merges, list[SourceFigures]]:
+    """Train with the library, which counts on its own threads. The executor only shows the progress."""
+    figures = []
+    byte_counts = np.zeros(256, np.int64)
+
+    def batches() -> Iterator[list[str]]:
+        with executor.progress("Counting words", text_bytes(samples)) as progress:
+            for source in samples:
+                tally = Tally()
+                for item in source.chunks:
+                    for batch in read_training_text(item, progress.advance):
+                        tally += batch.tally
+                        byte_counts[:] += np.bincount(batch["text"].values, minlength=256)
+                        if byte_counts.max() > MAX_PAIR_COUNT:  # no pair is more common than its first byte
+                            raise TokenmillError(
+                                "This much text can overflow the 32-bit counts of --engine tokenizers. "
+                                "Pass --engine auto, or train on a sample with --max_train_bytes."
+                            )
+                        yield batch["text"].to_strings()
+                figures.append(source.figures([tally]))
+
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocabulary.vocab_size,
+        min_frequency=vocabulary.min_frequency,
+        show_progress=executor.draws_bars,
+        special_tokens=list(vocabulary.special_tokens),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+    )
+    if vocabulary.max_token_length:
+        trainer.max_token_length = vocabulary.max_token_length + 1  # the library admits only shorter tokens
+    tokenizer = Tokenizer.from_str(_without_vocabulary(pipeline))
+    tokenizer.train_from_iterator(batches(), trainer=trainer)
+    return [(left, right) for left, right in json.loads(tokenizer.to_str())["model"]["merges"]], figures
+
 
 logger = logging.getLogger(__name__)
 # Whole lines seldom repeat, so superwords take memory by the byte of text, and learn from a sample.

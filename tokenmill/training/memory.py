@@ -1,4 +1,4 @@
-"""What merging will need, said before it starts. Memory follows the distinct words, not the corpus."""
+"""Estimate the memory that merging will need, before it starts. It follows the distinct words, not the corpus."""
 
 import logging
 

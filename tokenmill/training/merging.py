@@ -1,17 +1,65 @@
-"""Word counts into merges: from the bytes up, or on top of merges that exist."""
+"""Mix the sources' word counts and learn merges from them: from the bytes up, or on top of merges that exist."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 from tqdm import tqdm
 
-from ..kernels.count import WordCounts
+from ..errors import TokenmillError
+from ..kernels.count import WordCounter, WordCounts
+from ..kernels.encode import WordEncoder
 from ..kernels.merge import BYTE_TOKENS, learn_merges
 from ..kernels.pair_index import Words, lay_out
+from ..kernels.ragged import Array, Ragged
 from ..tokenizer.alphabet import BYTE_OF, SYMBOLS
 from ..tokenizer.building import Merges
 from ..tokenizer.files import Json
+from ..tokenizer.model import word_model
 from ..tokenizer.vocabulary import Vocabulary
+from .documents import SourceFigures
+
+BATCH_BYTES = 1 << 22
+
+
+class CutWords:
+    def __init__(self, counted: WordCounts, model: Json) -> None:
+        self._words = counted.words
+        self._vocab: dict[str, int] = model["vocab"]
+        self._id_count = max(self._vocab.values()) + 1
+        # Counted words come in the order of their hashes. They would pile up at one end of the encoder's cache, and
+        # take ten times as long.
+        self._order = np.random.default_rng(0).permutation(len(counted.counts))
+        self.cut = WordCounts(self._encode(self._order, model), counted.counts[self._order])
+
+    def uses(self) -> list[int]:
+        """Return how often each id occurs in the text that the words came from."""
+        ids, counts = self.cut
+        uses = np.zeros(self._id_count, np.int64)
+        np.add.at(uses, ids.values, np.repeat(counts, ids.lengths))
+        return uses.tolist()
+
+    def recut(self, pruned: Json, removed: Iterable[str]) -> WordCounts:
+        """Return the words as the model cuts them without some tokens.
+
+        Only those that held one of these are cut again.
+        """
+        ids, counts = self.cut
+        is_removed = np.zeros(self._id_count, np.bool_)
+        is_removed[[self._vocab[token] for token in removed]] = True
+        changes = np.zeros(len(counts), np.bool_)
+        changes[ids.offsets.searchsorted(np.flatnonzero(is_removed[ids.values]), "right") - 1] = True
+        parts = [ids.take(~changes), self._encode(self._order[changes], pruned)]
+        return WordCounts(Ragged.join(parts), np.concatenate((counts[~changes], counts[changes])))
+
+    def _encode(self, rows: Array, model: Json) -> Ragged:
+        merges, whole_words = word_model(model)
+        encoder = WordEncoder(merges, np.dtype(np.uint32), whole_words, slot_bits=16)
+        batches = map(self._words.take, np.array_split(rows, len(self._words.values) // BATCH_BYTES + 1))
+        return Ragged.join([encoder.encode(batch, np.arange(len(batch) + 1)) for batch in batches])
+
 
 NO_LIMIT = 1 << 62
 
@@ -47,7 +95,7 @@ def continue_merges(
     vocabulary: Vocabulary,
     show_progress: bool,
 ) -> Merges:
-    """Up to `how_many` more merges for a BPE model, whose vocab holds every id in use.
+    """Return up to `how_many` more merges for a BPE model, whose vocab holds every id in use.
 
     `cut` has the words as that model's ids, so each new token is what its own bytes encode to. A pair is passed over
     if its text has an id already, as a special token or as one that no merge makes.
@@ -70,3 +118,44 @@ def continue_merges(
     with _bar(how_many, show_progress) as bar:
         pairs = learn_merges(laid_out, min_count, NO_LIMIT, bar.update, first_id=first_id, approve=approve)
     return [(tokens[left], tokens[right]) for left, right in pairs.tolist()]
+
+
+RESOLUTION = 1 << 16  # of a source's multiplier, since counts stay whole numbers
+MAX_COUNT = 1 << 62
+
+
+@dataclass(frozen=True)
+class Mixture:
+    counted: WordCounts
+    min_count: int  # min_frequency, on the scale of those counts
+    figures: list[SourceFigures]
+    multipliers: list[int]
+
+
+def mix(sources: list[tuple[WordCounts, SourceFigures]], weights: list[float], min_frequency: int) -> Mixture:
+    """Add up the sources' word counts in their shares. With no weights, each source counts as it is."""
+    figures = [each for _, each in sources]
+    sizes = [each.tally.trained_bytes for each in figures]
+    multipliers = _multipliers(weights, sizes) if weights and any(sizes) else [1] * len(sizes)
+    scaled_size = sum(multiplier * size for multiplier, size in zip(multipliers, sizes, strict=True))
+    min_count = min(math.ceil(min_frequency * Fraction(scaled_size, max(sum(sizes), 1))), MAX_COUNT)
+    if multipliers == [1]:
+        return Mixture(sources[0][0], min_count, figures, multipliers)
+    total = WordCounter()
+    for ((words, counts), _), multiplier in zip(sources, multipliers, strict=True):
+        total.update(WordCounts(words, counts * multiplier))
+    return Mixture(total.export(), min_count, figures, multipliers)
+
+
+def _multipliers(weights: list[float], sizes: list[int]) -> list[int]:
+    """Return whole numbers that bring the sizes into the weights' shares: [1, 1], [30, 10] -> [1, 3].
+
+    They are relative to the source that is scaled least, so that a whole ratio is met exactly.
+    """
+    scales = [Fraction(weight) / size if size else Fraction(0) for weight, size in zip(weights, sizes, strict=True)]
+    ratios = [scale / min(filter(None, scales)) for scale in scales]
+    room = int(MAX_COUNT / sum(ratio * size for ratio, size in zip(ratios, sizes, strict=True)))
+    if not room:
+        raise TokenmillError("The weights are too uneven for 64-bit counts. Even them out, or pass --max_train_bytes.")
+    multipliers = [round(ratio * min(RESOLUTION, room)) for ratio in ratios]
+    return [multiplier // math.gcd(*multipliers) for multiplier in multipliers]

@@ -25,11 +25,11 @@ Ids = list[list[int]]
 
 
 class Quirk(Check):
-    """A fault of a tokenizer that was made elsewhere, which touches neither the corpus nor the token files."""
+    """This is a fault of a tokenizer that was made elsewhere, and touches neither the corpus nor the token files."""
 
     @property
     def advice(self) -> dict[str, Any]:
-        """The entry for the report's advice."""
+        """Return the entry for the report's advice."""
         problem = f"The token files are not affected, but {self.detail.removeprefix(QUIRK)}"
         return describe_advice(Advice(self.name, problem, []), {})
 
@@ -51,7 +51,7 @@ def has_byte_fallback(tokenizer: Tokenizer) -> bool:
 
 
 class RoundTrip:
-    """`documents` are from the corpus, and there may be none. A long one's start stands in for it."""
+    """This checks edge cases, random texts, and the starts of any `documents` from the corpus."""
 
     def __init__(self, tokenizer: Tokenizer, documents: Sequence[str], *, seed: int, cache_dir: str | None) -> None:
         self._tokenizer = tokenizer
@@ -69,7 +69,7 @@ class RoundTrip:
         self._texts = [text for group in self._groups.values() for text in group]
 
     def load_libraries(self) -> None:
-        """Before `checks` runs beside other work: `datasets` fails if it finds `transformers` half imported."""
+        """Import transformers before other work runs beside `checks`: `datasets` fails if it is half imported."""
         with contextlib.suppress(CheckFailedError):  # the checks will say so
             _ = self._auto
 
@@ -99,7 +99,7 @@ class RoundTrip:
 
     @cached_property
     def _ids(self) -> dict[str, list[int]]:
-        """The reference's, by text."""
+        """Return the reference's ids, by text."""
         with library_errors(f"{self._tokenizer.name} cannot encode every text", "Use a tokenizer that can."):
             encodings = self._tokenizer.reference.encode_batch_fast(self._texts, add_special_tokens=False)
         return {text: encoding.ids for text, encoding in zip(self._texts, encodings, strict=True)}
@@ -151,7 +151,7 @@ class RoundTrip:
         return detail
 
     def _acceptable(self, text: str) -> list[str]:
-        """The text with the changes that the tokenizer is meant to make."""
+        """Return the text with the changes that the tokenizer is meant to make."""
         if self._is_sentencepiece_bpe:  # a mark is a space, and one at the start may be the tokenizer's own
             text = text.replace(SPACE_MARK, " ")
             return [text, text.removeprefix(" ")]

@@ -10,12 +10,12 @@ from typing import Literal, TypeAlias
 
 
 class UnsupportedRegexError(Exception):
-    """Says what a pattern has that cannot be run exactly."""
+    """The message says what a pattern has that cannot be run exactly."""
 
 
 @dataclass(frozen=True)
 class Char:
-    """Any one character of a set. `source` is a regex for it, or for a literal the character itself."""
+    """This matches one character of a set. `source` is a regex for it, or for a literal the character itself."""
 
     source: str
     kind: Literal["literal", "regex", "digit", "punctuation"] = "regex"
@@ -24,7 +24,7 @@ class Char:
 
 @dataclass(frozen=True)
 class Look:
-    """Matches no text, where the character ahead or behind is `char`. None stands for the text's edge."""
+    """This matches no text, where the character ahead or behind is `char`. None stands for the text's edge."""
 
     side: Literal["ahead", "behind"]
     char: Char | None
@@ -96,7 +96,7 @@ def can_be_empty(node: Node) -> bool:
 
 
 class _Parser:
-    """Recursive descent. `options` holds "i" where case is ignored, and "m" where a dot matches a newline."""
+    """This parses by recursive descent. `options` has "i" where case is ignored, and "m" where dots match all."""
 
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
@@ -220,7 +220,7 @@ def _repeat(body: Node, least: int, most: int | None, *, greedy: bool) -> Node:
 
 
 def _atomic(node: Node) -> Node:
-    """What gives nothing back once it has matched: `X++` is `X+(?!X)`, and `X?+` is `X|(?!X)`."""
+    """Rewrite a possessive repeat: `X++` is `X+(?!X)`, and `X?+` is `X|(?!X)`."""
     if isinstance(node, Char):
         return node
     if not (isinstance(node, Repeat) and isinstance(node.body, Char) and node.greedy):
@@ -230,7 +230,7 @@ def _atomic(node: Node) -> Node:
 
 
 def _lookaround(side: Literal["ahead", "behind"], body: Node, *, negated: bool) -> Node:
-    """A condition on the two characters around a place, out of `Look`s."""
+    """Return a condition on the two characters around a place, out of `Look`s."""
     match body:
         case Char():
             return Look(side, body, negated)

@@ -1,4 +1,4 @@
-"""The last step: byte-pair encoding on the kernels, through caches that threads borrow."""
+"""Run byte-pair encoding, the last step, on the kernels, through caches that threads borrow."""
 
 import itertools
 import os
@@ -7,13 +7,13 @@ import queue
 import numpy as np
 
 from ..cores import usable_cores
+from ..kernels.bpe import NO_TOKEN, WHOLE_PIECE, Characters, Model, new_model
 from ..kernels.encode import WordEncoder
-from ..kernels.merge_table import NO_TOKEN, WHOLE_PIECE, Characters, Model, new_model
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..kernels.safe_cuts import cut_safely, cut_table
 from .alphabet import BYTE_OF, FALLBACK_TOKENS, NEVER_IN_UTF8, SYMBOLS
 from .files import Json
-from .pieces import with_prefix
+from .steps import with_prefix
 
 MANY_MERGES = 100_000  # from here on, looking up their tokens in a kernel is worth compiling one
 WholeWords = tuple[Ragged, Array]  # words that are one token each, whatever the merges would make, and their ids
@@ -24,7 +24,7 @@ def id_dtype(vocab_size: int) -> np.dtype:
 
 
 def _spelled_bytes(tokens: list[str]) -> tuple[Ragged, Array]:
-    """The bytes of those byte-level tokens that spell some, and which tokens those are."""
+    """Return the bytes of those byte-level tokens that spell some, and which tokens those are."""
     no_byte = 256
     byte_of_code = np.full(max(map(ord, BYTE_OF)) + 2, no_byte, np.uint16)
     byte_of_code[list(map(ord, BYTE_OF))] = list(BYTE_OF.values())
@@ -36,7 +36,7 @@ def _spelled_bytes(tokens: list[str]) -> tuple[Ragged, Array]:
 
 
 def word_model(model: Json) -> tuple[Model, WholeWords | None]:
-    """What a `WordEncoder` needs of a byte-level BPE model."""
+    """Return what a `WordEncoder` needs of a byte-level BPE model."""
     vocab = model["vocab"]
     merges = new_model(np.array([vocab.get(symbol, NO_TOKEN) for symbol in SYMBOLS]), _merge_ids(model))
     if not model["ignore_merges"]:
@@ -46,7 +46,7 @@ def word_model(model: Json) -> tuple[Model, WholeWords | None]:
 
 
 def _merge_ids(model: Json) -> Array:
-    """A row of (left id, right id, new id) for each merge."""
+    """Return a row of (left id, right id, new id) for each merge."""
     vocab = model["vocab"]
     if len(model["merges"]) < MANY_MERGES:
         ids = [vocab[token] for left, right in model["merges"] for token in (left, right, left + right)]
@@ -68,7 +68,7 @@ def _utf8(tokens: list[str]) -> Ragged:
 
 
 class BPE:
-    """Words into ids, byte by byte. Threads may share it: however many call, there is at most a cache for each core."""
+    """This turns words into ids, from their bytes. Threads may share it, with at most one cache for each core."""
 
     def __init__(self, model: Json, dtype: np.dtype) -> None:
         self._merges, self._whole_words = self._tables(model)
@@ -86,7 +86,7 @@ class BPE:
         self._process = os.getpid()
 
     def encode(self, words: Ragged, first_words: Array) -> Ragged:
-        """Row i has the ids of `words[first_words[i] : first_words[i + 1]]`."""
+        """Return a row of ids for each `words[first_words[i] : first_words[i + 1]]`."""
         if self._process != os.getpid():  # a fork copies no threads, so what they borrowed would never come back
             self._renew_caches()
         idle = self._idle
@@ -102,7 +102,7 @@ class BPE:
 
 
 class CharacterBPE(BPE):
-    """BPE over characters, as in SentencePiece. A piece may be a whole document, so it is cut where that is safe."""
+    """This is BPE over characters, as in SentencePiece. It first cuts a piece wherever that is safe."""
 
     def __init__(self, model: Json, dtype: np.dtype) -> None:
         super().__init__(model, dtype)
