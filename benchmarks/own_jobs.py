@@ -89,7 +89,6 @@ def read(*files: str) -> float:
     """MB of text a second, on one core. The second pass is timed, once the kernels are loaded."""
     import pyarrow
 
-    from tokenmill.corpus.chunks import read_chunk
     from tokenmill.corpus.plan import plan_corpus
     from tokenmill.corpus.spec import Files, Source
 
@@ -97,7 +96,7 @@ def read(*files: str) -> float:
     (plan,) = plan_corpus([Source(name="", train=Files(patterns=files))], Path(), show_progress=False)
     for _ in range(2):
         started = time.perf_counter()
-        size = sum(batch.tally.bytes for chunk in plan.train.chunks for batch in read_chunk(chunk))
+        size = sum(batch.tally.bytes for chunk in plan.train.chunks for batch in chunk.read())
     return size / 1e6 / (time.perf_counter() - started)
 
 
@@ -117,7 +116,7 @@ def write_and_hash(token_file: str) -> list[float]:
 def origins_share(tokenizer: str, output: str, *files: str) -> list[float]:
     """The CPU seconds that an encoding spends on origins, with their imports, and in all."""
     import tokenmill
-    from tokenmill.corpus.origins import LineCounter
+    from tokenmill.corpus.chunks import LineCounter
     from tokenmill.encoding.origins import FileTable, OriginWriter
 
     seconds = []
@@ -192,17 +191,17 @@ def driver_share(script: str, output: str, options: str, *files: str) -> list[fl
 def documents_read(options: str) -> int:
     """How many documents a training run takes from its readers."""
     import tokenmill
-    from tokenmill.training import documents
+    from tokenmill.corpus.chunks import Chunk
 
-    read_chunk, count = vars(documents)["read_chunk"], 0
+    read, count = Chunk.read, 0
 
     def counting(*args: Any) -> Any:
         nonlocal count
-        for batch in read_chunk(*args):
+        for batch in read(*args):
             count += len(batch)
             yield batch
 
-    vars(documents)["read_chunk"] = counting
+    Chunk.read = counting  # type: ignore[assignment, method-assign]
     tokenmill.train_tokenizer(tokenmill.TrainArguments(**json.loads(options), show_progress=False))
     return count
 

@@ -42,7 +42,7 @@ def small_chunks(monkeypatch):
     importlib.import_module("tokenmill.api.validation")  # first, so that no module keeps a patched value for good
     monkeypatch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", 500)
     monkeypatch.setattr("tokenmill.encoding.encode.MAX_HELD_BYTES", 5000)
-    monkeypatch.setattr("tokenmill.corpus.records.BATCH_BYTES", 257)
+    monkeypatch.setattr("tokenmill.corpus.builder.BATCH_BYTES", 257)
 
 
 @pytest.fixture(scope="session")

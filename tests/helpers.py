@@ -17,7 +17,6 @@ from tokenizers import Tokenizer
 import tokenmill
 from tokenmill.arguments.sources import source_specs
 from tokenmill.corpus.batch import Tally
-from tokenmill.corpus.chunks import read_chunk
 from tokenmill.corpus.plan import plan_corpus
 from tokenmill.kernels.ragged import Ragged
 from tokenmill.tokenizer.samples import EDGE_CASES
@@ -133,7 +132,7 @@ def failed_checks(folder, **options):
 def read_with_tally(train_file=None, **options):
     arguments = tokenmill.EncodeArguments(train_file=train_file, **options)
     (plan,) = plan_corpus(source_specs(arguments), Path(arguments.output_dir), show_progress=False)
-    batches = [batch for chunk in plan.train.chunks for batch in read_chunk(chunk)]
+    batches = [batch for chunk in plan.train.chunks for batch in chunk.read()]
     texts = [text for batch in batches for text in batch["text"].to_strings()]
     return texts, Tally.total(batch.tally for batch in batches)
 

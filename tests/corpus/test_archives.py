@@ -89,7 +89,7 @@ def test_an_archive_beside_its_readme_is_encoded(tmp_path, file, trained):
     file(PACK["a.tgz"]([("./b.txt", b"two"), ("./a.txt", b"one")]), "shipped/stories.tar.gz")
     options = {"tokenizer_name": trained, "val_fraction": 0}
     tokens = encoded(tmp_path / "out", train_file=tmp_path / "shipped", **options)
-    assert decoded(tokens.train, trained) == ["Two stories.", "one", "two"]
+    assert decoded(tokens.train, trained) == ["Two stories.\n", "one", "two"]
     assert tokens.meta["sources"]["default"]["files"] == {"text": 3}
 
 
@@ -193,7 +193,7 @@ def test_nested_archives_share_the_limits(file, monkeypatch):
 
 @pytest.mark.parametrize("name", ["a.tgz", "a.ZIP"])
 def test_an_endless_line_in_a_member_is_refused_without_being_held(file, monkeypatch, name):
-    monkeypatch.setattr("tokenmill.corpus.records.MAX_DOCUMENT_BYTES", 2_000_000)
+    monkeypatch.setattr("tokenmill.corpus.builder.MAX_DOCUMENT_BYTES", 2_000_000)
     monkeypatch.setattr("tokenmill.corpus.containers.HELD_BYTES", 2_000_000)
     path = file(PACK[name]([("a.txt", b"a" * 40_000_000)]), name)
     tracemalloc.start()

@@ -24,7 +24,7 @@ def test_streams_with_padding_however_the_reads_fall(file, suffix, streams, read
     data = b"".join(COMPRESS[suffix](b"line\n" * lines) + bytes(padding) for lines, padding in streams)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tokenmill.corpus.compression._INPUT_BYTES", read_bytes)
-        patch.setattr("tokenmill.corpus.records.BATCH_BYTES", read_bytes)
+        patch.setattr("tokenmill.corpus.builder.BATCH_BYTES", read_bytes)
         assert read(file(data, "a.txt" + suffix)) == ["line"] * sum(lines for lines, _ in streams)
 
 

@@ -14,7 +14,7 @@ from hub_stand_in import TRAIN, parquet, repository, texts
 
 from tokenmill import TokenmillError
 from tokenmill.corpus.compression import zstd
-from tokenmill.corpus.hub.library import library_settings
+from tokenmill.corpus.hub_listing import library_settings
 
 
 @pytest.fixture
@@ -73,13 +73,13 @@ def test_the_library_s_misreadings_are_mended_or_refused(tmp_path, file, streami
 
     assert through("csv", file("text\nNA\n007\n", "a.csv")) == ["NA", "007"]
     assert through("json", write_jsonl(tmp_path / "long.jsonl", ["a" * 2_000_000])) == ["a" * 2_000_000]
+    assert through("json", file('{"text":"2024-01-01"}\n', "date.jsonl")) == ["2024-01-01"]
     lines = "".join(json.dumps({"text": os.urandom(99).hex()}) + "\n" for _ in range(9000))
     for name, data in (
         ("cut.jsonl.zst", zstd.compress(lines.encode())[:-50_000]),
-        ("date.jsonl", '{"text":"2024-01-01"}\n'),
         ("mixed.jsonl", '{"text":"007"}\n{"text":7}\n'),
     ):
-        with pytest.raises(TokenmillError, match=r"--train_file|cut\.jsonl\.zst is cut off"):
+        with pytest.raises(TokenmillError, match=r"is a number, not text|cut\.jsonl\.zst is cut off"):
             through("json", file(data, name))
 
 
@@ -133,7 +133,12 @@ def test_local_files_that_the_library_would_read_in_part_are_refused(tmp_path, f
         ("a.txt", f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 5\n", "Git LFS pointer"),
     ):
         with pytest.raises(TokenmillError, match=message):
-            read(dataset_name="text", data_files=file(data, name), cache_dir=tmp_path / "cache")
+            read(
+                dataset_name="text",
+                data_files=file(data, name),
+                cache_dir=tmp_path / "cache",
+                dataset_split="train[:9]",
+            )
     datasets.Dataset.from_dict({"text": TRAIN}).save_to_disk(tmp_path / "saved")
     (shard,) = (tmp_path / "saved").glob("*.arrow")
     shard.write_bytes(shard.read_bytes()[:-8])
@@ -172,12 +177,14 @@ def test_only_the_wanted_columns_of_json_lines_matter(tmp_path, file, trained, s
         ("a.txt", "".join(f"line {number}\r\n" for number in range(200))),
         ("a.json", json.dumps([{"text": text} for text in TRAIN[:9]], indent=1)),
         ("a.json", '\ufeff{"text": "one"}\n\n{"text": "two"}'),
+        ("a.txt", "one\rtwo\r\nthree\nfour"),
+        ("a.jsonl", '{"text": "one"}\n{"other": 1}\n{"text": "two"}'),
         ("a.tsv", "id\ttext\n1\tone, two\n"),
     ],
-    ids=["text", "array", "lines", "tsv"],
+    ids=["text", "array", "lines", "cr", "missing", "tsv"],
 )
-def test_pieces_give_the_rows_of_one_call_to_the_library(tmp_path, file, small_chunks, name, data):
+def test_our_readers_give_the_rows_of_one_call_to_the_library(tmp_path, file, small_chunks, name, data):
     folder, cache = str(file(data.encode(), f"repo/{name}").parent), str(tmp_path / "cache")
     with library_settings():
         expected = list(datasets.load_dataset(folder, split="train", cache_dir=cache)["text"])
-    assert read(dataset_name=folder, cache_dir=cache) == expected
+    assert read(dataset_name=folder, cache_dir=cache) == list(filter(None, expected))

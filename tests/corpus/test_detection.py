@@ -4,6 +4,8 @@ import gzip
 import json
 
 import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from corpus_samples import COMPRESS, CONTENTS, TEXTS
 from helpers import read
@@ -168,6 +170,14 @@ def test_a_delta_table_is_its_latest_version(tmp_path, file):
     commit(0, {"add": {"path": "day=a%20b/old.txt"}})
     commit(1, {"remove": {"path": "day=a%20b/old.txt"}}, {"add": {"path": "day=a%20b/new.txt"}})
     assert read(tmp_path) == read(f"{tmp_path}/**/*.txt") == ["new"]
+    file("never committed", "day=a b/stray.txt")
+    assert read(tmp_path) == ["new"]
+    (tmp_path / f"_delta_log/{0:020}.json").unlink()
+    with pytest.raises(TokenmillError, match="log is damaged or incomplete"):
+        read(tmp_path)
+    checkpoint = pa.table({"add": [{"path": "day=a%20b/old.txt"}, {"path": "day=a%20b/stray.txt"}, None]})
+    pq.write_table(checkpoint, tmp_path / f"_delta_log/{0:020}.checkpoint.parquet")
+    assert read(tmp_path) == ["new", "never committed"]
     commit(2, {"add": {"path": "day=a%20b/new.txt", "deletionVector": {"cardinality": 1}}})
     with pytest.raises(TokenmillError, match="still hold deleted rows"):
         read(tmp_path)

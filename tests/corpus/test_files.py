@@ -12,7 +12,6 @@ from helpers import encode, read, read_with_tally, train, validate, write_jsonl
 
 from tokenmill import EncodeArguments, TokenmillError
 from tokenmill.arguments.sources import source_specs
-from tokenmill.corpus.chunks import read_chunk
 from tokenmill.corpus.plan import plan_corpus
 
 
@@ -81,7 +80,7 @@ def test_folders_are_walked_in_order_without_hidden_files(tmp_path, file, caplog
         file(name, f"data/{name}")
     (tmp_path / "data/a/loop").symlink_to(tmp_path / "data")
     assert read(tmp_path / "data") == ["B.txt", "README.md", "a/z.txt", "a.txt", "b.txt"]
-    assert "4 .txt as text, 1 .md as text" in caplog.text
+    assert "4 .txt as text, 1 .md as a document each" in caplog.text
     assert read(f"{tmp_path}/data/[ab]*.txt") == ["a.txt", "b.txt"]
 
 
@@ -145,7 +144,7 @@ def test_paths_that_cannot_be_read(tmp_path):
     ],
 )
 def test_an_endless_document_is_refused_without_being_read(file, monkeypatch, name, start, options):
-    monkeypatch.setattr("tokenmill.corpus.records.MAX_DOCUMENT_BYTES", 2_000_000)
+    monkeypatch.setattr("tokenmill.corpus.builder.MAX_DOCUMENT_BYTES", 2_000_000)
     path = file(COMPRESS[".gz" if name.endswith("gz") else ""](start + b"a" * 40_000_000), name)
     read(file('["compile the kernels"]', "first.json"))
     tracemalloc.start()
@@ -172,4 +171,4 @@ def test_a_file_that_changes_after_planning_is_an_error(tmp_path, file, lines):
     (plan,) = plan_corpus(sources, tmp_path / "out", show_progress=False)
     os.utime(file("new\n" * lines), (1, 1))
     with pytest.raises(TokenmillError, match="changed during the run"):
-        list(read_chunk(plan.train.chunks[0]))
+        list(plan.train.chunks[0].read())

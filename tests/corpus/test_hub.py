@@ -16,7 +16,8 @@ from helpers import decoded, encode, encoded, read, read_json, run_ok, snapshot,
 from hub_stand_in import TRAIN, Hub, repository, texts
 
 from tokenmill import TokenmillError, load_tokens
-from tokenmill.corpus.hub import files, library
+from tokenmill.corpus.hub_listing import library_settings
+from tokenmill.storage import ranges
 from tokenmill.storage.remote import store
 
 WORDS = [f"{random.Random(number).getrandbits(40):x}" for number in range(5000)]
@@ -37,7 +38,7 @@ def shard(number, kind):
 
 def start_anew():
     """As in another process."""
-    for remembering in (files._fetch, files.parquet_layout, store._hub_files):
+    for remembering in (ranges._fetch_pinned, store._hub_files):
         remembering.cache_clear()
     huggingface_hub.HfFileSystem.clear_instance_cache()
 
@@ -143,7 +144,7 @@ def test_out_of_reach_a_revision_is_itself_or_an_error(hub, go_offline, download
     if downloader == "tokenmill":
         read(**NAME)
     else:
-        with library.library_settings():
+        with library_settings():
             datasets.load_dataset("org/data")
     hub.fault = lambda method, path: 500
     (go_offline if is_offline else start_anew)()

@@ -16,7 +16,6 @@ import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.arguments.sources import source_specs
 from tokenmill.corpus.batch import Tally
-from tokenmill.corpus.chunks import read_chunk
 from tokenmill.corpus.plan import plan_corpus
 from tokenmill.storage.store import Store
 
@@ -35,7 +34,7 @@ def plan(tmp_path):
 
 def counts(tally):
     """Without what depends on where a file was cut."""
-    return structs.replace(tally, cut_files=0, cut_file_lines=0)
+    return structs.replace(tally, lines=0)
 
 
 def file_contents(file, rows, **options):
@@ -45,7 +44,7 @@ def file_contents(file, rows, **options):
 
 
 def contents(chunks):
-    batches = [batch for chunk in chunks for batch in read_chunk(chunk)]
+    batches = [batch for chunk in chunks for batch in chunk.read()]
     texts = [text for batch in batches for text in batch["text"].to_strings()]
     return texts, counts(Tally.total(batch.tally for batch in batches))
 

@@ -22,8 +22,7 @@ from tokenmill import EncodeArguments, TokenmillError
 from tokenmill.arguments.parsing import parse_arguments
 from tokenmill.arguments.sources import source_specs
 from tokenmill.corpus.batch import Batch, Tally
-from tokenmill.corpus.chunks import read_chunk
-from tokenmill.corpus.origins import LineCounter
+from tokenmill.corpus.chunks import LineCounter
 from tokenmill.corpus.plan import plan_corpus
 
 
@@ -32,7 +31,10 @@ def located(dataset=None, **options):
     (plan,) = plan_corpus(source_specs(EncodeArguments(**options), dataset), Path("out"), show_progress=False)
     counter = LineCounter()
     chunks = pickle.loads(pickle.dumps(list(plan.train.chunks)))
-    batches = [counter.apply(batch) for chunk in chunks for batch in read_chunk(chunk)]
+    batches = []
+    for chunk in chunks:
+        counter.start(chunk)
+        batches += map(counter.apply, chunk.read())
     found = Batch.join(batches)
     ids = [None] * len(found)
     if "id" in found.columns:
@@ -44,7 +46,7 @@ def located(dataset=None, **options):
 
 
 LINES = {
-    "a.txt": (lambda text: f"{text}\n", {}),
+    "a.txt": (lambda text: f"{text}\n", {"sample_by": "line"}),
     "b.txt": (lambda text: f"{text}\nmore\n\n", {"sample_by": "paragraph"}),
     "c.txt": (lambda text: f"<|x|>{text}\n", {"document_separator": "<|x|>"}),
     "a.jsonl": (lambda text: json.dumps({"text": text}) + "\n", {}),
@@ -70,7 +72,7 @@ def test_a_document_s_line_does_not_depend_on_where_chunks_fall(tmp_path_factory
         (folder / f"{number}{name}").write_text(content)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", chunk_bytes)
-        patch.setattr("tokenmill.corpus.records.BATCH_BYTES", chunk_bytes // 2)
+        patch.setattr("tokenmill.corpus.builder.BATCH_BYTES", chunk_bytes // 2)
         documents, _ = located(train_file=folder, **options)
     assert [(text.split()[0], file, line) for text, file, line, _ in documents] == expected
 
@@ -241,7 +243,7 @@ def test_arguments_that_are_refused(options, message):
         EncodeArguments(train_file="a", **options)
 
 
-def test_flags_sources_and_plain_text(file, caplog):
+def test_flags_sources_and_plain_text(file):
     flags = ["--train_file", "a", "--text_template", r"{a}\n\\n{b}", "--filters", '[["c", "<", 2]]', "--epochs", "1.5"]
     (source,) = source_specs(parse_arguments(EncodeArguments, flags, prog="encode", description=""))
     assert (source.reading.text_template, source.reading.filters) == ("{a}\n\\n{b}", ((("c", "<", 2),),))
@@ -250,10 +252,19 @@ def test_flags_sources_and_plain_text(file, caplog):
     specs = source_specs(EncodeArguments(sources=sources, text_template="{title}"))
     assert [spec.reading.text_template for spec in specs] == ["{title}", None]
     for flag, value in (("text_template", "{a}"), ("filters", ["a", "=", 1]), ("id_column", "a")):
-        with pytest.raises(TokenmillError, match=f"--{flag} would do nothing"):
+        with pytest.raises(TokenmillError, match=f"--{flag} (would do nothing|cannot apply)"):
             read(file("plain"), **{flag: value})
-    assert read([file("plain"), file('{"text":"a","n":1}', "a.jsonl")], filters=["n", "=", 2]) == ["plain"]
-    assert "--filters do not apply to 1 plain text file" in caplog.text
+    with pytest.raises(TokenmillError, match=r"--filters cannot apply to 1 plain text file\(s\), such as .*a\.txt"):
+        read([file("plain"), file('{"text":"a","n":1}', "a.jsonl")], filters=["n", "=", 2])
+
+
+@pytest.mark.parametrize("kind", [pa.float32(), pa.float64()], ids=str)
+@pytest.mark.parametrize("condition", [("in", [0.1, 0.7]), ("not in", [0.1]), ("==", 0.1), ("!=", 0.5), (">", 0.1)])
+def test_filters_on_floats_keep_what_pyarrow_keeps(file, kind, condition):
+    table = pa.table({"text": list("abcde"), "score": pa.array([0.1, 0.5, 0.7, None, float("nan")], kind)})
+    pq.write_table(table, path := file(b"", "a.parquet"), row_group_size=1)
+    filters = [("score", *condition)]
+    assert read(path, filters=filters) == table.filter(pq.filters_to_expression(filters))["text"].to_pylist()
 
 
 @pytest.mark.parametrize("streaming", [False, True])

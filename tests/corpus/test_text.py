@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from helpers import read, read_with_tally
+from helpers import encode, read, read_with_tally
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -48,10 +48,10 @@ DEFINITIONS = {
     chunk_bytes=st.integers(1, 20),
     batch_bytes=st.integers(1, 20),
 )
-def test_documents_do_not_depend_on_where_chunks_and_chunks_fall(file, option, text, bom, chunk_bytes, batch_bytes):
+def test_documents_do_not_depend_on_where_chunks_and_batches_fall(file, option, text, bom, chunk_bytes, batch_bytes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", chunk_bytes)
-        patch.setattr("tokenmill.corpus.records.BATCH_BYTES", batch_bytes)
+        patch.setattr("tokenmill.corpus.builder.BATCH_BYTES", batch_bytes)
         found = read(file(bom + text), **dict([option]))
     assert found == [document for document in DEFINITIONS[option](text) if document.strip()]
 
@@ -63,11 +63,14 @@ def test_a_byte_order_mark_sets_the_encoding(file, encoding, small_chunks):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf16_with_no_mark_gets_a_message_that_names_it(file, encoding):
-    path = file("one two\nthree\n".encode(encoding))
-    with pytest.raises(TokenmillError, match=f"--text_encoding {encoding}"):
-        read(path)
-    assert read(path, text_encoding=encoding) == read(path, text_encoding="utf-16") == ["one two", "three"]
+def test_utf16_with_no_mark_is_skipped_by_name_and_stops_no_run(tmp_path, file, trained, encoding, caplog):
+    path = file("one two\nthree\n".encode(encoding), "data/a.txt")
+    with pytest.raises(TokenmillError, match=r"no documents.*--text_encoding utf-16"):
+        encode(tmp_path / "out", train_file=path, tokenizer_name=trained)
+    assert read(path, text_encoding=encoding) == ["one two", "three"]
+    file("plain", "data/b.txt")
+    assert read(path.parent) == ["plain"]
+    assert "a.txt is skipped, since it is full of NULs" in caplog.text
 
 
 @pytest.mark.parametrize("sample_by", ["line", "paragraph", "document"])
@@ -85,9 +88,9 @@ def test_bytes_that_the_named_encoding_lacks_are_bad_records(file):
 
 def test_max_documents_counts_kept_documents_and_reads_no_further(file, small_chunks):
     path = file("".join(f"{i}\n\n" for i in range(1000)).encode() + b"\xff")
-    documents, tally = read_with_tally(path, max_documents=1000)
+    documents, tally = read_with_tally(path, max_documents=1000, sample_by="line")
     assert (documents, tally.skipped_empty) == ([str(i) for i in range(1000)], 999)
-    assert read(path, max_documents=400) == documents[:400]
+    assert read(path, max_documents=400, sample_by="line") == documents[:400]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

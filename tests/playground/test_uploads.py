@@ -77,7 +77,7 @@ def test_the_size_limit_holds_for_what_a_file_unpacks_to(uploaded, pack, tmp_pat
         ("a.md", b"\x89PNG\0\0", {}, "is a binary file"),
         ("a.txt", "déjà vu\n".encode("cp1252"), {}, "line 1: not valid UTF-8. Save the file as UTF-8"),
         ("a.csv", "text\ndéjà\n".encode("cp1252"), {}, "line 2: not valid UTF-8. Save the file as UTF-8"),
-        ("a.txt", "some plain words\n".encode("utf-16-le"), {}, "Save the file as UTF-8."),
+        ("a.txt", "some plain words\n".encode("utf-16-le"), {}, "is a binary file"),
         ("a.txt", RECORDS, {}, "Rename the file to end in .jsonl."),
         ("a.csv", b"id,body\n1,one\n", {}, "(found: id, body). Fill in “Text column” with body, or if the cells"),
         ("a.csv", b"id,line\n1,one\n", {}, "Fill in “Text column” with the one that holds the text"),

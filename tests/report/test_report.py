@@ -150,7 +150,7 @@ def test_advice_leaves_out_what_was_chosen_or_cannot_help(tmp_path):
 
     (tmp_path / "a.txt").write_text("one line\n\n" * 5)
     write_jsonl(tmp_path / "a.jsonl", ["one line"] * 5)
-    assert advice("a.txt") == ["paragraph", "document"]
+    assert advice("a.txt", sample_by="line") == ["paragraph", "document"]
     assert advice("a.txt", sample_by="paragraph") == ["document"]
     assert advice("a.jsonl") == []
 

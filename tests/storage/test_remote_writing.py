@@ -16,7 +16,7 @@ from helpers import command_line, encode, encoded, ids_of, make_documents, run_o
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.corpus.pieces import FilePiece
+from tokenmill.corpus.chunks import FileChunk
 from tokenmill.formats import FORMATS
 
 
@@ -167,15 +167,15 @@ def test_a_stopped_run_neither_reads_nor_uploads_again_what_it_had(
 ):
     options |= {"shard_tokens": 12_000, "output_format": output_format}
     encode(tmp_path / "local", **options)
-    read, started = FilePiece.read, []
+    read, started = FileChunk.read, []
 
-    def spy(piece, reading):
-        started.append(piece.start)
-        if is_first_run and piece.start > 5 * piece.size:
+    def spy(chunk):
+        started.append(chunk.part.start)
+        if is_first_run and chunk.part.start > 5 * chunk.size:
             raise TokenmillError("stopped")
-        return read(piece, reading)
+        return read(chunk)
 
-    monkeypatch.setattr(FilePiece, "read", spy)
+    monkeypatch.setattr(FileChunk, "read", spy)
     is_first_run = True
     with pytest.raises(TokenmillError, match="stopped"):
         encode(f"{bucket.url}/out", **options)
@@ -308,7 +308,7 @@ def test_work_dir_takes_the_work_of_a_local_output(tmp_path, bucket, options, mo
         encode(tmp_path / "out", **options)
     assert not files_in(tmp_path / "out")
     assert any(str(name).endswith("0.data") for name in bucket.names() + files_in(tmp_path / "work"))
-    monkeypatch.setattr(FilePiece, "read", None)
+    monkeypatch.setattr(FileChunk, "read", None)
     encode(tmp_path / "out", **options)
     assert contents(tmp_path / "out") == contents(tmp_path / "usual")
     assert not bucket.names() + list(tmp_path.glob("work/*"))

@@ -13,7 +13,7 @@ from helpers import command_line, encode, make_documents, run, run_ok, snapshot,
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.corpus.pieces import FilePiece
+from tokenmill.corpus.chunks import FileChunk
 from tokenmill.storage.job import Destination, open_job
 from tokenmill.storage.manifests import TokenManifest
 from tokenmill.storage.store import Store
@@ -84,19 +84,19 @@ def test_a_signal_stops_the_run_and_says_how_to_resume(tmp_path, trained, big_co
 @pytest.fixture
 def stop_after(monkeypatch):
     """Make a run fail at a chunk, and record the chunks that each run reads."""
-    read = FilePiece.read
+    read = FileChunk.read
 
     def install(last):
         started = []
 
-        def spy(piece, reading):
-            number = round(piece.start / piece.size)
+        def spy(chunk):
+            number = round(chunk.part.start / chunk.size)
             if last is not None and number > last:
                 raise TokenmillError("stopped")
             started.append(number)
-            return read(piece, reading)
+            return read(chunk)
 
-        monkeypatch.setattr(FilePiece, "read", spy)
+        monkeypatch.setattr(FileChunk, "read", spy)
         return started
 
     return install

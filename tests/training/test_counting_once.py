@@ -9,17 +9,15 @@ from helpers import make_documents, read_json, snapshot, train, validate, write_
 from tokenizers import ByteLevelBPETokenizer, pre_tokenizers
 
 from tokenmill import TokenmillError, TrainArguments
-from tokenmill.corpus import pieces
+from tokenmill.corpus.chunks import FileChunk
 from tokenmill.tokenizer.alphabet import to_bytes
 from tokenmill.training import memory
 
 
 @pytest.fixture
 def files_read(monkeypatch):
-    names, read = set(), pieces.FilePiece.read
-    monkeypatch.setattr(
-        pieces.FilePiece, "read", lambda piece, source: names.add(piece.file.path) or read(piece, source)
-    )
+    names, read = set(), FileChunk.read
+    monkeypatch.setattr(FileChunk, "read", lambda chunk: names.update(file.path for file in chunk.files) or read(chunk))
     return names
 
 

@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from ..corpus.fields import parse_template
 from ..corpus.filters import parse_filters
 from ..corpus.spec import EncodingErrors, FileType
-from ..corpus.template import parse_template
 from ..errors import TokenmillError
 from ..storage.locations import is_url, shown
 from .checks import Texts, as_flags_read, as_list, check_types, option, require, require_range, suggest
@@ -43,7 +43,9 @@ class ReadingArguments:
 
     dataset_name: str | None = option(None, "A Hub dataset, a dataset folder or a loader's name, for load_dataset.")
     dataset_config_name: str | None = option(None, "The dataset's configuration.")
-    dataset_split: str | None = option(None, "The dataset's split. (default: train)")
+    dataset_split: str | None = option(
+        None, "The dataset's split. With --train_file, 'all' reads validation and test files too. (default: train)"
+    )
     dataset_revision: str | None = option(None, "The dataset's branch, tag or commit.")
     data_files: Texts = option(None, "Read only these files of the dataset.")
     streaming: bool = option(False, "Stream the dataset, with no copy on disk.")
@@ -75,9 +77,11 @@ class ReadingArguments:
         None, "Whether quotes enclose cells, or are plain text. (default: csv, and for TSV detected)"
     )
     sample_by: Literal["line", "paragraph", "document"] | None = option(
-        None, "What a document is in plain text. With 'document', every file is plain text. (default: line)"
+        None, "What a document is in plain text. With 'document', every file is plain text. (default: detected)"
     )
-    document_separator: str | None = option(None, "In plain text, a document is what lies between these strings.")
+    document_separator: str | None = option(
+        None, "In plain text, a document is what lies between these strings; \\n is a newline."
+    )
     text_encoding: str | None = option(None, "The encoding of files with no byte order mark. (default: UTF-8)")
     encoding_errors: EncodingErrors = option(
         "strict", "Invalid bytes make a bad record, are replaced by U+FFFD, or are dropped. Repairs are counted."
@@ -85,7 +89,7 @@ class ReadingArguments:
     on_bad_record: Literal["error", "skip"] = option(
         "error", "Stop at a record that is unreadable, or count and skip it."
     )
-    max_documents: int | None = option(None, "Read only the first N documents of each source.")
+    max_documents: int | None = option(None, "Read only the first N documents of each source's training data.")
     epochs: float | None = option(
         None, "How many times a source may be used; with no budget, it is written that often. Encoding only."
     )
@@ -159,7 +163,11 @@ class SourceArguments(ReadingArguments):
                 )
         else:
             for name in DATASET_FIELDS:
-                require(not getattr(self, name), f"--{name} needs --dataset_name. For local files, use --train_file.")
+                is_for_files = name == "dataset_split" and self.dataset_split == "all"
+                require(
+                    not getattr(self, name) or is_for_files,
+                    f"--{name} needs --dataset_name. For local files, use --train_file.",
+                )
 
 
 @dataclass(kw_only=True)
@@ -237,7 +245,7 @@ def resolve_sources(arguments: DataArguments) -> list[SourceArguments]:
     sources = [_source_of(dict(entry), shared, number) for number, entry in enumerate(entries, 1)]
     for name in DATASET_FIELDS:
         require(
-            not shared[name] or any(source.dataset_name for source in sources),
+            shared[name] in (None, False, "all") or any(source.dataset_name for source in sources),
             f"--{name} would do nothing, since no source has a dataset_name. Leave it out.",
         )
     for name in FILE_FIELDS:
@@ -259,6 +267,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _inherited(entry: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
     """A source inherits only what applies to its kind, and what it does not itself contradict."""
     foreign = set(FILE_FIELDS if entry.get("dataset_name") else DATASET_FIELDS)
+    if shared["dataset_split"] == "all" and not entry.get("dataset_name"):
+        foreign.remove("dataset_split")
     if entry.keys() & _DOCUMENT_FIELDS or entry.get("file_type") not in (None, "text"):
         foreign.update(_DOCUMENT_FIELDS)
     if entry.keys() & _CONTENT_FIELDS:

@@ -5,14 +5,14 @@ from typing import Any
 
 from msgspec import structs
 
+from ..corpus.fields import parse_template
 from ..corpus.filters import parse_filters
 from ..corpus.python_data import require_documents_in
 from ..corpus.spec import DatasetSplit, Files, InputSpec, PythonData, Reading, Source
-from ..corpus.template import parse_template
 from .checks import Texts, as_list, require
 from .data import FILE_FIELDS, DataArguments, SourceArguments, default_source, resolve_sources
 
-_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 
 
 def source_specs(arguments: DataArguments, dataset: Any = None) -> tuple[Source, ...]:
@@ -31,11 +31,12 @@ def source_specs(arguments: DataArguments, dataset: Any = None) -> tuple[Source,
 
 
 def _reading_spec(given: SourceArguments) -> Reading:
-    values = {name: getattr(given, name) for name in Reading.__struct_fields__}
+    values: dict[str, Any] = {name: getattr(given, name, None) for name in Reading.__struct_fields__}
     values["filters"] = parse_filters(given.filters) if given.filters else None
+    for name in ("text_template", "document_separator"):
+        if values[name]:  # a shell passes \n as two characters
+            values[name] = re.sub(r"\\([nrt\\])", lambda escape: _ESCAPES[escape[1]], values[name])
     if given.text_template:
-        # A shell passes \n as two characters.
-        values["text_template"] = re.sub(r"\\([nt\\])", lambda escape: _ESCAPES[escape[1]], given.text_template)
         values["text_column"] = parse_template(values["text_template"]).fields[0]
     if given.messages_column or given.prompt_column:
         values["text_column"] = given.messages_column or given.prompt_column
@@ -58,7 +59,7 @@ def _source_spec(given: SourceArguments) -> Source:
 
 def _location(given: SourceArguments, files: Texts, split: str | None) -> InputSpec | None:
     if files:
-        return Files(patterns=tuple(as_list(files)))
+        return Files(patterns=tuple(as_list(files)), ignore_splits=given.dataset_split == "all")
     if not (given.dataset_name and split):
         return None
     return DatasetSplit(

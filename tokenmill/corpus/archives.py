@@ -1,21 +1,23 @@
-"""Tar and zip archives, read as the folders that they hold."""
+"""Read tar and zip archives as the folders that they hold."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import ClassVar
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 from msgspec import Struct, structs
 
 from ..errors import TokenmillError
 from . import containers
-from .bookkeeping import find_bookkeeping
+from .batch import Batch
+from .bookkeeping import Parts
+from .builder import BatchBuilder
+from .chunks import Chunk
 from .containers import Entry, Tar, Zip, open_container, opener_of
-from .detection import ARCHIVE_KINDS, names_data
-from .files import SKIPPED_KINDS, InputFile, identify
-from .filesystem import HEAD_BYTES, require_local_unchanged
-from .pieces import Piece, group_sizes, read_file
-from .records import NextFile, Record
+from .discovery import Walker
+from .files import ARCHIVE_KINDS, identify, named_kind, split_suffixes
+from .filesystem import HEAD_BYTES, SKIPPED_KINDS, InputFile, group_sizes, unchanged
+from .readers import reader_of
 from .spec import Reading
 
 logger = logging.getLogger(__name__)
@@ -28,67 +30,77 @@ _ENTRY_BYTES = 4096  # what listing one entry costs, as bytes of text
 # A zip that has one of these is a document or a program, and as binary as a picture.
 _PACKAGE_MARKS = ("[Content_Types].xml", "mimetype", "META-INF", "AndroidManifest.xml", "EGG-INFO")
 _DENSE_KINDS = ("parquet", *ARCHIVE_KINDS)  # they hold more text than their size says
-Parts = tuple[str, ...]
 
 
 class Member(Struct, frozen=True):
+    """One entry of an archive."""
+
     entry: Entry
     file: InputFile
-    members: tuple["Member", ...] = ()  # if it is an archive itself
+    members: tuple["Member", ...] = ()  # if it is an archive itself, in the order of reading
 
 
-class Archive(Struct, frozen=True):
-    file: InputFile
-    members: tuple[Member, ...]  # in the order of reading
-
-    def files(self) -> Iterator[InputFile]:
-        """All that it holds, at any depth."""
-        if self.file.kind not in ARCHIVE_KINDS:
-            yield self.file
-        for member in self.members:
-            yield from Archive(member.file, member.members).files()
-
-    def cut(self, first_number: int, piece_bytes: int) -> list[Piece]:
-        """Its readable files are numbered from `first_number`."""
-        members = _readable(self.members)
-        if self.file.compression:
-            runs = _passes(members)
-        else:
-            if self.file.kind == "zip":  # each piece has to read the whole list of entries
-                piece_bytes = max(piece_bytes, _ENTRY_BYTES * len(self.members))
-            groups = group_sizes([member.entry.size for member in members], piece_bytes)
-            runs = [members[start:end] for start, end in groups]
-        pieces: list[Piece] = []
-        number = first_number
-        for run in runs:
-            pieces.append(ArchivePiece(self.file, number, run))
-            number += sum(file.kind not in SKIPPED_KINDS for file in Archive(self.file, run).files())
-        return pieces
+def files_in(members: Iterable[Member]) -> Iterator[InputFile]:
+    """Yield all that these members hold, at any depth."""
+    for member in members:
+        yield from files_in(member.members) if member.file.kind in ARCHIVE_KINDS else [member.file]
 
 
-class ArchivePiece(Struct, frozen=True):
+def with_files(members: Iterable[Member], files: Mapping[tuple[str, str], InputFile]) -> tuple[Member, ...]:
+    """Keep the members whose keys are in `files`, with those in their place."""
+    kept = []
+    for member in members:
+        if inner := with_files(member.members, files):
+            kept.append(structs.replace(member, members=inner))
+        elif member.file.key in files:
+            kept.append(structs.replace(member, file=files[member.file.key]))
+    return tuple(kept)
+
+
+def cut_archive(
+    archive: InputFile, members: tuple[Member, ...], number: int, reading: Reading, size: int
+) -> list[Chunk]:
+    """Cut an archive into chunks of about `size` bytes. Its files are numbered from `number`."""
+    if archive.compression:
+        runs = _passes(members)
+    else:
+        if archive.kind == "zip":  # each chunk has to read the whole list of entries
+            size = max(size, _ENTRY_BYTES * len(members))
+        runs = [members[start:end] for start, end in group_sizes([member.entry.size for member in members], size)]
+    chunks: list[Chunk] = []
+    for run in runs:
+        chunks.append(
+            ArchiveChunk(
+                reading=reading,
+                size=sum(member.entry.size for member in run),
+                size_is_of_text=all(each.file.is_seekable and each.file.kind not in _DENSE_KINDS for each in run),
+                first_file=number,
+                archive=archive,
+                members=run,
+            )
+        )
+        number += len(list(files_in(run)))
+    return chunks
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArchiveChunk(Chunk):
     """Some members of an archive."""
 
-    file: InputFile
-    file_number: int
+    archive: InputFile
     members: tuple[Member, ...]
-    counts_from_its_start: ClassVar[bool] = False
 
-    @property
-    def size(self) -> int:
-        return sum(member.entry.size for member in self.members)
+    def fill(self, out: BatchBuilder) -> Iterator[Batch]:
+        with unchanged(self.archive.stamp):
+            for out.file, file in enumerate(open_members(self.archive, self.members), self.first_file):
+                yield from reader_of(file.kind).read(file, out)
 
-    @property
-    def size_is_of_text(self) -> bool:
-        return all(member.file.is_seekable and member.file.kind not in _DENSE_KINDS for member in self.members)
-
-    def read(self, reading: Reading) -> Iterator[Record]:
-        require_local_unchanged(self.file.stamp)
-        yield from _read_members(self.file, self.members, reading)
-        require_local_unchanged(self.file.stamp)
+    def place(self, file: int, line: int) -> str:
+        return f"{list(files_in(self.members))[file - self.first_file].path}, line {line:,}"
 
 
-def _read_members(file: InputFile, members: tuple[Member, ...], reading: Reading) -> Iterator[Record]:
+def open_members(file: InputFile, members: tuple[Member, ...]) -> Iterator[InputFile]:
+    """Yield the files that these members hold. Each can be opened until the next is asked for."""
     with open_container(file) as container:
         held = {}
         if file.compression and not _is_in_stored_order(members):
@@ -101,15 +113,10 @@ def _read_members(file: InputFile, members: tuple[Member, ...], reading: Reading
             opener = held.get(member.entry.position) or opener_of(container, member.entry, hold=reader_seeks)
             inner = structs.replace(member.file, opener=opener)
             if inner.kind in ARCHIVE_KINDS:
-                for run in _passes(_readable(member.members)):
-                    yield from _read_members(inner, run, reading)
+                for run in _passes(member.members):
+                    yield from open_members(inner, run)
             else:
-                yield from read_file(inner, reading)
-                yield NextFile()
-
-
-def _readable(members: tuple[Member, ...]) -> tuple[Member, ...]:
-    return tuple(member for member in members if member.file.kind not in SKIPPED_KINDS)
+                yield inner
 
 
 def _is_in_stored_order(members: tuple[Member, ...]) -> bool:
@@ -118,7 +125,7 @@ def _is_in_stored_order(members: tuple[Member, ...]) -> bool:
 
 
 def _passes(members: tuple[Member, ...]) -> list[tuple[Member, ...]]:
-    """Runs of members that one pass over a compressed archive can give: those that lie in order, or fit in memory."""
+    """Group members by what one pass over a compressed archive gives: those that lie in order, or fit in memory."""
     runs: list[list[Member]] = []
     size = 0
     is_in_order = True
@@ -134,8 +141,8 @@ def _passes(members: tuple[Member, ...]) -> list[tuple[Member, ...]]:
     return [tuple(run) for run in runs]
 
 
-def list_archive(file: InputFile, reading: Reading) -> Archive:
-    """Find out what an archive holds. For a compressed tar, that takes a pass over all of it."""
+def list_archive(file: InputFile, reading: Reading) -> tuple[InputFile, tuple[Member, ...]]:
+    """Return an archive and its members. For a compressed tar, that takes a pass over all of it."""
     return _Lister(file, reading).list(file, depth=1)
 
 
@@ -147,24 +154,27 @@ class _Lister:
         self._reading = reading
         self._bytes_left = max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * outermost.size)
 
-    def list(self, file: InputFile, depth: int) -> Archive:
+    def list(self, file: InputFile, depth: int) -> tuple[InputFile, tuple[Member, ...]]:
         if depth > MAX_DEPTH:
             raise TokenmillError(f"{file.path} is an archive more than {MAX_DEPTH} deep in others. Unpack them first.")
         if file.kind == "zip" and _is_package(file):
-            return Archive(structs.replace(file, kind="binary", opener=None), ())
+            return structs.replace(file, kind="binary", opener=None), ()
         with open_container(file) as container:
             found = self._inspect_all(file, container, depth)
-            wanted = _without_bookkeeping(file.path, container, {parts: entry for parts, (entry, _) in found.items()})
+            wanted = _data_entries(file.path, container, {parts: entry for parts, (entry, _) in found.items()})
         members = []
-        for parts in sorted(wanted):
+        for parts in wanted:
             member = found[parts][1]
             if isinstance(member, TokenmillError):
                 raise member
             members.append(member)
-        if file.compression and len(_passes(_readable(tuple(members)))) > MAX_PASSES:
-            logger.warning("%s is too large to sort, so its files are read as stored, not by name.", file.path)
+        if (
+            file.compression
+            and len(_passes(tuple(each for each in members if each.file.kind not in SKIPPED_KINDS))) > MAX_PASSES
+        ):
+            logger.info("%s is too large to sort, so its files are read as stored, not by name.", file.path)
             members.sort(key=lambda member: member.entry.position)
-        return Archive(structs.replace(file, opener=None), tuple(members))
+        return structs.replace(file, opener=None), tuple(members)
 
     def _inspect_all(
         self, file: InputFile, container: Tar | Zip, depth: int
@@ -206,8 +216,7 @@ class _Lister:
             return Member(entry, structs.replace(file, opener=None))
         if not archive.compression:
             file = structs.replace(file, opener=opener_of(container, entry, hold=True))
-        inner = self.list(file, depth + 1)
-        return Member(entry, inner.file, inner.members)
+        return Member(entry, *self.list(file, depth + 1))
 
     def _require_within_limit(self) -> None:
         if self._bytes_left < 0:
@@ -225,7 +234,7 @@ def _is_package(file: InputFile) -> bool:
         with open_container(file) as container:
             paths = [entry.parts for entry in container.entries() if entry.parts]
     except TokenmillError:
-        if names_data(file.path):
+        if named_kind(file.path) or not split_suffixes(file.path)[0]:
             raise
         return True
     is_package = any(
@@ -236,25 +245,15 @@ def _is_package(file: InputFile) -> bool:
     return is_package
 
 
-def _without_bookkeeping(path: str, container: Tar | Zip, entries: dict[Parts, Entry]) -> list[Parts]:
-    """The entries that a walk of the unpacked folder would take."""
-    visible = [parts for parts in entries if parts and not any(part.startswith(".") for part in parts)]
-    files: defaultdict[Parts, set[str]] = defaultdict(set)
-    folders: defaultdict[Parts, set[str]] = defaultdict(set)
-    for parts in visible:
-        files[parts[:-1]].add(parts[-1])
-        for depth in range(len(parts) - 1):
-            folders[parts[:depth]].add(parts[depth])
-
-    def bookkeeping_in(folder: Parts) -> set[Parts]:
-        names = find_bookkeeping(
-            "/".join((path, *folder)),
-            files=files[folder],
-            folders=folders[folder],
-            list_files=lambda name: files[(*folder, name)],
-            read=lambda name: container.open(entries[(*folder, *name.split("/"))]).read(containers.HELD_BYTES),
-        )
-        return {(*folder, *name.split("/")) for name in names}
-
-    left_out = set().union(*map(bookkeeping_in, files.keys() | folders.keys()))
-    return [parts for parts in visible if not any(parts[: end + 1] in left_out for end in range(len(parts)))]
+def _data_entries(path: str, container: Tar | Zip, entries: dict[Parts, Entry]) -> list[Parts]:
+    """Return the entries that a walk of the unpacked folder would take, in its order."""
+    listings: defaultdict[Parts, set[tuple[str, str]]] = defaultdict(set)
+    for parts in entries:
+        for depth, name in enumerate(parts):
+            listings[parts[:depth]].add((name, "folder" if depth + 1 < len(parts) else "file"))
+    walker = Walker(
+        name_of=lambda parts: "/".join((path, *parts)),
+        list_folder=lambda parts: listings.get(parts, ()),
+        read=lambda parts: container.open(entries[parts]).read(containers.HELD_BYTES),
+    )
+    return [parts for parts, _ in walker.walk()]

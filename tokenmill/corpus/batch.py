@@ -1,4 +1,4 @@
-"""A batch of documents: what every step takes and gives, from a reader to a writer."""
+"""A `Batch` of documents is what every step takes and gives, from a reader to a writer."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 import numpy as np
 
+from ..errors import TokenmillError
 from ..kernels.ragged import Array, Ragged
 
 if TYPE_CHECKING:
@@ -14,54 +15,55 @@ if TYPE_CHECKING:
 
 
 class Tally(msgspec.Struct, kw_only=True):
-    """Counts of what was read, and of what was skipped or lost on the way. Tallies add up with `+`."""
+    """Counts of what a reader found, and of what the later steps did with it. Tallies add up with `+`.
 
-    documents: int = 0
+    Each step counts for itself, under a name of its own choosing in one of the last two fields.
+    """
+
+    documents: int = 0  # that the reader gave
     bytes: int = 0
     skipped_empty: int = 0
     skipped_bad_records: int = 0
     first_bad_record: str = ""
     repaired_documents: int = 0  # by encoding_errors
     skipped_filtered: int = 0
-    # For `origins.LineCounter`, of the file in which a chunk ends: 1 if it began there too, and its lines there.
-    cut_files: int = 0
-    cut_file_lines: int = 0
-    duplicates: int = 0  # left out by deduplicate, and among `documents` too
-    # What encoding lost, or what would surprise.
-    bytes_without_token: int = 0
-    unknown_tokens: int = 0
-    special_tokens_as_text: int = 0
-    refused: int = 0  # by the chat template; among `documents` and `skipped_bad_records` too
-    emptied_turns: int = 0  # learned turns of which the chat template prints nothing
-    # Documents that are longer than a packed row.
-    overlong_split: int = 0
-    overlong_truncated: int = 0
-    overlong_dropped: int = 0
-    overlong_lost_tokens: int = 0
-    added_pieces: int = 0  # by splitting
-    # What training made of the documents. Stored word counts hold these names.
+    lines: int = 0  # that a range of a file held, for `LineCounter`
     held_out: int = 0
     trained_documents: int = 0
     trained_bytes: int = 0
-    shortened: int = 0  # trained documents that max_document_chars cut
+    shortened: int = 0
     batches_with_newline: int = 0
+    left_out: dict[str, int] = {}  # of the documents, by the reason
+    counts: dict[str, int] = {}  # anything else
 
     def __add__(self, other: "Tally") -> "Tally":
-        """Of two examples, the first is kept."""
+        """Add each count. Of two bad records, the first is kept."""
         total: dict[str, Any] = {}
         for name, ours in msgspec.structs.asdict(self).items():
             theirs = getattr(other, name)
-            total[name] = (ours or theirs) if isinstance(ours, str) else ours + theirs
+            if isinstance(ours, dict):
+                total[name] = ours | {key: ours.get(key, 0) + count for key, count in theirs.items()}
+            else:
+                total[name] = (ours or theirs) if isinstance(ours, str) else ours + theirs
         return Tally(**total)
 
-    @property
-    def encoded_documents(self) -> int:
-        """Those that come out of encoding, where each piece of a split one counts."""
-        return self.documents - self.duplicates - self.refused - self.overlong_dropped + self.added_pieces
+    def __getitem__(self, name: str) -> int:
+        """Return what a step has counted under that name."""
+        return self.left_out.get(name, 0) + self.counts.get(name, 0)
 
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> "Tally":
         return sum(tallies, cls())
+
+    def require_balance(self, source: str, kept: int) -> None:
+        """Stop unless each document that was read, repeated or split off is among the `kept` or counted as left out."""
+        came = self.documents + self["repeats"] + self["added_pieces"]
+        left_out = sum(self.left_out.values())
+        if came != kept + left_out:
+            raise TokenmillError(
+                f"{source}: {came:,} documents were read, but {kept:,} were kept and {left_out:,} left out, so nothing "
+                "was published. If something removed work files during the run, run it again; or else report this bug."
+            )
 
 
 @dataclass(frozen=True)
@@ -86,15 +88,25 @@ class Batch:
         return self.columns[name]
 
     def take(self, rows: Array) -> Self:
-        """The documents that an array of indices, or a boolean mask, selects."""
+        """Return the documents that an array of indices, or a boolean mask, selects."""
         if rows.dtype == bool:
             if rows.all():
                 return self
             rows = rows.nonzero()[0]
         return replace(self, columns={name: column.take(rows) for name, column in self.columns.items()})
 
+    def drop(self, mask: Array, reason: str) -> Self:
+        """Leave out the documents that a boolean mask marks, and count them under `reason`."""
+        if not mask.any():
+            return self
+        return replace(self.take(~mask), tally=self.tally + Tally(left_out={reason: int(mask.sum())}))
+
+    def counting(self, **counts: int) -> Self:
+        """Return the same documents, with these counts added to their tally."""
+        return replace(self, tally=self.tally + Tally(counts=counts))
+
     def slice(self, start: int, stop: int) -> Self:
-        """Consecutive documents, without a copy."""
+        """Return consecutive documents, without a copy."""
         columns = {
             name: column[start:stop] if isinstance(column, np.ndarray) else column.rows(start, stop)
             for name, column in self.columns.items()
@@ -109,7 +121,7 @@ class Batch:
 
     @classmethod
     def join(cls, batches: Sequence["Batch"]) -> "Batch":
-        """The columns of several batches, end to end."""
+        """Put the columns of several batches end to end."""
         columns = {}
         for name, first in batches[0].columns.items():
             join: Any = Ragged.join if isinstance(first, Ragged) else np.concatenate
@@ -117,7 +129,7 @@ class Batch:
         return cls(columns)
 
     def to_arrow(self) -> "pa.RecordBatch":
-        """The columns, without a copy."""
+        """Return the columns as an Arrow batch, without a copy."""
         import pyarrow as pa
 
         return pa.RecordBatch.from_arrays([_to_arrow(column) for column in self.columns.values()], list(self.columns))

@@ -1,14 +1,15 @@
-"""What `datasets`, Spark, Hive, Delta Lake, DVC, macOS and Windows leave beside data, and is not data."""
+"""Recognise what `datasets`, Spark, Hive, Delta Lake, DVC, macOS and Windows leave beside data, and is not data."""
 
+import io
 import json
-import logging
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 from urllib.parse import unquote
 
 from ..errors import TokenmillError
 
-logger = logging.getLogger(__name__)
+Parts = tuple[str, ...]  # of a path
 # Names are listed, where Spark would skip all that start with an underscore, because __init__.py is data.
 _FOLDERS = {
     "__MACOSX",
@@ -26,31 +27,20 @@ _FILES = re.compile(
 )
 _BESIDE_DATASET_INFO = re.compile(r"state\.json|cache-\w+\.arrow|tmp\w{8}|.*\.lock|LICENSE")
 _DELTA_COMMIT = re.compile(r"\d{20}\.json")
+_DELTA_CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d+\.\d+)?\.parquet")
 
 
 def find_bookkeeping(
-    folder: str,
-    *,
-    files: Collection[str],
-    folders: Collection[str],
-    list_files: Callable[[str], Collection[str]],
-    read: Callable[[str], bytes],
+    folder: str, files: Collection[str], folders: Collection[str], read: Callable[[str], bytes]
 ) -> set[str]:
-    """The files and folders to leave out of a folder that holds `files` and `folders`.
-
-    The result, and the arguments of `list_files` and `read`, are paths from that folder. `folder` is for messages.
-    """
+    """Return the names to leave out of a folder that holds `files` and `folders`. `folder` is for messages."""
     found = _FOLDERS.intersection(folders)
     found.update(filter(_FILES.fullmatch, files))
-    pulled = {f"{name}.dvc" for name in (*files, *folders)}
-    found.update(pulled.intersection(files))
+    found.update(name for name in files if name.endswith(".dvc") and (name[:-4] in files or name[:-4] in folders))
     if "dataset_info.json" in files and any(name.endswith(".arrow") for name in files):
         found.update(filter(_BESIDE_DATASET_INFO.fullmatch, files))
         if "state.json" in files:
             found |= _unlisted_shards(folder, files, read("state.json"))
-    if "_delta_log" in folders:
-        commits = sorted(filter(_DELTA_COMMIT.fullmatch, list_files("_delta_log")))
-        found |= _removed_from_delta_table(folder, commits, read)
     return found
 
 
@@ -61,30 +51,44 @@ def _unlisted_shards(folder: str, files: Collection[str], state: bytes) -> set[s
     except (ValueError, KeyError, TypeError, RecursionError):
         return set()
     if missing := listed.difference(files):
-        logger.warning("%s lacks %d shard(s) of its state.json, such as %s.", folder, len(missing), min(missing))
+        raise TokenmillError(
+            f"{folder} lacks {len(missing):,} shard(s) that its state.json lists, such as {min(missing)}. "
+            "Copy or save the dataset again, or name the shards that you want."
+        )
     return {name for name in files if name.endswith(".arrow")} - listed
 
 
-def _removed_from_delta_table(folder: str, commits: list[str], read: Callable[[str], bytes]) -> set[str]:
-    """A Delta table keeps the files of its earlier versions until it is vacuumed."""
-    if commits and int(commits[0].removesuffix(".json")):
-        logger.warning("%s is a Delta table whose early log is gone. VACUUM it, or old rows may be read.", folder)
-    removed: set[str] = set()
-    partly_deleted: set[str] = set()
-    for commit in commits:
-        try:
-            actions = [json.loads(line) for line in read(f"_delta_log/{commit}").splitlines() if line.strip()]
-            gone = {unquote(action["remove"]["path"]) for action in actions if "remove" in action}
-            added = {unquote(action["add"]["path"]): action["add"] for action in actions if "add" in action}
-        except (ValueError, KeyError, TypeError, RecursionError):
-            logger.warning("%s: _delta_log/%s cannot be understood, so old rows may be read.", folder, commit)
-            continue
-        removed |= gone
-        removed -= added.keys()
-        partly_deleted -= gone
-        partly_deleted |= {path for path, entry in added.items() if entry.get("deletionVector")}
-    if partly_deleted:
-        raise TokenmillError(
-            f"{folder} is a Delta table whose files still hold deleted rows. Export it to Parquet, and pass that."
-        )
-    return removed
+def delta_files(folder: str, log: Collection[str], read: Callable[[str], bytes]) -> set[Parts]:
+    """Return the files of a Delta table's current version, given the names in its log.
+
+    The folder also keeps the files of earlier versions, and those of writes that never committed.
+    """
+    remedy = "Export it to Parquet, and pass that."
+    live: dict[str, Any] = {}
+    try:
+        for action in _delta_actions(log, read):
+            if action.get("remove"):
+                live.pop(action["remove"]["path"], None)
+            if action.get("add"):
+                live[action["add"]["path"]] = action["add"]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise TokenmillError(f"{folder} is a Delta table whose log is damaged or incomplete. {remedy}") from None
+    if any(entry.get("deletionVector") for entry in live.values()):
+        raise TokenmillError(f"{folder} is a Delta table whose files still hold deleted rows. {remedy}")
+    return {tuple(unquote(path).split("/")) for path in live}
+
+
+def _delta_actions(log: Collection[str], read: Callable[[str], bytes]) -> Iterator[dict[str, Any]]:
+    """Yield the actions of the latest checkpoint, and of each commit after it. A commit's removals come first."""
+    checkpoints = {name: int(found[1]) for name in log if (found := _DELTA_CHECKPOINT.fullmatch(name))}
+    version = max(checkpoints.values(), default=-1)
+    for name in (name for name, own in checkpoints.items() if own == version):
+        import pyarrow.parquet as pq  # slow to import
+
+        yield from pq.ParquetFile(io.BytesIO(read(name))).read(["add"]).to_pylist()
+    commits = [name for name in sorted(filter(_DELTA_COMMIT.fullmatch, log)) if int(name[:20]) > version]
+    for expected, name in enumerate(commits, version + 1):
+        if int(name[:20]) != expected:
+            raise ValueError("a commit is missing")
+        actions = [json.loads(line) for line in read(name).splitlines() if line.strip()]
+        yield from sorted(actions, key=lambda action: "add" in action)

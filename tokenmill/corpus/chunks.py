@@ -1,101 +1,200 @@
-"""A chunk, and how its documents are read."""
+"""A `Chunk` is the part of an input that one worker reads at a time. It can read itself, in any process."""
 
+import collections
+import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
+import msgspec
 import numpy as np
+from msgspec import structs
 
-from ..kernels.chars import blank_rows
-from .batch import Batch, Tally
-from .fetching import fetched_ahead, fetching
-from .gathering import FILTERED, REPAIRED, Gatherer, Run
-from .pieces import Piece
-from .records import BadRecord, RuledOut
+from ..storage.ranges import AHEAD_BYTES, MIN_SPAN_BYTES, fetch_ranges
+from ..storage.threads import MAX_REQUESTS, thread_map
+from . import builder
+from .batch import Batch
+from .builder import BatchBuilder
+from .filesystem import HEAD_BYTES, SEARCH_BYTES, InputFile, group_sizes, read_stamped, unchanged
+from .readers import READERS, reader_of
 from .spec import Reading
 
-MANY_PIECES = 256
+MANY_FILES = 256
 _turn = threading.Lock()
 
+ReadStep = Callable[[Iterator[Batch]], Iterator[Batch]]
+ChunkBytes = Callable[..., int]  # gives the size of a chunk from that of its input
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """Consecutive pieces of one input, which one worker reads. Their size does not depend on the number of workers."""
+    """Consecutive documents of one input. Where chunks are cut does not depend on the number of workers."""
 
-    source: str
+    source: str = ""
+    split: str = "train"  # or val, for held-out data that is named outright
     reading: Reading
-    pieces: tuple[Piece, ...]
-    is_validation: bool = False  # from validation_file or validation_split
+    size: int  # in bytes, as near as can be told without reading it
+    size_is_of_text: bool = True  # False where `size` says little about the amount of text, as for a compressed file
+    first_file: int = 0  # its place in `Input.file_names`
+    lines_before: int | None = 0  # in that file; None if only the chunks before this one can tell
     max_documents: int | None = None  # what the chunks before it have left of the source's limit
+    steps: tuple[ReadStep, ...] = ()  # that leave documents out as they are read, such as duplicates
 
-    @property
-    def size(self) -> int:
-        return sum(piece.size for piece in self.pieces)
+    def read(self) -> Iterator[Batch]:
+        """Yield the chunk's documents in order, in batches as `BatchBuilder` makes them."""
+        batches = self._read()
+        for step in self.steps:
+            batches = step(batches)
+        return batches
 
-    @property
-    def size_is_of_text(self) -> bool:
-        """False where `size` says little about the amount of text, as for a compressed file."""
-        return self.max_documents is None and all(piece.size_is_of_text for piece in self.pieces)
+    def _read(self) -> Iterator[Batch]:
+        out = BatchBuilder(self.reading, self.max_documents)
+        out.file = self.first_file
+        for batch in itertools.chain(self.fill(out), out.finish()):
+            yield replace(batch, source=self.source, split=self.split)
+            if out.wanted == 0:
+                return
 
-    def fetching(self) -> Self:
-        """The same chunk, for this process to read soon. If its first bytes are remote, they are now on their way."""
-        return replace(self, pieces=(fetching(self.pieces[0]), *self.pieces[1:]))
+    def fill(self, out: BatchBuilder) -> Iterator[Batch]:
+        """Put the documents into the builder, and yield the batches that it returns."""
+        raise NotImplementedError
 
+    def place(self, file: int, line: int) -> str:
+        """Name a document of this chunk for a message, by its columns `file` and `line`."""
+        raise NotImplementedError
 
-def read_chunk(chunk: Chunk) -> Iterator[Batch]:
-    """The chunk's documents in order, none of them blank, about `BATCH_BYTES` at a time.
+    def prefetched(self) -> Self:
+        """Return the same chunk, for this process to read soon. Any remote bytes are now on their way."""
+        return self
 
-    The columns are `text`; `file`, an index into `Input.file_names`; `line`, which `LineCounter` completes; and with
-    `id_column`, `id` and `id_is_integer`. Each batch's tally covers all that was read since the batch before. So
-    the last may hold no document.
-    """
-    wanted = chunk.max_documents
-    tally = Tally()
-    gatherer = Gatherer(chunk.reading)
-    runs = gatherer.runs(fetched_ahead(chunk.pieces))
-    for run in _in_turns(runs) if len(chunk.pieces) > MANY_PIECES else runs:
-        if isinstance(run, RuledOut):
-            tally.skipped_filtered += run.rows
-        elif isinstance(run, BadRecord):
-            if chunk.reading.on_bad_record == "error":
-                raise run.error()
-            tally.skipped_bad_records += 1
-            tally.first_bad_record = tally.first_bad_record or str(run)
-        elif len(batch := _documents_of(run, wanted, tally)):
-            yield batch
-            tally = Tally()
-            if wanted is not None:
-                wanted -= len(batch)
-                if not wanted:
-                    return
-    tally += gatherer.lines_passed()
-    if tally != Tally():
-        yield replace(gatherer.empty_run().without("mark"), tally=tally)
+    def with_step(self, step: ReadStep) -> Self:
+        return replace(self, steps=(*self.steps, step))
 
 
-def _in_turns(runs: Iterator[Run]) -> Iterator[Run]:
-    """Threads that read small files side by side pass the GIL to and fro at every system call, which takes longer."""
+@dataclass(frozen=True, kw_only=True)
+class FileChunk(Chunk):
+    """Some whole files, or the documents that start in a `part` of one file's bytes."""
+
+    files: tuple[InputFile, ...]
+    part: range | None = None
+    stored: tuple[range, ...] = ()  # the bytes of a remote file that reading the part takes
+
+    def fill(self, out: BatchBuilder) -> Iterator[Batch]:
+        batches = self._read_files(out)
+        return _in_turns(batches) if len(self.files) > MANY_FILES else batches
+
+    def _read_files(self, out: BatchBuilder) -> Iterator[Batch]:
+        for out.file, file in enumerate(self._fetched_ahead(), self.first_file):
+            read = reader_of(file.kind).read
+            is_small = file.size <= min(HEAD_BYTES, builder.BATCH_BYTES) and not (self.part or file.stamp.is_remote)
+            if is_small and file.is_seekable and not READERS[file.kind].is_binary:
+                yield from read(structs.replace(file, content=read_stamped(file.stamp)), out)
+                continue
+            with unchanged(file.stamp):
+                yield from read(file, out, self.part) if self.part else read(file, out)
+
+    def place(self, file: int, line: int) -> str:
+        own = self.files[file - self.first_file]
+        if self.lines_before is None and not READERS[own.kind].is_binary and self.part:
+            return own.place(self.part.start, line)  # the part's first line is the one after that of its first byte
+        return f"{own.path}, line {line:,}"
+
+    def prefetched(self) -> Self:
+        return replace(self, files=(self._fetching(self.files[0]), *self.files[1:]))
+
+    def _fetching(self, file: InputFile) -> InputFile:
+        if file.ranges or file.opener or not file.stamp.is_remote:
+            return file
+        expected = self.stored if self.part else [range(file.size)]
+        return structs.replace(file, ranges=fetch_ranges(file.stamp.path, file.size, expected))
+
+    def _fetched_ahead(self) -> Iterator[InputFile]:
+        """Yield the files. While a remote one is read, those after it are on their way."""
+        started: collections.deque[InputFile] = collections.deque()
+        started_bytes = 0
+        for file in self.files:
+            started.append(self._fetching(file))
+            started_bytes += file.size
+            while len(started) > MAX_REQUESTS or started_bytes > AHEAD_BYTES:
+                started_bytes -= started[0].size
+                yield started.popleft()
+        yield from started
+
+
+def cut_files(files: dict[int, InputFile], reading: Reading, size: int) -> list[FileChunk]:
+    """Make chunks of about `size` bytes of files, by their numbers: parts of large files, and runs of small ones."""
+    large = [number for number, file in files.items() if file.size > size and file.is_seekable]
+    each: Any = thread_map if any(files[number].stamp.is_remote for number in large) else map
+    chunks = [
+        chunk for own in each(lambda number: _cut_file(files[number], number, reading, size), large) for chunk in own
+    ]
+    whole = sorted(files.keys() - {chunk.first_file for chunk in chunks})
+    for _, neighbours in itertools.groupby(enumerate(whole), lambda pair: pair[1] - pair[0]):
+        numbers = [number for _, number in neighbours]
+        for start, end in group_sizes([files[number].size for number in numbers], size):
+            run = tuple(files[number] for number in numbers[start:end])
+            chunks.append(
+                FileChunk(
+                    reading=reading,
+                    size=sum(file.size for file in run),
+                    size_is_of_text=all(file.is_seekable and file.kind != "parquet" for file in run),
+                    first_file=numbers[start],
+                    files=run,
+                )
+            )
+    return sorted(chunks, key=lambda chunk: chunk.first_file)
+
+
+def _cut_file(file: InputFile, number: int, reading: Reading, size: int) -> list[FileChunk]:
+    """Cut a file into chunks of about `size` bytes, or into none if it must be read from its start."""
+    cut = getattr(reader_of(file.kind), "cut", None)
+    if cut is None:
+        return []
+    opened = structs.replace(file, ranges=fetch_ranges(file.stamp.path, file.size)) if file.stamp.is_remote else file
+    sizes = dict(cut(opened, reading, size))
+    stored: list[list[range]] = [[range(part.start, part.stop + 2 * SEARCH_BYTES)] for part in sizes]
+    if file.kind == "parquet" and file.stamp.is_remote:
+        footer = range(max(file.size - MIN_SPAN_BYTES, 0), file.size)
+        needed = reader_of("parquet").stored_ranges(opened, reading, list(sizes), all_columns=False)
+        stored = [[footer, *ranges] for ranges in needed]
+    return [
+        FileChunk(
+            reading=reading,
+            size=sizes[part],
+            first_file=number,
+            lines_before=None if part.start and file.kind != "parquet" else 0,
+            files=(file,),
+            part=part,
+            stored=tuple(ranges),
+        )
+        for part, ranges in zip(sizes, stored, strict=True)
+    ]
+
+
+def _in_turns(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Threads that read small files side by side pass the GIL to and fro at every system call, so they take turns."""
     while True:
         with _turn:
-            run = next(runs, None)
-        if run is None:
+            batch = next(batches, None)
+        if batch is None:
             return
-        yield run
+        yield batch
 
 
-def _documents_of(run: Batch, wanted: int | None, tally: Tally) -> Batch:
-    """The first `wanted` rows that are not blank. They, and the rows before the last of them, go into `tally`."""
-    kept = np.flatnonzero(~blank_rows(run["text"]))[:wanted]
-    seen = int(kept[-1]) + 1 if len(kept) == wanted else len(run)
-    marks = run["mark"][:seen]
-    filtered = int(np.count_nonzero(marks == FILTERED))
-    tally.skipped_filtered += filtered
-    tally.skipped_empty += seen - len(kept) - filtered
-    tally.repaired_documents += int(np.count_nonzero(marks == REPAIRED))
-    batch = run.without("mark")
-    if len(kept) < len(run):
-        batch = batch.take(kept)
-    tally.documents = len(batch)
-    tally.bytes = len(batch["text"].values)
-    return replace(batch, tally=tally)
+class LineCounter(msgspec.Struct):
+    """Makes the `line` column count from the start of the file. Give it all batches of one input, in order.
+
+    A chunk that starts inside a file counts from its own start, and its last tally says how many lines it passed.
+    """
+
+    before: int = 0  # the lines of the file before the current chunk
+    passed: int = 0  # and up to its end
+
+    def start(self, chunk: Chunk) -> None:
+        """Call this before each chunk's batches."""
+        self.before = self.passed = self.passed if chunk.lines_before is None else chunk.lines_before
+
+    def apply(self, batch: Batch) -> Batch:
+        self.passed += batch.tally.lines
+        return batch.with_columns(line=np.maximum(batch["line"] + self.before, 0)) if self.before else batch

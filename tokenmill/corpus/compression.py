@@ -1,4 +1,4 @@
-"""gzip, zstd, bzip2 and xz, read to their very end."""
+"""Read gzip, zstd, bzip2 and xz to their very end."""
 
 import bz2
 import io
@@ -17,7 +17,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-__all__ = ["SUFFIXES", "compression_of", "damaged", "decompressed", "has_padding_between_streams", "zstd"]
+__all__ = ["SUFFIXES", "compression_of", "damaged", "decompressed", "zstd"]
 SUFFIXES = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
 _MAGIC = re.compile(
     rb"(?P<gz>\x1f\x8b\x08)|(?P<zst>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<xz>\xfd7zXZ\x00)"
@@ -36,21 +36,14 @@ _SKIP_BYTES = 1 << 20
 
 
 def compression_of(head: bytes) -> str | None:
-    """The compression of data that starts with `head`: gz, zst, bz2 or xz."""
+    """Name the compression of data that starts with `head`: gz, zst, bz2 or xz."""
     magic = _MAGIC.match(head)
     return magic.lastgroup if magic else None
 
 
 def decompressed(stored: IO[bytes], compression: str, path: str) -> IO[bytes]:
-    """A file object of what `stored` holds. It can seek, but going back means starting again. `path` is for errors."""
+    """Open what `stored` holds. It can seek, but going back means starting again. `path` is for errors."""
     return io.BufferedReader(_Decompressed(stored, compression, path))
-
-
-def has_padding_between_streams(stored: IO[bytes], compression: str, path: str) -> bool:
-    """Reads it all, so damage raises too."""
-    streams = _Decompressed(stored, compression, path)
-    streams.seek(0, io.SEEK_END)
-    return streams.has_padding_between
 
 
 def damaged(path: str, cause: object) -> TokenmillError:
@@ -58,7 +51,7 @@ def damaged(path: str, cause: object) -> TokenmillError:
 
 
 class _Decompressed(io.RawIOBase):
-    """Any number of streams, with or without zeros between and after them. Anything else is an error.
+    """Reads any number of streams, with or without zeros between and after them. Anything else is an error.
 
     `lzma.open` and `bz2.open` will not do: they stop without a word at padding, or at a damaged later stream.
     """
@@ -67,7 +60,6 @@ class _Decompressed(io.RawIOBase):
         self._stored = stored
         self._new_decompressor = _DECOMPRESSORS[compression]
         self._path = path
-        self.has_padding_between = False
         self._rewind()
 
     def _rewind(self) -> None:
@@ -102,7 +94,7 @@ class _Decompressed(io.RawIOBase):
         return len(output)
 
     def _next_output(self, limit: int) -> bytes:
-        """Up to `limit` bytes; none only at the end."""
+        """Return up to `limit` bytes; none only at the end."""
         output = b""
         while not output and not self._is_finished:
             if self._decompressor.eof:
@@ -119,13 +111,11 @@ class _Decompressed(io.RawIOBase):
 
     def _start_next_stream(self, limit: int) -> bytes:
         data = self._decompressor.unused_data or self._stored.read(_INPUT_BYTES)
-        is_padded = data.startswith(b"\0")
         while data.startswith(b"\0"):
             data = data.lstrip(b"\0") or self._stored.read(_INPUT_BYTES)
         if not data:
             self._is_finished = True
             return b""
-        self.has_padding_between |= is_padded
         self._decompressor = self._new_decompressor()
         return self._decompress(data, limit)
 

@@ -1,4 +1,4 @@
-"""The tar and zip formats: list an archive's entries, and open one of them. Nothing is written to disk."""
+"""List the entries of a tar or zip archive, and open one of them. Nothing is written to disk."""
 
 import contextlib
 import io
@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 from ..errors import TokenmillError
 from .compression import damaged, zstd
-from .files import InputFile, Opener
+from .filesystem import InputFile, Opener
 
 HELD_BYTES = 1 << 27  # how much of an archive a worker may hold in memory
 _REWIND_BYTES = 1 << 22  # a reader may look this far into a larger member and go back, at no cost
@@ -48,7 +48,7 @@ class Tar:
         self._stream = stream
 
     def entries(self) -> Iterator[Entry]:
-        """In stored order. `tarfile` takes a bad or missing header for the end, so the end is checked here."""
+        """Yield the entries as stored. `tarfile` takes a bad or missing header for the end, so this checks it."""
         headers: Any = _HeaderReader(self._stream, self._path)
         try:
             with tarfile.open(fileobj=headers, mode="r:", encoding="utf-8") as archive:
@@ -83,7 +83,7 @@ class Zip:
         self._infos = self._archive.infolist()
 
     def entries(self) -> Iterator[Entry]:
-        """In stored order. `zipfile` reads only the last of joined archives, and members may share their bytes."""
+        """Yield the entries as stored. `zipfile` reads only the last of joined archives, and lets members overlap."""
         stored = sorted(enumerate(self._infos), key=lambda pair: pair[1].header_offset)
         if stored and stored[0][1].header_offset > len(b"PK\x07\x08"):
             raise damaged(self._path, "data lies before its first member; joined zip archives must be passed apart")
@@ -123,7 +123,7 @@ def open_container(file: InputFile) -> Iterator[Tar | Zip]:
 
 
 def opener_of(container: Tar | Zip, entry: Entry, *, hold: bool) -> Opener:
-    """Opens a member as often as a reader likes. With `hold`, one that fits is read into memory now."""
+    """Return what opens a member as often as a reader likes. With `hold`, one that fits is read into memory now."""
     if hold and entry.size <= HELD_BYTES:
         data = container.open(entry).read()
         return lambda: io.BytesIO(data)

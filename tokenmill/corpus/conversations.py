@@ -15,8 +15,8 @@ import numpy as np
 
 from ..kernels.ragged import Ragged
 from .batch import Batch
+from .builder import to_utf8
 from .fields import UnreadableError, value_name
-from .records import to_utf8
 from .spec import EncodingErrors
 
 Message = dict[str, Any]

@@ -1,185 +1,282 @@
-"""Turn the paths that a user names into a list of files, in the same order on every system."""
+"""Turn the paths, URLs and globs that a user names into a list of files, in the same order on every system."""
 
+import fnmatch
+import functools
+import glob
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import TokenmillError
-from ..storage.locations import Location, is_url, shown
-from ..storage.manifests import COUNTS_FILE, REPORT_FILES, written_files
+from ..storage.locations import Location, is_url, is_web, join, locate, shown
+from ..storage.manifests import COUNTS_FILE, REPORT_FILES, TokenManifest, TrainingManifest, written_files
 from ..storage.store import Store
-from . import filesystem
-from .bookkeeping import find_bookkeeping
-from .filesystem import Entry
-from .remote_discovery import find_remote
+from ..storage.threads import thread_map
+from .bookkeeping import Parts, delta_files, find_bookkeeping
+from .filesystem import unreadable
 
 logger = logging.getLogger(__name__)
+MAX_DEPTH = 128  # a web server's folders may lead round in a circle
+_OUTPUT_SIGNS = (TrainingManifest.file_name, TokenManifest.file_name, *REPORT_FILES)
+Listing = Collection[tuple[str, str]]  # each entry's name, and whether it is a file, a link to one, or a folder
 
 
-@dataclass(frozen=True)
-class Exclusions:
-    """What a folder or a glob never yields, beside hidden files and bookkeeping. A file named outright is read."""
+class Found(NamedTuple):
+    """One file of an input."""
 
-    output_dir: Location
-    held_out: frozenset[str] = frozenset()  # real paths
-
-    def own_files(self, real_folder: str) -> set[str]:
-        """The real paths of the files that tokenmill wrote in a folder, in this run's output or another's."""
-        here = Path(real_folder)
-        names = set(REPORT_FILES) if here == Path(self.output_dir).resolve() else set()
-        names |= written_files(Store(here))
-        return {str(here / name) for name in names}
-
-
-class _Found(NamedTuple):
     path: str
-    real_path: str
+    real_path: str  # which is the same however the file is named
+    root: str  # the folder that was searched for it; or if it was named outright, its own path
 
 
-def find_files(patterns: Sequence[str], flag: str, exclusions: Exclusions) -> list[str]:
-    """The files that paths, folders and globs name, each once. `flag` is the argument that gave them."""
-    finder = _Finder(exclusions)
-    paths: dict[str, str] = {}  # by real path
-    for pattern in finder.without_bookkeeping([filesystem.resolve(pattern, flag) for pattern in patterns]):
-        matches = list(finder.expand(pattern))
+@dataclass
+class Walker:
+    """Finds the data in a tree of folders: on disk, behind a URL or in an archive.
+
+    It leaves out hidden files, bookkeeping, and what tokenmill wrote. Each function takes a path from the tree's root.
+    """
+
+    name_of: Callable[[Parts], str]
+    list_folder: Callable[[Parts], Listing]
+    read: Callable[[Parts], bytes]
+    own_files: Callable[[Parts, set[str]], set[str]] = lambda folder, names: set()
+    each: Callable[..., Iterator[Listing]] = map  # lists several folders
+    bookkeeping: set[str] = field(default_factory=set)  # what was left out as that
+
+    def __post_init__(self) -> None:
+        self._listings: dict[Parts, Listing] = {}
+        self._own: set[Parts] = set()
+        self._tables: dict[Parts, set[Parts]] = {}  # the files of each Delta table
+
+    def walk(self, wildcards: Parts = ()) -> list[tuple[Parts, str]]:
+        """Return the sorted paths and kinds of the files that a glob's parts match, or that lie in such folders."""
+        found: set[tuple[Parts, str]] = set()
+        level: list[tuple[Parts, Parts]] = [((), wildcards)]  # folders, each with what is left of the glob
+        while level:
+            self._list(list({folder for folder, _ in level}.difference(self._listings)))
+            below: dict[tuple[Parts, Parts], None] = {}
+            for folder, left in level:
+                wanted, rest = (left[0], left[1:]) if left else ("*", ())
+                if wanted == "**" and rest:
+                    below[folder, rest] = None
+                for name, kind in self._listings[folder]:
+                    if _fits(name.lstrip("/"), wanted) and kind == "folder":
+                        below[(*folder, name), left if wanted == "**" else rest] = None
+                    elif _fits(name.lstrip("/"), wanted) and not rest:
+                        found.add(((*folder, name), kind))
+            level = list(below)
+        return sorted(found)
+
+    def _list(self, folders: list[Parts]) -> None:
+        if any(len(folder) > MAX_DEPTH for folder in folders):
+            raise TokenmillError(f"{shown(self.name_of(()))} has folders more than {MAX_DEPTH} deep. Name the files.")
+        for folder, listing in zip(folders, self.each(self.list_folder, folders), strict=True):
+            self._listings[folder] = self.data_in(folder, listing)
+
+    def data_in(self, folder: Parts, listing: Listing) -> Listing:
+        """Return the entries of a folder that may be data."""
+        place = shown(self.name_of(folder))
+        files = {name for name, kind in listing if kind != "folder"}
+        folders = {name for name, kind in listing if kind == "folder"}
+        left_out = find_bookkeeping(place, files, folders, lambda name: self.read((*folder, name)))
+        if "_delta_log" in folders:
+            log = (*folder, "_delta_log")
+            names = [name for name, _ in self.list_folder(log)]
+            self._tables[folder] = delta_files(place, names, lambda name: self.read((*log, name)))
+        for table, live in self._tables.items():
+            if folder[: len(table)] == table:
+                left_out |= {name for name in files if (*folder[len(table) :], name) not in live}
+        self.bookkeeping.update(f"{place}/{name}" for name in left_out if not name.startswith("."))
+        self._own.update((*folder, *name.split("/")) for name in self.own_files(folder, files | folders))
+        return [
+            (name, kind)
+            for name, kind in listing
+            if name not in left_out and (*folder, name) not in self._own and not COUNTS_FILE.fullmatch(name)
+        ]
+
+
+def _fits(name: str, wildcard: str) -> bool:
+    """As in a shell, only a pattern that starts with a dot matches a hidden name."""
+    is_visible = wildcard.startswith(".") or not name.startswith(".")
+    return is_visible and (wildcard in ("*", "**") or fnmatch.fnmatchcase(name, wildcard))
+
+
+def find_files(patterns: Sequence[str], flag: str, output_dir: Location, held_out: Collection[str] = ()) -> list[Found]:
+    """Return the files that paths, folders and globs name, each once. `flag` is the argument that gave them.
+
+    A folder or a glob never yields a report in `output_dir`, nor a file whose real path is `held_out`.
+    """
+    bookkeeping: set[str] = set()
+    walker_at = functools.partial(_walker, output_dir=output_dir, bookkeeping=bookkeeping)
+    named = _without_bookkeeping([_resolve(pattern, flag) for pattern in patterns], walker_at)
+    shell_root = _root_of_shell_glob(named)
+    files: dict[str, Found] = {}
+    repeated = []
+    for pattern in named:
+        matches = [
+            each for each in _expand(pattern, walker_at) if each.path == pattern or each.real_path not in held_out
+        ]
         if not matches:
             raise _nothing_in(pattern, flag)
-        repeated = []
-        for path, real_path in matches:
-            if real_path in paths:
-                repeated.append(path)
-            paths.setdefault(real_path, path)
-        if repeated:
-            message = "--%s names %d file(s) twice, such as %s. Each is read once."
-            logger.warning(message, flag, len(repeated), shown(repeated[0]))
-    if finder.skipped_bookkeeping:
-        message = "--%s: left out %d file(s) or folder(s) of bookkeeping, such as %s."
-        logger.info(message, flag, len(finder.skipped_bookkeeping), min(finder.skipped_bookkeeping))
-    return list(paths.values())
+        for match in matches:
+            if match.real_path in files:
+                repeated.append(match.path)
+            files.setdefault(match.real_path, match if shell_root is None else match._replace(root=shell_root))
+    if repeated:
+        logger.info(
+            "--%s names %d file(s) twice, such as %s. Each is read once.", flag, len(repeated), shown(repeated[0])
+        )
+    if bookkeeping:
+        logger.info(
+            "--%s: left out %d file(s) or folder(s) of bookkeeping, such as %s.",
+            flag,
+            len(bookkeeping),
+            min(bookkeeping),
+        )
+    return list(files.values())
+
+
+def _resolve(pattern: str, flag: str) -> str:
+    """Return the path, URL or glob that the user means."""
+    pattern = pattern.removeprefix("file://")
+    location = None if ":/" not in pattern or os.path.lexists(pattern) else locate(pattern, f"--{flag}")
+    return location if isinstance(location, str) else os.path.expanduser(pattern)
 
 
 def _nothing_in(pattern: str, flag: str) -> TokenmillError:
     if is_url(pattern):
         return TokenmillError(f"--{flag} {shown(pattern)} matches no file to read. Check the URL.")
-    cause = "holds no files to read" if filesystem.is_folder(pattern) else "matches no file"
+    cause = "holds no files to read" if os.path.isdir(pattern) else "matches no file"
     return TokenmillError(f"--{flag} {pattern} {cause}. Paths are relative to {os.getcwd()}.")
 
 
-class _Finder:
-    """Walks folders and expands globs. It looks into each folder once, to learn what there is not data."""
+def _without_bookkeeping(patterns: list[str], walker_at: Callable[[str], Walker]) -> list[str]:
+    """A shell expands `saved/*` before we see it. So bookkeeping that is named beside its data is left out too."""
+    by_folder: defaultdict[str, set[str]] = defaultdict(set)
+    for path in filter(os.path.lexists, patterns):
+        by_folder[os.path.dirname(path)].add(path)
+    left_out: set[str] = set()
+    for folder, paths in by_folder.items():
+        if len(paths) > 1 and os.access(folder or ".", os.R_OK):
+            walker = replace(walker_at(folder), own_files=lambda folder, names: set())
+            listing = [
+                entry
+                for entry in walker.list_folder(())
+                if entry[0] != "state.json" or os.path.join(folder, "state.json") in paths
+            ]
+            data = {name for name, _ in walker.data_in((), listing)}
+            named = paths.intersection(os.path.join(folder, name) for name, _ in listing if name not in data)
+            left_out |= named if named != paths else set()
+    return [pattern for pattern in patterns if pattern not in left_out]
 
-    def __init__(self, exclusions: Exclusions) -> None:
-        self.skipped_bookkeeping: set[str] = set()
-        self._exclusions = exclusions
-        self._left_out = set(exclusions.held_out)  # real paths, as are the next three
-        self._bookkeeping: set[str] = set()
-        self._checked_for_output: set[str] = set()
-        self._checked_for_bookkeeping: set[str] = set()
 
-    def without_bookkeeping(self, patterns: list[str]) -> list[str]:
-        """A shell expands `saved/*` before we see it. So bookkeeping named beside its data is left out too."""
-        by_folder: dict[str, list[str]] = {}
-        for path in filter(filesystem.exists, patterns):
-            by_folder.setdefault(os.path.dirname(path), []).append(path)
-        left_out = set()
-        for folder, paths in by_folder.items():
-            if len(paths) > 1:
-                real_folder = filesystem.real_path(folder)
-                self._check_for_bookkeeping(real_folder)
-                named = {path for path in paths if self._is_bookkeeping(real_folder, os.path.basename(path))}
-                left_out |= named if len(named) < len(set(paths)) else set()
-        self.skipped_bookkeeping |= left_out
-        return [pattern for pattern in patterns if pattern not in left_out]
+def _root_of_shell_glob(paths: list[str]) -> str | None:
+    """Return the folder of paths that look as a shell expands `data/*`: in order, and all there are of their kind."""
+    if len(paths) < 2 or any(map(is_url, paths)) or [path.lower() for path in paths] != sorted(map(str.lower, paths)):
+        return None
+    named = set(map(os.path.normpath, paths))
+    endings = {(os.path.dirname(path), os.path.splitext(path)[1]) for path in named}
+    alike = {
+        path
+        for folder, suffix in endings
+        if suffix
+        for path in glob.glob(os.path.join(glob.escape(folder), f"*{suffix}"))
+    }
+    return os.path.commonprefix(paths).rpartition(os.sep)[0] if named >= alike else None
 
-    def expand(self, pattern: str) -> Iterator[_Found]:
-        if is_url(pattern):
-            urls = find_remote(
-                pattern, self._exclusions.output_dir, self._exclusions.held_out, self.skipped_bookkeeping
-            )
-            yield from (_Found(url, url) for url in urls)
-        elif filesystem.is_folder(pattern):
-            yield from self._walk(pattern, ())
-        elif filesystem.exists(pattern):  # before globbing, so that a[1].txt is that file
-            yield _Found(pattern, filesystem.real_path(pattern))
-        else:
-            yield from {found.real_path: found for found in self._glob(pattern)}.values()
 
-    def _glob(self, pattern: str) -> Iterator[_Found]:
-        parts = Path(pattern).parts
-        first_wildcard = next((i for i, part in enumerate(parts) if set(part) & set("*?[")), len(parts))
-        matches = sorted((Path(match).parts, match) for match in filesystem.match_glob(pattern))
-        real_folders: dict[tuple[str, ...], str] = {}
-        for parts, path in matches:
-            if not parts:  # the working folder itself
-                yield from self._walk(path, ())
-                continue
-            for depth in range(min(first_wildcard, len(parts) - 1), len(parts)):
-                if parts[:depth] not in real_folders:
-                    real_folders[parts[:depth]] = filesystem.real_path(os.path.join("", *parts[:depth]))
-                    self._check_for_bookkeeping(real_folders[parts[:depth]])
-                if self._is_bookkeeping(real_folders[parts[:depth]], parts[depth]):
-                    self.skipped_bookkeeping.add(os.path.join(*parts[: depth + 1]))
-                    break
-            else:
-                yield from self._matched(path, os.path.join(real_folders[parts[:-1]], parts[-1]))
-
-    def _matched(self, path: str, in_real_folder: str) -> Iterator[_Found]:
-        is_real = not filesystem.is_link(path) and not in_real_folder.endswith(os.pardir)
-        real_path = in_real_folder if is_real else filesystem.real_path(path)
-        parent = os.path.dirname(real_path)
-        self._check_for_output(parent)
-        self._check_for_output(os.path.dirname(parent))  # some token formats have a folder for each split
-        if filesystem.is_folder(path):
-            yield from self._walk(path, ())
-        elif real_path not in self._left_out and not COUNTS_FILE.fullmatch(os.path.basename(path)):
-            yield _Found(path, real_path)
-
-    def _walk(self, folder: str, ancestors: tuple[str, ...]) -> Iterator[_Found]:
-        real_folder = filesystem.real_path(folder)
-        if real_folder in ancestors:  # a link back up
-            return
-        entries = filesystem.list_folder(folder)
-        self._check_for_output(real_folder)
-        self._check_for_bookkeeping(real_folder, entries)
-        prefix = os.path.join(folder, "")
-        real_prefix = os.path.join(real_folder, "")
-        for name, is_folder, is_link in entries:
-            if name.startswith("."):
-                continue
-            path = prefix + name
-            if real_prefix + name in self._bookkeeping:
-                self.skipped_bookkeeping.add(path)
-            elif is_folder:
-                yield from self._walk(path, (*ancestors, real_folder))
-            else:
-                real_path = filesystem.real_path(path) if is_link else real_prefix + name
-                if real_path not in self._left_out and not COUNTS_FILE.fullmatch(name):
-                    yield _Found(path, real_path)
-
-    def _is_bookkeeping(self, real_folder: str, name: str) -> bool:
-        return os.path.join(real_folder, name) in self._bookkeeping
-
-    def _check_for_output(self, real_folder: str) -> None:
-        if real_folder not in self._checked_for_output:
-            self._checked_for_output.add(real_folder)
-            self._left_out |= self._exclusions.own_files(real_folder)
-
-    def _check_for_bookkeeping(self, real_folder: str, entries: list[Entry] | None = None) -> None:
-        if real_folder in self._checked_for_bookkeeping:
-            return
-        self._checked_for_bookkeeping.add(real_folder)
+def _expand(pattern: str, walker_at: Callable[[str], Walker]) -> list[Found]:
+    """Return the files that one pattern names. A file's own name wins over a glob, so that a[1].txt is that file."""
+    if is_url(pattern):
         try:
-            entries = entries or filesystem.list_folder(real_folder)
-        except TokenmillError:  # a folder may let its files be read and still not be listed
-            return
-        found = find_bookkeeping(
-            real_folder,
-            files={entry.name for entry in entries if not entry.is_folder},
-            folders={entry.name for entry in entries if entry.is_folder},
-            list_files=lambda name: [entry.name for entry in filesystem.list_folder(os.path.join(real_folder, name))],
-            read=lambda name: filesystem.read_file(os.path.join(real_folder, name)),
+            pattern = str(Store(pattern).pinned().location)
+        except FileNotFoundError:
+            return []
+    root, wildcards = _split_glob(pattern)
+    if not is_url(pattern):
+        is_folder = os.path.isdir(pattern)
+        is_file = os.path.lexists(pattern) and not is_folder
+    else:
+        info = None if wildcards and is_web(pattern) else Store(pattern).info()
+        # Some tools mark a folder with an empty file of its name.
+        is_folder = bool(
+            info and (info.is_folder or (not info.size and not is_web(pattern) and Store(pattern).entries()))
         )
-        self._bookkeeping.update(os.path.normpath(os.path.join(real_folder, name)) for name in found)
+        is_file = bool(info) and not is_folder
+    if is_file:
+        return [Found(pattern, pattern if is_url(pattern) else os.path.realpath(pattern), shown(pattern))]
+    if is_folder:
+        root, wildcards = pattern, ()
+    elif not wildcards or not (is_url(root) or os.path.isdir(root or ".")):
+        return []
+    walker = walker_at(root)
+    real_folder = functools.cache(lambda folder: os.path.join(os.path.realpath(walker.name_of(folder)), ""))
+    found = []
+    for parts, kind in walker.walk(wildcards):
+        path = real_path = walker.name_of(parts)
+        if not is_url(root):
+            real_path = os.path.realpath(path) if kind == "link" else real_folder(parts[:-1]) + parts[-1]
+        found.append(Found(path, real_path, shown(root)))
+    return found
+
+
+def _split_glob(pattern: str) -> tuple[str, Parts]:
+    """Part a glob from its folder: s3://bucket/data/*/part-*.json -> s3://bucket/data, ("*", "part-*.json")."""
+    path, mark, query = pattern.partition("?") if is_web(pattern) else (pattern.replace(os.sep, "/"), "", "")
+    parts = path.rstrip("/").split("/")
+    skipped = 3 if is_url(pattern) else 0  # the scheme and the host
+    first = next((at for at, part in enumerate(parts) if at >= skipped and re.search(r"[*?\[]", part)), len(parts))
+    root = "/" if parts[:first] == [""] else "/".join(parts[:first])
+    return root + mark + query, tuple(part for part in parts[first:] if part not in ("", "."))
+
+
+def _walker(root: str, output_dir: Location, bookkeeping: set[str]) -> Walker:
+    """Return a walker for a local folder or a URL."""
+    prefix = os.path.join(root, "")
+
+    def name_of(parts: Parts) -> str:
+        return join(root, "/".join(parts)) if is_url(root) else prefix + os.sep.join(parts) if parts else root or "."
+
+    def store_of(parts: Parts) -> Store:
+        return Store(name_of(parts) if is_url(root) else Path(name_of(parts)).resolve())
+
+    def own_files(folder: Parts, names: set[str]) -> set[str]:
+        """Return what tokenmill has written in a folder, in this run's output or another's."""
+        if not any(name in _OUTPUT_SIGNS or name.startswith(".tokenmill-") for name in names):
+            return set()
+        output = output_dir.rstrip("/") if isinstance(output_dir, str) else output_dir.resolve()
+        is_output = str(store_of(folder).location).rstrip("/") == str(output)
+        return written_files(store_of(folder)) | set(REPORT_FILES if is_output else ())
+
+    def list_remote(folder: Parts) -> Listing:
+        entries = store_of(folder).entries().items()
+        files = [(name, "file") for name, info in entries if not info.is_folder or info.size]
+        return files + [(name, "folder") for name, info in entries if info.is_folder]
+
+    def list_local(folder: Parts) -> Listing:
+        try:
+            with os.scandir(name_of(folder)) as entries:
+                return [(entry.name, kind) for entry in entries if (kind := local_kind(folder, entry))]
+        except OSError as error:
+            raise unreadable(name_of(folder), error) from None
+
+    def local_kind(folder: Parts, entry: os.DirEntry[str]) -> str | None:
+        """Return None for a link back up."""
+        if not entry.is_dir():
+            return "link" if entry.is_symlink() else "file"
+        above = (os.path.realpath(name_of(folder[:depth])) for depth in range(len(folder) + 1))
+        return None if entry.is_symlink() and os.path.realpath(entry.path) in above else "folder"
+
+    return Walker(
+        name_of=name_of,
+        list_folder=list_remote if is_url(root) else list_local,
+        read=lambda parts: store_of(parts[:-1]).read_bytes(parts[-1]),
+        own_files=own_files,
+        each=thread_map if is_url(root) else map,
+        bookkeeping=bookkeeping,
+    )

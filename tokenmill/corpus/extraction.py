@@ -1,16 +1,15 @@
-"""What is taken from a record: whether it is kept, its text and its id. `readers/tables` does the same for tables."""
+"""Take a document's text and id from a record, if it passes the filters. `readers.tables` does the same by column."""
 
 import numbers
 from collections.abc import Mapping
 from typing import Any
 
 from ..errors import Remedy
+from .builder import Id, to_utf8
 from .conversations import OPTIONAL_FIELDS, conversation_of, stored_form
-from .fields import UnreadableError, find_field, no_such_field, not_text, value_name
+from .fields import UnreadableError, find_field, no_such_field, not_text, parse_template, value_name
 from .filters import Condition
-from .records import LEFT_OUT, Id, to_utf8
 from .spec import Reading
-from .template import parse_template
 
 
 class Extractor:
@@ -37,12 +36,15 @@ class Extractor:
         problem, remedy = no_such_field(field, names, noun)
         return problem, remedy if self.flags[field] == "text_column" else f"Check the name in --{self.flags[field]}"
 
-    def take(self, record: Mapping[str, Any], *, are_cells: bool = False) -> tuple[bytes, Id]:
-        """The text, which is `LEFT_OUT` if the filters say so, and the id. With `are_cells`, every value is a str."""
+    def take(self, record: Mapping[str, Any], *, are_cells: bool = False) -> tuple[bytes | None, Id]:
+        """Return a record's text and id. The text is None if `filters` leave it out. A CSV's cells are all str."""
+        if self.is_text_only:
+            field = self.text_fields[0]
+            return to_utf8(self._text(field, self._value(record, field)), self.reading.encoding_errors), b""
         # Every condition is tried, so that a wrong type shows whatever the other fields hold.
         passed = [[self._holds(condition, record, are_cells) for condition in group] for group in self.filters]
         if passed and not any(map(all, passed)):
-            return LEFT_OUT, b""
+            return None, b""
         if self.reading.is_conversations:
             text = self.conversation(record)
         else:
@@ -52,7 +54,7 @@ class Extractor:
         return text, as_id(self._value(record, id_column), id_column) if id_column else b""
 
     def conversation(self, record: Mapping[str, Any]) -> bytes:
-        """In its stored form."""
+        """Return a record's conversation, as the JSON that a batch holds."""
         fields = {field: self._value(record, field) for field in self.text_fields}
         optional = [record.get(name) if name in self.optional_fields else None for name in OPTIONAL_FIELDS]
         return stored_form(conversation_of(fields, *optional), self.reading.encoding_errors)
@@ -65,8 +67,10 @@ class Extractor:
         if field in record:
             return record[field]
         try:
-            return find_field(record, field)[0]
+            return find_field(record, field)
         except UnreadableError as error:
+            if self.reading.missing_is_null and field not in self.text_fields:
+                return None
             if self.flags[field] == "text_column":
                 raise
             raise UnreadableError(error.args[0], f"Check the name in --{self.flags[field]}") from None

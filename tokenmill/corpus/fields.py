@@ -1,23 +1,23 @@
-"""Find the text among a record's fields or a table's columns, and say what is there if it is not."""
+"""Find fields in a record or columns in a table by name, and parse the `text_template` that names several."""
 
 import numbers
+import string
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..errors import Remedy, Setting
+from ..errors import Remedy, Setting, TokenmillError
 
 USUAL_TEXT_NAMES = ("text", "content", "body", "code")
 USUAL_MESSAGES_NAMES = ("messages", "conversations", "conversation")
 _VALUE_NAMES = {bool: "true or false", numbers.Number: "a number", list: "a list", Mapping: "an object", str: "text"}
-Step = tuple[str, str]  # a key that leads to the text, and the dotted name that was looked for there
 
 
 class UnreadableError(Exception):
-    """Raised with a `BadRecord`'s problem and remedy, by code that does not know the place."""
+    """A record cannot be read. Its arguments are the problem and any remedy; whoever catches it knows the place."""
 
 
 def match_name(wanted: str, names: Iterable[str]) -> str | None:
-    """The name that is `wanted`, or else the only one that differs from it by letter case or outer spaces."""
+    """Return the name that is `wanted`, or else the only one that differs from it by letter case or outer spaces."""
     names = list(names)
     if wanted in names:
         return wanted
@@ -30,7 +30,7 @@ def plain_name(name: str) -> str:
 
 
 def match_path(wanted: str, names: Iterable[str]) -> tuple[str, str] | None:
-    """The first step of a dotted name, and the rest: "meta.body" -> ("meta", "body"). A name may hold dots."""
+    """Return the first step of a dotted name, and the rest: "meta.body" -> ("meta", "body"). A name may hold dots."""
     names = list(names)
     parts = wanted.split(".")
     for length in range(len(parts), 0, -1):
@@ -40,20 +40,18 @@ def match_path(wanted: str, names: Iterable[str]) -> tuple[str, str] | None:
     return None
 
 
-def find_field(record: Mapping[str, Any], column: str) -> tuple[Any, list[Step]]:
-    """The value that a dotted name leads to, which is None if anything on the way is; and the way to it."""
+def find_field(record: Mapping[str, Any], column: str) -> Any:
+    """Return the value that a dotted name leads to, which is None if anything on the way is."""
     value: Any = record
     wanted = column
-    steps = []
     while wanted and value is not None:
         found = match_path(wanted, map(str, value)) if isinstance(value, Mapping) else None
         if found is None or found[0] not in value:
             raise UnreadableError(*no_such_field(column, _field_names(record), "field"))
         key, rest = found
-        steps.append((key, wanted))
         value = value[key]
         wanted = rest
-    return value, steps
+    return value
 
 
 def _field_names(record: Mapping[str, Any]) -> Iterator[str]:
@@ -65,7 +63,7 @@ def _field_names(record: Mapping[str, Any]) -> Iterator[str]:
 
 
 def no_such_field(wanted: str, names: Iterable[str], noun: str) -> tuple[str, Remedy]:
-    """The problem and the remedy for a missing text column, given the names that could be meant."""
+    """Return the problem and the remedy for a missing text column, given the names that could be meant."""
     found = [name[:40] for name in names if name.strip()]
     listing = ", ".join(found[:12]) + (", ..." if len(found) > 12 else "")
     return f'no "{wanted}" {noun} (found: {listing or "none"})', _likely_setting(found)
@@ -95,6 +93,41 @@ def are_messages(value: object) -> bool:
 
 
 def value_name(value: object) -> str:
-    """What to call a value in a message: 7 -> "a number"."""
+    """Say what a value is, for a message: 7 -> "a number"."""
     names = (name for kind, name in _VALUE_NAMES.items() if isinstance(value, kind))
     return next(names, f"of type {type(value).__name__}")
+
+
+class Template(NamedTuple):
+    """The template "Q: {title}!" has the literals ("Q: ", "!") and the fields ("title",)."""
+
+    literals: tuple[str, ...]
+    fields: tuple[str, ...]
+
+    def fill(self, values: list[str]) -> str:
+        """Where every field is empty, so is the document: the literals alone are no text to learn from."""
+        if not any(values):
+            return ""
+        return "".join(map(str.__add__, self.literals, [*values, ""]))
+
+
+def parse_template(text: str) -> Template:
+    """Parsing uses Python's syntax for braces, but never `str.format`, which can reach attributes."""
+    example = "Write field names in braces, as in '{title}\\n\\n{body}', and a brace itself as {{ or }}."
+    literals = [""]
+    fields = []
+    try:
+        text.encode()
+        for literal, field, format_spec, conversion in string.Formatter().parse(text):
+            literals[-1] += literal
+            if field is None:
+                continue
+            if not field.strip() or format_spec or conversion or "[" in field:
+                raise ValueError("only a field's name may stand in braces")
+            fields.append(field)
+            literals.append("")
+    except ValueError as error:
+        raise TokenmillError(f"--text_template cannot be used ({error}). {example}") from None
+    if not fields:
+        raise TokenmillError(f"--text_template names no field. {example}")
+    return Template(tuple(literals), tuple(fields))

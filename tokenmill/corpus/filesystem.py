@@ -1,30 +1,50 @@
-"""The one place where inputs are opened, listed and stamped. It goes through fsspec."""
+"""An `InputFile` gives a file's bytes or text, whether it lies on disk, behind a URL or in an archive."""
 
-import functools
-import glob
+import codecs
+import collections
+import contextlib
+import errno
 import os
 import re
 import stat
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple, cast
+from urllib.parse import parse_qsl, urlsplit
 
 import xxhash
-from fsspec.implementations.local import LocalFileSystem
+from msgspec import Struct
 
 from ..errors import TokenmillError
-from ..storage.locations import is_url, locate, shown
-from ..storage.ranges import RangeFile, Ranges
-from ..storage.remote import store
+from ..storage.locations import is_url, shown
+from ..storage.ranges import RangeFile, Ranges, fetch_ranges
+from ..storage.spec import fingerprint
+from ..storage.store import Store
+from . import builder
+from .compression import decompressed
 
 HEAD_BYTES = 1 << 16
 SAMPLED_BLOCKS = 32
 SAMPLED_BLOCK_BYTES = 4096
-_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory"}
+SEARCH_BYTES = 1 << 16  # read at a time to find where a record ends
+SKIPPED_KINDS = ("binary", "empty", "link")
+MAX_FETCHED_FOR_A_MESSAGE = 1 << 26
+LOCAL_BATCHES = 2  # are read at once, where reading too far costs no download, and may then travel as one
+BLOCKS_AHEAD = 4  # that a decompressor's thread makes
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_SIGNATURE_KEY = re.compile(
+    r"x-.*|.*(?:sig|token|expire|key|auth|policy|credential|secret).*|s[eprtv]|sk.+|spr", re.IGNORECASE
+)
+_UNDECODED = "\udcff"
+codecs.register_error("tokenmill.mark", lambda error: (_UNDECODED, error.end))
+
+Block = bytes | bytearray
+Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
 
 class Stamp(NamedTuple):
-    """Tells whether a file has changed, without reading all of it. Stored results are recognised by these."""
+    """A stamp tells whether a file has changed, without reading all of it. Stored results go by these."""
 
     path: str  # absolute, or a URL with whatever credential it needs
     size: int
@@ -36,125 +56,146 @@ class Stamp(NamedTuple):
         return is_url(self.path)
 
     def for_key(self) -> "Stamp":
-        """Without what may change while the file does not: a URL's signature, or a commit to another file."""
-        return self._replace(path=re.sub(r"@[0-9a-f]{40}/", "/", shown(self.path))) if self.is_remote else self
+        """Leave out what may change while the file does not: a URL's signature, or a commit to another file."""
+        if not self.is_remote:
+            return self
+        path = re.sub(r"@[0-9a-f]{40}/", "/", shown(self.path))
+        query = [pair for pair in parse_qsl(urlsplit(self.path).query) if not _SIGNATURE_KEY.fullmatch(pair[0])]
+        return self._replace(path=f"{path}?{fingerprint(query)[:16]}" if query else path)
 
 
-class Entry(NamedTuple):
-    name: str
-    is_folder: bool  # or a link to one
-    is_link: bool
+class InputFile(Struct, frozen=True):
+    """One file to read, and what is known of its contents."""
 
+    path: str  # for messages: as the user wrote it, and then the name in an archive
+    stamp: Stamp  # of the stored file, which for a member is its archive
+    size: int  # as stored
+    kind: str = "binary"  # a key of `READERS`, tar or zip, or one of `SKIPPED_KINDS`
+    encoding: str = "utf-8"
+    bom_bytes: int = 0  # of a UTF-8 mark; the other decoders drop their own
+    compression: tuple[str, ...] = ()  # outermost first
+    layout: str = "line"  # what a document is, if this is plain text: see `readers.text`
+    has_text_field: bool = False  # its first records have the field that the arguments name
+    objection: tuple[Any, ...] = ()  # the arguments of the error to raise, unless the file is read as one document
+    # While it is being read: a member's opener, all the bytes of a small file, or what is fetched of a remote one.
+    opener: Opener | None = None
+    content: bytes | None = None
+    ranges: Ranges | None = None
 
-class _LocalFiles(LocalFileSystem):
-    """fsspec's local file system, where that breaks a promise or is slow over many small files.
+    @property
+    def key(self) -> tuple[str, str]:
+        """This tells the file from every other, even from one whose URL differs only in its query."""
+        return self.stamp.path, self.path
 
-    Its `info` rounds the time that stamps hold, its `glob` takes in hidden files and does not follow links to
-    folders, and its other methods make system calls for each file that nothing here needs.
-    """
+    @property
+    def is_seekable(self) -> bool:
+        """Whether an offset in the file is an offset in its UTF-8 text."""
+        return not self.compression and self.encoding == "utf-8"
 
-    def info(self, path: str, **options: Any) -> dict[str, Any]:
-        status = os.stat(path)
-        kind = _TYPES.get(stat.S_IFMT(status.st_mode), "other")
-        return {"name": path, "type": kind, "size": status.st_size, "mtime_ns": status.st_mtime_ns}
-
-    def glob(self, path: str, **options: Any) -> list[str]:
-        return glob.glob(path, recursive=True)
-
-    def ls(self, path: str, **options: Any) -> list[dict[str, Any]]:
-        with os.scandir(path) as listing:
-            return [
-                {"name": entry.path, "type": "directory" if entry.is_dir() else "file", "islink": entry.is_symlink()}
-                for entry in listing
-            ]
-
-    def cat_file(self, path: str, start: int = 0, end: int = 0, **options: Any) -> bytes:
-        descriptor = os.open(path, _READ_ONLY)
+    @contextlib.contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """Open the file's bytes, decompressed."""
         try:
+            with self.opener() if self.opener else open_stamped(self.stamp, self.ranges) as stream:
+                for compression in self.compression:
+                    stream = decompressed(stream, compression, self.path)
+                yield stream
+        except OSError as error:
+            raise unreadable(self.path, error) from None
+
+    def text(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        """Yield the text as UTF-8, a megabyte or two at a time, not yet checked. Only a seekable file takes a range."""
+        if self.content is not None:
+            return iter([self.content[self.bom_bytes :]])
+        if end is None:
+            end = sys.maxsize if self.compression else self.size
+        stored = self._read(max(start, self.bom_bytes), end)
+        # A member shares its archive's stream, which only one thread may move.
+        is_worth_a_thread = self.compression and self.size > builder.BATCH_BYTES and not self.opener
+        parts = _read_ahead(stored) if is_worth_a_thread else stored
+        return parts if self.encoding == "utf-8" else transcode(parts, self.encoding)
+
+    def head(self) -> bytes:
+        """Return the start of the text, as UTF-8."""
+        with self.open() as stream:
+            stored = stream.read(HEAD_BYTES)[self.bom_bytes :]
+        return stored if self.encoding == "utf-8" else b"".join(transcode([stored], self.encoding))
+
+    def _read(self, start: int, end: int) -> Generator[bytes, None, None]:
+        with self.open() as stream:
             if start:
-                os.lseek(descriptor, start, os.SEEK_SET)
-            data = os.read(descriptor, end - start)
-            while len(data) < end - start and (more := os.read(descriptor, end - start - len(data))):
-                data += more
-            return data
-        finally:
-            os.close(descriptor)
+                stream.seek(start)
+            left = end - start
+            step = builder.BATCH_BYTES * (1 if self.stamp.is_remote or self.opener else LOCAL_BATCHES)
+            while left > 0:
+                part = stream.read(min(step, left))
+                if not part and self.compression:
+                    return
+                if not part:
+                    raise TokenmillError(f"{self.path} is cut off, or changed during the run. Run again.")
+                left -= len(part)
+                yield part
 
-    def open(self, path: str, **options: Any) -> IO[bytes]:
-        return open(path, "rb", buffering=0)
-
-
-_files = _LocalFiles()
-
-
-def resolve(pattern: str, flag: str) -> str:
-    """The path or glob that the user means. `flag` is the argument that gave it."""
-    pattern = pattern.removeprefix("file://")
-    location = None if ":/" not in pattern or exists(pattern) else locate(pattern, f"--{flag}")
-    return location if isinstance(location, str) else os.path.expanduser(pattern)
+    def place(self, start: int, line: int) -> str:
+        """Name the line that lies `line` lines after byte `start`."""
+        if self.stamp.is_remote and start > MAX_FETCHED_FOR_A_MESSAGE:
+            return f"{self.path}, line {line + 1:,} after byte {start:,}"
+        before = sum(part.count(b"\n") for part in self.text(0, start)) if start else 0
+        return f"{self.path}, line {before + line + 1:,}"
 
 
-def exists(path: str) -> bool:
-    """True for a broken link too, so that reading it gives the message."""
-    return _files.lexists(path)
+class RecordTooLargeError(Exception):
+    """A record is over the limit. The reader that knows its place turns this into a message."""
 
 
-def is_folder(path: str) -> bool:
-    return _files.isdir(os.path.abspath(path))
+def transcode(parts: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    """Yield the same text in UTF-8. What cannot be decoded becomes 0xFF, so only its own record is invalid.
+
+    webencodings' `iter_decode` does not know UTF-32 or most of Python's encodings, and reads latin1 as cp1252.
+    """
+    mark = _UNDECODED.encode(errors="surrogatepass")
+    for text in codecs.iterdecode(parts, encoding, "tokenmill.mark"):
+        yield text.encode(errors="surrogatepass").replace(mark, b"\xff")
 
 
-def is_link(path: str) -> bool:
-    return os.path.islink(path.rstrip(os.sep))
+def _read_ahead(parts: Generator[bytes, None, None]) -> Iterator[bytes]:
+    """Yield the same parts, each made by another thread while the caller works on the one before.
+
+    Decompressors release the GIL, so one compressed file keeps two cores busy.
+    """
+    with contextlib.closing(parts), ThreadPoolExecutor(1, "tokenmill-inflate") as pool:
+        coming = collections.deque(pool.submit(next, parts, b"") for _ in range(BLOCKS_AHEAD))
+        while part := coming.popleft().result():
+            coming.append(pool.submit(next, parts, b""))
+            yield part
 
 
-def real_path(path: str) -> str:
-    return path if is_url(path) else os.path.realpath(path)
+def after_last_newline(data: bytearray, new_from: int) -> int:
+    return data.rfind(b"\n", new_from) + 1
 
 
-def absolute_paths(paths: list[str]) -> list[str]:
-    """`os.path.abspath` of each, which would ask for the working folder every time."""
-    if os.name == "nt" or any(map(is_url, paths)):
-        return [path if is_url(path) else os.path.abspath(path) for path in paths]
-    prefix = "" if all(path.startswith("/") for path in paths) else os.path.join(os.getcwd(), "")
-    return [os.path.normpath(path if path.startswith("/") else prefix + path) for path in paths]
-
-
-def match_glob(pattern: str) -> list[str]:
-    return _files.glob(pattern)
-
-
-def list_folder(folder: str) -> list[Entry]:
-    """Sorted by name."""
-    try:
-        listing = _files.ls(folder, detail=True)
-    except OSError as error:
-        raise unreadable(folder, error) from None
-    name_start = len(os.path.join(folder, ""))
-    return sorted(Entry(info["name"][name_start:], info["type"] == "directory", info["islink"]) for info in listing)
-
-
-def open_file(path: str) -> IO[bytes]:
-    return _files.open(path)
+def blocks(parts: Iterable[bytes], cut: Callable[[bytearray, int], int] = after_last_newline) -> Iterator[Block]:
+    """Regroup text into blocks of whole records. `cut(data, new_from)` says where the last one ends, or gives 0."""
+    pending = bytearray()
+    for part in parts:
+        new_from = len(pending)
+        pending += part
+        if end := cut(pending, new_from):
+            block = pending
+            pending = block[end:]
+            del block[end:]
+            yield block
+        elif len(pending) > builder.MAX_DOCUMENT_BYTES:
+            raise RecordTooLargeError
+    if pending:
+        yield pending
 
 
 def open_stamped(stamp: Stamp, ranges: Ranges | None = None) -> IO[bytes]:
-    """`ranges` holds what has been fetched of a remote file."""
+    """Open a stored file. `ranges` holds what has been fetched of a remote one."""
     if not stamp.is_remote:
-        return open_file(stamp.path)
-    return cast(IO[bytes], RangeFile(ranges or start_fetching(stamp, ())))
-
-
-def start_fetching(stamp: Stamp, expected: Iterable[range]) -> Ranges:
-    return Ranges(functools.partial(store.read, stamp.path), stamp.size, expected)
-
-
-def read_file(path: str) -> bytes:
-    """A small file, whole."""
-    try:
-        with open_file(path) as file:
-            return file.read()
-    except OSError as error:
-        raise unreadable(path, error) from None
+        return open(stamp.path, "rb", buffering=0)
+    return cast(IO[bytes], RangeFile(ranges or fetch_ranges(stamp.path, stamp.size)))
 
 
 def unreadable(path: str, error: OSError) -> TokenmillError:
@@ -163,51 +204,48 @@ def unreadable(path: str, error: OSError) -> TokenmillError:
     return TokenmillError(f"{path} cannot be read ({error.strerror or error}). Mend that, or leave it out.")
 
 
-def stamp_file(path: str, absolute_path: str = "") -> tuple[Stamp, bytes]:
-    """A file's stamp, and its first bytes. `absolute_path` saves working that out."""
-    if is_url(path):
-        return _stamp_remote(path)
-    try:
-        info = _files.info(path)
-        if info["type"] != "file":
-            raise TokenmillError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
-        size = info["size"]
-        head = _files.cat_file(path, 0, min(HEAD_BYTES, size))
-        stamp = Stamp(absolute_path or os.path.abspath(path), size, info["mtime_ns"], xxhash.xxh3_64_hexdigest(head))
-        return _with_sampled_blocks(stamp, head) if size > HEAD_BYTES else stamp, head
-    except OSError as error:
-        raise unreadable(path, error) from None
-
-
-def _stamp_remote(url: str) -> tuple[Stamp, bytes]:
-    try:
-        info = store.file_info(url)
-        if info is None:
-            raise store.not_found(url)
-        head = store.read(url, 0, min(HEAD_BYTES, info.size))
-        stamp = Stamp(url, info.size, _hash_of_version(info), xxhash.xxh3_64_hexdigest(head))
-        return _with_sampled_blocks(stamp, head) if info.size > HEAD_BYTES and not info.version else stamp, head
-    except OSError as error:
-        raise unreadable(shown(url), error) from None
-
-
-def _hash_of_version(info: store.Info) -> int:
-    return xxhash.xxh3_64_intdigest(info.version.encode())
-
-
-def _with_sampled_blocks(stamp: Stamp, head: bytes) -> Stamp:
+def stamp_file(path: str) -> tuple[Stamp, bytes]:
+    """Return the stamp of the file at an absolute path or a URL, and its first bytes."""
+    size, version = _version_of(path)
+    head = Store(path).read_range("", 0, min(HEAD_BYTES, size)) if is_url(path) else _read_start(path, size)
     digest = xxhash.xxh3_64(head)
-    with open_stamped(stamp) as file:
-        for block in range(1, SAMPLED_BLOCKS + 1):
-            file.seek((stamp.size - SAMPLED_BLOCK_BYTES) * block // SAMPLED_BLOCKS)
-            digest.update(file.read(SAMPLED_BLOCK_BYTES))
-    return stamp._replace(digest=digest.hexdigest())
+    if size > HEAD_BYTES and (not is_url(path) or version == xxhash.xxh3_64_intdigest(b"")):
+        with open_stamped(Stamp(path, size, version, "")) as file:
+            for block in range(1, SAMPLED_BLOCKS + 1):
+                file.seek((size - SAMPLED_BLOCK_BYTES) * block // SAMPLED_BLOCKS)
+                digest.update(file.read(SAMPLED_BLOCK_BYTES))
+    return Stamp(path, size, version, digest.hexdigest()), head
+
+
+def _read_start(path: str, size: int) -> bytes:
+    """Read up to `HEAD_BYTES` with three system calls, which counts where there are many small files."""
+    descriptor = os.open(path, _READ_ONLY)
+    try:
+        data = b""
+        while len(data) < min(size, HEAD_BYTES) and (more := os.read(descriptor, min(size, HEAD_BYTES) - len(data))):
+            data += more
+        return data
+    finally:
+        os.close(descriptor)
+
+
+def _version_of(path: str) -> tuple[int, int]:
+    """Return a file's size, and its modification time or a hash of its ETag."""
+    if is_url(path):
+        info = Store(path).info()
+        if info is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+        return info.size, xxhash.xxh3_64_intdigest(info.version.encode())
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise TokenmillError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
+    return status.st_size, status.st_mtime_ns
 
 
 def read_stamped(stamp: Stamp) -> bytes:
-    """A local file of at most `HEAD_BYTES`, whole. Its stamp's digest covers all of it, and so shows a change."""
+    """Read a local file of at most `HEAD_BYTES` whole. Its stamp's digest covers all of it, and so shows a change."""
     try:
-        data = _files.cat_file(stamp.path, 0, stamp.size)
+        data = _read_start(stamp.path, stamp.size)
     except OSError as error:
         require_unchanged(stamp)
         raise unreadable(stamp.path, error) from None
@@ -217,8 +255,9 @@ def read_stamped(stamp: Stamp) -> bytes:
 
 
 def require_unchanged(stamp: Stamp) -> None:
+    """Stop if a file is no longer as it was when it was stamped."""
     try:
-        now = _remote_version(stamp.path) if stamp.is_remote else _local_version(stamp.path)
+        now = _version_of(stamp.path)
     except FileNotFoundError:
         raise TokenmillError(
             f"{shown(stamp.path)} is gone, or this worker does not see it. "
@@ -228,23 +267,29 @@ def require_unchanged(stamp: Stamp) -> None:
         raise _changed(stamp)
 
 
-def require_local_unchanged(stamp: Stamp) -> None:
-    """Around each piece. A remote file is asked about only once, before the output is published."""
+@contextlib.contextmanager
+def unchanged(stamp: Stamp) -> Iterator[None]:
+    """Check a local file before and after it is read. A remote one is asked about once, before publishing."""
+    if not stamp.is_remote:
+        require_unchanged(stamp)
+    yield
     if not stamp.is_remote:
         require_unchanged(stamp)
 
 
-def _local_version(path: str) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_size, status.st_mtime_ns
-
-
-def _remote_version(url: str) -> tuple[int, int]:
-    info = store.file_info(url)
-    if info is None:
-        raise store.not_found(url)
-    return info.size, _hash_of_version(info)
-
-
 def _changed(stamp: Stamp) -> TokenmillError:
     return TokenmillError(f"{shown(stamp.path)} changed during the run. Run again once nothing is writing to it.")
+
+
+def group_sizes(sizes: list[int], target: int) -> Iterator[tuple[int, int]]:
+    """Group consecutive items, as near to `target` as they come: [3, 3, 9, 1], 6 -> 0:2, 2:3, 3:4."""
+    start = 0
+    total = 0
+    for i, size in enumerate(sizes):
+        if i > start and total + size / 2 > target:
+            yield start, i
+            start = i
+            total = 0
+        total += size
+    if sizes:
+        yield start, len(sizes)

@@ -43,20 +43,6 @@ class Condition(NamedTuple):
             return (found in self.value) == (self.operator == "in")
         return found is not None and bool(COMPARISONS[self.operator](found, self.value))
 
-    def may_hold_between(self, low: Any, high: Any) -> bool:
-        """False only if no value from `low` to `high` passes, nor any null or NaN."""
-        if self.example is None or not is_same_kind(low, self.example):
-            return True
-        if self.operator == "in":
-            return any(value is None or low <= value <= high for value in self.value)
-        if self.operator == "==":
-            return bool(low <= self.value <= high)
-        if self.operator == "!=":
-            return isinstance(low, float) or not low == high == self.value
-        if self.operator == "not in":
-            return True
-        return COMPARISONS[self.operator](low if "<" in self.operator else high, self.value)
-
     def parse_cell(self, cell: str) -> Any:
         """A CSV cell as the kind of value that it is compared with. An empty one is null."""
         if not cell.strip():

@@ -1,4 +1,4 @@
-"""A source's inputs once they are planned: their chunks, what identifies them, and what reading them gave."""
+"""An `Input` is planned data: its chunks, and what identifies them. A `SourcePlan` has a source's two inputs."""
 
 import logging
 from collections import Counter
@@ -10,46 +10,44 @@ from typing import Any
 from ..errors import Setting, TokenmillError
 from ..storage.locations import shown
 from ..storage.spec import fingerprint
-from ..storage.threads import for_each
-from . import python_data
+from ..storage.threads import thread_map
 from .batch import Tally
-from .chunks import Chunk, read_chunk
-from .files import SKIPPED_KINDS
-from .filesystem import Stamp, require_local_unchanged, require_unchanged
+from .chunks import Chunk, ReadStep
+from .filesystem import Stamp, require_unchanged
+from .readers import READERS
 from .spec import DatasetSplit, Files, InputSpec, PythonData, Source
 
 logger = logging.getLogger(__name__)
+_RARER_SKIPS = {"link": "links", "test": "test_files", "val": "validation_files", "description": "description_files"}
 
 
 @dataclass
 class Input:
-    """A source's training data, or the held-out data that it names outright."""
+    """A source's training data, or its held-out data, once it is planned."""
 
-    planned: Iterable[Chunk] = field(default_factory=list)  # before max_documents
-    size: int = 0  # of all those chunks; 0 where it is unknown
+    chunks: Iterable[Chunk] = ()  # in order, as often as wanted; endless only if the input is not repeatable
+    size: int = 0  # before max_documents; 0 where it is unknown
     stamps: list[Stamp] = field(default_factory=list)
     remote: Any = None  # identifies what has no stamp
+    depends_on: list[Any] = field(default_factory=list)  # whatever else decides its documents, such as their layout
     file_names: list[str] = field(default_factory=list)  # what a batch's `file` column points to; never absolute
-    file_kinds: Counter[str] = field(default_factory=Counter)
+    file_kinds: Counter[str] = field(default_factory=Counter)  # and for files that are left out, their role
     is_repeatable: bool = True  # False for an iterable: nothing tells whether another run would get the same data
     is_stream: bool = False  # a streamed `dataset_name`
-    needs_download: bool = False  # that, or one that must be downloaded: under a budget, it is never read whole
+    needs_download: bool = False  # that, or one on the Hub: under a budget, it is never read whole
     size_is_of_text: bool = False
 
-    @cached_property
-    def chunks(self) -> Iterable[Chunk]:
-        """In order, as often as wanted. A list, unless the input is not repeatable: then there may be no end.
-
-        Under max_documents, finding them reads text.
-        """
-        return list(_first_documents(self.planned)) if isinstance(self.planned, list) else self.planned
-
     def estimate_text_bytes(self, measure: Callable[[Chunk], int]) -> int:
-        """From its size, and unless that says enough, from what `measure` finds in its first chunk."""
+        """Estimate from its size, and unless that says enough, from what `measure` finds in its first chunk."""
         first = next(iter(self.chunks), None)
         if first is None or (self.size_is_of_text and not first.reading.filters):
             return self.size
         return measure(first) * self.size // max(first.size, 1)
+
+    def with_step(self, step: ReadStep, depends_on: Any) -> "Input":
+        """Return the same input, whose batches all pass through one more step."""
+        chunks = map_chunks(lambda chunk: chunk.with_step(step), self.chunks)
+        return replace(self, chunks=chunks, depends_on=[*self.depends_on, depends_on])
 
     @property
     def key_stamps(self) -> list[Stamp]:
@@ -57,25 +55,47 @@ class Input:
 
     @cached_property
     def identity(self) -> str:
-        """Differs whenever the data does, if the input is repeatable."""
-        return fingerprint([self.key_stamps, self.remote])
+        """This differs whenever the documents do, if the input is repeatable."""
+        return fingerprint([self.key_stamps, self.remote, *self.depends_on])
 
     @property
     def content_hashes(self) -> list[str]:
-        """Tell later whether an input was among these, under whatever path."""
+        """These tell later whether an input was among this one's files, under whatever path."""
         if self.remote is not None:
-            return [self.identity[:16]]
+            return [fingerprint([self.key_stamps, self.remote])[:16]]
         return sorted({f"{stamp.digest}:{stamp.size}" for stamp in self.stamps})
+
+
+@dataclass(frozen=True)
+class LazyChunks:
+    """Chunks that come into being as they are asked for."""
+
+    make: Callable[[], Iterator[Chunk]]
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return self.make()
+
+
+def map_chunks(change: Callable[[Chunk], Chunk], chunks: Iterable[Chunk]) -> Iterable[Chunk]:
+    """Change each chunk, without asking for any that does not exist yet."""
+    return LazyChunks(lambda: map(change, chunks)) if isinstance(chunks, LazyChunks) else list(map(change, chunks))
 
 
 @dataclass
 class SourcePlan:
+    """A source with its two inputs."""
+
     source: Source
     train: Input
     validation: Input
 
+    @property
+    def has_named_val(self) -> bool:
+        """Whether an argument or a file's name says what is held out, which turns the hash split off."""
+        return bool(self.source.validation or self.validation.stamps)
+
     def describe(self, tally: Tally) -> dict[str, Any]:
-        """What was read, skipped and repaired, for a manifest. Skips and repairs are logged too."""
+        """Return what was read, skipped and repaired, for a manifest. Log the skips and repairs too."""
         name = self.source.name
         if tally.skipped_empty:
             logger.info("%s: skipped %s empty or blank document(s).", name, f"{tally.skipped_empty:,}")
@@ -95,16 +115,16 @@ class SourcePlan:
         if self.source.reading.filters:
             skipped["filtered"] = tally.skipped_filtered
             logger.info("%s: --filters left out %s record(s).", name, f"{tally.skipped_filtered:,}")
-        if kinds["link"]:
-            skipped["links"] = kinds["link"]
+        skipped |= {name: kinds[kind] for kind, name in _RARER_SKIPS.items() if kinds[kind]}
         return {
-            "files": {kind: count for kind, count in sorted(kinds.items()) if kind not in SKIPPED_KINDS},
+            "files": {kind: count for kind, count in sorted(kinds.items()) if kind in READERS},
             "skipped": skipped,
             "repaired_documents": tally.repaired_documents,
         }
 
     def require_documents(self, tally: Tally) -> None:
-        if tally.documents:
+        """Stop, with the likely cause, if the source gave no document."""
+        if tally.documents > tally["refused"]:
             return
         if tally.skipped_filtered and not tally.skipped_bad_records:
             count = f"{tally.skipped_filtered:,}"
@@ -115,7 +135,7 @@ class SourcePlan:
             cause = "it is empty, blank or binary throughout"
         location = self.source.train or self.source.validation
         if isinstance(location, PythonData):
-            raise TokenmillError(f"{python_data.NAME} has no documents: {cause}. A generator can be used only once.")
+            raise TokenmillError(f"dataset= has no documents: {cause}. A generator can be used only once.")
         where = (
             location.name if isinstance(location, DatasetSplit) else ", ".join(map(shown, patterns_of(location)[:3]))
         )
@@ -124,30 +144,16 @@ class SourcePlan:
             "Check that it is the right input",
             Setting("text_column", clause="with another field"),
             Setting("sample_by", clause="if it is plain text"),
+            *[Setting("text_encoding", "utf-16", "if it is that")] * bool(self.train.file_kinds["binary"]),
         )
 
 
 def require_inputs_unchanged(plans: list[SourcePlan]) -> None:
+    """Stop if any input file has changed since it was planned."""
     stamps = [stamp for plan in plans for stamp in (*plan.train.stamps, *plan.validation.stamps)]
-    for stamp in stamps:
-        require_local_unchanged(stamp)
-    for_each(require_unchanged, (stamp for stamp in stamps if stamp.is_remote))
+    each: Any = thread_map if any(stamp.is_remote for stamp in stamps) else map
+    list(each(require_unchanged, stamps))
 
 
 def patterns_of(location: InputSpec | None) -> tuple[str, ...]:
     return location.patterns if isinstance(location, Files) else ()
-
-
-def _first_documents(chunks: list[Chunk]) -> Iterator[Chunk]:
-    """Read ahead to where `max_documents` ends, so that the chunks before that can run side by side."""
-    wanted = chunks[0].reading.max_documents if chunks else None
-    if wanted is None:
-        yield from chunks
-        return
-    for chunk in chunks:
-        limited = replace(chunk, max_documents=wanted)
-        yield limited
-        if chunk is not chunks[-1]:
-            wanted -= sum(map(len, read_chunk(limited)))
-        if not wanted:
-            return

@@ -1,38 +1,30 @@
-"""What is passed as `dataset=`: tell what it is, and spool an iterable to disk so that it can be read again.
-
-A `datasets.Dataset` needs no spooling: see `arrow_dataset`.
-"""
+"""Plan what is passed as `dataset=`. An iterable is spooled to disk, so that it can be read again."""
 
 import functools
+import itertools
 import math
 import os
 import sys
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
+import numpy as np
 
-from ..errors import Setting, TokenmillError
+from ..errors import TokenmillError
+from ..kernels.ragged import Array, Ragged
 from ..storage.store import Store, unique_name
-from . import records
+from . import builder
+from .batch import Batch, Tally
+from .builder import REPAIR_REMEDY, BatchBuilder, Id, repair, to_utf8, too_large
+from .chunks import Chunk, ChunkBytes
 from .extraction import Extractor
 from .fields import UnreadableError, value_name
-from .records import (
-    LEFT_OUT,
-    REPAIR_REMEDY,
-    BadRecord,
-    Document,
-    Id,
-    Record,
-    Repaired,
-    repair,
-    to_utf8,
-    too_large,
-)
+from .inputs import Input, LazyChunks
 from .spec import Reading
 
 NAME = "dataset="  # in messages
@@ -41,7 +33,7 @@ _KINDS = "a datasets.Dataset, an IterableDataset or an iterable of str"
 
 
 def is_instance(data: object, module: str, class_name: str) -> bool:
-    """`isinstance`, without importing a library that the user has not."""
+    """Do as `isinstance` does, without importing a library that the user has not."""
     return isinstance(data, getattr(sys.modules.get(module), class_name, ()))
 
 
@@ -66,141 +58,104 @@ def require_documents_in(data: Any) -> None:
     raise TokenmillError(f"{NAME} takes {_KINDS}, not this {type(data).__name__}. {remedy}.")
 
 
-class _Bad(msgspec.Struct, tag=True):
-    problem: str
-    remedy: str | Setting = "Mend it"
+def plan_python_data(data: Any, reading: Reading, chunk_bytes: ChunkBytes, scratch: Store | None) -> Input:
+    """Plan a `Dataset` or an iterable. Without `scratch`, a temporary folder holds the spooled items."""
+    # A transform makes its texts as they are asked for, so such a dataset is only an iterable.
+    if is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
+        from .arrow_dataset import plan_given_dataset  # pyarrow is slow to import
+
+        return replace(plan_given_dataset(data, reading, chunk_bytes, NAME), file_names=[FILE_NAME])
+    if is_instance(data, "datasets", "IterableDataset"):
+        data = data.with_format(None)
+    folder = (scratch or Store(Path(tempfile.gettempdir()))) / f"spool-{unique_name()}"
+    coming = _spool(data, reading, folder, chunk_bytes)
+    spooled: list[Chunk | BaseException] = []
+
+    def chunks() -> Iterator[Chunk]:
+        """The iterable is gone through once, and no further than anyone has asked, so it may be endless."""
+        for number in itertools.count():
+            if number == len(spooled):
+                try:
+                    spooled.append(next(coming))
+                except StopIteration:
+                    return
+                except BaseException as error:  # kept, since a generator that has raised looks like one that has ended
+                    spooled.append(error)
+            if isinstance(chunk := spooled[number], BaseException):
+                raise chunk
+            yield chunk
+
+    if scratch is None:
+        weakref.finalize(chunks, folder.clear)
+    return Input(LazyChunks(chunks), remote=NAME, file_names=[FILE_NAME], is_repeatable=False)
 
 
-class _Marked(msgspec.Struct, tag=True):
-    """A document of which more than its text is known."""
-
-    text: bytes
-    id: bytes
-    id_is_integer: bool
-    is_repaired: bool
-    is_left_out: bool
-
-    @classmethod
-    def of(cls, text: bytes, document_id: Id) -> "_Marked":
-        return cls(
-            text=bytes(text),
-            id=b"%d" % document_id if isinstance(document_id, int) else document_id,
-            id_is_integer=isinstance(document_id, int),
-            is_repaired=isinstance(text, Repaired),
-            is_left_out=text is LEFT_OUT,
-        )
-
-    def document(self, line: int) -> Document:
-        text = Repaired(self.text) if self.is_repaired else self.text
-        return Document(LEFT_OUT if self.is_left_out else text, line, int(self.id) if self.id_is_integer else self.id)
-
-
-_Item = bytes | _Bad | _Marked
-
-
-@dataclass(frozen=True)
-class SpooledPiece:
-    """Consecutive items of an iterable, in a scratch file."""
-
-    folder: Store
-    name: str
-    size: int
-    first_item: int
-    size_is_of_text = True
-    file_number = 0
-    counts_from_its_start = False
-
-    def read(self, reading: Reading) -> Iterator[Record]:
-        items = msgspec.msgpack.decode(self.folder.read_bytes(self.name), type=list[_Item])
-        for number, item in enumerate(items, self.first_item):
-            if isinstance(item, _Bad):
-                yield BadRecord(functools.partial(_place, number), item.problem, item.remedy)
-            else:
-                yield item.document(number + 1) if isinstance(item, _Marked) else Document(item, number + 1)
+def _spool(data: Any, reading: Reading, folder: Store, chunk_bytes: ChunkBytes) -> Iterator[Chunk]:
+    out = BatchBuilder(reading, reading.max_documents)
+    extractor = Extractor(reading)
+    held: list[Batch] = []
+    total = 0
+    size = 0
+    wanted = chunk_bytes(total)
+    left = reading.max_documents or math.inf
+    for number, item in enumerate(data, 1):
+        try:
+            text, document_id = _take(item, extractor)
+        except UnreadableError as error:
+            held += out.reject(functools.partial(_place, number), *error.args)
+            continue
+        if len(text or b"") > builder.MAX_DOCUMENT_BYTES:
+            raise too_large(_place(number))
+        held += out.add(text, number, document_id)
+        size += len(text or b"") + 1
+        if reading.max_documents and text and text.decode().strip() and not (left := left - 1):
+            break
+        if size >= wanted:
+            yield SpooledChunk.of([*held, *out.finish()], reading, folder)
+            held = []
+            total += size
+            size = 0
+            wanted = chunk_bytes(total)
+    if held := [*held, *out.finish()]:
+        yield SpooledChunk.of(held, reading, folder)
 
 
 def _place(number: int) -> str:
-    return f"{NAME}, item {number + 1:,}"
+    return f"{NAME}, item {number:,}"
 
 
-class Spool:
-    """An iterable as pieces. It is iterated once, and no further than anyone has asked, so it may be endless.
+@dataclass(frozen=True, kw_only=True)
+class SpooledChunk(Chunk):
+    """Batches that were read once, and are kept in a scratch file."""
 
-    `piece_bytes` gives the size of the next piece from the size of all before it.
-    """
+    folder: Store
+    name: str
 
-    def __init__(self, data: Any, reading: Reading, scratch: Store | None, piece_bytes: Callable[[int], int]) -> None:
-        if is_instance(data, "datasets", "IterableDataset"):
-            data = data.with_format(None)
-        self._data = data
-        self._items: Iterator[Any] | None = None
-        self._reading = reading
-        self._extractor = Extractor(reading)
-        self._folder = (scratch or Store(Path(tempfile.gettempdir()))) / f"spool-{unique_name()}"
-        if scratch is None:
-            weakref.finalize(self, self._folder.clear)
-        self._piece_bytes = piece_bytes
-        self._pieces: list[SpooledPiece] = []
-        self._item_count = 0
-        self._total_bytes = 0
-        self._documents_left = reading.max_documents or math.inf
-        self._is_finished = False
-        self._failure: BaseException | None = None
+    @classmethod
+    def of(cls, batches: list[Batch], reading: Reading, folder: Store) -> Self:
+        """Write the batches to a new file in the folder."""
+        name = unique_name()
+        stored = [(batch.tally, {key: _arrays(column) for key, column in batch.columns.items()}) for batch in batches]
+        folder.write_bytes(name, msgspec.msgpack.encode(stored))
+        return cls(reading=reading, size=sum(len(batch["text"].values) for batch in batches), folder=folder, name=name)
 
-    def __iter__(self) -> Iterator[SpooledPiece]:
-        number = 0
-        while number < len(self._pieces) or self._spool_piece():
-            yield self._pieces[number]
-            number += 1
+    def fill(self, out: BatchBuilder) -> Iterator[Batch]:
+        layout = list[tuple[Tally, dict[str, list[tuple[str, bytes]]]]]
+        for tally, stored in msgspec.msgpack.decode(self.folder.read_bytes(self.name), type=layout):
+            arrays = {key: [np.frombuffer(data, dtype).copy() for dtype, data in each] for key, each in stored.items()}
+            yield Batch({key: Ragged(*each) if len(each) > 1 else each[0] for key, each in arrays.items()}, tally)
 
-    def _spool_piece(self) -> bool:
-        """False if nothing is left."""
-        if self._failure:  # a generator that has raised looks like one that has ended
-            raise self._failure
-        try:
-            items, size = self._take_items()
-            if items:
-                name = f"{len(self._pieces)}.msgpack"
-                self._folder.write_bytes(name, msgspec.msgpack.encode(items))
-                self._pieces.append(SpooledPiece(self._folder, name, size, self._item_count - len(items)))
-                self._total_bytes += size
-        except BaseException as error:
-            self._failure = error
-            raise
-        return bool(items)
-
-    def _take_items(self) -> tuple[list[_Item], int]:
-        if self._items is None:
-            self._items = iter(self._data)
-        items: list[_Item] = []
-        size = 0
-        wanted_bytes = self._piece_bytes(self._total_bytes)
-        while size < wanted_bytes and self._documents_left and not self._is_finished:
-            try:
-                value = next(self._items)
-            except StopIteration:
-                self._is_finished = True
-                break
-            try:
-                text, document_id = _take(value, self._extractor)
-            except UnreadableError as error:
-                items.append(_Bad(*error.args))
-                size += len(error.args[0])
-                self._is_finished = self._reading.on_bad_record == "error"
-            else:
-                if len(text) > records.MAX_DOCUMENT_BYTES:
-                    raise too_large(_place(self._item_count))
-                is_plain = type(text) is bytes and document_id == b""
-                items.append(text if is_plain else _Marked.of(text, document_id))
-                size += len(text) + 1
-                if self._reading.max_documents and text.decode().strip():
-                    self._documents_left -= 1
-            self._item_count += 1
-        return items, size
+    def place(self, file: int, line: int) -> str:
+        return _place(line)
 
 
-def _take(item: Any, extractor: Extractor) -> tuple[bytes, Id]:
-    """The text and the id of an item, which is a text or a record."""
+def _arrays(column: Array | Ragged) -> list[tuple[str, memoryview]]:
+    arrays = [column.values, column.offsets] if isinstance(column, Ragged) else [column]
+    return [(array.dtype.str, array.data) for array in arrays]
+
+
+def _take(item: Any, extractor: Extractor) -> tuple[bytes | None, Id]:
+    """Return the text and the id of an item, which is a text or a record."""
     reading = extractor.reading
     if not isinstance(item, str) and is_instance(item, "pyarrow", "Scalar"):
         item = item.as_py()
@@ -220,7 +175,7 @@ def _take(item: Any, extractor: Extractor) -> tuple[bytes, Id]:
 
 
 def _is_missing(value: Any) -> bool:
-    """None, or what pandas puts in its place."""
+    """Whether a value is None, or what pandas puts in its place."""
     if isinstance(value, float):
         return math.isnan(value)
     return value is None or type(value).__name__ == "NAType"

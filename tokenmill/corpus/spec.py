@@ -1,4 +1,4 @@
-"""What to read, and how."""
+"""A `Source` names one part of the corpus, and says how its files or rows become documents."""
 
 from typing import Any, Literal
 
@@ -23,18 +23,29 @@ class Reading(Spec, frozen=True, kw_only=True):
     json_field: str | None = None
     delimiter: str | None = None
     quoting: Literal["csv", "none"] | None = None
-    sample_by: Literal["line", "paragraph", "document"] = "line"
+    sample_by: Literal["line", "paragraph", "document"] | None = None  # None to go by what the files are
     document_separator: str | None = None
     text_encoding: str | None = None
     encoding_errors: EncodingErrors = "strict"
     on_bad_record: Literal["error", "skip"] = "error"
     max_documents: int | None = None
+    missing_is_null: bool = False  # as in `datasets`, where a record need not have every field
 
     @property
     def conversation_fields(self) -> dict[str, str]:
         """The name of each field that holds messages, by the argument that gives it. Empty for text."""
         flags = ("messages_column", "prompt_column", "completion_column")
         return {flag: name for flag in flags if (name := getattr(self, flag))}
+
+    @property
+    def names_layout(self) -> bool:
+        """Whether the arguments say what a document is in plain text, so that the files need not be judged."""
+        return bool(self.sample_by or self.document_separator)
+
+    @property
+    def names_fields(self) -> bool:
+        """Whether the arguments name a field of a record, so that the user expects records."""
+        return self.text_column != "text" or any((self.text_template, self.filters, self.id_column, self.json_field))
 
     @property
     def is_conversations(self) -> bool:
@@ -55,7 +66,10 @@ class DatasetSplit(Spec, frozen=True, kw_only=True):
 
 
 class Files(Spec, frozen=True, kw_only=True):
-    patterns: tuple[str, ...]  # files, folders or globs
+    """Files, folders or globs, on disk or behind URLs."""
+
+    patterns: tuple[str, ...]
+    ignore_splits: bool = False  # every file is data, even one that is named as a validation or test split
 
 
 class PythonData(Spec, frozen=True, kw_only=True):

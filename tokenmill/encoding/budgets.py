@@ -14,7 +14,6 @@ from ..corpus.inputs import Input, SourcePlan
 from ..errors import TokenmillError
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
-from .duplicates import read_kept
 from .epochs import repeat
 from .parts import LazyParts
 from .select import Selection
@@ -188,4 +187,4 @@ def _text_bytes(source: Input, executor: Executor) -> int:
 
 
 def _measure_chunk(chunk: Chunk, advance: Advance) -> int:
-    return sum(len(batch["text"].values) for batch in read_kept(chunk))
+    return sum(len(batch["text"].values) for batch in chunk.read())

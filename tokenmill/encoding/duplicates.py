@@ -5,15 +5,16 @@ all but the lowest number are duplicates. Held-out data that is named outright i
 """
 
 import functools
+import itertools
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from ..corpus.batch import Batch
-from ..corpus.chunks import Chunk, read_chunk
-from ..corpus.inputs import Input, SourcePlan
+from ..corpus.chunks import Chunk
+from ..corpus.inputs import SourcePlan
 from ..corpus.split import wide_hashes
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
@@ -28,74 +29,60 @@ NUMBER = np.dtype("<i8")
 NUMBERS_PER_FILE = 1 << 20  # of the files that list the duplicates
 
 
-@dataclass(frozen=True, kw_only=True)
-class DeduplicatedChunk(Chunk):
-    first_number: int
-    duplicates: Store  # of files that list their numbers
+def _without_duplicates(
+    folder: Store, listed: Collection[str], number: int, batches: Iterator[Batch]
+) -> Iterator[Batch]:
+    """Leave out the documents whose numbers are in the `listed` files. The first document has that `number`."""
 
+    @functools.lru_cache(maxsize=2)
+    def flags_of(file: int) -> Array:
+        flags = np.zeros(NUMBERS_PER_FILE, np.bool_)
+        if str(file) in listed:
+            flags[np.frombuffer(folder.read_bytes(str(file)), NUMBER) % NUMBERS_PER_FILE] = True
+        return flags
 
-def read_kept(chunk: Chunk) -> Iterator[Batch]:
-    """`read_chunk`, without the documents that `deduplicate` has marked. They are counted."""
-    if not isinstance(chunk, DeduplicatedChunk):
-        yield from read_chunk(chunk)
-        return
-    flags_of = functools.lru_cache(maxsize=2)(functools.partial(_flags, chunk.duplicates))
-    number = chunk.first_number
-    for batch in read_chunk(chunk):
+    for batch in batches:
         first_file, start = divmod(number, NUMBERS_PER_FILE)
         number += len(batch)
         files = list(map(flags_of, range(first_file, number // NUMBERS_PER_FILE + 1)))
-        is_duplicate = (files[0] if len(files) == 1 else np.concatenate(files))[start : start + len(batch)]
-        batch.tally.duplicates = int(is_duplicate.sum())
-        yield batch.take(~is_duplicate)
-
-
-def _flags(folder: Store, file: int) -> Array:
-    flags = np.zeros(NUMBERS_PER_FILE, np.bool_)
-    if folder.is_file(str(file)):
-        flags[np.frombuffer(folder.read_bytes(str(file)), NUMBER) % NUMBERS_PER_FILE] = True
-    return flags
+        yield batch.drop(
+            (files[0] if len(files) == 1 else np.concatenate(files))[start : start + len(batch)], "duplicates"
+        )
 
 
 def deduplicate(plans: list[SourcePlan], scratch: Store, executor: Executor) -> list[SourcePlan]:
-    """The same plans, with chunks that know their duplicates."""
+    """Return the same plans, with chunks that leave out their duplicates as they are read."""
     for plan in plans:
-        may_be_endless = plan.train.is_stream or not plan.train.is_repeatable
-        if may_be_endless and plan.source.reading.max_documents is None:
-            message = "%s: --deduplicate first reads this stream to its end, even under a budget. %s"
-            logger.warning(message, plan.source.name, "If it is too long for that, pass --max_documents.")
+        if (plan.train.is_stream or not plan.train.is_repeatable) and plan.source.reading.max_documents is None:
+            logger.info(
+                "%s: --deduplicate first reads this stream to its end, or to --max_documents.", plan.source.name
+            )
     inputs = [plan.validation for plan in plans] + [plan.train for plan in plans]
-    chunks = [(place, chunk) for place, each in enumerate(inputs) for chunk in each.chunks]
-    folder = scratch / "duplicates"
-    marked: list[list[Chunk]] = [[] for _ in inputs]
-    hashed: list[tuple[str, int]] = []
-    documents = 0
+    chunks = [list(each.chunks) for each in inputs]
     with executor.progress("Finding duplicates") as progress:
-        results = executor.map(functools.partial(_hash_chunk, scratch), (chunk for _, chunk in chunks), progress)
-        for (place, chunk), (_, (name, count)) in zip(chunks, results, strict=True):
-            marked[place].append(DeduplicatedChunk(**vars(chunk), first_number=documents, duplicates=folder))
-            hashed.append((name, documents))
-            documents += count
-    duplicates = Buckets(folder)
-    by_hash = _sort_into_buckets(hashed, documents, scratch)
+        results = executor.map(functools.partial(_hash_chunk, scratch), itertools.chain(*chunks), progress)
+        names, counts = zip(*(result for _, result in results), ("", 0), strict=True)
+    *firsts, documents = [0, *itertools.accumulate(counts[:-1])]
+
+    duplicates = Buckets(scratch / "duplicates")
+    by_hash = _sort_into_buckets(list(zip(names, firsts, strict=False)), documents, scratch)
     for _, found in executor.map(functools.partial(_find_in_bucket, by_hash.folder), by_hash.finish(), lead=1):
         for numbers in read_blocks(by_hash.folder, found, NUMBER):
             duplicates.add(numbers, numbers // NUMBERS_PER_FILE)
-    duplicates.finish()
+    step = functools.partial(_without_duplicates, duplicates.folder, frozenset(duplicates.finish()))
     by_hash.folder.clear()
+
     # What is kept of one input now depends on all the others, and so must any stored work.
     corpus = fingerprint([[plan.source.reading, plan.train.identity, plan.validation.identity] for plan in plans])
-    kept = [_with_chunks(each, own, corpus) for each, own in zip(inputs, marked, strict=True)]
+    steps = (functools.partial(step, first) for first in firsts)
+    kept = [
+        replace(each, chunks=[chunk.with_step(next(steps)) for chunk in own], depends_on=[*each.depends_on, corpus])
+        for each, own in zip(inputs, chunks, strict=True)
+    ]
     return [
         replace(plan, validation=validation, train=train)
         for plan, validation, train in zip(plans, kept[: len(plans)], kept[len(plans) :], strict=True)
     ]
-
-
-def _with_chunks(data: Input, chunks: list[Chunk], corpus: str) -> Input:
-    kept = replace(data, remote=[data.remote, corpus])
-    kept.chunks = chunks
-    return kept
 
 
 def _hash_chunk(scratch: Store, chunk: Chunk, advance: Advance) -> tuple[str, int]:
@@ -103,7 +90,7 @@ def _hash_chunk(scratch: Store, chunk: Chunk, advance: Advance) -> tuple[str, in
     count = 0
     name = unique_name()
     with scratch.writing(name) as file:
-        for batch in read_chunk(chunk):
+        for batch in chunk.read():
             records = np.empty(len(batch), HASHED)
             records["high"], records["low"] = wide_hashes(batch["text"])
             records["number"] = np.arange(count, count + len(batch))

@@ -2,24 +2,21 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
 
-from ..corpus.batch import Batch, Tally
-from ..corpus.chunks import Chunk
-from ..corpus.inputs import SourcePlan
+from ..corpus.batch import Batch
+from ..corpus.chunks import Chunk, LineCounter
 from ..corpus.split import hash_documents
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Ragged, copy_ranges, offsets_of
 from ..progress import Progress
-from ..storage.manifests import SPLITS
 from ..tokenizer.tokenizer import Tokenizer
 from .cross_check import CHECK_EVERY_BATCHES, cross_check
-from .duplicates import read_kept
 from .overlong import fit
 from .spec import Encoding
 
@@ -40,17 +37,6 @@ class Encoder:
 
     tokenizer: Tokenizer
     spec: Encoding
-    file_names: Mapping[tuple[str, str], list[str]]  # of the inputs that are conversations, by source and split
-
-    @classmethod
-    def for_corpus(cls, plans: Iterable[SourcePlan], tokenizer: Tokenizer, spec: Encoding) -> Self:
-        file_names = {
-            (plan.source.name, split): data.file_names
-            for plan in plans
-            for split, data in zip(SPLITS, (plan.train, plan.validation), strict=True)
-            if plan.source.reading.is_conversations
-        }
-        return cls(tokenizer, spec, file_names)
 
     def encode(self, chunk: Chunk, numbered: Numbered, advance: Advance) -> Batch:
         number, batch = numbered
@@ -66,7 +52,7 @@ class Encoder:
         if packing := self.spec.packing:
             batch = fit(batch, packing.length, packing.on_overlong(is_conversations=is_conversations))
         advance(len(texts.values))
-        return replace(batch.with_columns(tokens=batch["ids"].lengths), source=chunk.source, split=split_of(chunk))
+        return batch.with_columns(tokens=batch["ids"].lengths)
 
     def _encode_texts(self, chunk: Chunk, number: int, batch: Batch) -> Batch:
         batch = batch.with_columns(ids=self.tokenizer.encode_documents(batch["text"]))
@@ -82,11 +68,11 @@ class Encoder:
         from .conversations import encode_conversations
 
         encoder = self.chat_encoder
-        batch = encode_conversations(batch, encoder, chunk, self.file_names[chunk.source, split_of(chunk)])
+        batch = encode_conversations(batch, encoder, chunk)
         batch = self.check(chunk, number, _with_surprises(batch, encoder.parser), encoder.parser)
-        tally = batch.tally + Tally(special_tokens_as_text=int(batch["literals"].sum()))
+        batch = batch.counting(special_tokens_as_text=int(batch["literals"].sum()))
         ids = Ragged(batch["ids"].values.astype(self.spec.dtype, copy=False), batch["ids"].offsets)
-        batch = replace(batch.without("text", "literals").with_columns(ids=ids), tally=tally)
+        batch = batch.without("text", "literals").with_columns(ids=ids)
         return batch if self.spec.has_mask else batch.without("mask")
 
     @functools.cached_property
@@ -119,12 +105,7 @@ class Encoder:
 
 def _with_surprises(batch: Batch, tokenizer: Tokenizer) -> Batch:
     surprises = tokenizer.count_surprises(batch["text"], batch["ids"])
-    return replace(batch, tally=batch.tally + Tally(**msgspec.structs.asdict(surprises)))
-
-
-def split_of(chunk: Chunk) -> str:
-    """Before the hash split has had its say."""
-    return "val" if chunk.is_validation else "train"
+    return batch.counting(**msgspec.structs.asdict(surprises))
 
 
 def encode_in_memory(
@@ -134,26 +115,31 @@ def encode_in_memory(
     progress: Progress,
     *,
     after_chunk: Callable[[], None] = lambda: None,
+    lines: LineCounter | None = None,
 ) -> Generator[Batch, None, None]:
     """The chunks' batches in order, from workers that are threads.
 
     `after_chunk` is called once the consumer has dealt with a chunk's last batch, and asks for the next.
     """
-    started = executor.map(functools.partial(_start_chunk, encoder), map(Chunk.fetching, chunks), progress, lead=2)
+    lines = lines or LineCounter()
+    started = executor.map(
+        functools.partial(_start_chunk, encoder), (chunk.prefetched() for chunk in chunks), progress, lead=2
+    )
     with contextlib.closing(started):
         for chunk, (batches, unread) in started:
             progress.correct(expected=chunk.size, found=sum(batch.tally.bytes for batch in batches))
-            yield from batches
+            lines.start(chunk)
+            yield from map(lines.apply, batches)
             # What is left of a large archive is read by this thread, and encoded by all the others.
             rest = executor.map(functools.partial(encoder.encode, chunk), unread, progress)
             with contextlib.closing(rest):
-                yield from (batch for _, batch in rest)
+                yield from (lines.apply(batch) for _, batch in rest)
             after_chunk()
 
 
 def _start_chunk(encoder: Encoder, chunk: Chunk, advance: Advance) -> tuple[list[Batch], Iterator[Numbered]]:
     """As much of a chunk as may wait in memory, encoded; and the rest, unread."""
-    unread = enumerate(read_kept(chunk))
+    unread = enumerate(chunk.read())
     batches = []
     held_bytes = 0
     for numbered in unread:

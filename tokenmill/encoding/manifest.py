@@ -4,8 +4,7 @@ import hashlib
 import logging
 import math
 from collections.abc import Mapping
-
-import msgspec
+from typing import Any
 
 from ..corpus.batch import Tally
 from ..corpus.inputs import SourcePlan
@@ -88,19 +87,19 @@ def _describe_source(
 ) -> EncodedSource:
     name = plan.source.name
     tally = selected.tally
-    plan.require_documents(msgspec.structs.replace(tally, documents=tally.documents - tally.refused))
-    if tally.emptied_turns:
+    plan.require_documents(tally)
+    if tally["emptied_turns"]:
         logger.warning(
             "%s: the chat template prints nothing of %s assistant turn(s), which so teach an empty answer. "
             "If they are tool calls or lists of parts, pass a --chat_template that knows those.",
-            *(name, f"{tally.emptied_turns:,}"),
+            *(name, f"{tally['emptied_turns']:,}"),
         )
     if selected.val_surplus.documents:
         count = f"{selected.val_surplus.documents:,}"
         logger.info("%s: %s held-out document(s) are past --val_tokens, and go to neither split.", name, count)
-    if tally.duplicates:
-        logger.info("%s: left out %s duplicate document(s).", name, f"{tally.duplicates:,}")
-    surprises = {field: getattr(tally, field) for field in Surprises.__struct_fields__}
+    if tally["duplicates"]:
+        logger.info("%s: left out %s duplicate document(s).", name, f"{tally['duplicates']:,}")
+    surprises: dict[str, Any] = {field: tally[field] for field in Surprises.__struct_fields__}
     Surprises(**surprises).warn(name)
     return EncodedSource(
         documents=selected.train.documents + selected.val.documents,
@@ -111,13 +110,13 @@ def _describe_source(
         val_surplus=selected.val_surplus,
         **plan.describe(tally),
         **surprises,
-        duplicates=tally.duplicates,
+        duplicates=tally["duplicates"],
         is_conversations=plan.source.reading.is_conversations,
-        emptied_turns=tally.emptied_turns,
+        emptied_turns=tally["emptied_turns"],
         overlong=_describe_overlong(plan, tally, packing) if packing else None,
         epochs=selection.epochs,
         max_documents=plan.source.reading.max_documents,
-        held_out_by="name" if plan.source.validation else "hash",
+        held_out_by="name" if plan.has_named_val else "hash",
         train_quota=None if selection.train_tokens == math.inf else int(selection.train_tokens),
         val_quota=None if selection.val_tokens == math.inf else int(selection.val_tokens),
     )
@@ -128,7 +127,7 @@ def _describe_overlong(plan: SourcePlan, tally: Tally, packing: Packing) -> Over
     overlong = overlong_of(tally, packing.on_overlong(is_conversations=plan.source.reading.is_conversations))
     longer = f"longer than --pack_length {packing.length}"
     remedy = "Raise it, or pass --on_overlong split."
-    if overlong.dropped and not tally.encoded_documents:
+    if overlong.dropped and tally.documents == sum(tally.left_out.values()):
         raise TokenmillError(f"{name} has no documents left: all {overlong.dropped:,} are {longer}. {remedy}")
     if overlong.split:
         logger.info("%s: split %s document(s) that are %s.", name, f"{overlong.split:,}", longer)

@@ -21,15 +21,17 @@ def fit(batch: Batch, length: int, action: OnOverlong) -> Batch:
         return batch
     if action == "split":
         pieces = np.maximum(-(-lengths // length), 1)
-        tally = Tally(overlong_split=int(is_overlong.sum()), added_pieces=int(pieces.sum()) - len(batch))
+        tally = Tally(counts={"overlong_split": int(is_overlong.sum()), "added_pieces": int(pieces.sum()) - len(batch)})
         return _cut(batch, pieces, length, tally)
     is_kept = ~is_overlong
     if action == "truncate":
         is_kept |= _starts_with_loss(batch, length)
     tally = Tally(
-        overlong_truncated=int((is_overlong & is_kept).sum()),
-        overlong_dropped=int((~is_kept).sum()),
-        overlong_lost_tokens=int(lengths.sum() - np.minimum(lengths, length)[is_kept].sum()),
+        left_out={"overlong_dropped": int((~is_kept).sum())},
+        counts={
+            "overlong_truncated": int((is_overlong & is_kept).sum()),
+            "overlong_lost_tokens": int(lengths.sum() - np.minimum(lengths, length)[is_kept].sum()),
+        },
     )
     return _cut(batch, is_kept.astype(np.int64), length, tally)
 
@@ -38,10 +40,10 @@ def overlong_of(tally: Tally, action: OnOverlong) -> Overlong:
     """The counts, as meta.json has them."""
     return Overlong(
         action=action,
-        split=tally.overlong_split,
-        truncated=tally.overlong_truncated,
-        dropped=tally.overlong_dropped,
-        lost_tokens=tally.overlong_lost_tokens,
+        split=tally["overlong_split"],
+        truncated=tally["overlong_truncated"],
+        dropped=tally["overlong_dropped"],
+        lost_tokens=tally["overlong_lost_tokens"],
     )
 
 

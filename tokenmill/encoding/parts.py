@@ -21,8 +21,7 @@ from ..executors.base import Advance, Executor
 from ..progress import Progress
 from ..storage.store import Store
 from ..storage.work import WorkFile
-from .duplicates import read_kept
-from .encode import Encoder, split_of
+from .encode import Encoder
 from .spill import read_spilled, write_batches
 
 MAX_GROWTH = 16  # so that a first chunk with little text is not taken for the rule
@@ -51,7 +50,7 @@ class Part:
         file = self.request.file
         batches = read_spilled(file.folder, file.name, self.contents.edges[first:])
         for batch, tally in zip(batches, self.contents.tallies[first:], strict=True):
-            yield replace(batch, tally=tally, source=chunk.source, split=split_of(chunk))
+            yield replace(batch, tally=tally, source=chunk.source, split=chunk.split)
 
 
 def request_parts(chunks: Iterable[Chunk], folder: Store) -> Iterator[PartRequest]:
@@ -77,7 +76,7 @@ def _make_part(encoder: Encoder, request: PartRequest, advance: Advance) -> Cont
     contents = Contents(tallies=[], tokens=0, is_whole=True)
 
     def batches() -> Iterator[Batch]:
-        for numbered in enumerate(read_kept(request.chunk)):
+        for numbered in enumerate(request.chunk.read()):
             batch = encoder.encode(request.chunk, numbered, advance)
             contents.tallies.append(batch.tally)
             contents.tokens += int(batch["tokens"].sum())

@@ -168,7 +168,7 @@ def _open_corpus(
 ) -> EncodedCorpus:
     if job.spec.deduplicate:
         plans = deduplicate(plans, scratch, executor)
-    encoder = Encoder.for_corpus(plans, job.tokenizer, job.spec.encoding)
+    encoder = Encoder(job.tokenizer, job.spec.encoding)
     return EncodedCorpus(plans, job.spec, encoder, executor, work)
 
 
@@ -181,6 +181,7 @@ def _key_of(job: EncodeJob, plans: list[SourcePlan]) -> Key:
     return Key(
         fingerprint([job.spec, inputs]),
         is_repeatable=all(plan.train.is_repeatable for plan in plans),
+        settings={"output_format": job.spec.layout.format},
     )
 
 

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from ..corpus.batch import Batch, Tally
-from ..corpus.chunks import Chunk, read_chunk
+from ..corpus.chunks import Chunk
 from ..corpus.split import count_known, hash_documents, held_out
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
@@ -104,4 +104,4 @@ def hash_named_val(chunks: Iterable[Chunk], seed: int, executor: Executor) -> Ar
 
 
 def _hash_chunk(seed: int, chunk: Chunk, advance: Advance) -> list[Array]:
-    return [hash_documents(batch["text"], seed) for batch in read_chunk(chunk)]
+    return [hash_documents(batch["text"], seed) for batch in chunk.read()]

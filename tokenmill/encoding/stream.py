@@ -5,9 +5,8 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
 
 from ..corpus.batch import Batch
-from ..corpus.chunks import Chunk
+from ..corpus.chunks import Chunk, LineCounter
 from ..corpus.inputs import Input, SourcePlan
-from ..corpus.origins import LineCounter
 from ..executors.base import Executor
 from ..storage.spec import fingerprint
 from ..storage.store import Store
@@ -50,7 +49,7 @@ class EncodedCorpus:
         """Each source's selection. Under a budget, finding it encodes all that will be written."""
         whole = {}
         for plan in self._plans:
-            fraction = None if plan.source.validation else self._spec.val_fraction or 0.0
+            fraction = None if plan.has_named_val else self._spec.val_fraction or 0.0
             whole[plan.source.name] = Selection(fraction, epochs=self._spec.epochs.get(plan.source.name, 1))
         return self._share(self._spec.budget, whole) if self._spec.budget else whole
 
@@ -58,7 +57,7 @@ class EncodedCorpus:
         """The chunks of held-out data named outright that will be used."""
         if self._budgeted_parts is None:
             return (chunk for plan in self._plans for chunk in plan.validation.chunks)
-        return [part.request.chunk for part in self._budgeted_parts if part.request.chunk.is_validation]
+        return [part.request.chunk for part in self._budgeted_parts if part.request.chunk.split == "val"]
 
     def batches(
         self, *, skipped_chunks: int, lines: LineCounters, after_chunk: Callable[[], None]
@@ -69,13 +68,19 @@ class EncodedCorpus:
             return
         chunks = itertools.islice(self._chunks(), skipped_chunks, None)
         with self._executor.progress("Encoding", self._text_bytes(skipped_chunks)) as progress:
-            encoded = encode_in_memory(chunks, self._encoder, self._executor, progress, after_chunk=after_chunk)
-            yield from _number_lines(encoded, lines)
+            yield from encode_in_memory(
+                chunks,
+                self._encoder,
+                self._executor,
+                progress,
+                after_chunk=after_chunk,
+                lines=lines.setdefault("", LineCounter()),
+            )
 
     def _batches_of(self, parts: Iterable[Part], lines: LineCounters) -> Iterator[Batch]:
         if self._spec.shuffle_seed is not None:
             parts = list(parts)  # so that sorting has the memory of the tokenizer's caches
-        by_input = itertools.groupby(parts, lambda part: (part.request.chunk.source, part.request.chunk.is_validation))
+        by_input = itertools.groupby(parts, lambda part: (part.request.chunk.source, part.request.chunk.split == "val"))
         for (source, is_validation), own in by_input:
             selection = self.selections[source]
             if is_validation or selection.epochs == 1:
@@ -84,8 +89,10 @@ class EncodedCorpus:
                 yield from repeat(functools.partial(self._read_parts, list(own)), selection)
 
     def _read_parts(self, parts: Iterable[Part], lines: LineCounters | None = None) -> Generator[Batch, None, None]:
-        opened = self._work.overlapped(lambda part: prefetch_first(part.batches()), parts)
-        return _number_lines(itertools.chain.from_iterable(opened), {} if lines is None else lines)
+        counter = LineCounter() if lines is None else lines.setdefault("", LineCounter())
+        for part, batches in self._work.overlapped(lambda part: (part, prefetch_first(part.batches())), parts):
+            counter.start(part.request.chunk)
+            yield from map(counter.apply, batches)
 
     def _parts(self, skipped_chunks: int) -> Iterator[Part]:
         if self._budgeted_parts is None:
@@ -119,12 +126,6 @@ class EncodedCorpus:
             return None
         chunks = list(self._chunks())[skipped_chunks:]
         return sum(chunk.size for chunk in chunks) if all(chunk.size_is_of_text for chunk in chunks) else None
-
-
-def _number_lines(batches: Iterable[Batch], lines: LineCounters) -> Generator[Batch, None, None]:
-    """A chunk that starts in the middle of a file learns its line numbers only here, from the chunks before it."""
-    for batch in batches:
-        yield lines.setdefault(f"{batch.split} {batch.source}", LineCounter()).apply(batch)
 
 
 def has_large_archives(inputs: list[Input], executor: Executor) -> bool:

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from ..corpus.batch import Batch, Tally
-from ..corpus.chunks import Chunk, read_chunk
+from ..corpus.chunks import Chunk
 from ..corpus.conversations import as_plain_text
 from ..corpus.inputs import SourcePlan
 from ..corpus.split import hash_documents, held_out
@@ -23,7 +23,7 @@ class TrainingChunk(NamedTuple):
     chosen: Array | None = None  # the numbers of the sampled documents among the chunk's candidates; None for all
 
     def fetching(self) -> "TrainingChunk":
-        return self._replace(chunk=self.chunk.fetching())
+        return self._replace(chunk=self.chunk.prefetched())
 
 
 class SourceFigures(msgspec.Struct):
@@ -67,7 +67,7 @@ def text_bytes(samples: Iterable[Sample]) -> int | None:
 
 def read_candidates(chunk: Chunk, text: TrainingText, advance: Advance) -> Iterator[Batch]:
     """The documents that are not held out. The column `bytes` has each one's length under max_document_chars."""
-    for batch in read_chunk(chunk):
+    for batch in chunk.read():
         advance(batch.tally.bytes)
         if text.val_fraction:
             is_held_out = held_out(hash_documents(batch["text"], text.split_seed), text.val_fraction)

@@ -3,25 +3,25 @@
 import contextlib
 import functools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from ..corpus.batch import Tally
+from ..corpus.batch import Batch, Tally
 from ..corpus.chunks import Chunk
-from ..corpus.python_data import SpooledPiece
+from ..corpus.python_data import SpooledChunk
 from ..corpus.spec import Reading
 from ..corpus.split import seeded_order
 from ..executors.base import Advance, Executor
 from ..progress import Progress
-from ..storage.store import Store, unique_name
+from ..storage.store import Store
 from .documents import read_candidates
 from .spec import TrainingText
 
 MIN_PLACES = 4  # that even a small sample comes from
 MAX_PLACE_BYTES = 12 << 20  # more than a usual chunk has, so what this cuts short is a compressed file
-SPOOLED_BYTES = 1 << 23  # in one scratch file
 
 
 class Excerpt(NamedTuple):
@@ -76,28 +76,17 @@ def take_excerpt(
 
 
 def _spool_start(text: TrainingText, enough_bytes: int, scratch: Store, chunk: Chunk, advance: Advance) -> Excerpt:
-    """A chunk's candidates, up to the one that brings them to `enough_bytes`."""
-    pieces = []
-    held: list[bytes] = []
+    """Spool a chunk's candidates, up to the one that brings them to `enough_bytes`."""
+    chunks: list[Chunk] = []
     size = 0
     tally = Tally()
-
-    def spool() -> None:
-        pieces.append(SpooledPiece(scratch, unique_name(), sum(map(len, held)), first_item=0))
-        scratch.write_bytes(pieces[-1].name, msgspec.msgpack.encode(held))
-        held.clear()
-
     for batch in read_candidates(chunk, text, advance):
         sizes = size + np.cumsum(batch["bytes"])
         kept = batch.slice(0, min(int(sizes.searchsorted(enough_bytes)) + 1, len(batch)))
-        held += kept["text"].to_bytes()
         size += int(kept["bytes"].sum())
         tally += msgspec.structs.replace(batch.tally, documents=batch.tally.held_out, bytes=0)
-        if sum(map(len, held)) >= SPOOLED_BYTES:
-            spool()
+        texts = Batch({"text": kept["text"]}, Tally(documents=len(kept), bytes=len(kept["text"].values)))
+        chunks.append(replace(SpooledChunk.of([texts], Reading(), scratch), source=chunk.source))
         if size >= enough_bytes:
             break
-    if held:
-        spool()
-    chunks = [Chunk(chunk.source, Reading(), (piece,)) for piece in pieces]
     return Excerpt(chunks, size, tally, is_whole=size < enough_bytes)

@@ -59,7 +59,6 @@ def train(job: TrainJob, executor: Executor) -> TrainResult:
             output.folder.location,
             scratch=output.scratch,
             show_progress=executor.draws_bars,
-            with_validation=False,
         )
         manifest = output.current(_key_of(job, plans), may_be_edited=True)
         up_to_date = manifest is not None

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..corpus.batch import Tally
-from ..corpus.chunks import Chunk, read_chunk
+from ..corpus.chunks import Chunk
 from ..corpus.conversations import as_plain_text
 from ..corpus.inputs import Input, SourcePlan
-from ..corpus.spec import Files
+from ..corpus.spec import DatasetSplit
 from ..corpus.split import hash_documents, held_out, seeded_order
 from ..executors.base import Advance, Executor
 from ..storage.manifests import TrainingManifest
@@ -35,13 +35,13 @@ class EvalDocuments:
 def choose_documents(
     plan: SourcePlan, spec: Evaluation, training: TrainingManifest | None, executor: Executor
 ) -> EvalDocuments:
-    data = plan.validation if plan.source.validation else plan.train
+    data = plan.validation if plan.has_named_val else plan.train
     fraction = spec.val_fraction
     split_seed = spec.split_seed
     if fraction is None and training:
         fraction = training.arguments.get("val_fraction")
         split_seed = training.arguments.get("split_seed", 0)
-    if plan.source.validation or not fraction:
+    if plan.has_named_val or not fraction:
         fraction = 0
     texts, tally = _read(data, spec, fraction, split_seed, executor)
     plan.require_documents(tally)
@@ -65,8 +65,8 @@ def _was_held_out(
     if readers:
         remedy = "train and validate with the same --val_fraction and --split_seed, or pass another --validation_file"
         return False, f"training read this text; {remedy}"
-    if plan.source.validation:
-        return True, f"held out by validation_{'file' if isinstance(plan.source.validation, Files) else 'split'}"
+    if plan.has_named_val:
+        return True, f"held out by validation_{'split' if isinstance(plan.source.validation, DatasetSplit) else 'file'}"
     return False, "unknown: training read other data, which may hold the same text"
 
 
@@ -98,7 +98,7 @@ def _read_chunk(
 ) -> tuple[list[str], Tally]:
     texts: list[str] = []
     tally = Tally()
-    for batch in read_chunk(chunk):
+    for batch in chunk.read():
         advance(batch.tally.bytes)
         tally += batch.tally
         if fraction:

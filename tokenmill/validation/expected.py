@@ -138,7 +138,10 @@ class CorpusReader:
                     self._until_full(encoded, selection, selected), {name: selection}, {name: selected}
                 ):
                     self._add(batch)
-        if selected.tally.encoded_documents > selected.train.documents + selected.val.documents:
+        if (
+            selected.tally.documents + selected.tally["added_pieces"] - sum(selected.tally.left_out.values())
+            > selected.train.documents + selected.val.documents
+        ):
             self.expected.cut_short.append(name)
 
     def _add(self, batch: Batch) -> None:
@@ -157,6 +160,8 @@ class CorpusReader:
         if self._manifest.budget is None:  # the first release recorded none, so its own counts are the quotas
             return Selection(fraction, record.train.tokens, record.val.tokens)
         quotas = [math.inf if quota is None else quota for quota in (record.train_quota, record.val_quota)]
+        if record.max_documents and not by_hash and not self._manifest.settings:  # that release cut held-out data too
+            quotas[1] = record.val.tokens
         return Selection(fraction, quotas[0], quotas[1], record.epochs)
 
     def _reader_of(self, source: str, data: Input, selection: Selection, progress: Progress) -> Callable[[], Batches]:
@@ -181,7 +186,7 @@ class CorpusReader:
                 numbers = first + batch["row"]
                 if first == expected.documents:
                     expected.note(batch["findings"], numbers)
-                first += batch.tally.documents - batch.tally.duplicates
+                first += batch.tally.documents - batch.tally["duplicates"]
                 expected.documents = max(expected.documents, first)
                 yield batch.with_columns(number=numbers)
 

@@ -6,9 +6,7 @@ import contextlib
 import numpy as np
 
 from ..corpus.batch import Batch, Tally
-from ..corpus.chunks import Chunk
-from ..corpus.origins import LineCounter
-from ..encoding.duplicates import read_kept
+from ..corpus.chunks import Chunk, LineCounter
 from ..executors.base import Advance, Executor
 from ..formats.reading import TokenFolder
 from ..tokenizer.tokenizer import Tokenizer
@@ -24,9 +22,10 @@ def name_in_corpus(number: int, expected: Expected, executor: Executor) -> str:
     lines = LineCounter()
     with contextlib.closing(executor.map(_tally_batches, data.chunks, lead=1)) as results:
         for chunk, tallies in results:
-            count = sum(tally.documents - tally.duplicates for tally in tallies)
+            lines.start(chunk)
+            count = sum(tally.documents - tally["duplicates"] for tally in tallies)
             if left < count:
-                label = f"held-out data of {source}" if chunk.is_validation else f"source {source}"
+                label = f"held-out data of {source}" if chunk.split == "val" else f"source {source}"
                 place = _describe(chunk, left, lines, data.file_names)
                 return f"document {number - first + 1:,} of the {label}, {place}"
             left -= count
@@ -36,12 +35,12 @@ def name_in_corpus(number: int, expected: Expected, executor: Executor) -> str:
 
 
 def _tally_batches(chunk: Chunk, advance: Advance) -> list[Tally]:
-    return [batch.tally for batch in read_kept(chunk)]
+    return [batch.tally for batch in chunk.read()]
 
 
 def _describe(chunk: Chunk, row: int, lines: LineCounter, file_names: list[str]) -> str:
     """The file, line and start of a chunk's document. `lines` has seen the chunks before."""
-    for batch in map(lines.apply, read_kept(chunk)):
+    for batch in map(lines.apply, chunk.read()):
         if row < len(batch):
             start = batch["text"][row][: 4 * QUOTED_CHARS + 4].tobytes().decode(errors="ignore")
             return f"at {file_names[batch['file'][row]]}, line {batch['line'][row]}, {_quoted(start)}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from ..corpus.inputs import Input, SourcePlan
-from ..corpus.spec import Source
+from ..corpus.spec import Files, Source
 from ..encoding.duplicates import deduplicate
 from ..encoding.overlong import overlong_of
 from ..executors.base import Executor
@@ -48,6 +48,12 @@ def as_encoded(sources: tuple[Source, ...], manifest: TokenManifest) -> tuple[So
         record = record_of(source, len(sources), manifest)
         limit = source.reading.max_documents or (record and record.max_documents)
         reading = msgspec.structs.replace(source.reading, max_documents=limit)
+        if not manifest.settings:  # that release read all plain text by line, and took every file for training data
+            reading = reading if reading.names_layout else msgspec.structs.replace(reading, sample_by="line")
+            if isinstance(source.train, Files):
+                source = msgspec.structs.replace(
+                    source, train=msgspec.structs.replace(source.train, ignore_splits=True)
+                )
         limited.append(msgspec.structs.replace(source, reading=reading))
     return tuple(limited)
 
@@ -134,7 +140,7 @@ class Proof:
         plans = [replace(plan, validation=Input()) if self._is_split_by_hash(plan) else plan for plan in self.plans]
         if manifest.deduplicate:
             plans = deduplicate(plans, self.scratch, self.executor)
-        encoder = CheckingEncoder.for_corpus(plans, self.tokenizer, recorded_encoding(self.stored))
+        encoder = CheckingEncoder(self.tokenizer, recorded_encoding(self.stored))
         reader = CorpusReader(manifest, encoder, buckets, self.scratch, self.executor)
         size = sum(source.bytes for source in manifest.sources.values())
         with self.executor.progress("Encoding the corpus again", size) as progress:
@@ -150,10 +156,10 @@ class Proof:
         record = self._record_of(plan)
         if record and record.held_out_by:
             return record.held_out_by == "hash"
-        return manifest.val_fraction is not None and (len(manifest.sources) == 1 or not plan.source.validation)
+        return manifest.val_fraction is not None and (len(manifest.sources) == 1 or not plan.has_named_val)
 
     def _lacks_named_val(self, plan: SourcePlan) -> bool:
-        return not self._is_split_by_hash(plan) and not plan.source.validation
+        return not self._is_split_by_hash(plan) and not plan.has_named_val
 
     def _id_range(self, found: Findings) -> str:
         verify(not found.id_fault, found.id_fault)

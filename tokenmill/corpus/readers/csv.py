@@ -1,22 +1,19 @@
-"""CSV and TSV. Every cell is text, and a row that does not fit the header is never read in part."""
+"""Read CSV and TSV. Every cell is text, and a row that does not fit the header is never read in part."""
 
 import csv
-import functools
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
 from ...errors import Remedy, Setting, TokenmillError
-from .. import records
+from .. import builder
+from ..batch import Batch
+from ..builder import ENCODING_REMEDY, BatchBuilder, Id, repair, too_large
 from ..extraction import Extractor
 from ..fields import UnreadableError, match_name
-from ..files import InputFile
-from ..records import ENCODING_REMEDY, BadRecord, Document, Documents, Record, repair, too_large
+from ..filesystem import InputFile, RecordTooLargeError, blocks
 from ..spec import Reading
-from ..streams import RecordTooLargeError, blocks
 from .csv_layout import MAX_TITLE_LINES, Layout, Row, depends_on_guess, find_header, later_header, quotes_are_syntax
 
 logger = logging.getLogger(__name__)
@@ -25,21 +22,22 @@ _BOM = "\ufeff"
 _MAX_CELL_LINES = 200  # how far to look for the end of a cell that a misplaced quote has broken
 
 
-def read_csv(file: InputFile, reading: Reading) -> Iterator[Record]:
-    """The text column's cells, for a whole file."""
+def read(file: InputFile, out: BatchBuilder) -> Iterator[Batch]:
+    """Read the rows below the header."""
+    reading = out.reading
     # The csv module's limit is global, so it is only ever raised. Reaching ours takes a quote that never closes.
-    csv.field_size_limit(max(csv.field_size_limit(), records.MAX_DOCUMENT_BYTES))
+    csv.field_size_limit(max(csv.field_size_limit(), builder.MAX_DOCUMENT_BYTES))
     head = list(itertools.islice(_lines(file), MAX_TITLE_LINES + 2))
     if len(head) < MAX_TITLE_LINES + 2 and not "".join(head).strip():
         return
     layout = find_header(file, head, reading)
     if titles := sum(bool(line.strip()) for line in head[: layout.header_line]):
         logger.info("%s: skipped %d line(s) above the header.", file.path, titles)
-    yield from _Table(file, reading, layout, head[layout.header_line]).records()
+    yield from _Table(file, reading, layout, head[layout.header_line]).read(out)
 
 
 class _Table:
-    """The rows below a header."""
+    """Reads the rows below a header."""
 
     def __init__(self, file: InputFile, reading: Reading, layout: Layout, header: str) -> None:
         self._file = file
@@ -60,7 +58,7 @@ class _Table:
             self._has_quotes = reading.quoting != "none"
 
     def _find_columns(self, header_line: int) -> dict[str, int]:
-        """The place in a row of each field that is needed."""
+        """Return the place in a row of each field that is needed."""
         names = self._layout.names
         columns = {}
         for field in self._extractor.flags:
@@ -79,28 +77,14 @@ class _Table:
     def _place(self) -> str:
         return self._file.place(0, self._line)
 
-    def records(self) -> Iterator[Record]:
-        """Ordinary rows are gathered, and any other is looked at closely."""
-        texts: list[bytes] = []
-        lines: list[int] = []
-        size = 0
+    def read(self, out: BatchBuilder) -> Iterator[Batch]:
+        """Take each ordinary row at once, and look closely at any other."""
         for row in self._rows(has_quotes=self._has_quotes):
-            _, row_lines = row
-            text = self._ordinary_text(row)
-            if text is not None:
-                texts.append(text)
-                lines.append(self._line + 1)
-                size += len(text) + 1
-            if texts and (text is None or size >= records.BATCH_BYTES // 4):
-                yield Documents(texts, np.array(lines))
-                texts = []
-                lines = []
-                size = 0
-            if text is None:
-                yield from self._read_closely(row)
-            self._line += len(row_lines)
-        if texts:
-            yield Documents(texts, np.array(lines))
+            if (text := self._ordinary_text(row)) is not None:
+                yield from out.add(text, self._line + 1)
+            else:
+                yield from self._read_closely(row, out)
+            self._line += len(row[1])
 
     def _ordinary_text(self, row: Row) -> bytes | None:
         cells, lines = row
@@ -116,12 +100,14 @@ class _Table:
         except UnicodeEncodeError:
             return None
 
-    def _read_closely(self, row: Row) -> Iterator[Record]:
+    def _read_closely(self, row: Row, out: BatchBuilder) -> Iterable[Batch]:
         try:
-            if not self._take_header(row):
-                yield self._document_of(row)
+            if self._take_header(row):
+                return ()
+            text, document_id = self._document_of(row)
         except UnreadableError as error:
-            yield BadRecord(functools.partial(self._file.place, 0, self._line), *error.args)
+            return out.reject(self._place, *error.args)
+        return out.add(text, self._line + 1, document_id)
 
     def _take_header(self, row: Row) -> bool:
         """Files joined by `cat` each bring their header, which holds for the rows below it."""
@@ -143,7 +129,7 @@ class _Table:
         """Whether a cell may be the text column's name."""
         return any(len(cell) < len(self._name) + 16 and self._name in cell.casefold() for cell in cells)
 
-    def _document_of(self, row: Row) -> Document:
+    def _document_of(self, row: Row) -> tuple[bytes | None, Id]:
         cells, lines = row
         width = self._layout.width
         if isinstance(cells, csv.Error):
@@ -157,7 +143,7 @@ class _Table:
         if self._open_quote_line is not None:
             self._require_not_rest_of_row(self._open_quote_line, lines)
         if not any(cell.strip() for cell in cells):
-            return Document(b"", self._line + 1)
+            return b"", b""
         if len(cells) < width or any(cells[width:]):
             self._require_one_row(len(lines), [line for cell in cells for line in cell.splitlines()[1:]])
             remedy = "Put quotes around text that holds the delimiter or a newline"
@@ -171,14 +157,13 @@ class _Table:
                 _NO_QUOTING,
             )
         if self._extractor.is_text_only:
-            return Document(self._encode(cells[self._layout.column]), self._line + 1)
+            return self._encode(cells[self._layout.column]), b""
         record = {field: cells[column] for field, column in self._columns.items()}
         try:
-            text, document_id = self._extractor.take(record, are_cells=True)
+            return self._extractor.take(record, are_cells=True)
         except UnreadableError:
             self._encode("".join(record.values()))  # names the encoding, if that is the cause
             raise
-        return Document(text, self._line + 1, document_id)
 
     def _is_ambiguous(self, cells: list[str], lines: list[str]) -> bool:
         return any(
@@ -228,7 +213,7 @@ def _after_last_line_end(data: bytearray, new_from: int) -> int:
 def _lines(file: InputFile) -> Iterator[str]:
     count = 0
     try:
-        for block in blocks(file.chunks(), _after_last_line_end):
+        for block in blocks(file.text(), _after_last_line_end):
             for line in block.splitlines(keepends=True):
                 yield line.decode(errors="surrogateescape")
                 count += 1
@@ -237,7 +222,7 @@ def _lines(file: InputFile) -> Iterator[str]:
 
 
 def _parse(lines: Iterable[str], layout: Layout, has_quotes: bool) -> Iterator[Row]:
-    """Each row, without the byte order mark that a joined file may have left at its start."""
+    """Yield each row, without the byte order mark that a joined file may have left at its start."""
     taken: list[str] = []
 
     def recorded() -> Iterator[str]:

@@ -1,13 +1,14 @@
 """Find a table's header, its delimiter, and whether its quotes are syntax or text."""
 
 import csv
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...errors import Setting, TokenmillError
 from ..extraction import Extractor
 from ..fields import match_name, plain_name
-from ..files import InputFile
+from ..filesystem import InputFile
 from ..sniffing import DELIMITERS
 from ..spec import Reading
 
@@ -43,7 +44,7 @@ def _filled(cells: list[str]) -> int:
 
 
 def find_header(file: InputFile, head: list[str], reading: Reading) -> Layout:
-    """The first line that names the text column. Lines above it are titles if they have fewer cells."""
+    """Find the first line that names the text column. Lines above it are titles if they have fewer cells."""
     delimiters = reading.delimiter or (DELIMITERS if file.kind == "csv" else "\t" + DELIMITERS)
     candidates = head[: MAX_TITLE_LINES + 1]
     for number, line in enumerate(candidates):
@@ -70,13 +71,26 @@ def find_header(file: InputFile, head: list[str], reading: Reading) -> Layout:
 
 
 def _no_header(file: InputFile, lines: list[str], delimiters: str, reading: Reading) -> TokenmillError:
-    """Lists the names in the line that is most likely the header."""
+    """Word the error for a missing column, with the names in the line that is most likely the header."""
     splits = [(number, split_line(line, delimiter)) for number, line in enumerate(lines) for delimiter in delimiters]
     usual_width = max(_filled(cells) for number, cells in splits if number < 5)
     number, cells = next(split for split in splits if _filled(split[1]) >= min(usual_width, 2))
+    if _are_values(cells):
+        return TokenmillError(
+            f'{file.place(0, number)}: the first row seems to be data, so there is no "{reading.text_column}" column',
+            "Add a header row that names the columns",
+            Setting("text_column", clause="with the column's name, if this row is the header"),
+        )
     problem, remedy = Extractor(reading).missing(reading.text_column, cells, "column")
     recut = Setting("delimiter", clause="if the cells are cut wrongly")
     return TokenmillError(f"{file.place(0, number)}: {problem}", remedy, recut)
+
+
+def _are_values(cells: list[str]) -> bool:
+    """Whether a row has a sentence or a number, as no header does. pandas numbers unnamed columns from 0."""
+    if cells[-2:] in ([str(len(cells) - 2), str(len(cells) - 1)], [str(len(cells) - 3), str(len(cells) - 2)]):
+        return False
+    return any(len(cell.split()) > 3 or re.fullmatch(r"[-+]?[\d.]+|.*[\w)][.!]", cell.strip()) for cell in cells)
 
 
 def _is_wide_header(lines: list[str], reading: Reading) -> bool:
@@ -88,7 +102,7 @@ def _is_wide_header(lines: list[str], reading: Reading) -> bool:
 
 
 def later_header(cells: list[str], layout: Layout, column: str, *, follows_bom: bool) -> Layout | None:
-    """The layout from here on, if a row is the header of a file that was joined to this one."""
+    """Return the layout from here on, if a row is the header of a file that was joined to this one."""
     name = match_name(column, cells)
     if name is None:
         return None

@@ -1,81 +1,105 @@
-"""JSON: one record on each line, an array, or indented objects. Only the text field matters.
+"""Read JSON: one record on each line, an array, or indented objects.
 
-A block of lines goes to the quickest parser that takes it: our kernel, then msgspec, and last Python's own, a
-record at a time, which also words the errors.
+A block of ordinary lines goes to our kernel. Any other record goes to msgspec, and if that refuses it, to Python's
+own parser, which is more lenient and words the errors.
 """
 
 import functools
+import itertools
+import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypedDict
 
+import msgspec
 import numpy as np
 
 from ...errors import Remedy, TokenmillError
 from ...kernels.json_array import ArrayToLines
 from ...kernels.json_lines import extract_field
 from ...kernels.ragged import Array
-from ..fields import UnreadableError
-from ..files import InputFile
-from ..records import BadRecord, Document, Documents, LineCount, Record, too_large
+from ..batch import Batch
+from ..builder import ENCODING_REMEDY, BatchBuilder, Id, to_utf8, too_large
+from ..extraction import Extractor
+from ..fields import UnreadableError, match_path, value_name
+from ..filesystem import Block, InputFile, RecordTooLargeError, blocks
 from ..spec import Reading
-from ..streams import Block, RecordTooLargeError, blocks
-from .json_layouts import Unwrapper
-from .json_records import JsonSyntaxError, LayoutError, RecordParser
+from .json_layouts import Unwrapper, describe_layout
+from .text import LINE_END, equal_ranges, whole_records
 
 # Joining files with `cat` leaves a byte order mark at each seam.
 _LEADING_SPACE = re.compile(rb"(?:\s+|\xef\xbb\xbf)*+")
 _LATER_RECORD = re.compile(rb'[^:\[\s]\s*+\{\s*"')
+_NOT_ORDINARY = (msgspec.MsgspecError, ValueError, RecursionError, UnreadableError)
+MAX_SPELLINGS = 64  # of the wanted fields, such as Text for text, that the quick decoder is told of
+_SEAM = re.compile(r"[ \t\r\n\ufeff]*")
+# Python refuses to make an int of thousands of digits.
+_PYTHON_PARSER = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 600 else float(digits))
 
 
-def read_json(file: InputFile, reading: Reading, start: int, end: int | None) -> Iterator[Record]:
-    """The records of a file; or for JSON lines, of its bytes from `start` to `end`, which lie at line ends."""
+def cut(file: InputFile, reading: Reading, size: int) -> list[tuple[range, int]]:
+    """Cut JSON lines into equal ranges. An array can be read only from its start."""
+    return equal_ranges(file.size, size) if file.kind == "jsonl" else []
+
+
+def read(file: InputFile, out: BatchBuilder, part: range | None = None) -> Iterator[Batch]:
+    """Read the records of a file, or the lines that start in a part of it."""
+    start, end = whole_records(file, part, LINE_END)
     array = ArrayToLines()
-    chunks: Iterable[bytes] = file.chunks(start, end)
-    if reading.json_field:
-        chunks = Unwrapper(chunks, reading.json_field, file.path).lines()
+    text: Iterable[bytes] = file.text(start, end)
+    if out.reading.json_field:
+        text = Unwrapper(text, out.reading.json_field, file.path).lines()
     elif file.kind == "json":
-        chunks = map(array.rewrite, chunks)
-    reader = _Reader(file, reading, start, end)
+        text = map(array.rewrite, text)
+    reader = _Reader(file, out, start, is_whole_file=start == 0 and end in (None, file.size))
     try:
-        for block in blocks(chunks):
+        for block in blocks(text):
             yield from reader.read_block(block)
     except RecordTooLargeError:
         raise too_large(reader.place(), "if it is an object that holds the records, pass --json_field") from None
     reader.finish()
-    if end is not None:
-        yield LineCount(reader.line)
     if array.lacks_closing_bracket:
-        yield BadRecord(reader.place, "the array has no closing ], so the file is cut off")
+        yield from out.reject(reader.place, "the array has no closing ], so the file is cut off")
+    if part:
+        out.tally.lines = reader.line
 
 
 class _Reader:
     """Reads blocks with one value on each line, and keeps count of the file's own lines."""
 
-    def __init__(self, file: InputFile, reading: Reading, start: int, end: int | None) -> None:
+    def __init__(self, file: InputFile, out: BatchBuilder, start: int, *, is_whole_file: bool) -> None:
+        reading = out.reading
         self._file = file
-        self._reading = reading
+        self._out = out
         self._start = start
+        self._extractor = Extractor(reading)
         self._is_lines = file.kind == "jsonl"
         self._line_end = b"\n" if self._is_lines else b"\r"  # see ArrayToLines
+        self._takes_strings = not (
+            self._is_lines or reading.text_template or reading.filters or reading.is_conversations
+        )
+        self._fields = (*self._extractor.flags, *self._extractor.optional_fields)
         self.line = 0  # how many lie behind
-        self._parser = RecordParser(reading, file.encoding, bare_strings=not self._is_lines)
-        self._is_first = start == 0 and end in (None, file.size) and not reading.json_field
-        self._first_value: tuple[BadRecord, tuple[str, Remedy]] | None = None  # held back until others follow
+        self._is_first = start == 0
+        self._may_be_table = is_whole_file and not reading.json_field
+        self._held: tuple[Callable[[], str], UnreadableError, tuple[str, Remedy]] | None = None
 
     def place(self) -> str:
         return self._file.place(self._start, self.line)
 
-    def read_block(self, block: Block) -> Iterator[Record]:
-        if self._is_lines and not self._first_value and self._parser.extractor.is_text_only:
-            key = self._reading.text_column.encode(errors="surrogateescape")
-            if extracted := extract_field(block, key):
-                texts, newlines = extracted
-                yield Documents(texts, self._pass_lines(block, len(texts), newlines))
-                return
-            newlines = int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
-            if documents := self._parser.of_block(block, newlines):
-                yield Documents(documents, self._pass_lines(block, len(documents), newlines))
-                return
+    def read_block(self, block: Block) -> Iterator[Batch]:
+        is_plain = self._is_lines and not self._held and self._extractor.is_text_only
+        if is_plain and (
+            extracted := extract_field(block, self._out.reading.text_column.encode(errors="surrogateescape"))
+        ):
+            texts, newlines = extracted
+            yield from self._out.add_many(texts, self._pass_lines(block, len(texts), newlines))
+            return
+        if not self._held and self._is_lines and (taken := self._take_ordinary(block)):
+            lines = self._pass_lines(block, len(taken), block.count(b"\n"))
+            for (text, document_id), line in zip(taken, lines, strict=True):
+                yield from self._out.add(text, line, document_id)
+            return
         # JSON holds no raw CR inside a string, so between lines a lone CR can only be a line end.
         for record in block.splitlines(keepends=True) if self._is_lines else block.split(b"\n"):
             space = _LEADING_SPACE.match(record).end()  # type: ignore[union-attr]
@@ -83,6 +107,16 @@ class _Reader:
             if space < len(record):
                 yield from self._read_record(record[space:])
                 self.line += record.count(self._line_end, space)
+
+    def _take_ordinary(self, block: Block) -> list[tuple[bytes | None, Id]] | None:
+        """Take a whole block at once, or return None unless every line is a sound record."""
+        try:
+            records = _decoder(self._fields).decode_lines(block)
+            if len(records) != block.count(b"\n") + (not block.endswith(b"\n")):  # the decoder ignores line ends
+                return None
+            return list(map(self._extractor.take, records))
+        except _NOT_ORDINARY:
+            return None
 
     def _pass_lines(self, block: Block, records: int, newlines: int) -> range | Array:
         """Move past a block that has a record on each line but the blank ones, and return the records' lines."""
@@ -93,33 +127,96 @@ class _Reader:
             return range(first, first + records)
         return first + np.flatnonzero([bool(line.strip()) for line in block.split(b"\n")])
 
-    def _read_record(self, record: Block) -> Iterator[Record]:
-        if self._first_value:
-            yield self._first_value[0]
-            self._first_value = None
+    def _read_record(self, record: Block) -> Iterator[Batch]:
+        """Read one line, which has several records where files were joined that did not end their last line."""
+        if self._held:
+            yield from self._out.reject(self._held[0], *self._held[1].args)
+            self._held = None
+        value = None
+        taken = []
         try:
-            for text, document_id in self._parser.of_record(record):
-                yield Document(text, self.line + 1, document_id)
+            try:
+                taken = [self._extractor.take(_decoder(self._fields).decode(record))]
+            except _NOT_ORDINARY:
+                for value in self._parse(record):
+                    taken.append(self._take(value))
         except UnreadableError as error:
-            bad = BadRecord(functools.partial(self._file.place, self._start, self.line), *error.args)
-            if isinstance(error, LayoutError) and error.is_certain:
-                problem, remedy = error.layout
-                raise TokenmillError(f"{self.place()}: {problem}", remedy) from None
-            if isinstance(error, JsonSyntaxError) and not self._is_lines and _may_hold_several(record):
-                raise TokenmillError(
-                    f"{bad}. A quote, bracket or comma is out of place here, so the records after it cannot be told "
-                    "apart, or skipped. Mend it."
-                ) from None
-            if isinstance(error, LayoutError) and self._is_first:
-                self._first_value = bad, error.layout
-            else:
-                yield bad
+            yield from self._reject(value, error)
+        else:
+            for text, document_id in taken:
+                yield from self._out.add(text, self.line + 1, document_id)
         self._is_first = False
 
+    def _reject(self, value: Any, error: UnreadableError) -> Iterator[Batch]:
+        """A value that is no record may be a whole table, and must then not be skipped."""
+        column = self._out.reading.text_column
+        place = functools.partial(self._file.place, self._start, self.line)
+        is_conversation = self._out.reading.is_conversations and isinstance(value, dict)
+        layout = None if is_conversation and isinstance(value.get(column), list) else describe_layout(value, column)
+        if layout and isinstance(value, list):
+            raise TokenmillError(f"{self.place()}: {layout[0]}", layout[1])
+        if layout and self._is_first and self._may_be_table:
+            self._held = place, error, layout  # it is only a bad record if others follow
+        else:
+            yield from self._out.reject(place, *error.args)
+
     def finish(self) -> None:
-        if self._first_value:  # to skip it would be to skip the whole file
-            bad, (problem, remedy) = self._first_value
-            raise TokenmillError(f"{bad.place()}: {problem}", remedy)
+        if self._held:
+            place, _, (problem, remedy) = self._held
+            raise TokenmillError(f"{place()}: {problem}", remedy)
+
+    def _parse(self, record: Block) -> list[Any]:
+        """Python's parser also takes what Python's writer may leave in other fields, such as NaN."""
+        try:
+            text = record.decode(
+                errors="strict" if self._out.reading.encoding_errors == "strict" else "surrogateescape"
+            )
+            values = []
+            at = 0
+            while at < len(text):
+                value, at = _PYTHON_PARSER.raw_decode(text, at)
+                values.append(value)
+                at = _SEAM.match(text, at).end()  # type: ignore[union-attr]
+                if at < len(text) and not (isinstance(value, dict) and text[at] == "{"):
+                    raise json.JSONDecodeError("Extra data", text, at)
+        except UnicodeDecodeError:
+            raise UnreadableError(f"not valid {self._file.encoding.upper()}", ENCODING_REMEDY) from None
+        except json.JSONDecodeError as error:
+            problem = f"not valid JSON, or cut off ({error.msg.removesuffix(' at')})"
+            if not self._is_lines and _may_hold_several(record):
+                raise TokenmillError(
+                    f"{self.place()}: {problem}. A quote, bracket or comma is out of place here, so the records after "
+                    "it cannot be told apart, or skipped. Mend it."
+                ) from None
+            raise UnreadableError(problem) from None
+        except RecursionError:
+            raise UnreadableError("the JSON is nested too deeply", "Flatten the record") from None
+        return values
+
+    def _take(self, record: Any) -> tuple[bytes | None, Id]:
+        """Take a parsed value with every allowance, and remember how its fields are spelled."""
+        reading = self._out.reading
+        if record is None or (self._takes_strings and isinstance(record, str)):
+            return to_utf8(record or "", reading.encoding_errors), b""
+        if not isinstance(record, dict):
+            remedy = 'Write each as an object, as to_json(orient="records") does, not as "values" does'
+            raise UnreadableError(f"the record is {value_name(record)}, not an object", remedy)
+        if reading.missing_is_null and not self._is_first:
+            record = {field: None for field in self._extractor.text_fields if not match_path(field, record)} | record
+        taken = self._extractor.take(record)
+        spelled = [found[0] for field in self._fields if (found := match_path(field, record))]
+        self._fields = tuple(dict.fromkeys([*self._fields, *spelled]))[:MAX_SPELLINGS]
+        return taken
+
+
+@functools.lru_cache(maxsize=64)
+def _decoder(fields: tuple[str, ...]) -> "msgspec.json.Decoder[Any]":
+    """Return a decoder that gives a dict of only those top-level keys that can lead to the fields."""
+    keys = {prefix for field in fields for prefix in itertools.accumulate(field.split("."), "{}.{}".format)}
+    if not all(key.isprintable() and not {'"', "\\"} & set(key) for key in keys):  # msgspec cannot name it
+        return msgspec.json.Decoder(dict)
+    make_type: Any = TypedDict
+    return msgspec.json.Decoder(make_type("Fields", dict.fromkeys(keys, Any), total=False))
 
 
 def _may_hold_several(element: Block) -> bool:

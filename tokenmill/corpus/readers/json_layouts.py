@@ -1,4 +1,4 @@
-"""JSON whose records are not at the top: wrapped in an object, or laid out as pandas does."""
+"""Handle JSON whose records are not at the top: wrapped in an object, or laid out as pandas does."""
 
 import json
 import re
@@ -7,9 +7,9 @@ from typing import Any
 
 from ...errors import Remedy, Setting, TokenmillError
 from ...kernels.json_array import ArrayToLines
-from .. import records
+from .. import builder
 from ..fields import are_messages, match_name, match_path
-from ..streams import RecordTooLargeError
+from ..filesystem import RecordTooLargeError
 
 _PANDAS_REMEDY = 'Write it again with to_json(orient="records", lines=True)'
 # A string, with its colon if it is a key; a bracket; or the quote of a string that has not ended yet.
@@ -19,7 +19,7 @@ _MAX_DEPTH = 1000
 
 
 def describe_layout(value: Any, column: str) -> tuple[str, Remedy] | None:
-    """If a value that is no record holds many: how, and what to do."""
+    """If a value that is no record holds many, return the problem and its remedy."""
     if isinstance(value, list):
         is_array = any(_has_column(item, column) for item in value)
         problem = "this is an array of records, where one record should be"
@@ -64,7 +64,7 @@ def _is_indexed(value: Any) -> bool:
 
 
 def _lists_in(value: dict[str, Any], depth: int) -> Iterator[tuple[str, list[Any]]]:
-    """The lists that are not empty, by dotted name."""
+    """Yield the lists that are not empty, by dotted name."""
     for key, inner in value.items():
         if isinstance(inner, list) and inner:
             yield key, inner
@@ -78,8 +78,8 @@ class Unwrapper:
     Outside that list it follows only strings and brackets, and keeps only the line ends.
     """
 
-    def __init__(self, chunks: Iterable[bytes], json_field: str, path: str) -> None:
-        self._chunks = iter(chunks)
+    def __init__(self, parts: Iterable[bytes], json_field: str, path: str) -> None:
+        self._parts = iter(parts)
         self._json_field = json_field
         self._path = path
         self._data = b""
@@ -116,14 +116,14 @@ class Unwrapper:
         return line_ends
 
     def _read_more(self) -> bool:
-        """Doubles what is pending, so that a long string is not scanned once for each chunk."""
+        """Doubles what is pending, so that a long string is not scanned once for each part."""
         pending = [self._data[self._at :]]
-        if len(pending[0]) > records.MAX_DOCUMENT_BYTES:
+        if len(pending[0]) > builder.MAX_DOCUMENT_BYTES:
             raise RecordTooLargeError
         added = 0
-        for chunk in self._chunks:
-            pending.append(chunk)
-            added += len(chunk)
+        for part in self._parts:
+            pending.append(part)
+            added += len(part)
             if added > len(pending[0]):
                 break
         self._data = b"".join(pending)

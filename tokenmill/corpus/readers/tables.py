@@ -1,8 +1,7 @@
-"""Records from Arrow tables, whether they came from a file or from `datasets`. As `Extractor`, a column at a time."""
+"""Take documents from Arrow tables, a column at a time, as `Extractor` takes them from single records."""
 
 import functools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,25 +9,16 @@ import pyarrow as pa
 
 from ...errors import TokenmillError
 from ...kernels.ragged import Array, Ragged, copy_ranges, offsets_of
-from .. import records
+from .. import builder
+from ..batch import Batch
+from ..builder import REPAIR_REMEDY, BatchBuilder, Id, too_large
 from ..extraction import Extractor, as_id
-from ..fields import UnreadableError, match_path, value_name
+from ..fields import Template, UnreadableError, match_path, value_name
 from ..filters import MEMBERSHIPS, Condition
-from ..records import LEFT_OUT, REPAIR_REMEDY, BadRecord, Document, Documents, Id, Record, only_utf8, too_large
 from ..spec import Reading
-from ..template import Template
-from .columns import holds_text, texts_of, value_type
-from .nested import require_valid, values_of
+from .columns import holds_text, require_valid, texts_of, value_type, values_of
 
 MAX_BATCH_ROWS = 16384
-_COMPARISONS = {
-    "==": "equal",
-    "!=": "not_equal",
-    "<": "less",
-    "<=": "less_equal",
-    ">": "greater",
-    ">=": "greater_equal",
-}
 
 
 class TableReader:
@@ -100,58 +90,60 @@ class TableReader:
         example = f"{value_name(condition.example)}, {condition.example!r}"
         return self._wrong_type(condition.field, f"but --filters compares it with {example}. Mend the filter")
 
-    def records(self, tables: Iterable[Any], first_row: int = 0) -> Iterator[Record]:
-        """`tables` are tables or record batches, the first of which starts at `first_row`, counted from 0."""
+    def read(self, tables: Iterable[Any], out: BatchBuilder, first_row: int = 0) -> Generator[Batch, None, int]:
+        """Read tables or record batches that start at `first_row`, counted from 0. Return the row after the last."""
         row = first_row
         for table in tables:
             for batch in table.to_batches() if isinstance(table, pa.Table) else [table]:
                 for start in range(0, len(batch), MAX_BATCH_ROWS):
-                    yield from self._read(batch.slice(start, MAX_BATCH_ROWS), row + start)
+                    yield from self._read_batch(batch.slice(start, MAX_BATCH_ROWS), out, row + start)
                 row += len(batch)
+        return row
 
-    def _read(self, batch: pa.RecordBatch, row: int) -> Iterator[Record]:
-        left_out = ~self._kept(batch) if self.extractor.filters else None
+    def _read_batch(self, batch: pa.RecordBatch, out: BatchBuilder, row: int) -> Iterator[Batch]:
+        filtered = ~self._kept(batch) if self.extractor.filters else None
         id_column = self._reading.id_column
         ids = [as_id(value, id_column) for value in self._array(batch, id_column).to_pylist()] if id_column else None
         if self._reading.is_conversations:
-            yield from self._conversations(batch, row, left_out, ids)
+            yield from self._read_conversations(batch, out, row, filtered, ids)
             return
-        start = 0
+        rows = slice(0, 0)
         for texts in self._texts(batch):
-            stop = start + len(texts)
-            lines = range(row + start + 1, row + stop + 1)
-            documents = Documents(texts, lines, ids and ids[start:stop])
-            if left_out is not None:
-                documents.left_out = left_out[start:stop]
-                texts = Ragged.from_ranges(texts.values, texts.offsets[:-1], texts.lengths * ~documents.left_out)
-                documents.texts = texts
-            if texts.lengths.max(initial=0) > records.MAX_DOCUMENT_BYTES:
-                raise too_large(f"{self._where}, row {lines[int(texts.lengths.argmax())]:,}")
+            rows = slice(rows.stop, rows.stop + len(texts))
+            lines = range(row + rows.start + 1, row + rows.stop + 1)
+            if filtered is not None:
+                texts = Ragged.from_ranges(texts.values, texts.offsets[:-1], texts.lengths * ~filtered[rows])
+            if texts.lengths.max(initial=0) > builder.MAX_DOCUMENT_BYTES:
+                raise too_large(self._place(lines[int(texts.lengths.argmax())]))
 
-            def bad_row(index: int, lines: range = lines) -> BadRecord:
-                return BadRecord(lambda: f"{self._where}, row {lines[index]:,}", "not valid UTF-8", REPAIR_REMEDY)
+            def reject(index: int, lines: range = lines) -> Iterator[Batch]:
+                return out.reject(lambda: self._place(lines[index]), "not valid UTF-8", REPAIR_REMEDY)
 
-            yield from only_utf8(documents, self._reading.encoding_errors, bad_row)
-            start = stop
+            yield from out.add_unchecked(
+                texts, lines, reject, ids and ids[rows], None if filtered is None else filtered[rows]
+            )
 
-    def _conversations(
-        self, batch: pa.RecordBatch, row: int, left_out: Array | None, ids: list[Id] | None
-    ) -> Iterator[Record]:
+    def _place(self, row: int) -> str:
+        return f"{self._where}, row {row:,}"
+
+    def _read_conversations(
+        self, batch: pa.RecordBatch, out: BatchBuilder, row: int, filtered: Array | None, ids: list[Id] | None
+    ) -> Iterator[Batch]:
         columns = [values_of(self._array(batch, field)) for field in self.content_fields]
         for index, values in enumerate(zip(*columns, strict=True)):
             line = row + index + 1
-            if left_out is not None and left_out[index]:
-                yield Document(LEFT_OUT, line)
+            if filtered is not None and filtered[index]:
+                yield from out.add(None, line)
                 continue
             try:
                 require_valid(values)
                 text = self.extractor.conversation(dict(zip(self.content_fields, values, strict=True)))
             except UnreadableError as error:
-                yield BadRecord(functools.partial("{}, row {:,}".format, self._where, line), *error.args)
+                yield from out.reject(functools.partial(self._place, line), *error.args)
                 continue
-            if len(text) > records.MAX_DOCUMENT_BYTES:
-                raise too_large(f"{self._where}, row {line:,}")
-            yield Document(text, line, ids[index] if ids else b"")
+            if len(text) > builder.MAX_DOCUMENT_BYTES:
+                raise too_large(self._place(line))
+            yield from out.add(text, line, ids[index] if ids else b"")
 
     def _array(self, batch: pa.RecordBatch, field: str) -> pa.Array:
         first, *inner = self.paths[field]
@@ -167,34 +159,36 @@ class TableReader:
         return [_fill(self.extractor.template, [_whole(array) for array in arrays])]
 
     def _kept(self, batch: pa.RecordBatch) -> Array:
-        groups = [[self._holds(condition, batch) for condition in group] for group in self.extractor.filters]
-        return np.logical_or.reduce([np.logical_and.reduce(group) for group in groups])
+        """Mark the rows that pass `filters`, as pyarrow evaluates them."""
+        import pyarrow.parquet as pq
 
-    def _holds(self, condition: Condition, batch: pa.RecordBatch) -> Array:
-        import pyarrow.compute as pc  # slow to import
-
-        array = self._array(batch, condition.field)
-        kind = value_type(array.type)
-        if pa.types.is_null(kind):
-            return np.full(len(array), condition.holds(None))
-        values = condition.value if condition.operator in MEMBERSHIPS else [condition.value]
+        fields = {condition.field for group in self.extractor.filters for condition in group}
+        arrays = [_comparable(self._array(batch, field)) for field in fields]
+        table = pa.table([*arrays, pa.array(np.arange(len(batch)))], [*fields, ""])
+        filters = [
+            [(each.field, each.operator, self._typed(each)) for each in group] for group in self.extractor.filters
+        ]
+        kept = np.zeros(len(batch), np.bool_)
         try:
-            if holds_text(kind):  # bytes compare as their text does, and every layout of text can become them
-                array = _as_binary(array)
-            elif pa.types.is_dictionary(array.type):
-                array = array.dictionary_decode()
-            wanted = pa.array(values)
-            if not (pa.types.is_integer(wanted.type) or pa.types.is_floating(wanted.type)):
-                wanted = wanted.cast(array.type)  # a date is given as text
-            elif not (pa.types.is_integer(array.type) and pa.types.is_integer(wanted.type)):
-                array = array.cast(pa.float64(), safe=False)
-                wanted = wanted.cast(pa.float64(), safe=False)
-            if condition.operator in MEMBERSHIPS:
-                return pc.is_in(array, wanted).to_numpy(zero_copy_only=False) == (condition.operator == "in")
-            passed = pc.call_function(_COMPARISONS[condition.operator], [array, wanted[0]])
+            kept[table.filter(pq.filters_to_expression(filters))[""].to_numpy()] = True
+        except (pa.ArrowException, OverflowError) as error:
+            cause = str(error).partition("\n")[0]
+            raise TokenmillError(f"{self._where}: --filters cannot be applied ({cause}). Mend the filter.") from None
+        return kept
+
+    def _typed(self, condition: Condition) -> Any:
+        """Give a condition's value the column's type where JSON cannot spell that, as for a date."""
+        kind = value_type(self._types[condition.field])
+        is_list = condition.operator in MEMBERSHIPS
+        try:
+            values = pa.array(condition.value if is_list else [condition.value])
+            if holds_text(kind) or pa.types.is_null(kind):
+                values = values.cast(pa.large_binary()) if holds_text(values.type) else values
+            elif holds_text(values.type):
+                values = values.cast(kind)
         except (pa.ArrowException, OverflowError, UnicodeError):
             raise self._cannot_compare(condition) from None
-        return passed.fill_null(False).to_numpy(zero_copy_only=False)
+        return values if is_list else values[0]
 
 
 def _can_compare(kind: pa.DataType, example: Any) -> bool:
@@ -207,10 +201,11 @@ def _can_compare(kind: pa.DataType, example: Any) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
 
-def _as_binary(array: pa.Array) -> pa.Array:
+def _comparable(array: pa.Array) -> pa.Array:
+    """Write out a dictionary, and turn every layout of text into bytes, which compare as their text does."""
     if pa.types.is_dictionary(array.type):
-        return _as_binary(array.dictionary).take(array.indices)
-    return array.cast(pa.large_binary())
+        return _comparable(array.dictionary).take(array.indices)
+    return array.cast(pa.large_binary()) if holds_text(array.type) and not pa.types.is_null(array.type) else array
 
 
 def _whole(array: pa.Array) -> Ragged:
@@ -219,7 +214,7 @@ def _whole(array: pa.Array) -> Ragged:
 
 
 def _fill(template: Template, fields: list[Ragged]) -> Ragged:
-    """`Template.fill` for every row at once."""
+    """Fill the template for every row at once."""
     has_text = np.any([field.lengths for field in fields], axis=0)
     zeros = np.zeros(len(fields[0]), np.int64)
     # Each part is bytes, and for every row where its share of them starts and how long that is.
@@ -236,27 +231,3 @@ def _fill(template: Template, fields: list[Ragged]) -> Ragged:
         copy_ranges(values, starts, lengths, texts, places)
         places += lengths
     return Ragged(texts, offsets)
-
-
-def serialize(tables: Iterable[pa.Table], schema: pa.Schema, sink: Any) -> None:
-    """Write tables as an Arrow stream. Of a slice, this writes only its own rows, where pickle would write all."""
-    with pa.ipc.new_stream(sink, schema) as writer:
-        for table in tables:
-            writer.write_table(table)
-
-
-@dataclass(frozen=True)
-class TablePiece:
-    """A piece that carries its rows with it, serialized."""
-
-    stream: bytes
-    where: str
-    first_row: int
-    size: int
-    size_is_of_text = True
-    file_number = 0
-    counts_from_its_start = False
-
-    def read(self, reading: Reading) -> Iterator[Record]:
-        batches = pa.ipc.open_stream(self.stream)
-        return TableReader(batches.schema, reading, self.where).records(batches, self.first_row)

@@ -1,45 +1,70 @@
-"""Which files make up a dataset's split, and how the library loads them. Only this asks the Hub's API.
+"""Have `datasets` resolve a `dataset_name` to its files and settings. Only this module asks the Hub's API.
 
 A Hub dataset is listed at one commit. The listing is kept, so that the same arguments work offline.
 """
 
 import contextlib
 import dataclasses
+import importlib.util
 import logging
 import os
 import posixpath
 import re
 import tempfile
+import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import datasets
 import msgspec
-from datasets.packaged_modules import _PACKAGED_DATASETS_MODULES as LOADERS
 from huggingface_hub import HfApi, get_session
 from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
 
-from ...errors import TokenmillError
-from ...storage.hub import PINNED, TIMEOUT_SECONDS
-from ...storage.locations import is_url, shown
-from ...storage.remote import store
-from ...storage.retries import TRANSIENT_STATUSES, with_retries
-from ...storage.spec import fingerprint
-from ...storage.store import unique_name
-from ...storage.threads import thread_map
-from ..filesystem import Stamp, stamp_file
-from ..origins import relative_names, storable
-from ..spec import DatasetSplit
-from .files import DataFile, cache_of, checked_stamp
-from .library import is_unreachable
+from ..errors import TokenmillError
+from ..storage.hub import PINNED, TIMEOUT_SECONDS
+from ..storage.locations import is_url, shown
+from ..storage.retries import TRANSIENT_STATUSES, causes, is_transient, kinds_of, with_retries
+from ..storage.spec import fingerprint
+from ..storage.store import Store, unique_name
+from ..storage.threads import thread_map
+from .file_inputs import origin_names, storable
+from .filesystem import Stamp, stamp_file
+from .sniffing import refuse_pointer
+from .spec import DatasetSplit
 
 logger = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"(?:hf://datasets/)?((?!buckets/)\w[\w.-]*(?:/\w[\w.-]*)?)")
 # A card's features would have every shard cast to them, in columns that nobody wants too.
 _NOT_OPTIONS = {"name", "version", "data_dir", "data_files", "description", "features", "columns"}
+_settings_lock = threading.RLock()  # the settings are the process's
 
 
-class Listing(msgspec.Struct, frozen=True):
+class DataFile(msgspec.Struct, frozen=True):
+    """One file of a dataset."""
+
+    path: str  # local, or a URL: on the Hub, at a commit
+    name: str  # within the dataset
+    size: int
+    stamp: Stamp | None = None  # of a file that no commit pins
+
+    @property
+    def is_remote(self) -> bool:
+        return self.stamp is None or self.stamp.is_remote
+
+    @property
+    def on_hub(self) -> dict[str, Any] | None:
+        """These arguments name the file to `hf_hub_download`."""
+        pinned = PINNED.fullmatch(self.path)
+        if not pinned or not pinned["repository"].startswith("datasets/"):
+            return None
+        repository = pinned["repository"].removeprefix("datasets/")
+        return {"repo_id": repository, "filename": pinned["path"], "revision": pinned["commit"], "repo_type": "dataset"}
+
+
+class DatasetListing(msgspec.Struct, frozen=True):
+    """What `datasets` has resolved a name to."""
+
     loader: str  # the library's name for it, such as parquet
     options: dict[str, Any]  # for the loader, from the dataset's card
     files: dict[str, list[DataFile]]  # of each split that is drawn on
@@ -60,11 +85,12 @@ class UnlistedError(TokenmillError):
 
 def hub_id_of(spec: DatasetSplit) -> str | None:
     named = _HUB_ID.fullmatch(spec.name)
-    return named[1] if named and spec.name not in LOADERS and not os.path.isdir(spec.name) else None
+    is_loader = spec.name.isidentifier() and importlib.util.find_spec(f"datasets.packaged_modules.{spec.name}")
+    return named[1] if named and not is_loader and not os.path.isdir(spec.name) else None
 
 
 def split_names(split: str) -> list[str]:
-    """The splits that an expression draws on: train[:10%]+test -> train, test."""
+    """Return the splits that an expression draws on: train[:10%]+test -> train, test."""
     return [re.sub(r"\[.*", "", part).strip() for part in split.split("+")]
 
 
@@ -74,7 +100,8 @@ def require_split(split: str, known: list[str], spec: DatasetSplit, flag: str) -
         raise TokenmillError(f'{spec.name} has no split "{split}" (found: {found}). Pass another --{flag}.')
 
 
-def list_dataset(spec: DatasetSplit, flag: str) -> Listing:
+def list_dataset(spec: DatasetSplit, flag: str) -> DatasetListing:
+    """List a split's files. `flag` is the argument that named the split."""
     repository = hub_id_of(spec)
     if repository is None:
         return _list(spec, spec.revision, flag)
@@ -100,19 +127,19 @@ def _kept_name(spec: DatasetSplit, revision: str) -> str:
     return f"listings/{fingerprint(key)[:32]}.json"
 
 
-def _kept_listing(spec: DatasetSplit, revision: str) -> Listing:
+def _kept_listing(spec: DatasetSplit, revision: str) -> DatasetListing:
     try:
-        listing = msgspec.json.decode(cache_of(spec).read_bytes(_kept_name(spec, revision)), type=Listing)
+        listing = msgspec.json.decode(cache_of(spec).read_bytes(_kept_name(spec, revision)), type=DatasetListing)
     except (OSError, msgspec.DecodeError):
         raise UnlistedError(
             f"--dataset_name {spec.name} is no local folder, the Hub is unreachable, and its revision {revision} has "
             "not been downloaded with these arguments. Check the network, HF_ENDPOINT and HF_HUB_OFFLINE."
         ) from None
-    logger.warning("The Hub is out of reach, so %s is read as %s was when it was downloaded.", spec.name, revision)
+    logger.info("The Hub is out of reach, so %s is read as %s was when it was downloaded.", spec.name, revision)
     return msgspec.structs.replace(listing, identity=[spec.split, *listing.identity[1:]])
 
 
-def _list(spec: DatasetSplit, revision: str | None, flag: str) -> Listing:
+def _list(spec: DatasetSplit, revision: str | None, flag: str) -> DatasetListing:
     builder = with_retries(lambda: _builder_of(spec, revision))
     if builder.name == "pandas":
         raise TokenmillError(
@@ -128,11 +155,11 @@ def _list(spec: DatasetSplit, revision: str | None, flag: str) -> Listing:
     if any(file.stamp and file.is_remote for file in described.values()):  # whose URL may hold a signature
         remote = [shown(file.path) for file in described.values()]
     identity = msgspec.to_builtins([spec.split, builder.name, builder.config.name, remote])
-    return Listing(builder.name, _options_of(builder.config), files, identity)
+    return DatasetListing(builder.name, _options_of(builder.config), files, identity)
 
 
 def _builder_of(spec: DatasetSplit, revision: str | None) -> Any:
-    """With an empty cache, where the library finds no other revision to fall back on."""
+    """Load the builder with an empty cache, where the library finds no other revision to fall back on."""
     data_files = {split_names(spec.data_files_split)[0]: list(spec.data_files)} if spec.data_files else None
     with tempfile.TemporaryDirectory() as empty, _no_failure_unseen():
         name = os.path.expanduser(spec.name)
@@ -168,17 +195,17 @@ def _options_of(config: Any) -> dict[str, Any]:
 
 
 def _describe(paths: list[str]) -> dict[str, DataFile]:
-    """By path."""
+    """Describe each file, by its path."""
     if all(map(PINNED.fullmatch, paths)) and len({path.partition("@")[0] for path in paths}) == 1:
         return _describe_in_repository(paths)
-    names = relative_names([os.sep + shown(path).lstrip(os.sep) for path in paths], [])
+    names = origin_names(paths)
     each: Any = thread_map if any(map(is_url, paths)) else map
     return dict(zip(paths, each(lambda pair: _describe_one(*pair), zip(paths, names, strict=True)), strict=True))
 
 
 def _describe_in_repository(urls: list[str]) -> dict[str, DataFile]:
     folder = posixpath.commonpath([posixpath.dirname(url.removeprefix("hf://")) for url in urls])
-    listed = store.list_files(f"hf://{folder}")
+    listed = Store(f"hf://{folder}").tree()
     files = {}
     for url in urls:
         name = url.partition("@")[2].partition("/")[2]
@@ -188,10 +215,65 @@ def _describe_in_repository(urls: list[str]) -> dict[str, DataFile]:
 
 def _describe_one(path: str, name: str) -> DataFile:
     if "://" not in path:
-        stamp = checked_stamp(path)
+        stamp, head = stamp_file(path)
+        refuse_pointer(path, head)
         return DataFile(path, storable(name), stamp.size, stamp=stamp)
     if "::" in path:  # a file within another, which only the library can open
         return DataFile(path, name, 0)
-    url = store.pin(path)
+    url = str(Store(path).pinned().location)
     stamp, _ = stamp_file(url)
     return DataFile(url, name, stamp.size, stamp=stamp)
+
+
+def cache_of(spec: DatasetSplit) -> Store:
+    """Return our cache. It lies within the library's, so that whatever moves or shares that one takes it along."""
+    return Store(Path(spec.cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser()) / "tokenmill"
+
+
+@contextlib.contextmanager
+def library_settings(*, show_progress: bool = False, **config: object) -> Iterator[None]:
+    """Keep `datasets` from counting downloads, as it would even for a local file, and from calling its viewer."""
+    with _settings_lock, contextlib.ExitStack() as stack:
+        for name, value in ({"HF_UPDATE_DOWNLOAD_COUNTS": False, "USE_PARQUET_EXPORT": False} | config).items():
+            stack.callback(setattr, datasets.config, name, getattr(datasets.config, name))
+            setattr(datasets.config, name, value)
+        if not show_progress and not datasets.are_progress_bars_disabled():
+            datasets.disable_progress_bars()
+            stack.callback(datasets.enable_progress_bars)
+        yield
+
+
+@contextlib.contextmanager
+def explained(spec: DatasetSplit) -> Iterator[None]:
+    """The library raises many kinds of error, for the network, the Hub and the data. Each gets one message."""
+    try:
+        yield
+    except TokenmillError:
+        raise
+    except Exception as error:
+        ours = (cause for cause in causes(error) if isinstance(cause, TokenmillError))
+        raise next(ours, TokenmillError(f"--dataset_name {spec.name}{_diagnose(error)}")) from None
+
+
+def is_unreachable(error: BaseException) -> bool:
+    return is_transient(error) or bool(kinds_of(error) & {"OfflineModeIsEnabled", "LocalEntryNotFoundError"})
+
+
+def _diagnose(error: BaseException) -> str:
+    kinds = kinds_of(error)
+    telling = error.__cause__ if "DatasetGenerationError" in kinds and error.__cause__ else error
+    said = shown(" ".join(str(telling).split()))[:400].rstrip(".")
+    if "GatedRepoError" in kinds or "gated dataset" in said:
+        return " is gated. Ask for access on its Hub page, then run `hf auth login`."
+    if "RevisionNotFoundError" in kinds:
+        return " has no such revision. Check --dataset_revision."
+    if kinds & {"RepositoryNotFoundError", "DatasetNotFoundError"}:
+        return (
+            " was not found: it is no local folder, and no public Hub dataset. Check the name, or run `hf auth login`."
+        )
+    if is_unreachable(error):
+        return " cannot be fetched, since the Hub is unreachable. Check the network, HF_ENDPOINT and HF_HUB_OFFLINE."
+    return (
+        f" could not be read: {said}. Check --dataset_config_name and --data_files. "
+        "Local files can also go in --train_file, which names the line at fault."
+    )

@@ -1,0 +1,318 @@
+"""Plan a `dataset_name`: on the Hub, in a folder, or saved with `save_to_disk`.
+
+`datasets` resolves the name to its files and settings. Our own readers read the files where they give the documents
+that `load_dataset` would, so a worker needs neither the Hub's API nor an Arrow copy. Any other file is iterated from
+`load_dataset`. What cannot be read a file at a time, such as a slice of a split, the library prepares in its cache.
+"""
+
+import bz2
+import contextlib
+import functools
+import io
+import itertools
+import logging
+import lzma
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import datasets
+import pyarrow.dataset
+import pyarrow.parquet as pq
+from datasets.data_files import DataFilesDict, DataFilesList
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from msgspec import structs
+
+from ..errors import TokenmillError
+from ..storage.ranges import fetch_ranges
+from ..storage.retries import BadReplyError, with_retries
+from ..storage.spec import fingerprint
+from ..storage.threads import thread_map
+from .arrow_dataset import BATCH_ROWS, plan_rows
+from .batch import Batch
+from .builder import BatchBuilder
+from .chunks import Chunk, ChunkBytes
+from .compression import SUFFIXES, compression_of, decompressed
+from .extraction import Extractor
+from .files import ARCHIVE_KINDS, identify, split_suffixes
+from .filesystem import HEAD_BYTES, SEARCH_BYTES, InputFile, Stamp, stamp_file, unchanged
+from .hub_listing import (
+    DataFile,
+    DatasetListing,
+    UnlistedError,
+    cache_of,
+    explained,
+    hub_id_of,
+    library_settings,
+    list_dataset,
+    require_split,
+    split_names,
+)
+from .inputs import Input
+from .readers import reader_of
+from .readers.arrow import require_end_mark
+from .readers.parquet import row_groups, stored_ranges
+from .readers.tables import TableReader
+from .sniffing import refuse_pointer
+from .spec import DatasetSplit, FileType, Reading
+
+logger = logging.getLogger(__name__)
+DOWNLOADS_AT_ONCE = 8
+LOADERS = ("parquet", "json", "text", "csv", "arrow", "webdataset", "xml")  # each file stands alone
+_KINDS = {"parquet": "parquet", "arrow": "arrow", "json": "jsonl", "text": "text"}  # our reader for each loader
+_LINE_SUFFIXES = {"json": (".jsonl", ".ndjson"), "text": (".txt",)}  # of files that can be read from the middle
+
+
+def plan_dataset(
+    spec: DatasetSplit, reading: Reading, chunk_bytes: ChunkBytes, flag: str, *, show_progress: bool
+) -> Input:
+    """Plan one split of a dataset. `flag` is the argument that named the split."""
+    name = os.path.expanduser(spec.name)
+    if os.path.isfile(name):
+        raise TokenmillError(f"--dataset_name {name} is a file. Pass it as --train_file.")
+    is_sliced = "[" in spec.split
+    if is_sliced and spec.streaming:
+        raise TokenmillError(f"--streaming cannot take a slice, as in {spec.split}. Pass --max_documents instead.")
+    in_rows = functools.partial(plan_rows, reading=reading, chunk_bytes=chunk_bytes, where=_title_of(spec))
+    with explained(spec), library_settings(show_progress=show_progress):
+        if any(os.path.isfile(os.path.join(name, marker)) for marker in ("state.json", "dataset_dict.json")):
+            dataset = _load_saved(name, spec, flag)
+            return in_rows(
+                dataset, stamps=[_checked_stamp(file["filename"]) for file in dataset.cache_files], identity=spec.split
+            )
+        try:
+            listing = list_dataset(spec, flag)
+        except UnlistedError as error:
+            if cached := _load_cached(spec):
+                return in_rows(cached[0], stamps=[], identity=[spec.split, cached[1]])
+            raise error from None
+        is_plain = not any("::" in file.path for file in listing.all_files)
+        skips_files = listing.options.get("on_bad_files", "error") != "error"
+        if listing.loader in LOADERS and is_plain and not is_sliced and not skips_files:
+            return _plan_files(spec, reading, listing, chunk_bytes)
+        return in_rows(_prepare(spec, reading, listing), stamps=listing.stamps, identity=listing.identity)
+
+
+def _plan_files(spec: DatasetSplit, reading: Reading, listing: DatasetListing, chunk_bytes: ChunkBytes) -> Input:
+    """Cut the files by their sizes alone, since there may be thousands, of which a budget needs few."""
+    files = [file for part in split_names(spec.split) for file in listing.files[part]]
+    loader = listing.loader
+    reading = structs.replace(reading, missing_is_null=True)
+    expansion = 1.0  # bytes of text in a stored byte
+    least_bytes = 0
+    if loader == "parquet":
+        most = max(file.size for file in files)
+        typical = next(file for file in files if file.size >= most / 2)
+        unfiltered = structs.replace(reading, filters=None)  # which may rule out this very file
+        sizes = [group.size for group in row_groups(_opened(spec, typical, "parquet"), unfiltered)]
+        expansion = max(sum(sizes), 1) / typical.size
+        least_bytes = max(sizes, default=0)
+    total = round(sum(file.size for file in files) * expansion)
+    needs_download = spec.streaming or any(file.is_remote for file in files)
+    wanted = max(chunk_bytes(total, needs_download), least_bytes)
+    chunks: list[Chunk] = []
+    for number, file in enumerate(files):
+        size = round(file.size * expansion)
+        name = file.name.lower()
+        can_cut = not listing.options and (loader == "parquet" or name.endswith(_LINE_SUFFIXES.get(loader, ())))
+        count = max(round(size / wanted), 1) if can_cut else 1
+        edges = [file.size * each // count for each in range(count + 1)]
+        chunks += (
+            DatasetChunk(
+                reading=reading,
+                size=size // count,
+                size_is_of_text=loader == "parquet" or not name.endswith((*SUFFIXES, ".zip")),
+                first_file=number,
+                lines_before=None if part.start and loader != "parquet" else 0,
+                spec=spec,
+                loader=loader,
+                options=listing.options,
+                file=file,
+                part=part,
+            )
+            for part in itertools.starmap(range, itertools.pairwise(edges))
+        )
+    return Input(
+        chunks=chunks,
+        size=sum(chunk.size for chunk in chunks),
+        stamps=listing.stamps,
+        remote=listing.identity,
+        file_names=[file.name for file in files],
+        is_stream=spec.streaming,
+        needs_download=needs_download,
+        size_is_of_text=loader == "parquet",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetChunk(Chunk):
+    """The row groups or lines that start in a `part` of one of a dataset's files."""
+
+    spec: DatasetSplit
+    loader: str
+    options: dict[str, Any]  # for the loader, from the dataset's card
+    file: DataFile
+    part: range
+
+    def fill(self, out: BatchBuilder) -> Iterator[Batch]:
+        with explained(self.spec), unchanged(self.file.stamp) if self.file.stamp else contextlib.nullcontext():
+            file = self._for_our_reader()
+            if file is None:
+                yield from self._iterate(out)
+            elif file.kind != "empty":
+                is_whole = len(self.part) == self.file.size
+                yield from reader_of(file.kind).read(file, out, *[self.part] * (not is_whole))
+
+    def place(self, file: int, line: int) -> str:
+        after = f" after byte {self.part.start:,}" * (self.lines_before is None)
+        return f"{_title_of(self.spec)}, {self.file.name}, line {line:,}{after}"
+
+    def _for_our_reader(self) -> InputFile | None:
+        """Return the file with its bytes on their way, or None if our reader might not give the library's rows."""
+        kind = _KINDS.get(self.loader)
+        if kind is None or self.options or split_suffixes(self.file.name)[0] in (".zip", ".tar", ".lz4", ".7z", ".rar"):
+            return None
+        file = _opened(self.spec, self.file, kind)
+        if kind == "parquet":  # a download has all columns, so that it serves any later run
+            (expected,) = stored_ranges(file, self.reading, [self.part], all_columns=not self.spec.streaming)
+            return _opened(self.spec, self.file, kind, expected)
+        if len(self.part) < self.file.size:
+            return _opened(self.spec, self.file, kind, [range(self.part.start, self.part.stop + 2 * SEARCH_BYTES)])
+        with file.open() as stream:
+            head = stream.read(HEAD_BYTES)
+        file = identify(file, head, Reading(file_type=cast(FileType, kind), sample_by="line"))
+        is_indented_object = file.kind == "json" and not file.head().lstrip().startswith(b"[")
+        return None if is_indented_object or file.kind in ARCHIVE_KINDS else file
+
+    def _iterate(self, out: BatchBuilder) -> Iterator[Batch]:
+        path = self.file.path if self.spec.streaming else _download(self.file)
+        if self.file.stamp and not self.file.is_remote:
+            _checked_stamp(path)
+        files = DataFilesDict(train=DataFilesList([path], [()]))
+        options = self.options | _careful_options(self.loader, self.reading)
+        with library_settings(), tempfile.TemporaryDirectory() as cache:  # it leaves a lock file there
+            dataset = datasets.load_dataset(
+                self.loader, data_files=files, split="train", streaming=True, cache_dir=cache, **options
+            )
+        row = 0
+        for table in dataset.with_format("arrow").iter(BATCH_ROWS):  # whose types may differ from one to the next
+            reader = TableReader(table.schema, self.reading, f"{_title_of(self.spec)}, {self.file.name}")
+            row = yield from reader.read([table], out, row)
+
+
+def _opened(spec: DatasetSplit, file: DataFile, kind: str, expected: Iterable[range] = ()) -> InputFile:
+    """Describe a file for our readers. If it is remote, the `expected` ranges are now on their way."""
+    stamp = file.stamp or Stamp(file.path, file.size, 0, "")
+    downloaded = try_to_load_from_cache(**file.on_hub) if file.on_hub else None
+    if isinstance(downloaded, str) and os.path.getsize(downloaded) == file.size:
+        stamp = stamp._replace(path=downloaded)
+    keep_in = None if spec.streaming or file.stamp else (cache_of(spec) / "files").path  # only what cannot change
+    ranges = fetch_ranges(file.path, file.size, expected, keep_in=keep_in) if stamp.is_remote else None
+    return InputFile(f"{_title_of(spec)}, {file.name}", stamp, file.size, kind, layout="any_line", ranges=ranges)
+
+
+def _checked_stamp(path: str) -> Stamp:
+    """Stamp a local file that the library will read. Refuse one that it would take for data, or read only in part."""
+    stamp, head = stamp_file(os.path.abspath(path))
+    refuse_pointer(path, head)
+    require_end_mark(path, head, stamp.size)
+    if compression := compression_of(head):
+        with open(path, "rb") as stored:
+            size = decompressed(stored, compression, path).seek(0, io.SEEK_END)
+        if compression in ("xz", "bz2"):  # the standard library stops at padding between streams
+            with (lzma if compression == "xz" else bz2).open(path) as theirs:
+                if theirs.seek(0, io.SEEK_END) != size:
+                    raise TokenmillError(f"load_dataset would read only the start of {path}. Pass it as --train_file.")
+    return stamp
+
+
+def _careful_options(loader: str, reading: Reading) -> dict[str, Any]:
+    """Return the options for a loader whose defaults would change the text without a word."""
+    if loader == "parquet":
+        scan = pyarrow.dataset.ParquetFragmentScanOptions(
+            page_checksum_verification=True, pre_buffer=False, use_buffered_stream=True, buffer_size=1 << 20
+        )
+        return {"fragment_scan_options": scan}
+    if loader != "csv":
+        return {}
+    extractor = Extractor(reading)
+    as_text = [*extractor.text_fields, *filter(None, [reading.id_column])]  # or NA would be no text, and 007 a number
+    options: dict[str, Any] = {"converters": dict.fromkeys(as_text, str), "keep_default_na": False}
+    if compared := extractor.flags.keys() - as_text:  # an empty cell must not make text of a column of numbers
+        return options | {"na_values": {field: [""] for field in sorted(compared)}}
+    return options | {"na_filter": False}
+
+
+def _title_of(spec: DatasetSplit) -> str:
+    """Name a split for messages and origins. A local dataset goes by its folder's own name."""
+    path = os.path.expanduser(spec.name)
+    name = os.path.basename(os.path.abspath(path)) if os.path.isdir(path) else spec.name
+    return f"{name} ({spec.split})"
+
+
+def _load_saved(folder: str, spec: DatasetSplit, flag: str) -> Any:
+    given = {"dataset_config_name": spec.config_name, "dataset_revision": spec.revision, "data_files": spec.data_files}
+    for name, value in given.items():
+        if value:
+            raise TokenmillError(f"--{name} does not apply to {folder}, which save_to_disk wrote. Leave it out.")
+    saved = datasets.load_from_disk(folder)
+    splits = saved if isinstance(saved, dict) else {"train": saved, str(saved.split or "train"): saved}
+    require_split(spec.split, list(splits), spec, flag)
+    return splits[spec.split]
+
+
+def _prepare(spec: DatasetSplit, reading: Reading, listing: DatasetListing) -> Any:
+    """Download the splits whole, and have the library convert them to Arrow."""
+    options = listing.options | _careful_options(listing.loader, reading)
+    stamps = [(stamp if stamp.is_remote else _checked_stamp(stamp.path)).for_key() for stamp in listing.stamps]
+    options["description"] = fingerprint([stamps, listing.identity[1:]])  # its cache goes by times alone
+    if listing.loader == "parquet" and "on_bad_files" not in options:
+        with _opened(spec, listing.all_files[0], "parquet").open() as first:
+            options["columns"] = TableReader(pq.read_schema(first), reading, _title_of(spec)).column_names
+    files = DataFilesDict()
+    for part, listed in listing.files.items():
+        paths = list(thread_map(_download, listed, DOWNLOADS_AT_ONCE))
+        files[part] = DataFilesList(paths, [()] * len(paths))
+    return datasets.load_dataset(
+        listing.loader, data_files=files, split=spec.split, cache_dir=spec.cache_dir, **options
+    )
+
+
+def _download(file: DataFile) -> str:
+    """Return where the library finds a file. One from the Hub is then on this machine, with its listed size."""
+    if (on_hub := file.on_hub) is None:
+        return file.path
+
+    def fetch_whole() -> str:
+        path = hf_hub_download(**on_hub)
+        if (size := os.path.getsize(path)) != file.size:
+            Path(path).resolve().unlink()
+            raise BadReplyError(f"{file.name} came with {size:,} bytes, and is listed with {file.size:,}")
+        return path
+
+    try:
+        return with_retries(fetch_whole)
+    except BadReplyError as error:
+        raise TokenmillError(f"{on_hub['repo_id']}: {error}. Run the same command again.") from None
+
+
+def _load_cached(spec: DatasetSplit) -> tuple[Any, str] | None:
+    """Return the copy that `load_dataset` has left and its folder, if it is of this revision. The library takes any."""
+    revision = spec.revision or "main"
+    repository = f"datasets/{hub_id_of(spec)}".replace("/", "--")
+    reference = Path(constants.HF_HUB_CACHE, repository, "refs", revision)
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    options = {"name": spec.config_name, "cache_dir": spec.cache_dir}
+    with library_settings(HF_HUB_OFFLINE=True):
+        try:
+            builder = datasets.load_dataset_builder(spec.name, **options)
+        except (ConnectionError, ValueError):
+            return None
+        if spec.data_files or builder.hash != commit:
+            return None
+        dataset = datasets.load_dataset(spec.name, split=spec.split, **options)
+    logger.info("The Hub is out of reach, so %s is read as %s was when it was downloaded.", spec.name, revision)
+    return dataset, builder.cache_dir

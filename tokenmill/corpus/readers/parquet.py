@@ -1,0 +1,177 @@
+"""Read Parquet: only the needed columns, and only the row groups that `filters` do not rule out.
+
+A byte range of a file stands for the row groups that start in it.
+"""
+
+import bisect
+import io
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ...storage.ranges import MIN_SPAN_BYTES
+from .. import builder
+from ..batch import Batch
+from ..builder import BatchBuilder
+from ..filesystem import InputFile, group_sizes
+from ..filters import COMPARISONS, Condition, is_same_kind
+from ..spec import Reading
+from .arrow import opened, refuse_joined
+from .tables import MAX_BATCH_ROWS, TableReader
+
+
+class RowGroup(NamedTuple):
+    """One row group, as the footer describes it."""
+
+    first_row: int
+    rows: int
+    size: int  # of its text; 0 if it is ruled out
+    stored: range  # its bytes in the file
+    needed: list[range]  # of those, what reading it takes; nothing if it is ruled out
+
+
+def cut(file: InputFile, reading: Reading, size: int) -> list[tuple[range, int]]:
+    """Group a file's row groups into ranges with about `size` bytes of text each."""
+    groups = row_groups(file, reading)
+    starts = [0, *(group.stored.start for group in groups[1:]), file.size]
+    sizes = [group.size for group in groups]
+    return [(range(starts[first], starts[last]), sum(sizes[first:last])) for first, last in group_sizes(sizes, size)]
+
+
+def stored_ranges(file: InputFile, reading: Reading, parts: list[range], *, all_columns: bool) -> list[list[range]]:
+    """Return the bytes that reading each part takes, so that they can be fetched ahead."""
+    groups = [group for group in row_groups(file, reading) if group.needed]
+    wanted = [[group.stored] if all_columns else group.needed for group in groups]
+    starts = [group.stored.start for group in groups]
+    return [
+        _joined(
+            sorted(
+                itertools.chain(
+                    *wanted[bisect.bisect_left(starts, part.start) : bisect.bisect_left(starts, part.stop)]
+                ),
+                key=lambda each: each.start,
+            )
+        )
+        for part in parts
+    ]
+
+
+def _joined(ranges: list[range]) -> list[range]:
+    """Join neighbours, where the gap costs less than a request."""
+    runs: list[range] = []
+    for each in ranges:
+        if runs and each.start - runs[-1].stop <= MIN_SPAN_BYTES:
+            runs[-1] = range(runs[-1].start, max(each.stop, runs[-1].stop))
+        else:
+            runs.append(each)
+    return runs
+
+
+def read(file: InputFile, out: BatchBuilder, part: range | None = None) -> Iterator[Batch]:
+    """Read the rows of a file, or of the row groups that start in a part of it."""
+    with opened(file) as stream:
+        parquet = pq.ParquetFile(
+            stream, buffer_size=builder.BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
+        table = TableReader(parquet.schema_arrow, out.reading, file.path)
+        columns = list(dict.fromkeys(".".join(path) for path in table.paths.values()))
+        for number, group in _described(file, stream, parquet, table, part):
+            if group.needed:
+                yield from table.read(_batches(parquet, number, group, columns), out, group.first_row)
+            else:
+                yield from out.flush()
+                out.tally.skipped_filtered += group.rows
+
+
+def row_groups(file: InputFile, reading: Reading) -> list[RowGroup]:
+    """Describe all of a file's row groups."""
+    with opened(file) as stream:
+        parquet = pq.ParquetFile(stream)
+        return [
+            group
+            for _, group in _described(
+                file, stream, parquet, TableReader(parquet.schema_arrow, reading, file.path), None
+            )
+        ]
+
+
+def _described(
+    file: InputFile, stream: IO[bytes], parquet: pq.ParquetFile, table: TableReader, part: range | None
+) -> Iterator[tuple[int, RowGroup]]:
+    """Yield the number and the description of each row group that starts in the part."""
+    metadata = parquet.metadata
+    leaves = range(metadata.num_columns)
+    if metadata.num_row_groups and not (part and part.start):
+        data_end = max(
+            _stored_range(metadata.row_group(metadata.num_row_groups - 1).column(leaf)).stop for leaf in leaves
+        )
+        refuse_joined(file, stream, b"PAR1", data_end, stream.seek(0, io.SEEK_END) - metadata.serialized_size)
+    needed = _leaves_under(parquet, table.paths.values())
+    content = _leaves_under(parquet, (table.paths[field] for field in table.content_fields))
+    places = {leaf.path: place for place, leaf in enumerate(parquet.schema)}
+    row = 0
+    start = 0
+    for number in range(metadata.num_row_groups):
+        group = metadata.row_group(number)
+        start = max(_stored_range(group.column(0)).start, start)  # an empty group may claim to be anywhere
+        if part is None or start in part:
+            stored = range(start, _stored_range(group.column(leaves[-1])).stop)
+            if not group.num_rows or _is_ruled_out(group, places, table):
+                yield number, RowGroup(row, group.num_rows, 0, stored, [])
+            else:
+                size = sum(group.column(leaf).total_uncompressed_size for leaf in content)
+                ranges = [_stored_range(group.column(leaf)) for leaf in needed]
+                yield number, RowGroup(row, group.num_rows, size, stored, ranges)
+        row += group.num_rows
+
+
+def _leaves_under(parquet: pq.ParquetFile, paths: Iterable[list[str]]) -> list[int]:
+    prefixes = tuple(".".join(path) + "." for path in paths)
+    return [place for place, leaf in enumerate(parquet.schema) if f"{leaf.path}.".startswith(prefixes)]
+
+
+def _is_ruled_out(group: pq.RowGroupMetaData, leaves: dict[str, int], table: TableReader) -> bool:
+    """Whether a row group's statistics show that no row passes `filters`. pyarrow prunes no group that has a null."""
+
+    def may_hold(condition: Condition) -> bool:
+        leaf = leaves.get(".".join(table.paths[condition.field]))
+        statistics = None if leaf is None else group.column(leaf).statistics
+        try:
+            return not (statistics and statistics.has_min_max) or _may_hold(condition, statistics.min, statistics.max)
+        except ValueError:  # a bound of text may be cut inside a character
+            return True
+
+    filters = table.extractor.filters
+    return bool(filters) and not any(all(map(may_hold, conditions)) for conditions in filters)
+
+
+def _may_hold(condition: Condition, low: Any, high: Any) -> bool:
+    """Return False only if no value from `low` to `high` passes, nor any null or NaN."""
+    _, operator, value = condition
+    if condition.example is None or not is_same_kind(low, condition.example) or operator == "not in":
+        return True
+    if operator == "in":  # which first rounds its values to a narrow float
+        return isinstance(low, float) or any(each is None or low <= each <= high for each in value)
+    if operator == "==":
+        return bool(low <= value <= high)
+    if operator == "!=":
+        return isinstance(low, float) or not low == high == value
+    return COMPARISONS[operator](low if "<" in operator else high, value)
+
+
+def _stored_range(chunk: pq.ColumnChunkMetaData) -> range:
+    start = chunk.dictionary_page_offset or chunk.data_page_offset
+    return range(start, start + chunk.total_compressed_size)
+
+
+def _batches(parquet: pq.ParquetFile, number: int, group: RowGroup, columns: list[str]) -> Iterator[pa.RecordBatch]:
+    batch_rows = min(max(builder.BATCH_BYTES * group.rows // max(group.size, 1), 1), MAX_BATCH_ROWS)
+    rows = 0
+    for batch in parquet.iter_batches(batch_rows, row_groups=[number], columns=columns, use_threads=False):
+        rows += len(batch)
+        yield batch
+    if rows != group.rows:
+        raise pa.ArrowInvalid(f"row group {number + 1} does not hold the number of rows that it states")
