@@ -58,6 +58,8 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(kernels))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
     monkeypatch.setattr("tokenmill.storage.retries.FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr("tokenmill.storage.lock.RENEWAL_SECONDS", 0.4)
+    monkeypatch.setattr("tokenmill.storage.lock.LEASE_SECONDS", 4)
     return tmp_path / "user-cache" / "tokenmill"
 
 

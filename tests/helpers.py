@@ -174,6 +174,7 @@ def watched(name, folder, kill_at=0, **options):
 
 # No test may reach a real store, or ask the machine for credentials. The `bucket` fixture names its own endpoint.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": "http://127.0.0.1:0"}
+os.environ |= {"FSSPEC_GCS_TOKEN": "anon", "STORAGE_EMULATOR_HOST": "http://127.0.0.1:0"}
 LOOPBACK = os.environ | {
     "GLOO_SOCKET_IFNAME": "lo",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

@@ -26,11 +26,14 @@ class Request(NamedTuple):
 
     @property
     def is_change(self):
-        return self.method in ("PUT", "POST", "DELETE")
+        return self.method in ("PUT", "POST", "DELETE") and not self.path.endswith("/lease.json")
 
 
 class S3Server(ThreadingHTTPServer):
-    """`fault(request)` gives None, a status, "drop", "cut" (the connection ends early) or "short" (a lying reply)."""
+    """`fault(request)` gives None, a status, "drop", "cut" (the connection ends early) or "short" (a lying reply).
+
+    It may also give a whole reply: a status, headers and a body.
+    """
 
     daemon_threads = True
     request_queue_size = 128
@@ -88,15 +91,19 @@ class Proxy(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         url = urlsplit(self.path)
-        is_conditional = "If-None-Match" in self.headers
-        request = Request(self.command, unquote(url.path), url.query, self.headers.get("Range"), is_conditional)
+        is_conditional = "If-None-Match" in self.headers or "If-Match" in self.headers
+        wanted = self.headers.get("Range") or self.headers.get("x-amz-copy-source-range")
+        request = Request(self.command, unquote(url.path), url.query, wanted, is_conditional)
         self.server.requests.append(request)
         fault = self.server.fault(request)
         self.close_connection = fault in ("drop", "cut")
         if fault == "drop":
             return None
+        if isinstance(fault, tuple):
+            return self.reply(fault[0], {"Content-Length": len(fault[2])} | fault[1], fault[2])
         if isinstance(fault, int):
-            code = {403: "AccessDenied", 501: "NotImplemented", 503: "SlowDown"}.get(fault, "InternalError")
+            codes = {400: "RequestTimeout", 403: "AccessDenied", 501: "NotImplemented", 503: "SlowDown"}
+            code = codes.get(fault, "InternalError")
             error = f"<Error><Code>{code}</Code><Message>No, {KEY}.</Message></Error>".encode()
             return self.reply(fault, {"Content-Length": len(error)}, error)
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.moto_port)) as moto:
@@ -150,6 +157,10 @@ class Bucket:
 
     def snapshot(self, prefix):
         return {name: hashlib.sha256(data).hexdigest() for name, data in self.contents(prefix).items()}
+
+    def uploads(self):
+        """The keys of the uploads in parts that are neither finished nor aborted."""
+        return [upload["Key"] for upload in self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", ())]
 
     def clear(self, prefix):
         for key in self.names(f"{prefix}/"):

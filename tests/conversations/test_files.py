@@ -24,7 +24,7 @@ from transformers import AutoTokenizer
 from tokenmill import TokenDataset, TokenmillError
 from tokenmill.cli.show import show
 from tokenmill.conversations.encoding import ChatEncoder
-from tokenmill.encoding.checkpoint import Staged
+from tokenmill.encoding.shards import Writer
 from tokenmill.formats import FORMATS
 
 WITH_MASKS = [name for name, kind in FORMATS.items() if kind.holds_mask]
@@ -116,13 +116,13 @@ def test_processes_give_what_threads_do(tmp_path, chat_options, monkeypatch):
 def test_a_stopped_run_goes_on_with_its_masks(tmp_path, chat_options, small_chunks, monkeypatch, caplog, name):
     def stopping(staged):
         note_chunk(staged)
-        if staged.so_far.chunks == 30:
+        if staged.chunks == 30:
             raise KeyboardInterrupt
 
     options = {"output_format": name, "shard_tokens": 10_000, **chat_options}
     encode(tmp_path / "whole", **options)
-    note_chunk = Staged.note_chunk
-    monkeypatch.setattr(Staged, "note_chunk", stopping)
+    note_chunk = Writer.checkpoint
+    monkeypatch.setattr(Writer, "checkpoint", stopping)
     with pytest.raises(KeyboardInterrupt):
         encode(tmp_path / "stopped", **options)
     with caplog.at_level("INFO", "tokenmill"):

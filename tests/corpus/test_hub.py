@@ -17,8 +17,7 @@ from hub_stand_in import TRAIN, Hub, repository, texts
 
 from tokenmill import TokenmillError, load_tokens
 from tokenmill.corpus.hub_listing import library_settings
-from tokenmill.storage import ranges
-from tokenmill.storage.remote import store
+from tokenmill.storage import clients, ranges
 
 WORDS = [f"{random.Random(number).getrandbits(40):x}" for number in range(5000)]
 NAME = {"dataset_name": "org/data"}
@@ -38,7 +37,7 @@ def shard(number, kind):
 
 def start_anew():
     """As in another process."""
-    for remembering in (ranges._fetch_pinned, store._hub_files):
+    for remembering in (ranges._fetch_pinned, clients.client_for):
         remembering.cache_clear()
     huggingface_hub.HfFileSystem.clear_instance_cache()
 

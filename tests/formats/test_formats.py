@@ -109,7 +109,7 @@ def test_offsets_past_2_to_the_31(tmp_path, name):
 
 def test_shards_are_planned_past_2_to_the_32():
     batch = Batch({"ids": Spilled(None, "", np.dtype("<u2"), np.arange(5), np.full(5, 2**31 + 2))})
-    placed = cut_into_shards([batch], 2**32 + 5, {"train": []})
+    placed = cut_into_shards([batch], 2**32 + 5, {})
     assert [(number, len(documents)) for number, documents in placed] == [(0, 3), (1, 2)]
 
 

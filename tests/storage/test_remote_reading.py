@@ -5,16 +5,17 @@ import gzip
 import io
 import itertools
 import json
+import os
 import re
 import sys
 import threading
 import zipfile
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import encode, encoded, ids_of, read, reference_ids, snapshot, train, validate
+from helpers import command_line, encode, encoded, ids_of, read, reference_ids, run, run_ok, snapshot, train, validate
 from hypothesis import given
 from hypothesis import strategies as st
 from store_stand_in import KEY, SECRET
@@ -162,9 +163,60 @@ def test_messages_say_what_is_wrong_and_hold_no_credential(bucket, monkeypatch):
     with pytest.raises(TokenmillError, match="Check the credentials") as raised:
         read(f"{bucket.url}/bad.jsonl")
     assert KEY not in str(raised.value)
-    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    monkeypatch.setitem(sys.modules, "gcsfs.core", None)
     with pytest.raises(TokenmillError, match=r"needs gcsfs.*\[gcs\]"):
-        read("gs://bucket/a.txt")
+        read("gcs://bucket/a.txt")
+
+
+def test_credentials_come_from_a_profile_and_a_public_bucket_needs_none(tmp_path, bucket, trained):
+    bucket.client.put_object(Bucket=bucket.name, Key="a.jsonl", Body=jsonl(["one", "two"]), ACL="public-read")
+    (tmp_path / "credentials").write_text(f"[mine]\naws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n")
+    bare = {name: value for name, value in os.environ.items() if "ACCESS_KEY" not in name}
+    bare |= {"AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "credentials"), "AWS_CONFIG_FILE": os.devnull}
+    command = command_line("encode", train_file=f"{bucket.url}/a.jsonl", tokenizer_name=trained, count_only=True)
+    assert "Set up AWS credentials" in run(command, env=bare).stderr
+    run_ok(command, env=bare | {"AWS_PROFILE": "mine"})
+    run_ok(command, env=bare | {"FSSPEC_S3_ANON": "true"})
+
+
+class GoogleStorage(BaseHTTPRequestHandler):
+    """It has one object with `Content-Encoding: gzip`, which it serves as Google's docs on transcoding say."""
+
+    stored = gzip.compress(jsonl(["one", "two"]))
+
+    def log_message(self, *args):
+        pass
+
+    def do_GET(self):
+        status, headers = 200, {}
+        about = {"kind": "storage#object", "bucket": "b", "name": "a.jsonl", "size": len(self.stored), "etag": "1"}
+        if "/forbidden/" in self.path:
+            status, body = 403, json.dumps({"error": {"code": 403, "message": "No access."}}).encode()
+        elif "alt=media" not in self.path:
+            body = json.dumps(about if "/o/a.jsonl" in self.path else {"kind": "storage#objects"}).encode()
+        elif "gzip" in self.headers.get("Accept-Encoding", ""):
+            first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+            status, headers, body = 206, {"Content-Encoding": "gzip"}, self.stored[first : last + 1]
+        else:
+            body = gzip.decompress(self.stored)
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+@pytest.mark.slow
+def test_google_storage_s_gzip_encoded_and_forbidden_objects(trained):
+    with ThreadingHTTPServer(("127.0.0.1", 0), GoogleStorage) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        local = {"STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{server.server_port}", "FSSPEC_GCS_TOKEN": "anon"}
+        command = command_line("encode", tokenizer_name=trained, count_only=True)
+        counted = run_ok([*command, "--train_file", "gs://b/a.jsonl"], env=os.environ | local)
+        refused = run([*command, "--train_file", "gs://forbidden/a.jsonl"], env=os.environ | local)
+        server.shutdown()
+    assert "2 documents" in counted.stdout
+    assert (refused.returncode, "(HTTP 403). Check the credentials" in refused.stderr) == (2, True)
 
 
 def test_a_tokenizer_in_a_bucket(tmp_path, bucket, trained, corpus, documents):

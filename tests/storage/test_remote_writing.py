@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import fsspec
 import numpy as np
 import pytest
-from helpers import command_line, encode, encoded, ids_of, make_documents, run_ok, train, validate, write_jsonl
+from helpers import command_line, encode, encoded, ids_of, make_documents, train, validate, write_jsonl
 
 import tokenmill
 from tokenmill import TokenmillError
@@ -193,7 +193,7 @@ def test_a_stopped_run_neither_reads_nor_uploads_again_what_it_had(
 
 
 @pytest.mark.parametrize("next_machine", ["same", "other"])
-def test_a_killed_run_is_finished_from_any_machine(tmp_path, bucket, trained, next_machine):
+def test_a_killed_run_is_finished_from_any_machine(tmp_path, bucket, trained, caplog, next_machine):
     corpus = write_jsonl(tmp_path / "a.jsonl", make_documents(6000))
     options = {"train_file": corpus, "tokenizer_name": trained, "shard_tokens": 100_000}
     encode(tmp_path / "local", **options)
@@ -204,28 +204,83 @@ def test_a_killed_run_is_finished_from_any_machine(tmp_path, bucket, trained, ne
     bucket.store.reset()
     with pytest.raises(TokenmillError, match="no complete token files"):
         tokenmill.load_tokens(f"{bucket.url}/out/tokens")
-    finished = run_ok([*command, "--work_dir", tmp_path / next_machine])
-    assert ("Resuming" in finished.stderr) == (next_machine == "same")
+    caplog.set_level("INFO", "tokenmill")
+    encode(f"{bucket.url}/out", work_dir=tmp_path / next_machine, **options)
+    assert ("Resuming" in caplog.text) == ("whether it is alive" not in caplog.text) == (next_machine == "same")
     assert bucket.contents("out") == contents(tmp_path / "local")
 
 
-def test_of_two_runs_into_one_folder_the_later_wins(tmp_path, bucket, options):
+@pytest.mark.parametrize("is_up_to_date", [False, True])
+def test_a_second_run_is_refused_while_the_first_one_s_lease_is_live(tmp_path, bucket, options, is_up_to_date):
     url = f"{bucket.url}/out"
-    encode(tmp_path / "local", split_seed=1, **options)
+    encode(url, split_seed=1, **options)
+    options |= {"overwrite_output_dir": True, "shard_tokens": 50_000, "epochs": 2}
+    encode(tmp_path / "local", **options)
+    second = {"shard_tokens": None, "epochs": None, "split_seed": 1} if is_up_to_date else {"split_seed": 2}
+    refusals = []
 
     def meanwhile(request):
-        if request.method == "HEAD" and "/runs/" in request.path:
+        if request.method == "PUT" and request.path.endswith("/0.json"):
             bucket.store.reset()
-            encode(url, split_seed=1, work_dir=tmp_path / "other", **options)
+            with pytest.raises(TokenmillError, match="Another run is writing") as refusal:
+                encode(url, work_dir=tmp_path / "other", **options | second)
+            refusals.append(refusal)
 
     bucket.store.fault = meanwhile
-    with pytest.raises(TokenmillError, match="Another run"):
-        encode(url, shard_tokens=50_000, **options)
+    encode(url, **options)
+    assert refusals
     assert bucket.contents("out") == contents(tmp_path / "local")
+    assert not files_in(tmp_path / "other")
+
+
+def test_a_killed_upload_s_parts_are_aborted_and_those_of_others_are_not(tmp_path, bucket, options):
+    encode(f"{bucket.url}/out", **options)
+    for key in ("out/tokens/.tokenmill-encode/new/val.bin", "out/tokens/train.bin", "out/tokens/mine.bin"):
+        bucket.client.create_multipart_upload(Bucket=bucket.name, Key=key)
+    encode(f"{bucket.url}/out", split_seed=1, overwrite_output_dir=True, **options)
+    assert bucket.uploads() == ["out/tokens/mine.bin"]
+
+
+def test_a_failed_upload_leaves_no_parts(tmp_path, bucket, trained):
+    corpus = write_jsonl(tmp_path / "a.jsonl", make_documents(3000))
+    bucket.store.fault = lambda request: 403 if "partNumber=2" in request.query else None
+    with pytest.raises(TokenmillError, match=r"train\.bin cannot be written"):
+        encode(f"{bucket.url}/out", train_file=corpus, tokenizer_name=trained, dtype="uint32", epochs=6)
+    assert not bucket.uploads()
+
+
+def test_a_file_of_4_tib_is_replaced_in_no_more_parts_than_s3_allows(bucket, options):
+    """The store only says that the staged file is that large, and refuses the first part."""
+    encode(f"{bucket.url}/out", **options)
+    ranges = []
+
+    def pretend(request):
+        if request.method == "HEAD" and request.path.endswith("new/train.bin"):
+            return 200, {"Content-Length": 4 << 40, "ETag": '"a"'}, b""
+        if "partNumber=1&" in f"{request.query}&":
+            ranges.append(request.range)
+        return 403 if "partNumber" in request.query else None
+
+    bucket.store.fault = pretend
+    with pytest.raises(TokenmillError, match="HTTP 403"):
+        encode(f"{bucket.url}/out", split_seed=1, overwrite_output_dir=True, **options)
+    part_bytes = int(ranges[0].removeprefix("bytes=0-")) + 1
+    assert (4 << 40) / 10_000 <= part_bytes <= 5 << 30
+    assert not bucket.uploads()
+
+
+def test_a_request_timeout_is_retried(tmp_path, bucket, options):
+    numbers = itertools.count()
+    bucket.store.fault = lambda request: 400 if request.path.endswith("/tokens/val.bin") and not next(numbers) else None
+    for folder in (tmp_path / "out", f"{bucket.url}/out"):
+        encode(folder, **options)
+    uploads = [request for request in bucket.store.requests if request.path.endswith("/tokens/val.bin")]
+    assert [request.is_conditional for request in uploads] == [True, True]
+    assert bucket.contents("out") == contents(tmp_path / "out")
 
 
 @pytest.mark.parametrize("replaces", [False, True])
-def test_an_upload_that_outlasts_its_run_s_turn_replaces_nothing(tmp_path, bucket, options, replaces):
+def test_an_upload_that_outlasts_its_run_s_lease_replaces_nothing(tmp_path, bucket, options, replaces):
     url = f"{bucket.url}/out"
     options["overwrite_output_dir"] = True
     encode(tmp_path / "local", split_seed=1, **options)
@@ -235,13 +290,14 @@ def test_an_upload_that_outlasts_its_run_s_turn_replaces_nothing(tmp_path, bucke
     pool, later = ThreadPoolExecutor(1), []
 
     def hold_the_commit(request):
-        if request.method == "PUT" and request.path.endswith("/meta.json"):
+        if request.method == "PUT" and request.path.endswith("/meta.json") and "/claims/" not in request.path:
             has_uploaded.set()
             has_landed.wait(60)
 
     def hold_an_upload(request):
         if request.method == "PUT" and request.path.endswith("/train.bin") and "/claims/" not in request.path:
             bucket.store.fault = hold_the_commit
+            bucket.client.delete_object(Bucket=bucket.name, Key="out/tokens/.tokenmill-encode/lease.json")
             later.append(pool.submit(encode, url, split_seed=1, work_dir=tmp_path / "other", **options))
             has_uploaded.wait(60)
 
@@ -272,21 +328,15 @@ def stop_after_the_switch(bucket, **options):
     bucket.store.reset()
 
 
-def test_a_run_that_takes_over_keeps_what_was_committed_while_it_planned(tmp_path, bucket, options):
+def test_a_run_that_fails_keeps_what_the_one_before_had_committed(tmp_path, bucket, options):
     url = f"{bucket.url}/out"
     encode(url, **options)
-    committed = []
-
-    def meanwhile(request):
-        if "runs" in request.query:
-            stop_after_the_switch(bucket, split_seed=1, work_dir=tmp_path / "other", **options)
-            committed.append(seen_by_a_reader(bucket))
-            bucket.store.fault = refusing("new/train.bin")
-
-    bucket.store.fault = meanwhile
+    stop_after_the_switch(bucket, split_seed=1, work_dir=tmp_path / "other", **options)
+    committed = seen_by_a_reader(bucket)
+    bucket.store.fault = refusing("new/train.bin")
     with pytest.raises(TokenmillError, match="HTTP 403"):
         encode(url, split_seed=2, overwrite_output_dir=True, **options)
-    assert committed == [seen_by_a_reader(bucket)]
+    assert committed == seen_by_a_reader(bucket)
 
 
 def test_a_folder_whose_staged_files_were_deleted_can_be_written_again(tmp_path, bucket, options):

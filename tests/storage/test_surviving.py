@@ -14,6 +14,7 @@ from helpers import command_line, encode, make_documents, run, run_ok, snapshot,
 import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.corpus.chunks import FileChunk
+from tokenmill.formats.writing import ShardWriter
 from tokenmill.storage.job import Destination, open_job
 from tokenmill.storage.manifests import TokenManifest
 from tokenmill.storage.store import Store
@@ -131,13 +132,13 @@ def test_finished_chunks_are_reused_and_damaged_ones_redone(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("output_format", ["bin", "megatron", "llmc", "datatrove"])
-@pytest.mark.parametrize("damaged", [None, "train*.index", "checkpoint.json"])
+@pytest.mark.parametrize("output_format", ["bin", "megatron", "llmc", "datatrove", "parquet"])
+@pytest.mark.parametrize("damaged", [None, "train_0*", "checkpoint.json", "shards.jsonl"])
 def test_a_stream_resumes_after_its_last_whole_chunk(tmp_path, trained, big_corpus, stop_after, output_format, damaged):
     options = {"train_file": big_corpus, "tokenizer_name": trained, "output_format": output_format}
     options |= {"val_fraction": 0.1, "shard_tokens": 300_000}
     expected = stopped_run(encode, tmp_path, stop_after, **options)
-    for path in tmp_path.rglob("*.index"):  # as when a kill comes between two checkpoints
+    for path in (max(tmp_path.rglob("*train_0*")), *tmp_path.rglob("*.origins")):  # as after a kill between checkpoints
         path.write_bytes(path.read_bytes() + b"more")
     if damaged:
         path = min(tmp_path.rglob(f"*{damaged}"))
@@ -198,6 +199,58 @@ def test_no_room_to_write_is_one_message_and_old_output_stays(tmp_path, trained,
     assert (finished.returncode, visible(tmp_path)) == (2, before)
     assert "Earlier output is untouched" in finished.stderr
     assert "Traceback" not in finished.stderr
+
+
+@pytest.mark.parametrize("harm", [os.remove, lambda path: os.truncate(path, 2000)], ids=["removed", "cut short"])
+@pytest.mark.parametrize("pattern", ["*.run", "*.data"])
+def test_a_work_file_that_is_lost_during_the_run_publishes_nothing(
+    tmp_path, trained, corpus, monkeypatch, harm, pattern
+):
+    monkeypatch.setattr("tokenmill.encoding.shuffle.MEMORY_BYTES", 60_000)
+    monkeypatch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", 30_000)
+    move, harmed = shutil.move, []
+
+    def meddle(source, target):
+        move(source, target)
+        if not harmed and target.endswith(".run"):
+            harmed.append(max(tmp_path.rglob(pattern)))
+            harm(harmed[0])
+
+    options = {"train_file": corpus, "tokenizer_name": trained, "val_fraction": 0, "shuffle": True, "num_workers": 1}
+    monkeypatch.setattr("tokenmill.storage.store.shutil.move", meddle)
+    with pytest.raises(TokenmillError, match="run the same command") as raised:
+        encode(tmp_path, **options)
+    assert (harmed[0].name in str(raised.value), visible(tmp_path)) == (True, {})
+    assert encode(tmp_path, **options).train_documents == 600
+
+
+def test_shards_that_lack_a_document_are_not_published(tmp_path, trained, corpus, monkeypatch):
+    append = ShardWriter.append
+    monkeypatch.setattr(ShardWriter, "append", lambda writer, ids, *more: append(writer, ids.rows(1, len(ids))))
+    with pytest.raises(TokenmillError, match=r"hold 59\d of the 600 documents"):
+        encode(tmp_path, train_file=corpus, tokenizer_name=trained, val_fraction=0)
+    assert not visible(tmp_path)
+
+
+def test_a_checkpoint_does_not_grow_with_the_shards(tmp_path, trained, big_corpus, stop_after):
+    stop_after(1)
+    with pytest.raises(TokenmillError, match="stopped"):
+        encode(tmp_path, train_file=big_corpus, tokenizer_name=trained, shard_tokens=2000)
+    (checkpoint,) = tmp_path.rglob("checkpoint.json")
+    assert len(list(tmp_path.rglob("train_*.bin"))) > 50
+    assert checkpoint.stat().st_size < 4000
+
+
+def test_parquet_is_staged_in_the_room_of_its_finished_files(tmp_path, trained, big_corpus, monkeypatch):
+    monkeypatch.setattr("tokenmill.formats.parquet_files.ROW_GROUP_TOKENS", 20_000)
+    move, sizes = shutil.move, []
+
+    def size():
+        return sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+
+    monkeypatch.setattr(shutil, "move", lambda *paths: sizes.append(size()) or move(*paths))
+    encode(tmp_path, train_file=big_corpus, tokenizer_name=trained, output_format="parquet", val_fraction=0)
+    assert 1 < max(sizes) / size() < 1.3
 
 
 def test_a_folder_that_cannot_be_written_is_an_error(tmp_path, corpus):

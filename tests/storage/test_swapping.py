@@ -9,7 +9,19 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import command_line, encode, encoded, ids_of, make_documents, run, run_ok, snapshot, train, write_jsonl
+from helpers import (
+    command_line,
+    encode,
+    encoded,
+    ids_of,
+    make_documents,
+    run,
+    run_ok,
+    snapshot,
+    train,
+    validate,
+    write_jsonl,
+)
 
 import tokenmill
 from tokenmill import TokenmillError
@@ -166,3 +178,48 @@ def test_a_second_slurm_task_is_told_how_to_launch(tmp_path, corpus):
         task = os.environ | {"SLURM_NTASKS": "2", "SLURM_PROCID": "1"}
         finished = run(command_line("train", train_file=corpus, output_dir=tmp_path), env=task)
     assert (finished.returncode, "srun --ntasks-per-node=1 torchrun" in finished.stderr) == (2, True)
+
+
+def test_a_lock_on_a_file_that_was_just_replaced_is_no_lock(tmp_path, corpus, monkeypatch):
+    """Between this run's open and its flock, one run finishes and removes the file, and another locks a new one."""
+    lock, flock, others = tmp_path / ".tokenmill-train/lock", fcntl.flock, []
+
+    def late(descriptor, operation):
+        if not others and lock.exists() and os.path.samestat(os.fstat(descriptor), lock.stat()):
+            lock.unlink()
+            others.append(lock.open("w"))
+            flock(others[0], fcntl.LOCK_EX)
+        flock(descriptor, operation)
+
+    monkeypatch.setattr(fcntl, "flock", late)
+    with pytest.raises(TokenmillError, match="Another run is writing"):
+        train(tmp_path, train_file=corpus, vocab_size=300)
+    others[0].close()
+
+
+@pytest.mark.parametrize("again", ["train", "encode"])
+def test_a_report_goes_when_its_subject_changes(tmp_path, corpus, again):
+    options = {"train_file": corpus, "max_documents": 100, "overwrite_output_dir": True}
+    train(tmp_path, vocab_size=300, **options)
+    encode(tmp_path, **options)
+    assert validate(tmp_path, **options).passed
+    assert train(tmp_path, vocab_size=300, **options).up_to_date
+    assert encode(tmp_path, **options).up_to_date
+    assert len(list(tmp_path.glob("report.*"))) == 2
+    train(tmp_path, vocab_size=320, **options) if again == "train" else encode(tmp_path, shuffle=True, **options)
+    assert not list(tmp_path.glob("report.*"))
+    (tmp_path / "report.html").write_text("mine")
+    encode(tmp_path, output_format="npy", **options)
+    assert (tmp_path / "report.html").read_text() == "mine"
+
+
+def test_output_dir_does_not_open_as_tokens_while_its_tokenizer_is_another(tmp_path, trained, corpus):
+    tokens = len(encoded(tmp_path, train_file=corpus, tokenizer_name=trained).train)
+    assert len(tokenmill.load_tokens(tmp_path).train) == tokens
+    train(tmp_path, train_file=corpus, vocab_size=300)
+    for opener in (tokenmill.load_tokens, tokenmill.TokenDataset):
+        with pytest.raises(TokenmillError, match="encoded with another tokenizer"):
+            opener(tmp_path)
+    assert len(tokenmill.load_tokens(tmp_path / "tokens").train) == tokens
+    encode(tmp_path, train_file=corpus, overwrite_output_dir=True)
+    assert tokenmill.load_tokens(tmp_path).meta["vocab_size"] == 300

@@ -67,7 +67,9 @@ def destination_of(arguments: RunArguments, folder: Store) -> Destination:
     for each in filter(None, (folder, work_dir)):
         if is_web(str(each)):
             raise TokenmillError(f"{each} is on a web server, which is only read. Write to a folder or a bucket.")
-    return Destination(folder, arguments.overwrite_output_dir, _is_on_its_own(arguments), work_dir)
+    return Destination(
+        folder, arguments.overwrite_output_dir, _is_on_its_own(arguments), work_dir, output_folder(arguments)
+    )
 
 
 def _is_on_its_own(arguments: RunArguments) -> bool:

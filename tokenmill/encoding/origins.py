@@ -4,19 +4,17 @@ Parquet cannot be appended to, so each split's rows grow in two plain files, whi
 They become origins.parquet at the end.
 """
 
-import contextlib
 import itertools
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import msgspec
 import numpy as np
 
 from ..corpus.batch import Batch
 from ..corpus.inputs import SourcePlan
 from ..formats.origins import ORIGINS_FILE
+from ..formats.writing import GrowingFile
 from ..kernels.ragged import Array, Ragged, offsets_of
-from ..storage.appending import GrowingFile
 from ..storage.manifests import SPLITS, ListedFile
 from ..storage.store import Store
 
@@ -25,15 +23,8 @@ ORIGIN_COLUMNS = ("file", "line", "id", "id_is_integer")
 ROW_GROUP_DOCUMENTS = 1 << 17
 
 
-class Extent(msgspec.Struct, frozen=True):
-    """How far one of the plain files has been written."""
-
-    size: int = 0
-    digest: str = ""
-
-
 class FileTable:
-    """Every input's files in one list, so that a number says both a document's source and its file."""
+    """This table lists every input's files, so that a number says both a document's source and its file."""
 
     def __init__(self, plans: list[SourcePlan]) -> None:
         self.sources = [plan.source.name for plan in plans]
@@ -60,26 +51,16 @@ class FileTable:
 
 
 class OriginWriter:
-    """Use it as a context manager."""
+    """This writer appends each document's origin to the growing files that `open_file` gives it by name."""
 
-    def __init__(self, staging: Store, written: dict[str, Extent]) -> None:
+    def __init__(self, staging: Store, open_file: Callable[[str], GrowingFile]) -> None:
         self._staging = staging
-        names = [f"{split}.{kind}" for split in SPLITS for kind in ("origins", "ids")]
-        self._files = {name: GrowingFile(staging.path / name, written.get(name, Extent()).size) for name in names}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        with contextlib.ExitStack() as stack:
-            for file in self._files.values():
-                stack.callback(file.close)
-
-    def extents(self) -> dict[str, Extent]:
-        return {name: Extent(file.size, file.digest()) for name, file in self._files.items()}
+        self._files = {
+            f"{split}.{kind}": open_file(f"{split}.{kind}") for split in SPLITS for kind in ("origins", "ids")
+        }
 
     def record(self, batch: Batch) -> Batch:
-        """The same batch, without the columns that this has written down."""
+        """Return the same batch, without the columns that this has written down."""
         rows = np.zeros(len(batch), ROW)
         rows["file"] = batch["file"]
         rows["line"] = batch["line"]
@@ -90,12 +71,18 @@ class OriginWriter:
         self._files[f"{batch.split}.origins"].append(rows.view(np.uint8).data)
         return batch.without(*ORIGIN_COLUMNS)
 
-    def finish(self, table: FileTable) -> ListedFile:
-        """`id` is a column of integers if every id is one that int64 holds, and else of text."""
+    def finish(self, table: FileTable) -> tuple[ListedFile, dict[str, dict[str, int]]]:
+        """Write origins.parquet. Return its entry, and its number of documents by source and split.
+
+        `id` is a column of integers if every id is one that int64 holds, and else of text.
+        """
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        self.extents()  # which flushes the files
+        for growing in self._files.values():
+            growing.flush()
+        source_numbers = np.array(table.source_numbers, np.intp)
+        counts = {split: np.zeros(len(table.sources), np.int64) for split in SPLITS}
         groups = (group for split in SPLITS for group in self._groups(split))
         has_integer_ids = table.has_ids and all(itertools.starmap(_are_integers, groups))
         id_type = pa.int64() if has_integer_ids else pa.string()
@@ -120,12 +107,14 @@ class OriginWriter:
         ):
             for split in SPLITS:
                 for first, (rows, ids) in zip(itertools.count(0, ROW_GROUP_DOCUMENTS), self._groups(split)):
+                    counts[split] += np.bincount(source_numbers[rows["file"]], minlength=len(table.sources))
                     columns = _columns(split, first, rows, table)
                     writer.write_batch(pa.RecordBatch.from_arrays([*columns, _id_array(ids, id_type)], schema=schema))
-        return ListedFile(ORIGINS_FILE, self._staging.sha256(ORIGINS_FILE))
+        documents = {name: {split: int(counts[split][n]) for split in SPLITS} for n, name in enumerate(table.sources)}
+        return ListedFile(ORIGINS_FILE, self._staging.sha256(ORIGINS_FILE)), documents
 
     def _groups(self, split: str) -> Iterator[tuple[Array, Ragged]]:
-        """A row group's rows and ids at a time."""
+        """Yield a row group's rows and ids at a time."""
         folder = self._staging.path
         with (folder / f"{split}.origins").open("rb") as origins, (folder / f"{split}.ids").open("rb") as ids:
             while len(rows := np.fromfile(origins, ROW, ROW_GROUP_DOCUMENTS)):
@@ -179,7 +168,7 @@ def _strings(texts: Ragged, validity: Any = None) -> Any:
 
 
 def _id_array(ids: Ragged, id_type: Any) -> Any:
-    """An empty id is none."""
+    """Make the column of ids, in which an empty one is null."""
     import pyarrow as pa
 
     strings = _strings(ids, pa.py_buffer(np.packbits(ids.lengths > 0, bitorder="little")))

@@ -21,18 +21,17 @@ from ..storage.manifests import SPLITS, EncodedSource, TokenManifest
 from ..storage.spec import fingerprint
 from ..storage.store import Store, is_inside
 from ..tokenizer.tokenizer import Tokenizer
-from .checkpoint import resume
 from .duplicates import deduplicate
 from .encode import CHUNK_BYTES, Encoder
 from .manifest import describe_output, describe_sources, stage_files
 from .origins import FileTable
 from .packing import pack
 from .select import Selected, hash_named_val, select
-from .shards import cut_into_shards, join_small_last_shard, write_on_workers
+from .shards import open_writer
 from .shuffle import shuffle
 from .spec import EncodeSpec
 from .spill import load
-from .stream import EncodedCorpus
+from .stream import EncodedCorpus, LineCounters
 
 logger = logging.getLogger(__name__)
 MANY_WORKERS = 16  # more than one file's writer keeps up with
@@ -73,6 +72,13 @@ class EncodeResult:
             up_to_date=up_to_date,
             sources=msgspec.to_builtins(sources),
         )
+
+
+class Progress(msgspec.Struct):
+    """The steps before the writer keep their state here, and a checkpoint stores it."""
+
+    selected: dict[str, Selected]  # by source
+    lines: LineCounters
 
 
 def encode(job: EncodeJob, executor: Executor) -> EncodeResult:
@@ -119,43 +125,29 @@ def _stage(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: 
     files = FileTable(plans)
     corpus = _open_corpus(job, plans, output.scratch, output.work, executor)
     named_val = None if spec.deduplicate else hash_named_val(corpus.named_val_chunks(), spec.split_seed, executor)
-    with resume(output, corpus.key, spec, corpus.selections) as staged:
-        so_far = staged.so_far
-        workers_write = corpus.is_spilled and not so_far.chunks and _can_write_on_workers(spec, executor, output)
-        encoded = corpus.batches(skipped_chunks=so_far.chunks, lines=so_far.lines, after_chunk=staged.note_chunk)
+    start = Progress({name: Selected() for name in corpus.selections}, lines={})
+    with open_writer(output, corpus.key, spec, files, start) as writer:
+        so_far = writer.state
+        encoded = corpus.batches(skipped_chunks=writer.chunks, lines=so_far.lines, after_chunk=writer.checkpoint)
         with contextlib.closing(encoded):
             batches = select(map(files.number, encoded), corpus.selections, so_far.selected, named_val)
             if spec.shuffle_seed is not None:
                 batches = shuffle(batches, spec.shuffle_seed, output.scratch, executor)
-            if corpus.is_spilled and not workers_write:
-                batches = output.work.overlapped(load, batches)
             if packing:
-                batches = pack(batches, packing.length)
-            batches = map(staged.origins.record, batches)
-            placed = cut_into_shards(batches, spec.layout.shard_tokens, so_far.shards)
-            shards = write_on_workers(placed, spec, output, executor) if workers_write else staged.shards.write(placed)
+                batches = pack(output.work.overlapped(load, batches), packing.length)
+            writer.write(batches, executor)
         job.tokenizer.drop_caches()
-        origins = staged.origins.finish(files)
+        written = writer.finish()
     return describe_output(
         spec,
         job.tokenizer.vocab_size,
         sources=describe_sources(spec, plans, corpus.selections, so_far.selected),
         selections=corpus.selections,
         in_both_splits=sum(each.in_both_splits for each in so_far.selected.values()),
-        shards={split: join_small_last_shard(listed, spec, staging) for split, listed in shards.items()},
-        origins=origins,
+        shards=written.shards,
+        origins=written.origins,
         tokenizer_files=stage_files(job.tokenizer_files, staging),
     )
-
-
-def _can_write_on_workers(spec: EncodeSpec, executor: Executor, output: Job) -> bool:
-    """They need several shards, whose ids are still spilled and whose files the driver will not touch again."""
-    is_in_memory = spec.encoding.packing or (spec.shuffle_seed is not None and executor.shares_memory)
-    if not spec.layout.shard_tokens or is_in_memory:
-        return False
-    if output.folder.is_remote:
-        return not spec.layout.kind.avoids_small_last_shard
-    return executor.is_local or not output.scratch.is_remote  # or else they may not see the output folder
 
 
 def _plan(job: EncodeJob, scratch: Store, executor: Executor) -> list[SourcePlan]:

@@ -1,111 +1,160 @@
-"""Arrange and write: cut each split into shards, and stage their files."""
+"""The last step of encoding records each document's origin, cuts the splits into shards, and stages their files.
 
+Ids that are in memory are written by this process as they arrive. Then a checkpoint after each chunk lets a stopped
+run go on. Ids that are still spilled are read and written by the workers, a whole shard each, where they can be.
+"""
+
+import collections
 import contextlib
 import functools
 import itertools
+import logging
 from collections.abc import Iterable, Iterator
-from typing import Self
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import msgspec
 import numpy as np
 
 from ..corpus.batch import Batch
+from ..errors import TokenmillError
 from ..executors.base import Advance, Executor
 from ..formats.bin import Shard
 from ..formats.documents import read_documents
-from ..formats.writing import Position, ShardWriter
-from ..storage.job import Job
-from ..storage.manifests import SPLITS, ListedShard
-from ..storage.remote.commit import Inbox
-from ..storage.remote.outbox import Outbox
+from ..formats.writing import GrowingFile, Position, ShardWriter, shard_writer
+from ..storage.job import CHECKPOINT_FILE, Job
+from ..storage.manifests import SPLITS, ListedFile, ListedShard
+from ..storage.publishing import Inbox
 from ..storage.store import Store
+from ..storage.work import read_sealed, write_sealed
+from .origins import FileTable, OriginWriter
 from .spec import EncodeSpec
-from .spill import ids_bytes, load
+from .spill import Spilled, ids_bytes, load
 
+logger = logging.getLogger(__name__)
+State = TypeVar("State", bound=msgspec.Struct)
 Placed = tuple[int, Batch]  # a shard's number, and documents for it
-Positions = dict[str, list[Position]]  # of each split's shards
-Listing = dict[str, list[ListedShard]]
+Listing = dict[str, list[ListedShard]]  # by split
+JOURNAL_FILE = "shards.jsonl"  # a line for each finished shard, so that a checkpoint's cost does not grow with them
+MAX_SENDING = 3  # finished shards on their way to a bucket; the writer waits with the next
 
 
-def cut_into_shards(batches: Iterable[Batch], shard_tokens: int | None, written: Positions) -> Iterator[Placed]:
-    """A shard ends with the document, or packed row, that brings it to `shard_tokens`.
-
-    The batches follow what is `written`.
-    """
-    numbers = {split: max(len(positions) - 1, 0) for split, positions in written.items()}
-    filled = {split: positions[-1].num_tokens if positions else 0 for split, positions in written.items()}
-    for batch in batches:
-        split = batch.split
-        while len(batch):
-            if shard_tokens and filled[split] >= shard_tokens:
-                numbers[split] += 1
-                filled[split] = 0
-            ends = filled[split] + np.cumsum(batch["ids"].lengths)
-            count = min(int(ends.searchsorted(shard_tokens)) + 1, len(batch)) if shard_tokens else len(batch)
-            if "ends_row" in batch.columns:
-                count += int(batch["ends_row"][count - 1 :].argmax())
-            filled[split] = int(ends[count - 1])
-            yield numbers[split], batch.slice(0, count)
-            batch = batch.slice(count, len(batch))
+class Checkpoint(msgspec.Struct):
+    chunks: int = 0  # that are wholly written
+    state: Any = None  # of the steps before the writer
+    open_shards: dict[str, Position] = {}  # by split
+    files: dict[str, tuple[int, str]] = {}  # the size and the digest of the journal and of the origins, by name
 
 
-class StreamWriter:
-    """Writes shards in this process as their batches arrive. Use it as a context manager.
+class Written(NamedTuple):
+    shards: Listing
+    origins: ListedFile
+    documents: dict[str, dict[str, int]]  # that the shards hold, by source and split
 
-    Where the output is remote, a finished shard is uploaded, and its local files are removed.
+
+class Writer(Generic[State]):
+    """A writer stands at the end of the staged output. `open_writer` makes one.
+
+    The caller skips the `chunks` that are written already, and keeps in `state` what it needs to go on from there.
     """
 
-    def __init__(self, spec: EncodeSpec, output: Job) -> None:
+    def __init__(self, job: Job, key: str, spec: EncodeSpec, table: FileTable, state: State, start: Checkpoint) -> None:
+        self.chunks = start.chunks
+        self.state = state
+        self._job = job
+        self._key = key
         self._spec = spec
-        self._staging = output.staging
-        self._outbox = Outbox(output.inbox, output.staging) if output.inbox else None
+        self._table = table
+        self._start = start
+        self._inbox = job.inbox
+        self._files: dict[str, GrowingFile] = {}
+        self._journal = self._open_file(JOURNAL_FILE)
+        self._origins = OriginWriter(job.staging, self._open_file)
         self._open: dict[str, ShardWriter] = {}  # each split's last shard
         self._finished: Listing = {split: [] for split in SPLITS}
-        self._finished_positions: Positions = {split: [] for split in SPLITS}
-        self._unsent: list[tuple[str, int]] = []  # a split, and a shard's number
-        self._resumable: dict[str, int] = {}  # the shards that the last checkpoint would take up again
+        self._resumable: dict[str, int] = {}  # the number of the shard that the last checkpoint would open again
+        self._unsent: dict[tuple[str, int], list[str]] = {}  # the files that each finished shard grew in
+        self._uploader = ThreadPoolExecutor(MAX_SENDING, "tokenmill-upload")
+        self._sending: collections.deque[Future[None]] = collections.deque()
 
-    def __enter__(self) -> Self:
-        return self
+    def write(self, batches: Iterable[Batch], executor: Executor) -> None:
+        """Write batches of one split each, whose `file` column the `FileTable` has numbered."""
+        batches = map(self._origins.record, batches)
+        first = list(itertools.islice(batches, 1))
+        ids = first[0]["ids"] if first else None
+        batches = itertools.chain(first, batches)
+        del first
+        on_workers = isinstance(ids, Spilled) and self._can_write_on_workers(executor)
+        if isinstance(ids, Spilled) and not on_workers:
+            batches = ids.folder.overlapped(load, batches)
+        ends = {split: (len(self._finished[split]), each.position().num_tokens) for split, each in self._open.items()}
+        placed = cut_into_shards(batches, self._spec.layout.shard_tokens, ends)
+        if on_workers:
+            self._write_on_workers(placed, executor)
+        else:
+            self._write_here(placed)
 
-    def __exit__(self, *details: object) -> None:
-        with contextlib.ExitStack() as stack:
-            for writer in self._open.values():
-                stack.push(writer)
-            if self._outbox:
-                stack.push(self._outbox)
-
-    def resume(self, written: Positions, finished: Listing) -> bool:
-        """Take up the files of a stopped run. Returns whether they hold what they should."""
-        uploaded = self._outbox.inbox.held() if self._outbox else set()
-        self._resumable = {split: len(positions) - 1 for split, positions in written.items()}
-        for split, positions in written.items():
-            for position, entry in itertools.zip_longest(positions, finished.get(split, ())):
-                if split in self._open:
-                    self._finish_shard(split)
-                if entry and uploaded.issuperset(_files_of(entry)):
-                    self._finished[split].append(entry)
-                    self._finished_positions[split].append(position)
-                else:
-                    self._start_shard(split, position)
-                    if self._open[split].position() != position:
-                        return False
-        return True
-
-    def positions(self) -> Positions:
-        positions = {split: list(finished) for split, finished in self._finished_positions.items()}
-        for split, writer in self._open.items():
-            positions[split].append(writer.position())
-        return positions
-
-    def finished_shards(self) -> Listing:
-        """The shards that a later run may find uploaded, and no longer here."""
-        return self._finished if self._outbox else {}
-
-    def note_checkpoint(self) -> None:
+    def checkpoint(self) -> None:
+        """Note that one more chunk is written. All of its batches, and none of the next, must have reached `write`."""
+        self.chunks += 1
+        write_sealed(self._job.staging, CHECKPOINT_FILE, self._position(), self._key)
         self._resumable = {split: len(self._finished[split]) for split in self._open}
         self._send()
 
-    def write(self, placed: Iterable[Placed]) -> Listing:
+    def finish(self) -> Written:
+        """Finish the last shards and the origins. It is an error if the shards lack a document that they were given."""
+        for split in list(self._open):
+            self._finish_shard(split)
+        self._wait_for_uploads()  # what is unsent goes with the manifest
+        origins, documents = self._origins.finish(self._table)
+        shards = {split: self._join_small_last_shard(listed) for split, listed in self._finished.items()}
+        for split, listed in shards.items():
+            given = sum(counts[split] for counts in documents.values())
+            if (held := sum(shard.num_documents for shard in listed)) != given:
+                raise TokenmillError(
+                    f"The {split} shards hold {held:,} of the {given:,} documents that were written to them, so "
+                    "nothing is published. Run again, and keep other programs out of the output and work folders."
+                )
+        return Written(shards, origins, documents)
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for writer in self._open.values():
+                stack.push(writer)
+            for file in self._files.values():
+                stack.callback(file.close)
+            stack.callback(self._uploader.shutdown, cancel_futures=True)
+
+    def resume(self) -> bool:
+        """Take up the files of a stopped run, and return whether they hold what its checkpoint says."""
+        if self._position().files != self._start.files:
+            return False
+        staging = self._job.staging
+        uploaded = self._inbox.held() if self._job.folder.is_remote else set()
+        for line in staging.read_bytes(JOURNAL_FILE).splitlines():
+            split, entry = msgspec.json.decode(line, type=tuple[str, ListedShard])
+            for file in (ListedFile(entry.path, entry.sha256), *entry.companions):
+                is_here = staging.is_file(file.path)
+                if not (staging.sha256(file.path) == file.sha256 if is_here else file.path in uploaded):
+                    return False
+            self._unsent[split, len(self._finished[split])] = []
+            self._finished[split].append(entry)
+        for split, position in self._start.open_shards.items():
+            self._start_shard(split, position)
+            self._resumable[split] = len(self._finished[split])
+        return self._position().open_shards == self._start.open_shards
+
+    def _open_file(self, name: str) -> GrowingFile:
+        size, _ = self._start.files.get(name, (0, ""))
+        self._files[name] = GrowingFile(self._job.staging.path / name, size)
+        return self._files[name]
+
+    def _position(self) -> Checkpoint:
+        open_shards = {split: writer.position() for split, writer in self._open.items()}
+        files = {name: (file.size, file.flush()) for name, file in self._files.items()}
+        return Checkpoint(self.chunks, self.state, open_shards, files)
+
+    def _write_here(self, placed: Iterable[Placed]) -> None:
         for number, batch in placed:
             if batch.split in self._open and number > len(self._finished[batch.split]):
                 self._finish_shard(batch.split)
@@ -113,46 +162,113 @@ class StreamWriter:
             if batch.split not in self._open:
                 self._start_shard(batch.split, Position())
             _append(self._open[batch.split], batch)
-        for split in list(self._open):
-            self._finish_shard(split)
-        if self._outbox:
-            self._outbox.wait()  # the rest is uploaded with the manifest
-        return self._finished
 
     def _start_shard(self, split: str, position: Position) -> None:
-        name = self._spec.layout.shard_name(split, len(self._finished[split]))
-        shard = _shard(self._spec, self._staging, name, position)
-        self._open[split] = ShardWriter(self._spec.layout.kind, shard)
+        layout = self._spec.layout
+        shard = _shard(self._spec, self._job.staging, layout.shard_name(split, len(self._finished[split])), position)
+        self._open[split] = shard_writer(layout.kind, shard, position)
 
     def _finish_shard(self, split: str) -> None:
-        self._unsent.append((split, len(self._finished[split])))
         with self._open.pop(split) as writer:
-            self._finished_positions[split].append(writer.position())
-            self._finished[split].append(writer.finish(self._spec.layout.tokenizer_name))
+            entry = writer.finish(self._spec.layout.tokenizer_name)
+        self._journal.append(memoryview(msgspec.json.encode((split, entry)) + b"\n"))
+        self._unsent[split, len(self._finished[split])] = list(writer.files)
+        self._finished[split].append(entry)
 
     def _send(self) -> None:
-        """All finished shards, but for those that may be appended to again."""
-        if self._outbox is None:
-            return
-        kind = self._spec.layout.kind
+        """Hand the finished shards to the inbox in the background, but for those that may be appended to again."""
         for split, number in list(self._unsent):
-            may_be_joined = kind.avoids_small_last_shard and number == len(self._finished[split]) - 1
+            is_last = number == len(self._finished[split]) - 1
+            may_be_joined = is_last and self._spec.layout.kind.avoids_small_last_shard
             if not may_be_joined and number != self._resumable.get(split):
-                self._unsent.remove((split, number))
-                entry = self._finished[split][number]
-                shard = _shard(self._spec, self._staging, entry.path, entry)
-                self._outbox.send(_files_of(entry), spent=kind.growing_files(shard))
+                self._wait_for_uploads(until_left=MAX_SENDING - 1)
+                grown = self._unsent.pop((split, number))
+                self._sending.append(self._uploader.submit(self._send_shard, self._finished[split][number], grown))
+
+    def _send_shard(self, entry: ListedShard, grown: list[str]) -> None:
+        staging = self._job.staging
+        published = _files_of(entry)
+        if names := list(filter(staging.is_file, published)):  # a stopped run may have sent some
+            self._inbox.put(staging, names)
+        for name in set(grown).difference(published):
+            staging.remove(name)
+
+    def _wait_for_uploads(self, until_left: int = 0) -> None:
+        while len(self._sending) > until_left:
+            self._sending.popleft().result()
+
+    def _can_write_on_workers(self, executor: Executor) -> bool:
+        """Workers need several shards to write, whose files this process will not touch again."""
+        layout = self._spec.layout
+        if not layout.shard_tokens or self.chunks:
+            return False
+        if self._job.folder.is_remote:
+            return not layout.kind.avoids_small_last_shard
+        return executor.is_local or not self._job.scratch.is_remote  # or else they may not see the output folder
+
+    def _write_on_workers(self, placed: Iterable[Placed], executor: Executor) -> None:
+        spool = self._job.work if self._job.work.is_remote else self._job.scratch
+        task = functools.partial(_write_whole_shard, self._spec, self._inbox, spool)
+        with executor.progress("Writing") as progress:
+            for (_, batches), entry in executor.map(task, _whole_shards(placed), progress, lead=2):
+                self._finished[batches[0].split].append(entry)
+
+    def _join_small_last_shard(self, shards: list[ListedShard]) -> list[ListedShard]:
+        """Where the format asks for it, a last shard under half the size goes on the end of the one before."""
+        layout = self._spec.layout
+        kind = layout.kind
+        if not kind.avoids_small_last_shard or len(shards) < 2:
+            return shards
+        before, last = (_shard(self._spec, self._job.staging, entry.path, entry) for entry in shards[-2:])
+        if last.num_tokens >= (layout.shard_tokens or 0) // 2:
+            return shards
+        with ShardWriter(kind, before) as writer:
+            row_ends = kind.open_row_ends(last)[:] if last.num_rows else np.empty(0, np.int64)
+            start = 0
+            for documents in read_documents(kind, last, range(last.num_documents)):
+                writer.append(documents, ends_row=np.isin(start + documents.offsets[1:], row_ends))
+                start += len(documents.values)
+            return [*shards[:-2], writer.finish(layout.tokenizer_name)]
 
 
-def write_on_workers(placed: Iterable[Placed], spec: EncodeSpec, output: Job, executor: Executor) -> Listing:
-    """Write shards side by side. The batches are spilled, so a worker is sent only where its documents lie."""
-    listing: Listing = {split: [] for split in SPLITS}
-    spool = output.work if output.work.is_remote else output.scratch
-    task = functools.partial(_write_whole_shard, spec, output.inbox or output.staging, spool)
-    with executor.progress("Writing") as progress:
-        for (_, batches), entry in executor.map(task, _whole_shards(placed), progress, lead=2):
-            listing[batches[0].split].append(entry)
-    return listing
+@contextlib.contextmanager
+def open_writer(job: Job, key: str, spec: EncodeSpec, table: FileTable, state: State) -> Iterator[Writer[State]]:
+    """Go on from what a stopped run with the same key had staged, or else start with nothing and this `state`."""
+    if stored := read_sealed(job.staging, CHECKPOINT_FILE, Checkpoint, key):
+        stored_state = msgspec.convert(stored.state, type(state))
+        with contextlib.closing(Writer(job, key, spec, table, stored_state, stored)) as writer:
+            if writer.resume():
+                logger.info("Resuming: %s chunk(s) are already written.", f"{stored.chunks:,}")
+                yield writer
+                return
+    if job.staging.exists(CHECKPOINT_FILE):
+        logger.info("Discarding unfinished work that is damaged, or from other inputs or arguments.")
+    job.clear_staging()
+    with contextlib.closing(Writer(job, key, spec, table, state, Checkpoint())) as writer:
+        yield writer
+
+
+def cut_into_shards(
+    batches: Iterable[Batch], shard_tokens: int | None, ends: dict[str, tuple[int, int]]
+) -> Iterator[Placed]:
+    """Give each document a shard, which ends with the document or packed row that brings it to `shard_tokens`.
+
+    Where a split has been begun, `ends` has the number and the tokens of the shard that the batches go on with.
+    """
+    ends = dict(ends)
+    for batch in batches:
+        number, filled = ends.get(batch.split, (0, 0))
+        while len(batch):
+            if shard_tokens and filled >= shard_tokens:
+                number, filled = number + 1, 0
+            totals = filled + np.cumsum(batch["ids"].lengths)
+            count = min(int(totals.searchsorted(shard_tokens)) + 1, len(batch)) if shard_tokens else len(batch)
+            if "ends_row" in batch.columns:
+                count += int(batch["ends_row"][count - 1 :].argmax())
+            filled = int(totals[count - 1])
+            yield number, batch.slice(0, count)
+            batch = batch.slice(count, len(batch))
+        ends[batch.split] = (number, filled)
 
 
 def _whole_shards(placed: Iterable[Placed]) -> Iterator[tuple[int, list[Batch]]]:
@@ -165,25 +281,20 @@ def _whole_shards(placed: Iterable[Placed]) -> Iterator[tuple[int, list[Batch]]]
 
 
 def _write_whole_shard(
-    spec: EncodeSpec, target: Inbox | Store, spool: Store, shard: tuple[int, list[Batch]], advance: Advance
+    spec: EncodeSpec, inbox: Inbox, spool: Store, shard: tuple[int, list[Batch]], advance: Advance
 ) -> ListedShard:
-    """Its files reach `target` only once they are whole, since a worker given up for lost may write them too."""
+    """Its files reach the inbox only once they are whole, since a worker given up for lost may write them too."""
     number, batches = shard
     layout = spec.layout
     folder = spool.local_scratch()
     name = layout.shard_name(batches[0].split, number)
     try:
-        with ShardWriter(layout.kind, _shard(spec, folder, name, Position())) as writer:
+        with shard_writer(layout.kind, _shard(spec, folder, name, Position()), Position()) as writer:
             for batch in spool.overlapped(load, batches):
                 _append(writer, batch)
                 advance(ids_bytes(batch))
             entry = writer.finish(layout.tokenizer_name)
-        if isinstance(target, Inbox):
-            target.upload(folder, _files_of(entry))
-        else:
-            for name in _files_of(entry):
-                folder.sync(name)
-                folder.move(name, target)
+        inbox.put(folder, _files_of(entry))
     finally:
         folder.clear()
     return entry
@@ -191,23 +302,6 @@ def _write_whole_shard(
 
 def _files_of(entry: ListedShard) -> list[str]:
     return [entry.path, *(companion.path for companion in entry.companions)]
-
-
-def join_small_last_shard(shards: list[ListedShard], spec: EncodeSpec, staging: Store) -> list[ListedShard]:
-    """Where the format asks for it, a last shard under half the size goes on the end of the one before."""
-    kind = spec.layout.kind
-    if not kind.avoids_small_last_shard or len(shards) < 2:
-        return shards
-    before, last = (_shard(spec, staging, entry.path, entry) for entry in shards[-2:])
-    if last.num_tokens >= (spec.layout.shard_tokens or 0) // 2:
-        return shards
-    with ShardWriter(kind, before) as writer:
-        row_ends = kind.open_row_ends(last)[:] if last.num_rows else np.empty(0, np.int64)
-        start = 0
-        for documents in read_documents(kind, last, range(last.num_documents)):
-            writer.append(documents, ends_row=np.isin(start + documents.offsets[1:], row_ends))
-            start += len(documents.values)
-        return [*shards[:-2], writer.finish(spec.layout.tokenizer_name)]
 
 
 def _append(writer: ShardWriter, batch: Batch) -> None:

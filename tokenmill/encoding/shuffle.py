@@ -32,7 +32,7 @@ EDGE = np.dtype("<i8")  # a run starts with the edges of its buckets
 
 
 class Load(NamedTuple):
-    """Consecutive documents of one split, as many as fit in memory."""
+    """A load is consecutive documents of one split, as many as fit in memory."""
 
     split: str
     first_document: int
@@ -51,7 +51,7 @@ class Runs(NamedTuple):
 
 
 def shuffle(batches: Iterable[Batch], seed: int, scratch: Store, executor: Executor) -> Iterator[Batch]:
-    """The same documents, each split's in a new order. Nothing comes out until all have gone in.
+    """Yield the same documents, each split's in a new order. Nothing comes out until all have gone in.
 
     The ids come in memory from workers that are threads, and spilled from any others.
     """
@@ -112,7 +112,7 @@ def _loads(batches: Iterable[Batch]) -> Iterator[Load]:
 
 
 def _bucket_ranges(sizes: Array) -> Iterator[range]:
-    """Neighbouring buckets that fit in memory together, or else one alone. Empty ones may be left out."""
+    """Yield neighbouring buckets that fit in memory together, or else one alone. Empty ones may be left out."""
     start = 0
     for stop in range(1, len(sizes) + 1):
         if stop == len(sizes) or sizes[start : stop + 1].sum() > MEMORY_BYTES // 2:
@@ -122,7 +122,7 @@ def _bucket_ranges(sizes: Array) -> Iterator[range]:
 
 
 def _write_load(seed: int, runs: Store, full: Load, advance: Advance) -> Array:
-    """Returns the memory that the load adds to each bucket."""
+    """Sort a load into a run, and return the memory that the load adds to each bucket."""
     documents = Batch.join(list(runs.overlapped(load, full.batches)))
     documents = documents.with_columns(key=random_keys(seed, full.split, full.first_document, len(documents)))
     advance(ids_bytes(documents))
@@ -134,7 +134,7 @@ def _sort(documents: Batch) -> Batch:
 
 
 def _write_run(documents: Batch, runs: Store, name: str, used_bits: int) -> Array:
-    """The documents are sorted, and their keys share the first `used_bits`."""
+    """Write sorted documents whose keys share the first `used_bits`. Return the memory that each bucket needs."""
     numbers = documents["key"] << np.uint64(used_bits) >> np.uint64(64 - BUCKET_BITS)
     firsts = numbers.searchsorted(np.arange((1 << BUCKET_BITS) + 1, dtype=np.uint64)).tolist()
     buckets = [documents.slice(start, stop) for start, stop in itertools.pairwise(firsts)]
@@ -153,7 +153,7 @@ def _read_run(runs: Store, buckets: range, name: str) -> list[Batch]:
 
 
 def _write_sorted(runs: Runs, scratch: Store, buckets: range, advance: Advance) -> tuple[str, list[int]]:
-    """Returns the name of a file of the buckets' documents in order, and its edges."""
+    """Write the buckets' documents in order, and return the file's name and edges."""
     name = unique_name()
     with scratch.writing(name) as file:
         return name, write_batches(file, _sorted_batches(runs, buckets, scratch, advance))

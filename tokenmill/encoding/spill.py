@@ -1,4 +1,4 @@
-"""Batches in a file that all workers see, laid out so that a store can serve them in few requests.
+"""Batches are spilled to a file that all workers see, laid out so that a store can serve them in few requests.
 
 First come the ids and masks of all batches, and then their *heads*, which hold all other columns. Whoever reads a
 batch back gets its head at once, and its ids only by `load`. So the driver can select documents and cut shards for
@@ -30,17 +30,19 @@ class _Column(msgspec.Struct, array_like=True):
     dtype: str
     values: bytes | int  # or where they start in the file
     lengths: bytes | None = None  # of a ragged column's rows, as uint32
+    is_narrowed: bool = False  # from int32 to uint16
 
 
 @dataclass(frozen=True)
 class Spilled:
-    """Stands in a batch for a `Ragged` column that is still in its file. It is small, and can go to another machine."""
+    """This stands for a `Ragged` column that is still in its file. It is small, and can go to another machine."""
 
     folder: Store
     name: str
     dtype: np.dtype[Any]
     starts: Array  # of the rows in the file, in bytes; ascending
     lengths: Array
+    is_narrowed: bool = False  # the file has uint16, and the column int32
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -53,22 +55,23 @@ class Spilled:
 
     @property
     def span(self) -> range:
-        """The bytes from its first row to its last."""
+        """The span is the file's bytes from the first row to the last."""
         if not len(self):
             return range(0)
         return range(self.starts[0], self.starts[-1] + self.lengths[-1] * self.dtype.itemsize)
 
     def within(self, data: memoryview) -> Ragged:
-        """`data` is what the file holds at `span`."""
+        """Return the column, from the `data` that the file holds at `span`."""
         values = np.frombuffer(data, self.dtype)
         offsets = offsets_of(self.lengths)
-        if offsets[-1] == len(values):
-            return Ragged(values, offsets)
-        return Ragged.from_ranges(values, (self.starts - self.starts[0]) // self.dtype.itemsize, self.lengths)
+        column = Ragged(values, offsets)
+        if offsets[-1] != len(values):
+            column = Ragged.from_ranges(values, (self.starts - self.starts[0]) // self.dtype.itemsize, self.lengths)
+        return Ragged(column.values.astype(np.int32), offsets) if self.is_narrowed else column
 
 
 def write_batches(file: IO[bytes], batches: Iterable[Batch]) -> list[int]:
-    """Returns the `Edges`."""
+    """Write the batches, and return the `Edges` by which `read_spilled` finds them."""
     sizes = []
     with tempfile.SpooledTemporaryFile(HELD_HEAD_BYTES) as heads:
         for batch in batches:
@@ -87,13 +90,16 @@ def _write_column(file: IO[bytes], name: str, column: Array | Ragged) -> _Column
     if name not in LARGE_COLUMNS:
         return _Column(column.values.dtype.str, column.values.tobytes(), lengths)
     start = file.tell()
-    file.write(column.values.data)
-    file.write(bytes(-column.values.nbytes % ALIGNMENT))
-    return _Column(column.values.dtype.str, start, lengths)
+    # Parquet's ids are int32 whatever the vocabulary, and would take twice the room of the finished files.
+    is_narrowed = column.values.dtype == np.int32 and bool(column.values.max(initial=0) < 1 << 16)
+    values = column.values.astype(np.uint16) if is_narrowed else column.values
+    file.write(values.data)
+    file.write(bytes(-values.nbytes % ALIGNMENT))
+    return _Column(values.dtype.str, start, lengths, is_narrowed)
 
 
 def read_spilled(folder: Store, name: str, edges: Edges) -> Iterator[Batch]:
-    """The batches whose heads lie between those edges, with their large columns left in the file."""
+    """Yield the batches whose heads lie between those edges, with their large columns left in the file."""
     for first in range(0, len(edges) - 1, HEADS_AT_ONCE):
         some = edges[first : first + HEADS_AT_ONCE + 1]
         heads = memoryview(folder.read_range(name, some[0], some[-1]))
@@ -106,19 +112,20 @@ def _read_column(folder: Store, name: str, column: _Column) -> Array | Ragged | 
     dtype = np.dtype(column.dtype)
     lengths = np.frombuffer(column.lengths or b"", np.uint32).astype(np.int64)
     if isinstance(column.values, int):
-        return Spilled(folder, name, dtype, column.values + dtype.itemsize * offsets_of(lengths)[:-1], lengths)
+        starts = column.values + dtype.itemsize * offsets_of(lengths)[:-1]
+        return Spilled(folder, name, dtype, starts, lengths, column.is_narrowed)
     values = np.frombuffer(column.values, dtype)
     return values.copy() if column.lengths is None else Ragged(values, offsets_of(lengths))
 
 
 def load(batch: Batch) -> Batch:
-    """The batch with every column in memory."""
+    """Return the batch with every column in memory."""
     (loaded,) = load_neighbours([batch])
     return loaded
 
 
 def load_neighbours(batches: list[Batch]) -> list[Batch]:
-    """`load` for batches that lie side by side in one file, with one read."""
+    """Load batches that lie side by side in one file, with one read."""
     spilled = [column for batch in batches for column in batch.columns.values() if isinstance(column, Spilled)]
     if not spilled:
         return batches
@@ -135,6 +142,8 @@ def load_neighbours(batches: list[Batch]) -> list[Batch]:
 
 
 def ids_bytes(batch: Batch) -> int:
-    """The size of a batch's ids, whether they are in memory or not."""
+    """Return the size of a batch's ids once they are in memory."""
     ids = batch["ids"]
-    return int(ids.lengths.sum()) * ids.dtype.itemsize if isinstance(ids, Spilled) else ids.values.nbytes
+    if not isinstance(ids, Spilled):
+        return ids.values.nbytes
+    return int(ids.lengths.sum()) * (4 if ids.is_narrowed else ids.dtype.itemsize)

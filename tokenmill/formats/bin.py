@@ -100,20 +100,12 @@ class BinFormat:
         """Its length must not depend on `num_tokens`."""
         return b""
 
-    def ids_name(self, shard: Shard) -> str:
-        """The file to which the ids are appended."""
-        return shard.name
-
     def index_name(self, shard: Shard) -> str:
         """The published file that says where documents end."""
         return self.own_companions(shard)[0]
 
     def mask_name(self, shard: Shard) -> str:
         return f"{shard.name}.mask"
-
-    def growing_files(self, shard: Shard) -> list[str]:
-        """Those that a writer may append to, whether they are published or not."""
-        return [self.ids_name(shard), shard.index_name, self.mask_name(shard), shard.rows_name]
 
     def companions(self, shard: Shard) -> list[str]:
         """All files that are published beside a shard."""

@@ -1,7 +1,4 @@
-"""`parquet`: a row for each document or packed row, as `load_dataset`, trl and axolotl take it.
-
-Parquet cannot be appended to, so a shard is staged as `bin` and converted once it is whole.
-"""
+"""`parquet`: a row for each document or packed row, as `load_dataset`, trl and axolotl take it."""
 
 from typing import Any, ClassVar
 
@@ -15,19 +12,11 @@ class ParquetFormat(BinFormat):
     extension = ".parquet"
     capacity: ClassVar = {"int32": 2**31}
 
-    def ids_name(self, shard: Shard) -> str:
-        return f"{shard.name}.ids"
-
     def index_name(self, shard: Shard) -> str:
         return shard.name
 
     def companions(self, shard: Shard) -> list[str]:
         return []
-
-    def write_companions(self, shard: Shard, tokenizer_name: str) -> None:
-        from .parquet_files import write_parquet  # pyarrow is slow to import
-
-        write_parquet(shard, ids_name=self.ids_name(shard), mask_name=self.mask_name(shard))
 
     def check_layout(self, shard: Shard) -> None:
         if not shard.folder.is_file(shard.name):
@@ -54,6 +43,6 @@ class ParquetFormat(BinFormat):
 
 
 def _opened(shard: Shard) -> Any:
-    from .parquet_files import open_parquet
+    from .parquet_files import open_parquet  # pyarrow is slow to import
 
     return open_parquet(shard, shard.folder.version(shard.name))

@@ -1,11 +1,11 @@
-"""Write a Parquet shard, and read one as if it were the flat arrays of the other formats.
+"""Encode a Parquet shard a row group at a time, and read one as if it were the other formats' flat arrays.
 
 Row groups are small, and the footer says how many tokens and documents each has, so any token is one short read away.
 """
 
 import functools
+import io
 import json
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ import pyarrow.parquet as pq
 from .bin import IGNORED, INDEX_DTYPE, DamagedFileError, Shard
 
 ROW_GROUP_TOKENS = 1 << 18  # which take a few milliseconds to decode
+MAGIC = b"PAR1"  # which a file starts and ends with
+MAX_PADDING_BYTES = 1 << 28  # of memory that is never touched
 CACHED_ROW_GROUPS = 4
 CACHED_FILES = 8
 SIZES_KEY = "tokenmill.row_groups"  # in the footer: [tokens, documents, rows] of each row group
@@ -32,52 +34,70 @@ def _schema(shard: Shard) -> pa.Schema:
     return pa.schema({name: pa.list_(kind) for name, kind in types.items()})
 
 
-def write_parquet(shard: Shard, *, ids_name: str, mask_name: str) -> None:
-    """From the shard's staged files, on a local disk."""
-    folder = shard.folder
+def encode_row_group(
+    shard: Shard, place: int, ids: np.ndarray, mask: np.ndarray, ends: np.ndarray, row_ends: np.ndarray
+) -> tuple[bytes, bytes]:
+    """Return a row group as it will stand at byte `place` of a shard, and the footer of a file with it alone.
+
+    `ends` and `row_ends` count from the group's first token. Without packing they are the same.
+    """
+    offsets = np.concatenate(([0], row_ends))
+    columns = {"input_ids": _lists(ids, offsets)}
+    if shard.has_mask:
+        columns["attention_mask"] = _lists(np.ones(len(ids), np.int8), offsets)
+        columns["labels"] = _lists(np.where(mask, ids, np.int32(IGNORED)), offsets)
+    if shard.num_rows is not None:
+        lengths = np.diff(ends, prepend=0).astype(np.int32)
+        columns["seq_lengths"] = _lists(lengths, ends.searchsorted(offsets, "right"))
     schema = _schema(shard)
-    ends = folder.map(shard.index_name, INDEX_DTYPE)
-    row_ends = ends if shard.num_rows is None else folder.map(shard.rows_name, INDEX_DTYPE)
-    sizes = []
-    with (
-        (folder.path / shard.name).open("wb") as file,
-        pq.ParquetWriter(file, schema, compression="zstd", write_statistics=False, write_page_checksum=True) as writer,
-    ):
-        for bounds in _row_groups(row_ends):
-            start = int(bounds[0])
-            tokens = int(bounds[-1]) - start
-            offsets = bounds - start
-            ids = np.frombuffer(folder.read_bytes(ids_name, 4 * start, 4 * tokens), "<i4")
-            columns = {"input_ids": _lists(ids, offsets), "attention_mask": _lists(np.ones(tokens, np.int8), offsets)}
-            documents = len(offsets) - 1
-            if shard.has_mask:
-                mask = np.frombuffer(folder.read_bytes(mask_name, start, tokens), np.bool_)
-                columns["labels"] = _lists(np.where(mask, ids, np.int32(IGNORED)), offsets)
-            if shard.num_rows is not None:
-                firsts = ends.searchsorted(bounds, "right")
-                lengths = np.diff(ends[firsts[0] : firsts[-1]], prepend=start).astype(np.int32)
-                columns["seq_lengths"] = _lists(lengths, firsts - firsts[0])
-                documents = len(lengths)
-            batch = pa.RecordBatch.from_arrays([columns[name] for name in schema.names], schema=schema)
-            writer.write_batch(batch, row_group_size=len(batch))
-            sizes.append([tokens, documents, len(batch)])
-        writer.add_key_value_metadata({SIZES_KEY: json.dumps(sizes, separators=(",", ":"))})
+    sink = _Sink()
+    with pa.PythonFile(sink, "w") as stream, _writer(stream, shard) as writer:
+        # A footer holds places in the file, which pyarrow takes from its stream, so the stream is moved on.
+        padding = np.empty(min(place, MAX_PADDING_BYTES), np.uint8)
+        while stream.tell() < place:
+            stream.write(padding[: place - stream.tell()])
+        sink.parts = []
+        batch = pa.RecordBatch.from_arrays([columns[name] for name in schema.names], schema=schema)
+        writer.write_batch(batch, row_group_size=len(batch))
+    data = b"".join(sink.parts)
+    footer_start = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
+    return data[:footer_start], data[footer_start:]
 
 
-def _row_groups(row_ends: np.ndarray) -> Iterator[np.ndarray]:
-    """For each group, where its rows start, and where the last one ends."""
-    first = 0
-    start = 0
-    while first < len(row_ends):
-        stop = int(row_ends.searchsorted(start + ROW_GROUP_TOKENS)) + 1
-        bounds = np.concatenate(([start], row_ends[first:stop]))
-        yield bounds
-        first = stop
-        start = int(bounds[-1])
+def join_footers(shard: Shard, groups: list[tuple[list[int], bytes]]) -> bytes:
+    """Return a shard's footer, from each row group's tokens, documents and rows, and its own footer."""
+    empty = pa.BufferOutputStream()
+    with _writer(empty, shard) as writer:
+        writer.add_key_value_metadata({SIZES_KEY: json.dumps([sizes for sizes, _ in groups], separators=(",", ":"))})
+    metadata = pq.read_metadata(pa.BufferReader(empty.getvalue()))
+    for _, footer in groups:
+        metadata.append_row_groups(pq.read_metadata(pa.BufferReader(MAGIC + footer)))
+    joined = pa.BufferOutputStream()
+    metadata.write_metadata_file(joined)
+    return joined.getvalue().to_pybytes().removeprefix(MAGIC)
+
+
+def _writer(stream: Any, shard: Shard) -> Any:
+    options = {"compression": "zstd", "write_statistics": False, "write_page_checksum": True}
+    return pq.ParquetWriter(stream, _schema(shard), **options)
+
+
+class _Sink(io.RawIOBase):
+    """A sink drops what is written to it until it is given a list of `parts`."""
+
+    parts: Any = None
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        if self.parts is not None:
+            self.parts.append(bytes(data))
+        return len(data)
 
 
 def _lists(values: np.ndarray, offsets: np.ndarray) -> pa.Array:
-    """By buffers, because pyarrow's own conversion from NumPy imports pandas."""
+    """Make a column of lists by buffers, because pyarrow's own conversion from NumPy imports pandas."""
     kind = pa.from_numpy_dtype(values.dtype)
     items = pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
     buffers = [None, pa.py_buffer(offsets.astype(np.int32))]
@@ -161,7 +181,7 @@ class ParquetShard:
 
 
 def _arrays(column: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
-    """The values and the offsets of a column of lists that was just read."""
+    """Return the values and the offsets of a column of lists that was just read."""
     lists = column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
     if lists.null_count or lists.values.null_count:
         raise ValueError("it has a null")
@@ -172,7 +192,7 @@ def _arrays(column: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class _Column:
-    """One field of every row group, end to end."""
+    """A column is one field of every row group, end to end."""
 
     def __init__(self, file: ParquetShard, field: str, counted: int, dtype: Any) -> None:
         self._file = file
@@ -196,7 +216,7 @@ class _Column:
         return np.concatenate([np.empty(0, self._dtype), *pieces])
 
     def searchsorted(self, token: int, /) -> int:
-        """Of a column of ends: how many lie before that token."""
+        """Count the ends in this column that lie before a token."""
         number = int(self._file.firsts[TOKENS][1:].searchsorted(token))
         if number == len(self._firsts) - 1:
             return len(self)

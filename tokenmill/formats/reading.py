@@ -1,28 +1,30 @@
 """Open token files of any format, with no corpus or tokenizer at hand."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import IO, Any
 
 import msgspec
 import numpy as np
 
 from ..errors import TokenmillError
-from ..storage.locations import cache_home, local_path, locate
+from ..storage.cache import cached_file
+from ..storage.locations import cache_home, is_web, local_path, locate
 from ..storage.manifests import FORMAT_VERSION, SPLITS, ListedSplit, TokenManifest
-from ..storage.remote import store
-from ..storage.remote.cache import CachedStore
-from ..storage.remote.commit import read_committed
-from ..storage.remote.folder import RemoteStore
-from ..storage.store import Store, is_inside
+from ..storage.publishing import read_committed
+from ..storage.retries import BadReplyError, StoreError
+from ..storage.store import Info, Store, is_inside
 from . import FORMATS
 from .bin import BinFormat, DamagedFileError, Shard, chunks_of
 from .origins import Origins
 from .split import TokenSplit
 
 META_FILE = TokenManifest.file_name
+TOKENIZER_FILE = "tokenizer.json"
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,70 @@ class Tokens:
     meta: dict[str, Any]  # meta.json
 
 
+@dataclass(frozen=True, repr=False, kw_only=True)
+class CachedStore(Store):
+    """This store holds a manifest's remote files, and fetches each into a cache when it is first read.
+
+    A copy is named for its SHA-256 and must have it, so a file is the manifest's own or an error.
+    """
+
+    checksums: dict[str, str] = field(compare=False)
+    cache: Path
+    places: tuple[Store, ...]  # where the files may be, since publishing moves them
+
+    def missing(self) -> list[str]:
+        """Return the manifest's files that are not there, as far as a listing tells."""
+        return [] if is_web(str(self)) else sorted(set(self.checksums).difference(*map(Store.files, self.places)))
+
+    def file_info(self, name: str = "") -> Info | None:
+        return self._fetch(name).file_info() if name in self.checksums else None
+
+    def version(self, name: str) -> object:
+        return self.checksums.get(name)
+
+    def open(self, name: str, *, whole: bool = False) -> IO[bytes]:
+        return self._fetch(name).open("")
+
+    def map(self, name: str, dtype: Any, start: int = 0) -> np.ndarray:
+        return self._fetch(name).map("", dtype, start)
+
+    def read_bytes(self, name: str, start: int = 0, size: int = -1) -> bytes:
+        return self._fetch(name).read_bytes("", start, size)
+
+    def _fetch(self, name: str) -> Store:
+        checksum = self.checksums[name]
+        if len(checksum) != 64 or not checksum.isalnum():
+            raise TokenmillError(f"The manifest in {self} has no SHA-256 for {name}. Run the encoding again.")
+        try:
+            return Store(cached_file(self.cache / checksum, functools.partial(self._download, name), checksum))
+        except BadReplyError:
+            raise TokenmillError(
+                f"{self / name} is missing or damaged, or has changed since the folder was opened. "
+                "Open the folder anew, or run the encoding again."
+            ) from None
+        except OSError as error:
+            raise TokenmillError(
+                f"{self / name} cannot be kept in {self.cache} ({error.strerror}). Free some space, or pass cache_dir."
+            ) from None
+
+    def _download(self, name: str, file: IO[bytes]) -> None:
+        for place in self.places:
+            before = place.version(name)
+            file.seek(0)
+            file.truncate()
+            try:
+                return place.download(name, file)
+            except FileNotFoundError:
+                continue
+            except StoreError:
+                if place.version(name) == before:
+                    raise
+        raise BadReplyError("the file is gone")
+
+
 @dataclass(frozen=True)
 class TokenFolder:
-    """What meta.json says, not yet compared with the files."""
+    """A token folder holds what meta.json says, which has not yet been compared with the files."""
 
     folder: Store
     manifest: TokenManifest
@@ -55,7 +118,7 @@ class TokenFolder:
         return [shard for split in SPLITS for shard in self.shards(split)]
 
     def document_lengths(self) -> Iterator[np.ndarray]:
-        """Of both splits, in tokens, many at a time."""
+        """Yield the lengths of both splits' documents, in tokens, many at a time."""
         for shard in self.all_shards:
             ends = self.kind.open_ends(shard)
             start = 0
@@ -77,7 +140,7 @@ class TokenFolder:
         )
 
     def check_layout(self) -> None:
-        """Of files that are fetched when they are needed, this sees only that they exist. The rest comes then."""
+        """Check sizes and headers. Remote files need only exist now, and are checked when they are fetched."""
         if not isinstance(self.folder, CachedStore):
             for shard in self.all_shards:
                 self.kind.check_layout(shard)
@@ -121,7 +184,7 @@ def load_tokens(
     min_val_tokens: int = 0,
     cache_dir: str | os.PathLike[str] | None = None,
 ) -> Tokens:
-    """Open the token files in `folder`, or in its `tokens` subfolder.
+    """Open the token files in `folder`, or in its `tokens` subfolder unless `folder` holds another tokenizer.
 
     Raises `TokenmillError` if a file is missing or has the wrong size, or if a split has too few tokens.
     Checksums are left to `validate`, since they take a full read.
@@ -143,29 +206,48 @@ def load_tokens(
 
 @contextlib.contextmanager
 def open_token_folder(location: object, cache_dir: str | os.PathLike[str] | None = None) -> Iterator[TokenFolder]:
-    """The splits that are made within the block all belong to this meta.json."""
-    folder = _find_token_folder(location)
-    if isinstance(folder, RemoteStore):
+    """Open a folder of token files. The splits that are made within the block all belong to one meta.json."""
+    given = _locate_folder(location)
+    folder = _find_token_folder(given)
+    if folder.is_remote:
         cache = local_path(cache_dir, "cache_dir").absolute() if cache_dir else cache_home() / "tokens"
         stored = read_committed(folder, META_FILE, read_token_folder)
-        yield replace(stored, folder=CachedStore.of(folder, stored.folder, stored.manifest.checksums(), cache))
-        return
-    version = folder.version(META_FILE)
-    yield read_token_folder(folder)
-    if folder.version(META_FILE) != version:
+        places = tuple(dict.fromkeys((stored.folder, folder)))
+        cached = CachedStore(folder.location, checksums=stored.manifest.checksums(), cache=cache, places=places)
+        stored = replace(stored, folder=cached)
+    else:
+        version = folder.version(META_FILE)
+        stored = read_token_folder(folder)
+    if folder != given:
+        _require_same_tokenizer(given, stored)
+    yield stored
+    if not folder.is_remote and folder.version(META_FILE) != version:
         raise TokenmillError(f"{folder} was encoded again while it was being opened. Open it once more.")
 
 
-def _find_token_folder(given: object) -> Store:
+def _require_same_tokenizer(output_dir: Store, stored: TokenFolder) -> None:
+    """Whoever opens an output_dir as tokens will decode them with the tokenizer that lies there."""
+    encoded_with = stored.manifest.tokenizer_sha256
+    if encoded_with and output_dir.is_file(TOKENIZER_FILE) and output_dir.sha256(TOKENIZER_FILE) != encoded_with:
+        raise TokenmillError(
+            f"The token files in {stored.folder} were encoded with another tokenizer than the one in {output_dir}. "
+            f"Encode again with --overwrite_output_dir, or open {stored.folder} and use the tokenizer there."
+        )
+
+
+def _locate_folder(given: object) -> Store:
     if not isinstance(given, str | os.PathLike):
         raise TokenmillError(
             f"Give the path of one folder, not {type(given).__name__}. TokenDataset can blend several by weight."
         )
     location = locate(given, "The token folder")
-    if isinstance(location, str):
-        with contextlib.suppress(FileNotFoundError):  # which is said once meta.json is looked for
-            location = store.pin(location)
     folder = Store(location if isinstance(location, str) else location.absolute())
+    with contextlib.suppress(FileNotFoundError):  # which is said once meta.json is looked for
+        folder = folder.pinned()
+    return folder
+
+
+def _find_token_folder(folder: Store) -> Store:
     if folder.is_file(META_FILE):
         return folder
     if folder.is_file(f"tokens/{META_FILE}") or (not folder.is_remote and folder.is_folder("tokens")):

@@ -1,31 +1,91 @@
-"""Write one shard of any format, on a local disk."""
+"""Write one shard of any format on a local disk, in files that a later run can take up where a checkpoint says."""
 
 import contextlib
 import hashlib
+import os
+import struct
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 import msgspec
 import numpy as np
+import xxhash
 
 from ..kernels.ragged import Array, Ragged
-from ..storage.appending import GrowingFile
 from ..storage.manifests import ListedFile, ListedShard
+from ..storage.store import CHUNK_BYTES
 from .bin import INDEX_DTYPE, BinFormat, Shard
+from .parquet import ParquetFormat
+
+SYNC_STEP_BYTES = 1 << 25
+_GROUP_HEAD = struct.Struct("<4q")  # a Parquet row group's tokens, documents and rows, and the size of its footer
+
+
+class GrowingFile:
+    """A growing file is appended to, and keeps a quick digest of all that follows its header."""
+
+    def __init__(
+        self, path: Path, size: int, *, header_bytes: int = 0, on_data: Callable[[memoryview], None] | None = None
+    ) -> None:
+        """Anything past `size` bytes after the header is cut off. `on_data` gets those bytes, and all that follow."""
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+        self.size = 0
+        self._file = path.open("r+b")
+        self._digest = xxhash.xxh3_64()
+        self._on_data = on_data
+        self._synced_bytes = 0
+        self._file.truncate(header_bytes + size)
+        self._file.seek(header_bytes)
+        while chunk := self._file.read(CHUNK_BYTES):
+            self._note(memoryview(chunk))
+
+    def append(self, data: memoryview) -> None:
+        self._note(data)
+        self._file.write(data)
+        if self.size > self._synced_bytes + SYNC_STEP_BYTES and hasattr(os, "posix_fadvise"):
+            # This has the system begin to write the bytes out, so that the last fsync has little to wait for.
+            os.posix_fadvise(self._file.fileno(), self._synced_bytes, 0, os.POSIX_FADV_DONTNEED)
+            self._synced_bytes = self.size
+
+    def _note(self, data: memoryview) -> None:
+        if self._on_data:
+            self._on_data(data)
+        self._digest.update(data)
+        self.size += data.nbytes
+
+    def flush(self) -> str:
+        """Return the digest, once the file holds that much even if the process is killed."""
+        self._file.flush()
+        return self._digest.hexdigest()
+
+    def write_header(self, header: bytes) -> None:
+        """Write the header. Call this after the last append, since it holds the token count."""
+        self._file.seek(0)
+        self._file.write(header)
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()
 
 
 class Position(msgspec.Struct, frozen=True):
-    """How far a shard has been written."""
+    """A position says how far a shard has been written."""
 
     num_tokens: int = 0
     num_documents: int = 0
-    digest: str = ""  # of all its files up to there
     num_rows: int | None = None
+    digest: str = ""  # of all its files up to there
+    # Of Parquet, the sizes of its two files, and the ids, mask, ends and row ends that no row group holds yet.
+    sizes: tuple[int, int] = (0, 0)
+    waiting: tuple[bytes, ...] = (b"", b"", b"", b"")
 
 
 class ShardWriter:
-    """Appends documents to a shard, after those that `shard` says it has. Anything past those is cut off.
+    """This writer appends documents to a shard, after those that `shard` says it has. Anything past those is cut off.
 
     Use it as a context manager. A second thread takes the checksum while the caller makes the next batch.
     """
@@ -37,20 +97,13 @@ class ShardWriter:
         self._sha256 = hashlib.sha256()
         self._hasher = ThreadPoolExecutor(1)
         self._hashing: Future[None] | None = None
-        folder = shard.folder.path
-        self._is_hashed_as_written = not self._header_bytes and kind.ids_name(shard) == shard.name
-        self._ids = GrowingFile(
-            folder / kind.ids_name(shard),
-            shard.num_tokens * shard.dtype.itemsize,
-            header_bytes=self._header_bytes,
-            on_data=self._hash,
-        )
-        self._index = GrowingFile(folder / shard.index_name, shard.num_documents * INDEX_DTYPE.itemsize)
-        self._mask = GrowingFile(folder / kind.mask_name(shard), shard.num_tokens) if shard.has_mask else None
-        self._rows = None
-        if shard.num_rows is not None:
-            self._rows = GrowingFile(folder / shard.rows_name, shard.num_rows * INDEX_DTYPE.itemsize)
-        self._files = [file for file in (self._ids, self._index, self._mask, self._rows) if file]
+        self.files: dict[str, GrowingFile] = {}  # by name, whether they are published or not
+        for name, size in self._sizes().items():
+            path = shard.folder.path / name
+            if name == shard.name:
+                self.files[name] = GrowingFile(path, size, header_bytes=self._header_bytes, on_data=self._hash)
+            else:
+                self.files[name] = GrowingFile(path, size)
 
     def __enter__(self) -> Self:
         return self
@@ -58,43 +111,60 @@ class ShardWriter:
     def __exit__(self, *details: object) -> None:
         self._hasher.shutdown()
         with contextlib.ExitStack() as stack:
-            for file in self._files:
+            for file in self.files.values():
                 stack.callback(file.close)
+
+    def _sizes(self) -> dict[str, int]:
+        """Return the size that each growing file has at the start, by its name."""
+        shard = self._shard
+        sizes = {shard.name: shard.num_tokens * shard.dtype.itemsize}
+        sizes[shard.index_name] = shard.num_documents * INDEX_DTYPE.itemsize
+        if shard.has_mask:
+            sizes[self._kind.mask_name(shard)] = shard.num_tokens
+        if shard.num_rows is not None:
+            sizes[shard.rows_name] = shard.num_rows * INDEX_DTYPE.itemsize
+        return sizes
 
     def append(self, documents: Ragged, mask: Ragged | None = None, ends_row: Array | None = None) -> None:
         """`mask` has a byte for each id, and `ends_row` says of each document whether it is its row's last."""
-        ends = (documents.offsets[1:] + self._shard.num_tokens).astype(INDEX_DTYPE)
-        self._ids.append(documents.values.data)
-        self._index.append(ends.data)
-        if self._mask:
-            assert mask is not None
-            self._mask.append(mask.values.data)
-        if self._rows:
-            assert ends_row is not None
-            self._rows.append(ends[np.flatnonzero(ends_row)].data)
+        shard = self._shard
+        ends = (documents.offsets[1:] + shard.num_tokens).astype(INDEX_DTYPE)
+        row_ends = ends if ends_row is None else ends[np.flatnonzero(ends_row)]
         self._shard = replace(
-            self._shard,
-            num_tokens=self._shard.num_tokens + len(documents.values),
-            num_documents=self._shard.num_documents + len(documents),
-            num_rows=self._rows.size // INDEX_DTYPE.itemsize if self._rows else None,
+            shard,
+            num_tokens=shard.num_tokens + len(documents.values),
+            num_documents=shard.num_documents + len(documents),
+            num_rows=None if shard.num_rows is None else shard.num_rows + len(row_ends),
         )
+        self._write(documents.values, np.empty(0, np.uint8) if mask is None else mask.values, ends, row_ends)
+
+    def _write(self, ids: Array, mask: Array, ends: Array, row_ends: Array) -> None:
+        shard = self._shard
+        columns = {
+            shard.name: ids,
+            shard.index_name: ends,
+            self._kind.mask_name(shard): mask,
+            shard.rows_name: row_ends,
+        }
+        for name, file in self.files.items():
+            file.append(columns[name].data)
 
     def _hash(self, data: memoryview) -> None:
-        if not self._is_hashed_as_written:  # a header is known last, so `finish` reads the file again
+        if self._header_bytes:  # a header is known last, so `finish` reads the file again
             return
         if self._hashing:
             self._hashing.result()
         self._hashing = self._hasher.submit(self._sha256.update, data)
 
     def position(self) -> Position:
-        """Once this returns, the files hold that much even if the process is killed."""
-        digest = "".join(file.digest() for file in self._files)
-        return Position(self._shard.num_tokens, self._shard.num_documents, digest, self._shard.num_rows)
+        """Return the position, once the files hold that much even if the process is killed."""
+        digest = "".join(file.flush() for file in self.files.values())
+        return Position(self._shard.num_tokens, self._shard.num_documents, self._shard.num_rows, digest)
 
     def finish(self, tokenizer_name: str) -> ListedShard:
-        """Write the header and the companions. Returns the shard's entry in meta.json."""
+        """Write the header and the companions, and return the shard's entry in meta.json."""
         shard = self._shard
-        self._ids.write_header(self._kind.header(shard.dtype, shard.num_tokens))
+        self.files[shard.name].write_header(self._kind.header(shard.dtype, shard.num_tokens))
         self.position()
         self._hasher.shutdown()
         self._kind.write_companions(shard, tokenizer_name)
@@ -103,6 +173,74 @@ class ShardWriter:
             num_tokens=shard.num_tokens,
             num_documents=shard.num_documents,
             num_rows=shard.num_rows,
-            sha256=self._sha256.hexdigest() if self._is_hashed_as_written else shard.folder.sha256(shard.name),
+            sha256=shard.folder.sha256(shard.name) if self._header_bytes else self._sha256.hexdigest(),
             companions=[ListedFile(name, shard.folder.sha256(name)) for name in self._kind.companions(shard)],
         )
+
+
+class ParquetShardWriter(ShardWriter):
+    """This writer appends each row group once it is full, so no id is on the disk twice.
+
+    Each group's own footer waits in a second file, until `finish` joins them into the shard's.
+    """
+
+    def __init__(self, kind: BinFormat, shard: Shard, position: Position) -> None:
+        self._start = position
+        self._footers_name = f"{shard.name}.footers"
+        dtypes: tuple[Any, ...] = (shard.dtype, np.uint8, INDEX_DTYPE, INDEX_DTYPE)
+        self._waiting = [np.frombuffer(data, dtype) for data, dtype in zip(position.waiting, dtypes, strict=True)]
+        super().__init__(kind, shard)
+
+    def _sizes(self) -> dict[str, int]:
+        return dict(zip((self._shard.name, self._footers_name), self._start.sizes, strict=True))
+
+    def _write(self, ids: Array, mask: Array, ends: Array, row_ends: Array) -> None:
+        from .parquet_files import ROW_GROUP_TOKENS  # pyarrow is slow to import
+
+        new = (ids, mask.view(np.uint8), ends, row_ends)
+        self._waiting = [np.concatenate(pair) for pair in zip(self._waiting, new, strict=True)]
+        while len(self._waiting[0]) >= ROW_GROUP_TOKENS:
+            start = self._shard.num_tokens - len(self._waiting[0])
+            self._write_row_group(int(self._waiting[3].searchsorted(start + ROW_GROUP_TOKENS)) + 1)
+
+    def _write_row_group(self, rows: int) -> None:
+        from .parquet_files import MAGIC, encode_row_group
+
+        ids, mask, ends, row_ends = self._waiting
+        start = self._shard.num_tokens - len(ids)
+        tokens = int(row_ends[rows - 1]) - start
+        documents = rows if self._shard.num_rows is None else int(ends.searchsorted(start + tokens, "right"))
+        file = self.files[self._shard.name]
+        if not file.size:
+            file.append(memoryview(MAGIC))
+        group = (ids[:tokens], mask[:tokens], ends[:documents] - start, row_ends[:rows] - start)
+        data, footer = encode_row_group(self._shard, file.size, *group)
+        file.append(memoryview(data))
+        self.files[self._footers_name].append(
+            memoryview(_GROUP_HEAD.pack(tokens, documents, rows, len(footer)) + footer)
+        )
+        self._waiting = [ids[tokens:], mask[tokens:], ends[documents:], row_ends[rows:]]
+
+    def position(self) -> Position:
+        sizes = tuple(file.size for file in self.files.values())
+        waiting = tuple(column.tobytes() for column in self._waiting)
+        return msgspec.structs.replace(super().position(), sizes=sizes, waiting=waiting)
+
+    def finish(self, tokenizer_name: str) -> ListedShard:
+        from .parquet_files import join_footers
+
+        if rows := len(self._waiting[3]):
+            self._write_row_group(rows)
+        self.position()
+        groups = []
+        with self._shard.folder.open(self._footers_name) as file:
+            while head := file.read(_GROUP_HEAD.size):
+                *sizes, footer_bytes = _GROUP_HEAD.unpack(head)
+                groups.append((sizes, file.read(footer_bytes)))
+        self.files[self._shard.name].append(memoryview(join_footers(self._shard, groups)))
+        return super().finish(tokenizer_name)
+
+
+def shard_writer(kind: BinFormat, shard: Shard, position: Position) -> ShardWriter:
+    """Open the format's writer at a position, whose counts are the shard's."""
+    return ParquetShardWriter(kind, shard, position) if isinstance(kind, ParquetFormat) else ShardWriter(kind, shard)

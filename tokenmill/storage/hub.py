@@ -1,4 +1,4 @@
-"""hf://. A file at a known commit is read with no call to the Hub's API, which allows few."""
+"""This module reads hf:// URLs. A file at a known commit is read with no call to the Hub's API, which allows few."""
 
 import functools
 import re
@@ -17,10 +17,10 @@ _redirects: dict[str, str] = {}
 
 
 class HubFiles(HfFileSystem):
-    cachable = False  # `store` keeps one for all threads, so that they share its listings
+    cachable = False  # `clients` keeps one for all threads, so that they share its listings
 
     def pin(self, url: str) -> str:
-        """The same URL at the commit that its branch or tag is at now. A bucket has no commits."""
+        """Return the same URL at the commit that its branch or tag is at now. A bucket has no commits."""
         if PINNED.fullmatch(url) or url.startswith("hf://buckets/"):
             return url
         found: Any = self.resolve_path(url)
@@ -29,7 +29,7 @@ class HubFiles(HfFileSystem):
         return f"hf://{prefix}{found.repo_id}@{commit}/{found.path_in_repo}".rstrip("/")
 
     def forget(self, url: str) -> None:
-        """What is known of a place that can change."""
+        """Forget what is known of a place that can change."""
         if not PINNED.fullmatch(url):
             self.dircache.clear()
 

@@ -1,4 +1,14 @@
-"""A stage's claim on its output folder, from the lock to the moment when the new output takes the old one's place."""
+"""A job holds one stage's output folder, from the lock to the moment when the new output takes the old one's place.
+
+What is unfinished lies in a hidden folder there:
+
+    .tokenmill-encode/lock
+                      new/       the staged output
+                      work/      finished chunks, which a stopped run resumes from
+                      scratch/   what only this run needs
+
+`work_dir` takes the last two, and for remote output all that can be local.
+"""
 
 import contextlib
 import json
@@ -11,15 +21,13 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from ..errors import TokenmillError
-from .locations import cache_home
-from .lock import locked
-from .manifests import Manifest
-from .remote.commit import Commit, Inbox
-from .remote.folder import RemoteStore
+from .locations import cache_home, is_repository
+from .lock import leased, locked
+from .manifests import Manifest, TokenManifest, own_reports
+from .publishing import Inbox, Publisher
 from .retries import StoreError
 from .spec import fingerprint
 from .store import Store, unique_name
-from .swap import Swap
 from .work import count_finished
 
 logger = logging.getLogger(__name__)
@@ -28,91 +36,15 @@ MAX_NAMED = 3  # differences, in a refusal
 CHECKPOINT_FILE = "checkpoint.json"  # while it is among the staged files, those are kept for the next run
 
 
-# Where a stage keeps what is unfinished. By default that is a hidden folder in the output folder:
-#
-#     .tokenmill-encode/lock
-#                       new/       the staged output
-#                       work/      finished chunks, which a stopped run resumes from
-#                       scratch/   what only this run needs
-#
-# `work_dir` takes the last two, and for remote output all that can be local.
-
-
-_SPOOL = "spool"  # work and scratch files on their way to a store
-
-
 @dataclass(frozen=True)
 class Destination:
-    """Where a stage's output goes, and what it may do there."""
+    """A destination says where a stage's output goes, and what the stage may do there."""
 
     folder: Store
     overwrite: bool = False
     waits_for_lock: bool = False
     work_dir: Store | None = None
-
-
-@dataclass(frozen=True)
-class Workspace:
-    output: Store
-    home: Store  # on this machine, for the lock and the staged output
-    hidden: Store  # in the output folder
-    work: Store
-    scratch: Store  # this run's, so that a run that has been taken over cannot clear its successor's
-    all_scratch: Store
-
-    @classmethod
-    def of(
-        cls, destination: Destination, stage: str, *, is_shared: bool, keep_work_in_bucket: bool = False
-    ) -> "Workspace":
-        """Other machines must see a workspace that `is_shared`. See also `keep_work_in_bucket`."""
-        folder = destination.folder
-        hidden = folder / f".tokenmill-{stage}"
-        place = str(folder).rstrip("/") if folder.is_remote else str(folder.path.resolve())
-        own_name = f"{hidden.name}-{fingerprint(place)[:16]}"
-        given = destination.work_dir and destination.work_dir / own_name
-        if folder.is_remote:
-            home = given if given and not given.is_remote else Store(cache_home() / "work" / own_name)
-            shared = given if given and given.is_remote else hidden
-        else:
-            home = hidden
-            shared = given or hidden
-        if isinstance(shared, RemoteStore):
-            shared = replace(shared, spool=home.path.absolute() / _SPOOL)
-        private = given or home
-        work = (shared if is_shared or keep_work_in_bucket else private) / "work"
-        all_scratch = (shared if is_shared else private) / "scratch"
-        return cls(folder, home, hidden, work, all_scratch / unique_name(), all_scratch)
-
-    @contextlib.contextmanager
-    def held(self, *, wait: bool) -> Iterator[None]:
-        """Lock it. Afterwards it holds only the work that another run can resume from."""
-        spool = self.home / _SPOOL
-        with locked(self.home.path, self.output, wait=wait):
-            is_reachable = True
-            try:
-                spool.clear()  # of a killed run's files, like the next
-                self.all_scratch.clear()
-                spool.path.mkdir()
-                yield
-            except StoreError:
-                is_reachable = False
-                raise
-            finally:
-                spool.clear()
-                with contextlib.suppress(StoreError):
-                    self._tidy(also_remote=is_reachable)
-
-    def _tidy(self, *, also_remote: bool) -> None:
-        if also_remote or not self.scratch.is_remote:
-            self.scratch.clear()
-        if not self.work.is_remote and not count_finished(self.work):
-            self.work.clear()
-        for folder in (self.all_scratch, self.work):
-            if not folder.is_remote:
-                with contextlib.suppress(OSError):  # not empty
-                    folder.path.rmdir()
-                with contextlib.suppress(OSError):
-                    folder.path.parent.rmdir()
+    output_dir: Store | None = None  # where a report about the folder would be, if not in it
 
 
 @dataclass(frozen=True)
@@ -150,29 +82,25 @@ def _quoted(value: object) -> str:
 
 
 class Job(Generic[M]):
-    """Use `open_job` to get one."""
+    """A job gives a stage its folders, says whether the output is up to date, and publishes. `open_job` makes one."""
 
-    def __init__(self, destination: Destination, kind: type[M], workspace: Workspace) -> None:
+    def __init__(self, destination: Destination, kind: type[M], publisher: Publisher, work: Store, scratch: Store):
         self.folder = destination.folder
-        self.work = workspace.work
-        self.scratch = workspace.scratch
-        self._overwrite = destination.overwrite
+        self.work = work
+        self.scratch = scratch
+        self.staging = publisher.staging
+        self._destination = destination
         self._kind = kind
+        self._publisher = publisher
         self._key = Key("")
-        self._swap: Swap | Commit
-        if isinstance(self.folder, RemoteStore):
-            self._swap = Commit(self.folder, workspace.hidden.name, workspace.home, kind.file_name)
-        else:
-            self._swap = Swap(self.folder, workspace.hidden, kind.file_name)
-        self.staging = self._swap.staged
 
     @property
-    def inbox(self) -> Inbox | None:
-        """Where the output is remote, this takes files before the rest is finished."""
-        return self._swap.inbox if isinstance(self._swap, Commit) else None
+    def inbox(self) -> Inbox:
+        """The inbox takes finished files before the rest is finished, and from any machine."""
+        return self._publisher.inbox
 
     def current(self, key: Key, *, may_be_edited: bool = False) -> M | None:
-        """The manifest, if this very job's output is here and whole. Refuses to go on over other output.
+        """Return the manifest if this very job's output is here and whole. Other output is an error.
 
         Files that `may_be_edited` by their owner are not made again without leave to overwrite.
         """
@@ -184,7 +112,7 @@ class Job(Generic[M]):
         manifest = self._kind.read(self.folder)
         if manifest is None or not key.is_repeatable or manifest.fingerprint != key.fingerprint:
             origin = "from other inputs or arguments" if key.is_repeatable else "that may be from other data"
-            found = key.differences(manifest, self.folder) if manifest and not self._overwrite else []
+            found = key.differences(manifest, self.folder) if manifest and not self._destination.overwrite else []
             more = [f"and {len(found) - MAX_NAMED:,} more"] if len(found) > MAX_NAMED else []
             detail = "; ".join(found[:MAX_NAMED] + more) or f"see {self._kind.file_name}"
             self._require_overwrite(f"{self.folder} holds output {origin} ({detail}).")
@@ -192,7 +120,7 @@ class Job(Generic[M]):
         if not self._is_whole(manifest, may_be_edited=may_be_edited):
             return None
         self._discard_work()
-        self._swap.tidy(keep=list(manifest.checksums()))
+        self._publisher.tidy(keep=[*manifest.checksums(), manifest.file_name])
         return manifest
 
     def _is_whole(self, manifest: M, *, may_be_edited: bool) -> bool:
@@ -207,13 +135,13 @@ class Job(Generic[M]):
         if changed and may_be_edited:
             self._require_overwrite(f"{self.folder / changed[0]} has changed since it was written.")
         if faulty := missing + changed:
-            logger.warning("%s is missing or damaged, so the output is made again.", self.folder / faulty[0])
+            logger.info("%s is missing or damaged, so the output is made again.", self.folder / faulty[0])
         return bool(checksums) and not faulty
 
     def require_room_for(self, names: Iterable[str]) -> None:
         """Stop if something that no earlier run wrote stands where one of these files must go."""
         folder = self.folder.snapshot()
-        ours = self._old_files(folder) | self._swap.claimed(folder)
+        ours = self._old_files(folder) | self._publisher.claimed(folder)
         remedy = "Move it, or choose another folder."
         for name in names:
             for parent in map(str, Path(name).parents[:-1]):
@@ -233,37 +161,41 @@ class Job(Generic[M]):
         manifest.record_inputs(self._key.inputs, self.staging)
         names = list(manifest.checksums())
         self.require_room_for([*names, self._kind.file_name])
-        self.staging.write_json(self._kind.file_name, manifest.to_dict())
         old = {*self._old_files(self.folder), *stale}
-        self._swap.run(add=names, remove=sorted(old - {*names, self._kind.file_name}))
+        self._remove_reports(is_replacing=bool(old))
+        self._publisher.publish(manifest.to_dict(), add=names, remove=sorted(old - {*names, self._kind.file_name}))
         self._discard_work()
 
     def clear_staging(self) -> None:
-        self._swap.discard()
-        self.staging.path.mkdir()
-
-    def _begin(self) -> None:
-        self._swap.finish_pending()
-        self._tidy_staging()
+        self._publisher.discard()
         self.staging.path.mkdir(exist_ok=True)
 
     def _discard_work(self) -> None:
         self.work.clear()
+        if self.work.is_remote:
+            self.work.abort_uploads()
         self.staging.remove(CHECKPOINT_FILE)
 
-    def _tidy_staging(self) -> None:
-        """Leave only what another run can resume from."""
-        if not self._swap.is_pending:
-            self._swap.discard_old()
-            if not self.staging.exists(CHECKPOINT_FILE):
-                self._swap.discard()
+    def _remove_reports(self, *, is_replacing: bool) -> None:
+        """A verdict must not outlive its subject, so the reports go before the tokenizer or the token files change."""
+        folders = {self.folder}
+        if is_replacing and self._destination.output_dir:
+            folders.add(self._destination.output_dir)
+        if self._kind is TokenManifest and self.folder.name == "tokens":
+            folders.add(self.folder.parent)
+        for folder in folders:
+            names = []
+            with contextlib.suppress(StoreError, PermissionError):  # credentials may be for the output folder alone
+                names = own_reports(folder)
+            for name in names:
+                folder.remove(name)
 
     def _old_files(self, folder: Store) -> set[str]:
         manifest = self._kind.read(folder)
         return {self._kind.file_name, *manifest.checksums()} if manifest else set()
 
     def _require_overwrite(self, problem: str) -> None:
-        if not self._overwrite:
+        if not self._destination.overwrite:
             raise TokenmillError(f"{problem} Pass --overwrite_output_dir to replace it, or choose another folder.")
 
 
@@ -271,30 +203,77 @@ class Job(Generic[M]):
 def open_job(
     destination: Destination, kind: type[M], *, is_shared: bool = False, keep_work_in_bucket: bool = False
 ) -> Iterator[Job[M]]:
-    """Lock a folder for the stage that writes this kind of manifest. `Workspace.of` explains the keywords."""
-    workspace = Workspace.of(destination, kind.stage, is_shared=is_shared, keep_work_in_bucket=keep_work_in_bucket)
-    output = Job(destination, kind, workspace)
-    try:
-        with workspace.held(wait=destination.waits_for_lock):
-            try:
-                output._begin()
-                yield output
-            finally:
-                output._tidy_staging()
-    except OSError as error:
-        raise TokenmillError(
-            f"{error.filename or output.folder}: {error.strerror or error}. Earlier output is untouched. "
-            "Free some space or mend the cause, then run the same command to resume."
-        ) from error
+    """Hold a folder for the stage that writes this kind of manifest.
+
+    Other machines must see work and scratch files that are `is_shared`. With `keep_work_in_bucket`, the work files
+    for a remote folder go there too, which spares the local disk.
+    """
+    remedy = "Earlier output is untouched. Free some space or mend the cause, then run the same command to resume."
+    with _hold(destination, kind.stage, is_shared, keep_work_in_bucket, remedy) as (home, hidden, work, scratch):
+        publisher = Publisher(destination.folder, hidden, home, kind.file_name)
+        try:
+            publisher.finish_pending()
+            if not publisher.staging.exists(CHECKPOINT_FILE):
+                publisher.discard()
+            publisher.staging.path.mkdir(exist_ok=True)
+            yield Job(destination, kind, publisher, work, scratch)
+        finally:
+            if not publisher.staging.exists(CHECKPOINT_FILE):
+                publisher.discard()
 
 
 @contextlib.contextmanager
 def scratch_folder(destination: Destination, stage: str, *, is_shared: bool) -> Iterator[Store]:
-    """For a stage that publishes no manifest. It locks the destination for that stage."""
-    workspace = Workspace.of(destination, stage, is_shared=is_shared)
+    """Hold a folder for a stage that publishes no manifest, and give it a folder for scratch files."""
+    with _hold(destination, stage, is_shared, False, "Mend that, and run again.") as (*_, scratch):
+        yield scratch
+
+
+@contextlib.contextmanager
+def _hold(
+    destination: Destination, stage: str, is_shared: bool, keep_work_in_bucket: bool, remedy: str
+) -> Iterator[tuple[Store, Store, Store, Store]]:
+    """Take the lock, and give the stage's folders: on this machine, in the output folder, for work, and for scratch.
+
+    Afterwards they hold only the work that another run can resume from. `remedy` ends the message for an OSError.
+    """
+    folder = destination.folder
+    hidden = folder / f".tokenmill-{stage}"
+    place = str(folder).rstrip("/") if folder.is_remote else str(folder.path.resolve())
+    own_name = f"{hidden.name}-{fingerprint(place)[:16]}"
+    given = destination.work_dir and destination.work_dir / own_name
+    home = hidden
+    shared = given or hidden
+    if folder.is_remote:
+        home = given if given and not given.is_remote else Store(cache_home() / "work" / own_name)
+        shared = given if given and given.is_remote else hidden
+    spool = home / "spool"  # work and scratch files on their way to a store
+    shared = replace(shared, spool=spool.path.absolute()) if shared.is_remote else shared
+    private = shared if given and given.is_remote else given or home
+    work = (shared if is_shared or keep_work_in_bucket else private) / "work"
+    all_scratch = (shared if is_shared else private) / "scratch"
+    scratch = all_scratch / unique_name()  # so that a run that has been taken over cannot clear its successor's
     try:
-        with workspace.held(wait=destination.waits_for_lock):
-            yield workspace.scratch
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(locked(home.path, folder, wait=destination.waits_for_lock))
+            if folder.is_remote and not is_repository(place):  # where each renewal would be a commit
+                stack.enter_context(leased(hidden, home, folder, wait=destination.waits_for_lock))
+            stack.callback(_clear_up, spool, work, scratch)
+            spool.clear()  # of a killed run's files, like the next
+            all_scratch.clear()
+            spool.path.mkdir()
+            yield home, hidden, work, scratch
     except OSError as error:
-        where = error.filename or destination.folder
-        raise TokenmillError(f"{where}: {error.strerror or error}. Mend that, and run again.") from error
+        raise TokenmillError(f"{error.filename or folder}: {error.strerror or error}. {remedy}") from error
+
+
+def _clear_up(spool: Store, work: Store, scratch: Store) -> None:
+    spool.clear()
+    with contextlib.suppress(StoreError):
+        scratch.clear()
+    if not work.is_remote and not count_finished(work):
+        work.clear()
+    for folder in (scratch.parent, work):
+        for each in () if folder.is_remote else (folder.path, folder.path.parent):
+            with contextlib.suppress(OSError):  # not empty
+                each.rmdir()

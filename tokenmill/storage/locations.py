@@ -1,4 +1,4 @@
-"""Where something is stored: a local path, or a URL. A URL may hold a password or a signature."""
+"""A location is a local path or a URL. A URL may hold a password or a signature."""
 
 import os
 import re
@@ -23,8 +23,12 @@ def is_web(url: str) -> bool:
     return url.startswith(_WEB)
 
 
+def is_repository(url: str) -> bool:
+    return url.startswith("hf://") and not url.startswith("hf://buckets/")
+
+
 def locate(given: str | os.PathLike[str], what: str) -> Location:
-    """From what a user wrote. `what` names it in a message."""
+    """Return the location that a user wrote. `what` names it in a message."""
     text = os.fspath(given).removeprefix("file://")
     if not _URL.match(text):
         return Path(text).expanduser()
@@ -47,7 +51,7 @@ def local_path(given: str | os.PathLike[str], what: str) -> Path:
 
 
 def shown(text: str) -> str:
-    """The text with no user, password or query in its URLs. Only this goes into a message or a file."""
+    """Return the text with no user, password or query in its URLs. Only this goes into a message or a file."""
     if "://" not in text:
         return text
     if is_url(text) and not is_web(text.lower()):
@@ -56,7 +60,7 @@ def shown(text: str) -> str:
 
 
 def join(url: str, name: str) -> str:
-    """The URL of a file in a folder. A query stays at the end."""
+    """Return the URL of a file in a folder. A query stays at the end."""
     if not name:
         return url
     if not is_web(url):
@@ -66,7 +70,7 @@ def join(url: str, name: str) -> str:
 
 
 def parent(url: str) -> str:
-    """The URL of a file's folder, with no query."""
+    """Return the URL of a file's folder, with no query."""
     return (url.partition("?")[0] if is_web(url) else url).rpartition("/")[0]
 
 

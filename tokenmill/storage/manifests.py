@@ -250,3 +250,13 @@ def written_files(folder: Store) -> set[str]:
         if manifest := kind.read(folder):
             names |= {kind.file_name, *manifest.checksums(), *REPORT_FILES}
     return names
+
+
+def own_reports(folder: Store) -> list[str]:
+    """Return the names of the report's files in a folder, leaving out any that tokenmill did not write."""
+    data, page = REPORT_FILES
+    is_ours = {
+        data: {"format_version", "checks"} <= (folder.read_json(data) or {}).keys(),
+        page: folder.is_file(page) and b'<meta name="generator" content="tokenmill' in folder.read_bytes(page),
+    }
+    return [name for name in REPORT_FILES if is_ours[name]]

@@ -1,6 +1,5 @@
-"""A remote file that reads like a local one, from ranges that are asked for before they are needed."""
+"""A remote file reads like a local one, from ranges that are asked for before they are needed."""
 
-import contextlib
 import functools
 import io
 import itertools
@@ -10,10 +9,11 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from .cache import cached_file
+from .clients import read_range
 from .spec import fingerprint
-from .store import Store, unique_name
 from .threads import background
 
 SPAN_BYTES = 1 << 22  # of one request
@@ -25,7 +25,7 @@ Fetch = Callable[[int, int], bytes]  # exactly the bytes from a start to an end
 
 
 class Ranges:
-    """The spans of a file that have lately been asked for. Several `RangeFile`s may share them."""
+    """This holds the spans of a file that have lately been asked for. Several `RangeFile`s may share them."""
 
     def __init__(self, fetch: Fetch, size: int, expected: Iterable[range] = ()) -> None:
         """The `expected` ranges will be read in that order. The first of them are asked for at once."""
@@ -77,7 +77,7 @@ class Ranges:
             self._ask_for(start, end + max(min(read_in_order, SPAN_BYTES), MIN_SPAN_BYTES - (end - start)))
 
     def _ask_for(self, start: int, end: int, span_bytes: int = 0) -> None:
-        """Whatever is not yet held or on its way."""
+        """Ask for whatever is not yet held or on its way."""
         end = min(end, self.size)
         while start < end:
             span = self._span_at(start)
@@ -92,7 +92,7 @@ class Ranges:
 
 
 def _cut(whole: range) -> list[range]:
-    """Into spans of about the same size."""
+    """Cut a range into spans of about the same size."""
     count = max(round(len(whole) / SPAN_BYTES), 1)
     edges = [whole.start + len(whole) * number // count for number in range(count + 1)]
     return [range(start, stop) for start, stop in itertools.pairwise(edges) if start < stop]
@@ -139,42 +139,28 @@ class RangeFile(io.RawIOBase):
 def fetch_ranges(url: str, size: int, expected: Iterable[range] = (), *, keep_in: Path | None = None) -> Ranges:
     """Start to fetch the `expected` ranges of a remote file. `keep_in` is a cache for a file that cannot change."""
     if keep_in is None and not re.search(r"@[0-9a-f]{40}/", url):
-        return Ranges(functools.partial(Store(url).read_range, ""), size, expected)
-    return Ranges(
-        functools.partial(_fetch_pinned, url, keep_in and Store(keep_in / fingerprint(url)[:32])), size, expected
-    )
+        return Ranges(functools.partial(read_range, url), size, expected)
+    return Ranges(functools.partial(_fetch_pinned, url, keep_in and keep_in / fingerprint(url)[:32]), size, expected)
 
 
 @functools.lru_cache(SPANS_IN_MEMORY)
-def _fetch_pinned(url: str, kept: Store | None, start: int, end: int) -> bytes:
+def _fetch_pinned(url: str, kept: Path | None, start: int, end: int) -> bytes:
     """`kept` has a file `START-END` for each span that any run has fetched. Only the gaps between those are fetched."""
     if kept is None:
-        return Store(url).read_range("", start, end)
-    spans = _spans_in(kept)
+        return read_range(url, start, end)
+    names = os.listdir(kept) if kept.is_dir() else []
+    spans = [range(*map(int, name.split("-"))) for name in names if name.replace("-", "", 1).isdigit()]
     parts = []
     while start < end:
-        span = next((span for span in spans if start in span), None)
-        data = _read_kept(kept, span, start, end) if span else None
-        if not data:
-            gap_end = min((other.start for other in spans if start < other.start < end), default=end)
-            data = Store(url).read_range("", start, gap_end)
-            with kept.writing(f"{start}-{gap_end}", unique_name()) as copy:
-                copy.write(data)
-        parts.append(data)
-        start += len(data)
+        gap_end = min((other.start for other in spans if start < other.start < end), default=end)
+        span = next((span for span in spans if start in span), range(start, gap_end))
+        download = functools.partial(_download_span, url, span)
+        with cached_file(kept / f"{span.start}-{span.stop}", download).open("rb") as file:
+            file.seek(start - span.start)
+            parts.append(file.read(min(end, span.stop) - start))
+        start = span.stop
     return b"".join(parts)
 
 
-def _spans_in(kept: Store) -> list[range]:
-    names = os.listdir(kept.path) if kept.path.is_dir() else []
-    return [range(*map(int, name.split("-"))) for name in names if name.replace("-", "", 1).isdigit()]
-
-
-def _read_kept(kept: Store, span: range, start: int, end: int) -> bytes | None:
-    """None if a crash has left the span in part."""
-    name = f"{span.start}-{span.stop}"
-    with contextlib.suppress(FileNotFoundError):
-        if kept.size(name) == len(span):
-            return kept.read_range(name, start - span.start, min(end, span.stop) - span.start)
-    kept.remove(name)
-    return None
+def _download_span(url: str, span: range, file: IO[bytes]) -> None:
+    file.write(read_range(url, span.start, span.stop))

@@ -1,4 +1,4 @@
-"""Tell a passing failure from a lasting one, and try again after the first kind."""
+"""A transient failure is told from a lasting one, and is retried. boto3 does that for its own requests."""
 
 import logging
 import random
@@ -14,10 +14,11 @@ ATTEMPTS = 7
 FIRST_WAIT_SECONDS = 0.25  # it doubles, so the attempts span a quarter of a minute
 MAX_TOLD_SECONDS = 900
 TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
-# By name, since each client has its own: aiohttp's, httpx's, requests', botocore's and gcsfs's.
+# By name, since each client has its own: aiohttp's, httpx's, requests', urllib3's, botocore's and gcsfs's.
 _TRANSIENT_ERRORS = {
     *("ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError", "TransportError"),
     *("ChunkedEncodingError", "HTTPClientError", "IncompleteReadError", "FlexibleChecksumError", "ChecksumError"),
+    "ProtocolError",
 }
 _LASTING_ERRORS = {"OfflineModeIsEnabled", "SSLCertVerificationError"}
 
@@ -27,26 +28,30 @@ class StoreError(TokenmillError):
 
 
 class BadReplyError(ConnectionError):
-    """A reply that claims success, and does not hold what was asked for."""
+    """A reply claims success, and does not hold what was asked for."""
 
 
-def with_retries(call: Callable[[], Result]) -> Result:
-    """Waits as long as the server says, or else longer each time. The last failure is raised."""
+def with_retries(call: Callable[[], Result], needs_retry: Callable[[BaseException], bool] | None = None) -> Result:
+    """Retry a call after a transient failure, waiting as long as the server says, or else longer each time."""
     import tenacity  # a local run never gets here
 
     stop = tenacity.stop_after_attempt(ATTEMPTS)
-    return tenacity.Retrying(retry=tenacity.retry_if_exception(is_transient), stop=stop, wait=_wait, reraise=True)(call)
+    retry = tenacity.retry_if_exception(needs_retry or is_transient)
+    return tenacity.Retrying(retry=retry, stop=stop, wait=_wait, reraise=True)(call)
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """An error, and those that led to it."""
+    """Yield an error, and those that led to it."""
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__
 
 
 def kinds_of(error: BaseException) -> set[str]:
-    return {kind.__name__ for cause in causes(error) for kind in type(cause).__mro__}
+    """Return the names of the classes of an error and its causes, and S3's code for it, such as RequestTimeout."""
+    replies = (getattr(cause, "response", None) for cause in causes(error))
+    codes = {reply.get("Error", {}).get("Code", "") for reply in replies if isinstance(reply, dict)}
+    return codes | {kind.__name__ for cause in causes(error) for kind in type(cause).__mro__}
 
 
 def status_of(error: BaseException) -> int | None:
@@ -59,12 +64,12 @@ def is_transient(error: BaseException) -> bool:
         return False
     status = status_of(error)
     if status is not None and status >= 400:
-        return status in TRANSIENT_STATUSES
+        return status in TRANSIENT_STATUSES or "RequestTimeout" in kinds
     return bool(kinds & _TRANSIENT_ERRORS)
 
 
 def _reply_of(error: BaseException | None) -> tuple[int | None, Any]:
-    """The status and the headers of the reply that an error is about."""
+    """Return the status and the headers of the reply that an error is about."""
     for cause in causes(error):
         reply = getattr(cause, "response", None)
         if isinstance(reply, dict):  # botocore
@@ -72,6 +77,8 @@ def _reply_of(error: BaseException | None) -> tuple[int | None, Any]:
             return about.get("HTTPStatusCode"), about.get("HTTPHeaders", {})
         if reply is not None:  # httpx and requests
             return reply.status_code, reply.headers
+        if isinstance(cause, OSError) and str(cause).startswith("Forbidden"):  # gcsfs keeps no more of a 403
+            return 403, {}
         status = getattr(cause, "status", None) or getattr(cause, "code", None)  # aiohttp and gcsfs
         if isinstance(status, int):
             return status, getattr(cause, "headers", None) or {}

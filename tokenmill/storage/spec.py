@@ -1,4 +1,4 @@
-"""Specs: what a stage is asked to make, frozen, and the key under which its result is stored."""
+"""A spec says what a stage is asked to make, and its fingerprint is the key under which the result is stored."""
 
 import hashlib
 import json
@@ -14,6 +14,6 @@ class Spec(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def fingerprint(value: object) -> str:
-    """The SHA-256 of specs, dataclasses and whatever JSON can hold."""
+    """Return the SHA-256 of specs, dataclasses and whatever JSON can hold."""
     plain = msgspec.to_builtins(value)
     return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()

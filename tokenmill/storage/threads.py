@@ -1,4 +1,4 @@
-"""Many requests side by side, since each spends most of its time waiting."""
+"""Many requests run at once on threads, since each spends most of its time waiting."""
 
 import collections
 import functools
@@ -14,7 +14,7 @@ MAX_REQUESTS = 32
 
 
 def thread_map(call: Callable[[Item], Result], items: Iterable[Item], at_once: int = MAX_REQUESTS) -> Iterator[Result]:
-    """`map`, with that many calls started ahead on threads."""
+    """Yield each item's result in order, with that many calls started ahead on threads."""
     waiting = iter(items)
     pool = ThreadPoolExecutor(at_once, "tokenmill-request")
     try:
@@ -32,12 +32,12 @@ def for_each(call: Callable[[Item], object], items: Iterable[Item]) -> None:
 
 
 def prefetch_first(items: Iterator[Item]) -> Iterator[Item]:
-    """The same items, of which the first is made now, on this thread."""
+    """Return the same items, of which the first is made now, on this thread."""
     return itertools.chain(list(itertools.islice(items, 1)), items)
 
 
 def background() -> ThreadPoolExecutor:
-    """For single requests that start no others."""
+    """Return the pool for single requests that start no others."""
     return _pool_of(os.getpid())
 
 

@@ -1,4 +1,4 @@
-"""The results of finished chunks, kept so that a stopped run can resume.
+"""The results of finished chunks are kept, so that a stopped run can resume.
 
 Nothing is synced: a local file that a crash left in part fails its digest. A store keeps a file whole or not at all.
 """
@@ -17,7 +17,7 @@ from .store import Store, unique_name
 
 logger = logging.getLogger(__name__)
 Figures = TypeVar("Figures")
-WORK_VERSION = 3  # raise it when the layout or the meaning of a work file changes
+WORK_VERSION = 4  # raise it when the layout or the meaning of a work file changes
 
 
 def write_sealed(folder: Store, name: str, figures: object, about: object) -> None:
@@ -26,7 +26,7 @@ def write_sealed(folder: Store, name: str, figures: object, about: object) -> No
 
 
 def read_sealed(folder: Store, name: str, kind: type[Figures], about: object) -> Figures | None:
-    """None unless the file is whole, and about the same thing."""
+    """Return the stored figures, or None unless the file is whole and about the same thing."""
     stored = folder.read_json(name) or {}
     if stored.get("seal") != _seal(stored.get("figures"), about):
         return None
@@ -39,7 +39,7 @@ def _seal(figures: object, about: object) -> str:
 
 @dataclass(frozen=True)
 class WorkFile:
-    """One chunk's result: `7.data`, and then `7.json`, which holds the chunk's figures and vouches for the data."""
+    """A work file is a chunk's result: `7.data`, then `7.json`, which holds its figures and vouches for the data."""
 
     folder: Store  # named for everything that affects the result, so work for anything else is never found
     number: int
@@ -56,13 +56,13 @@ class WorkFile:
         return figures
 
     def load(self, kind: type[Figures]) -> Figures | None:
-        """The chunk's figures, if it is done and its file is whole."""
+        """Return the chunk's figures, if it is done and its file is whole."""
         if not self.folder.is_file(self._marker):
             return None
         has_data = self.folder.is_file(self.name)
         figures = read_sealed(self.folder, self._marker, kind, self._about()) if has_data else None
         if figures is None:
-            logger.warning("Chunk %d is damaged, so it is done again.", self.number)
+            logger.info("Chunk %d is damaged, so it is done again.", self.number)
         return figures
 
     @property
@@ -77,7 +77,7 @@ class WorkFile:
 
 
 def open_work(parent: Store, keys: Sequence[object]) -> list[Store]:
-    """A folder for each key, with whatever an earlier run finished there. Work under any other key is removed."""
+    """Return a folder for each key, with what an earlier run finished there. Work under other keys is removed."""
     names = [fingerprint([WORK_VERSION, key])[:24] for key in keys]
     files = parent.files()
     stale = {file.partition("/")[0] for file in files}.difference(names)

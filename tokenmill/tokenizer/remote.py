@@ -1,16 +1,16 @@
 """Copy a tokenizer from behind a URL into the user's cache, where it is read like any local one."""
 
 import hashlib
+import operator
 from pathlib import Path
 
 from ..errors import TokenmillError
-from ..storage.locations import cache_home, is_web, parent, shown
+from ..storage.cache import cached_file
+from ..storage.locations import cache_home, is_web, shown
 from ..storage.manifests import TrainingManifest
-from ..storage.remote import store
-from ..storage.remote.commit import read_committed
-from ..storage.remote.folder import RemoteStore
+from ..storage.publishing import read_committed
 from ..storage.spec import fingerprint
-from ..storage.store import Store, is_inside, unique_name
+from ..storage.store import Store, is_inside
 from ..storage.threads import thread_map
 from .names import BASE_FILE, OLDER_FILES, SETTINGS_FILES, TEMPLATE_FILE, TEMPLATE_FOLDER, TOKENIZER_FILES
 
@@ -19,16 +19,16 @@ _MANIFEST = TrainingManifest.file_name
 
 
 def copy_to_cache(url: str, flag: str) -> Path:
-    """The copy of the folder or of the file. One of a tokenizer's usual files comes with its neighbours."""
+    """Return the copy of the folder or of the file. One of a tokenizer's usual files comes with its neighbours."""
     try:
-        url = store.pin(url)
-        info = store.info(url)
+        given = Store(url).pinned()
+        info = given.info()
         is_file = info is not None and not info.is_folder
-        name = RemoteStore(url).name if is_file else ""
-        contents = {name: store.read_whole(url)} if is_file else {}
+        name = given.name if is_file else ""
+        contents = {name: given.read_bytes("")} if is_file else {}
         is_signed = shown(url) != url  # for that one file
         if not is_file or (name in _USUAL_FILES and not is_signed):
-            contents |= read_committed(RemoteStore(parent(url) if is_file else url), _MANIFEST, _read_files)
+            contents |= read_committed(given.parent if is_file else given, _MANIFEST, _read_files)
     except FileNotFoundError:
         contents = {}
     if not contents:
@@ -36,17 +36,15 @@ def copy_to_cache(url: str, flag: str) -> Path:
             f"There is no tokenizer at {shown(url)}. Train one into that folder first, or pass {flag} with another."
         )
     digests = {each: hashlib.sha256(content).hexdigest() for each, content in sorted(contents.items())}
-    copy = Store(cache_home() / "tokenizers" / fingerprint(digests)[:32])
+    copy = cache_home() / "tokenizers" / fingerprint(digests)[:32]
     try:
         for each, content in contents.items():
-            if not copy.is_file(each) or copy.sha256(each) != digests[each]:
-                with copy.writing(each, partial_suffix=unique_name()) as file:  # other ranks may be here too
-                    file.write(content)
+            cached_file(copy / each, operator.methodcaller("write", content), digests[each])
     except OSError as error:
         raise TokenmillError(
             f"{shown(url)} cannot be copied to {copy} ({error.strerror}). Set XDG_CACHE_HOME."
         ) from None
-    return copy.path / name
+    return copy / name
 
 
 def _read_files(folder: Store) -> dict[str, bytes]:

@@ -1,12 +1,12 @@
-"""The result of a validation, and report.json and report.html, which hold it."""
+"""The result of a validation is written to report.json and report.html."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..errors import TokenmillError
-from ..report.page import GENERATOR, render_report
+from ..report.page import render_report
 from ..storage.locations import Location
-from ..storage.manifests import REPORT_FILES
+from ..storage.manifests import REPORT_FILES, own_reports
 from ..storage.store import Store
 from .checks import Check
 
@@ -16,7 +16,7 @@ JSON_FILE, PAGE_FILE = REPORT_FILES
 
 @dataclass(frozen=True)
 class Domain:
-    """How well the tokenizer compresses one source. A word is what lies between whitespace."""
+    """A domain says how well the tokenizer compresses one source. A word is what lies between whitespace."""
 
     documents: int
     bytes: int
@@ -42,7 +42,7 @@ class ValidateResult:
 
     @property
     def verdict(self) -> str:
-        """Such as "All 15 checks passed; 2 more do not apply"."""
+        """The verdict is a sentence such as "All 15 checks passed; 2 more do not apply"."""
         applied = [check for check in self.checks if check.applies]
         failed = sum(not check.passed for check in applied)
         verdict = f"{failed} of {len(applied)} checks failed" if failed else f"All {len(applied)} checks passed"
@@ -51,18 +51,13 @@ class ValidateResult:
 
 
 def remove_report(folder: Store, *, overwrite: bool) -> None:
-    """Called before anything else, so that no earlier verdict outlives a run that fails or is stopped."""
-    is_ours = {
-        JSON_FILE: {"format_version", "checks"} <= (folder.read_json(JSON_FILE) or {}).keys(),
-        PAGE_FILE: folder.is_file(PAGE_FILE) and GENERATOR.encode() in folder.read_bytes(PAGE_FILE),
-    }
-    for name in filter(folder.exists, sorted(REPORT_FILES, key=is_ours.__getitem__, reverse=True)):
-        if not is_ours[name] and not overwrite:
-            raise TokenmillError(
-                f"tokenmill did not write {folder / name}. Pass --overwrite_output_dir to replace it, or move it."
-            )
-        if is_ours[name]:
-            folder.remove(name)
+    """Remove the folder's report. Call this first, so that no earlier verdict outlives a run that fails."""
+    for name in own_reports(folder):
+        folder.remove(name)
+    for name in filter(folder.exists, () if overwrite else REPORT_FILES):
+        raise TokenmillError(
+            f"tokenmill did not write {folder / name}. Pass --overwrite_output_dir to replace it, or move it."
+        )
 
 
 def write_report(result: ValidateResult, folder: Store, *, subject: str, fingerprint: str) -> None:

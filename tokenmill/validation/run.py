@@ -19,7 +19,7 @@ from ..report.fine_tuning import describe_mask, describe_packing
 from ..report.pieces import token_text
 from ..storage.job import Destination, scratch_folder
 from ..storage.manifests import SPLITS, TrainingManifest
-from ..storage.remote.commit import committed
+from ..storage.publishing import committed
 from ..storage.spec import fingerprint
 from ..storage.store import Store
 from ..tokenizer.files import BrokenTokenizerError

@@ -1,1 +1,0 @@
-"""Files behind URLs: object stores, the Hub and web servers, through fsspec."""
