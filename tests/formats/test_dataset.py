@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from tokenmill import TokenDataset, TokenmillError, load_tokens
 from tokenmill.formats import FORMATS
-from tokenmill.formats.orders import Blend, permuted
+from tokenmill.formats.dataset import Blend, permuted
 
 
 @pytest.fixture(scope="module")

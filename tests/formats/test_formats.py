@@ -13,7 +13,7 @@ from tokenmill.encoding.shards import cut_into_shards
 from tokenmill.encoding.spill import Spilled
 from tokenmill.formats import FORMATS
 from tokenmill.formats.bin import Shard
-from tokenmill.formats.datatrove import in_metric
+from tokenmill.formats.trainers import in_metric
 from tokenmill.formats.writing import ShardWriter
 from tokenmill.kernels.ragged import Ragged
 from tokenmill.storage.store import Store

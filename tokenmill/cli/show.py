@@ -1,4 +1,4 @@
-"""`tokenmill show FOLDER`: what token files hold, and where a token or a document came from."""
+"""`tokenmill show FOLDER` says what token files hold, and where a token or a document came from."""
 
 import argparse
 import contextlib
@@ -26,7 +26,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _number(text: str) -> int:
-    """As the other commands spell one: 1000, 1_000 or 1e3."""
+    """Parse a number as the other commands spell one: 1000, 1_000 or 1e3."""
     with contextlib.suppress(ValueError):
         value = whole_number(text)
         if value % 1 == 0:

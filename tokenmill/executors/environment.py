@@ -1,4 +1,4 @@
-"""What a launcher has told this process."""
+"""A launcher tells each process its rank through the environment."""
 
 import os
 
@@ -9,11 +9,11 @@ _RANK_VARIABLES = {"WORLD_SIZE": "RANK", "PMI_SIZE": "PMI_RANK", "OMPI_COMM_WORL
 
 
 class MainRankError(TokenmillError):
-    """Raised on the other ranks when the job has failed on the main one, which reports it."""
+    """The other ranks raise this when the job has failed on the main one, which reports it."""
 
 
 def launched_rank() -> int | None:
-    """This process's rank, if a launcher started it as one of several."""
+    """Return this process's rank, if a launcher started it as one of several."""
     for size, rank in _RANK_VARIABLES.items():
         if os.environ.get(size, "1") != "1" and os.environ.get(rank, "").isdigit():
             return int(os.environ[rank])

@@ -15,13 +15,13 @@ _EXTRAS = {"accelerate": "distributed", "ray": "ray"}
 
 @dataclass(frozen=True)
 class Workers:
-    """Where a job runs. None of this affects its result."""
+    """This says where a job runs. None of this affects its result."""
 
     executor: str = "local"  # or accelerate, or ray
     count: int | None = None  # of cores; under accelerate, for each rank
     ray_address: str | None = None
     show_progress: bool = False
-    holds_gil: bool = False  # see `Executor`
+    holds_gil: bool = False  # the job's tasks are mostly Python, which threads cannot run at once
 
 
 def run_job(workers: Workers, job: Callable[[Executor], Result]) -> Result:
@@ -30,7 +30,6 @@ def run_job(workers: Workers, job: Callable[[Executor], Result]) -> Result:
 
     def run(executor: Executor) -> Result:
         executor.show_progress = workers.show_progress
-        executor.holds_gil = workers.holds_gil
         return job(executor)
 
     if workers.executor == "accelerate":
@@ -43,7 +42,7 @@ def run_job(workers: Workers, job: Callable[[Executor], Result]) -> Result:
 
         with RayCluster(workers.ray_address, workers.count) as cluster:
             return run(cluster)
-    with Local(workers.count or usable_cores()) as local:
+    with Local(workers.count or usable_cores(), holds_gil=workers.holds_gil) as local:
         return run(local)
 
 

@@ -22,7 +22,6 @@ from ..storage.store import Store
 from .base import Advance, Executor, Item, Result, Task
 from .environment import MainRankError, launched_rank
 from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
-from .threads import Threads
 
 # The others wait while the main rank merges or downloads, for however long. A rank that dies is noticed at
 # once all the same, by its closed connections. accelerate's own `broadcast_object_list` and `gather_object`
@@ -37,6 +36,8 @@ class _Round(NamedTuple):
 
 
 class Ranks(Executor):
+    is_local = False
+
     def __init__(self, threads: int | None) -> None:
         try:
             state = PartialState(cpu=True)  # or the state that the caller's program has already set up
@@ -51,9 +52,8 @@ class Ranks(Executor):
             raise TokenmillError("accelerate sees one process where the launcher started several. Start with torchrun.")
         self._group = dist.new_group(backend="gloo", timeout=PATIENCE) if self._ranks > 1 else None
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        self._threads = Threads(threads or max(usable_cores() // ranks_here, 1))
-        self.workers = self._ranks * self._threads.workers
-        self._driver: Driver | None = None
+        self._own = Executor(threads or max(usable_cores() // ranks_here, 1))
+        super().__init__(self._ranks * self._own.workers)
         self._next_rank = 0
 
     def run(self, job: Callable[[Executor], Result]) -> Result:
@@ -85,10 +85,10 @@ class Ranks(Executor):
             self._next_rank = (self._next_rank + len(some)) % self._ranks
             replies = self._run_round(announced)
             for number, item in enumerate(some):  # a rank stops at its first error, which is raised before any gap
-                yield item, self._driver.receive(replies[number], progress)
+                yield item, self._driver.receive(replies[number], progress.advance if progress else lambda size: None)
 
     def close(self) -> None:
-        self._threads.close()
+        self._own.close()
         if self._group is not None:
             dist.destroy_process_group(self._group)
             self._group = None  # joins Gloo's threads: one still at work as Python exits aborts the process
@@ -108,7 +108,7 @@ class Ranks(Executor):
             return run_packed(announced.task, announced.items[number], f"rank {self._rank}")
 
         first = (self._rank - announced.first_rank) % self._ranks
-        results = self._threads.map(run, range(first, len(announced.items), self._ranks))
+        results = self._own.map(run, range(first, len(announced.items), self._ranks))
         own = {}
         for number, reply in results:
             own[number] = reply
@@ -117,7 +117,7 @@ class Ranks(Executor):
         return {number: reply for replies in self._gather(own) for number, reply in replies.items()}
 
     def _broadcast(self, message: Any) -> Any:
-        """The main rank's message, on every rank."""
+        """Return the main rank's message, on every rank."""
         box = [message]
         if self._group is not None:
             with _noticing_lost_ranks():

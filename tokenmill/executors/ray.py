@@ -3,7 +3,7 @@
 import logging
 import os
 import pickle
-from collections.abc import Generator, Iterable
+from collections.abc import Callable
 from typing import Any
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -12,9 +12,8 @@ import ray
 
 from ..cores import usable_cores
 from ..errors import TokenmillError
-from ..progress import Progress
 from ..storage.store import Store
-from .base import Executor, Item, Result, Task, in_order
+from .base import Advance, Executor, Item, Result, Task
 from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
 
 RETRIES = 3
@@ -28,10 +27,12 @@ def tokenmill_item(packed: PackedTask, pickled_item: bytes) -> Reply:
 
 
 class RayCluster(Executor):
+    is_local = False
+
     def __init__(self, address: str | None, workers: int | None) -> None:
+        super().__init__(workers or 1)
         self._address = address
         self._wanted_workers = workers
-        self._driver: Driver | None = None
         self._is_ours = False
 
     def begin(self, shared_folder: Store, input_bytes: int) -> None:
@@ -54,33 +55,27 @@ class RayCluster(Executor):
             what = f"join the Ray cluster at --ray_address {self._address}" if self._address else "start Ray"
             raise TokenmillError(f"Could not {what} ({_last_line(error)}). Check `ray status`.") from None
 
-    def map(
-        self, task: Task[Item, Result], items: Iterable[Item], progress: Progress | None = None, *, lead: int = 4
-    ) -> Generator[tuple[Item, Result], None, None]:
+    def _starter(self, task: Task[Item, Result], advance: Advance) -> Callable[[Item], Any]:
         assert self._driver
-        driver = self._driver
-        packed = ray.put(driver.pack(task))
+        packed = ray.put(self._driver.pack(task))
+        return lambda item: self._remote.remote(packed, pickle.dumps(item))
 
-        def start(item: Item) -> Any:
-            return self._remote.remote(packed, pickle.dumps(item))
+    def _finish(self, future: Any, advance: Advance) -> Any:
+        assert self._driver
+        try:
+            reply = ray.get(future)
+        except ray.exceptions.RayError as error:
+            raise TokenmillError(
+                f"Ray could not run a chunk ({_last_line(error)}). Check that every node is up, has memory to "
+                "spare and has tokenmill installed; then run the same command to resume."
+            ) from None
+        return self._driver.receive(reply, advance)
 
-        def finish(handle: Any) -> Result:
-            try:
-                reply = ray.get(handle)
-            except ray.exceptions.RayError as error:
-                raise TokenmillError(
-                    f"Ray could not run a chunk ({_last_line(error)}). Check that every node is up, has memory to "
-                    "spare and has tokenmill installed; then run the same command to resume."
-                ) from None
-            return driver.receive(reply, progress)
-
-        def abandon(handles: list[Any]) -> None:
-            for handle in handles:
-                ray.cancel(handle)
-            if handles:
-                ray.wait(handles, num_returns=len(handles))
-
-        return in_order(items, window=lead * self.workers, start=start, finish=finish, abandon=abandon)
+    def _abandon(self, futures: list[Any]) -> None:
+        for future in futures:
+            ray.cancel(future)
+        if futures:
+            ray.wait(futures, num_returns=len(futures))
 
     def close(self) -> None:
         if self._driver:

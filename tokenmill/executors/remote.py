@@ -1,4 +1,4 @@
-"""Running a task in another process: what the driver sends, and what the worker does with it.
+"""A task runs in another process in three steps: the driver packs it, a worker runs it, and a reply comes back.
 
 Tasks, items and results are pickled, between this job's own processes only. Bulk data goes through files.
 """
@@ -12,13 +12,12 @@ import socket
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .. import __version__
 from ..errors import TokenmillError
-from ..progress import Progress
 from ..storage.locations import Location
 from ..storage.retries import StoreError
 from ..storage.store import Store, unique_name
@@ -29,7 +28,7 @@ KEPT_TASKS = 2  # a stream can take turns at two: encoding chunks, and writing s
 
 
 class PackedTask(NamedTuple):
-    """A pickled task, and what a worker checks before it opens that."""
+    """A packed task holds the pickled task, and what a worker checks before it opens that."""
 
     version: str
     working_directory: str
@@ -48,7 +47,7 @@ class Reply:
 
 
 class Driver:
-    """The sending side. It leaves a token in the shared folder, which each worker must be able to see."""
+    """The driver sends tasks. It leaves a token in the shared folder, which each worker must be able to see."""
 
     def __init__(self, shared_folder: Store) -> None:
         self._folder = shared_folder.location if shared_folder.is_remote else shared_folder.path.absolute()
@@ -59,14 +58,13 @@ class Driver:
     def pack(self, task: object) -> PackedTask:
         return PackedTask(__version__, os.getcwd(), self._folder, self._token, pickle.dumps(task))
 
-    def receive(self, reply: Reply, progress: Progress | None) -> Any:
-        """What the task returned on its worker. What it logged or raised there happens here."""
+    def receive(self, reply: Reply, advance: Callable[[int], None]) -> Any:
+        """Return what the task returned on its worker. What it logged or raised there happens here."""
         for level, message in reply.log:
             logger.log(level, "%s", message)
         if reply.error:
             raise reply.error
-        if progress:
-            progress.advance(reply.bytes)
+        advance(reply.bytes)
         self._done_by[reply.worker] += 1
         return reply.result
 
@@ -80,7 +78,7 @@ class Driver:
 
 
 def run_packed(packed: PackedTask, pickled_item: bytes, worker: str) -> Reply:
-    """The worker's side. It raises nothing: an error is part of the reply."""
+    """Run an item on this worker. An error is not raised, but is part of the reply."""
     reply = Reply(worker)
 
     def advance(size: int) -> None:
@@ -122,7 +120,7 @@ def _unpack(packed: PackedTask) -> Any:
 
 
 class _HeldLog(logging.Handler):
-    """Holds a worker's log records until its next reply."""
+    """This handler holds a worker's log records until its next reply."""
 
     def __init__(self) -> None:
         super().__init__()

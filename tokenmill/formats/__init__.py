@@ -1,12 +1,8 @@
-"""Token file formats: one module each, its writer beside its reader. All are little-endian."""
+"""Token files have one of these formats, each a subclass of `BinFormat`. All are little-endian."""
 
-from .bin import BinFormat
-from .datatrove import DatatroveFormat
-from .llmc import LlmcFormat
-from .megatron import MegatronFormat
-from .npy import NpyFormat
-from .olmo import OlmoFormat
+from .bin import BinFormat, NpyFormat
 from .parquet import ParquetFormat
+from .trainers import DatatroveFormat, LlmcFormat, MegatronFormat, OlmoFormat
 
 _KINDS = (BinFormat, NpyFormat, MegatronFormat, LlmcFormat, DatatroveFormat, ParquetFormat, OlmoFormat)
 FORMATS = {kind.name: kind() for kind in _KINDS}

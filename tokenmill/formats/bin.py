@@ -1,4 +1,4 @@
-"""`bin`: bare ids, and beside them FILE.index, each document's end in tokens as uint64.
+"""A `bin` shard has bare ids, and beside them FILE.index has each document's end in tokens, as uint64.
 
 FILE.mask, if there is a loss mask, has a byte for each token: 1 where it is learned, else 0. FILE.rows, if the
 documents are packed, has each row's end as the index has each document's. Rows are not padded.
@@ -6,6 +6,7 @@ documents are packed, has each row's end as the index has each document's. Rows 
 The other formats are subclasses that change what they do differently.
 """
 
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
@@ -22,7 +23,7 @@ IGNORED = -100  # the label that transformers and PyTorch leave out of the loss
 
 @dataclass(frozen=True)
 class Shard:
-    """One file of ids, as meta.json describes it."""
+    """A shard is one file of ids, as meta.json describes it."""
 
     folder: Store
     name: str
@@ -42,12 +43,12 @@ class Shard:
 
 
 class Ends(Protocol):
-    """Where each document of a shard ends, in tokens; or each packed row."""
+    """Ends say where each document of a shard ends, in tokens, or each packed row."""
 
     def __getitem__(self, documents: slice, /) -> np.ndarray: ...
 
     def searchsorted(self, token: int, /) -> Any:
-        """How many documents end before that token."""
+        """Count the documents that end before that token."""
 
 
 class DamagedFileError(TokenmillError):
@@ -92,36 +93,36 @@ class BinFormat:
         return np.dtype(wide_enough[0] if wanted == "auto" else wanted).newbyteorder("<")
 
     def shard_name(self, split: str, number: int | None) -> str:
-        """`number` is None where the split is not sharded."""
+        """Name a shard. `number` is None where the split is not sharded."""
         stem = split if number is None else f"{split}_{number:05d}"
         return stem + self.extension
 
     def header(self, dtype: np.dtype[Any], num_tokens: int) -> bytes:
-        """Its length must not depend on `num_tokens`."""
+        """Return the bytes before the ids. Their length must not depend on `num_tokens`."""
         return b""
 
     def index_name(self, shard: Shard) -> str:
-        """The published file that says where documents end."""
+        """Name the published file that says where documents end."""
         return self.own_companions(shard)[0]
 
     def mask_name(self, shard: Shard) -> str:
         return f"{shard.name}.mask"
 
     def companions(self, shard: Shard) -> list[str]:
-        """All files that are published beside a shard."""
+        """Name all files that are published beside a shard."""
         mask = [self.mask_name(shard)] if shard.has_mask else []
         rows = [] if shard.num_rows is None else [shard.rows_name]
         return [*self.own_companions(shard), *mask, *rows]
 
     def own_companions(self, shard: Shard) -> list[str]:
-        """Those that every shard of the format has, its document index first."""
+        """Name the files beside the ids that every shard of the format has, its document index first."""
         return [shard.index_name]
 
     def write_companions(self, shard: Shard, tokenizer_name: str) -> None:
-        """The shard is staged on a local disk, with its FILE.index, which is published only if it is a companion."""
+        """Write the format's own files for a finished local shard, from its FILE.index, which need not be published."""
 
     def stale_caches(self, folder: Store, shard_name: str) -> list[str]:
-        """The files that the format's trainer has derived from a shard, which must not outlive it."""
+        """Name the files that the format's trainer has derived from a shard, which must not outlive it."""
         return []
 
     def check_layout(self, shard: Shard) -> None:
@@ -154,11 +155,29 @@ class BinFormat:
         return shard.folder.map(shard.rows_name, INDEX_DTYPE)
 
     def read_mask(self, shard: Shard, start: int, stop: int) -> np.ndarray:
-        """As the bytes that are stored."""
+        """Read a part of the mask, as the bytes that are stored."""
         return np.frombuffer(shard.folder.read_bytes(self.mask_name(shard), start, stop - start), np.uint8)
 
     def read_ids(self, shard: Shard, start: int, stop: int) -> np.ndarray:
-        """Read and not mapped, so that a pass over a whole shard takes no more memory than a part of it."""
+        """Read ids without mapping them, so that a pass over a shard takes no more memory than a part of it."""
         width = shard.dtype.itemsize
         first_byte = len(self.header(shard.dtype, 0)) + start * width
         return np.frombuffer(shard.folder.read_bytes(shard.name, first_byte, (stop - start) * width), shard.dtype)
+
+
+# `npy`: `bin` after NumPy's header.
+
+
+class NpyFormat(BinFormat):
+    """This is `bin` after NumPy's header."""
+
+    name = "npy"
+    extension = ".npy"
+
+    def header(self, dtype: np.dtype[Any], num_tokens: int) -> bytes:
+        # NumPy pads the header to leave room for any length.
+        header = io.BytesIO()
+        np.lib.format.write_array_header_1_0(
+            header, {"descr": dtype.str, "fortran_order": False, "shape": (num_tokens,)}
+        )
+        return header.getvalue()

@@ -1,19 +1,20 @@
-"""Token files as a dataset for a training loop. Only `collate` imports torch, and nothing imports numba."""
+"""Token files become a dataset for a training loop. Only `collate` imports torch, and nothing imports numba."""
 
 import math
 import numbers
 import operator
 import os
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from ..errors import TokenmillError
 from ..storage.locations import shown
 from ..storage.manifests import SPLITS
 from .bin import IGNORED
-from .orders import Blend, permuted
 from .reading import open_token_folder
 from .split import TokenSplit
 
@@ -24,7 +25,7 @@ Row = dict[str, np.ndarray]
 
 
 class TokenDataset:
-    """A split's tokens as windows of `seq_len`, for transformers' Trainer, a DataLoader or a loop of your own.
+    """This dataset gives a split's tokens as windows of `seq_len`, for a Trainer, a DataLoader or your own loop.
 
         data = TokenDataset("output/demo", seq_len=2048)         # or {"web": 0.7, "code": 0.3}, by weight
         data[0]                                                  # int64 input_ids, labels and position_ids
@@ -66,18 +67,18 @@ class TokenDataset:
         self._blend = Blend(list(weights.values()))
 
     def __len__(self) -> int:
-        """The windows of all folders."""
+        """Count the windows of all folders."""
         return sum(self._windows)
 
     def __getitem__(self, index: int) -> Row:
-        """Of one folder, the window that starts at `index * seq_len`, or that row. Of several, that of their blend."""
+        """Return the window that starts at `index * seq_len`, or that row. Several folders go by their blend."""
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"window {index:,} is out of range: the dataset has {len(self):,}")
         index = int(index) % len(self)
         return self._window(0, index) if len(self._splits) == 1 else self._draw(index)
 
     def batch(self, step: int, batch_size: int, rank: int = 0, world_size: int = 1) -> Row:
-        """This rank's consecutive rows of a step's global batch of `batch_size` windows, as 2-D arrays.
+        """Return this rank's consecutive rows of a step's global batch of `batch_size` windows, as 2-D arrays.
 
         The global batch depends on the step and the seed alone, so a job resumes at any step, on any number of ranks.
         Steps never end: each epoch of a folder has each of its windows once, in a new order.
@@ -151,7 +152,7 @@ def _require_whole(name: str, value: object, *, least: int) -> None:
 
 
 def _open_splits(locations: list[Location], split: str, cache_dir: Location | None) -> tuple[list[TokenSplit], int]:
-    """Each folder's split, and the id to pad with."""
+    """Return each folder's split, and the id to pad with."""
     splits = []
     first = None
     for location in locations:
@@ -177,3 +178,45 @@ def _require_window(split: TokenSplit, seq_len: int, name: str) -> None:
             f"{name} has {len(split):,} tokens, which is less than one window of {seq_len:,}. "
             "Encode more text, or lower seq_len."
         )
+
+
+# Seeded orders that can be looked into at any place, with no table and no state.
+
+
+ROUNDS = 8
+
+
+def permuted(index: int, count: int, key: str) -> int:
+    """Return item number `index` in the order of `range(count)` that `key` picks.
+
+    It is a Feistel network over the next power of four, applied again while the result is out of range.
+    """
+    half_bits = max((count - 1).bit_length() + 1, 4) // 2
+    mask = (1 << half_bits) - 1
+    seed = xxhash.xxh3_64_intdigest(key.encode())
+    while True:
+        left, right = divmod(index, mask + 1)
+        for number in range(ROUNDS):
+            scrambled = xxhash.xxh3_64_intdigest((right << 8 | number).to_bytes(8, "little"), seed)
+            left, right = right, left ^ (scrambled & mask)
+        index = left << half_bits | right
+        if index < count:
+            return index
+
+
+class Blend:
+    """A blend interleaves streams by weight, so that every stretch has each stream's share to within a few items."""
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        exact = list(map(Fraction, weights))
+        # Each stream's share of what the streams before it have left.
+        self._shares = [(weight / sum(exact[place:])).as_integer_ratio() for place, weight in enumerate(exact)]
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """Return the stream that has this position, and how many items that stream has given before it."""
+        for stream, (numerator, denominator) in enumerate(self._shares):
+            before = position * numerator // denominator
+            if (position + 1) * numerator // denominator > before:
+                return stream, before
+            position -= before
+        raise AssertionError("the last stream takes all that is left")

@@ -12,7 +12,7 @@ BATCH_TOKENS = 1 << 19
 
 
 def read_documents(kind: BinFormat, shard: Shard, documents: range) -> Iterator[Ragged]:
-    """Batches of those documents, cut as the index says. An index that cannot be right is an error."""
+    """Yield batches of those documents, cut as the index says. An index that cannot be right is an error."""
     index = kind.index_name(shard)
     for start in documents[::CHUNK_ITEMS]:
         stop = min(start + CHUNK_ITEMS, documents.stop)

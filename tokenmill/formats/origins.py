@@ -1,4 +1,4 @@
-"""origins.parquet: a row for each document of the token files, which says where it came from.
+"""origins.parquet has a row for each document of the token files, which says where it came from.
 
 The train split's documents come first, in their order, and then the val split's.
 """
@@ -18,7 +18,7 @@ COLUMNS = ["source", "file", "line", "id"]
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a document came from. What the files do not record is None."""
+    """An origin says where a document came from. What the files do not record is None."""
 
     document: int  # as `TokenSplit.document` takes it
     source: str | None = None
@@ -33,7 +33,7 @@ class RowGroup(NamedTuple):
 
 
 class Origins:
-    """Of one split. It reads one row group at a time."""
+    """This reads the origins of one split, a row group at a time."""
 
     def __init__(self, folder: Store, manifest: TokenManifest, split: str) -> None:
         self._folder = folder

@@ -1,4 +1,4 @@
-"""`parquet`: a row for each document or packed row, as `load_dataset`, trl and axolotl take it."""
+"""A `parquet` shard has a row for each document or packed row, as `load_dataset`, trl and axolotl take it."""
 
 from typing import Any, ClassVar
 

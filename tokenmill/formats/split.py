@@ -1,4 +1,4 @@
-"""One split of the token files, memory-mapped."""
+"""A split of the token files is read through memory maps of its shards."""
 
 import bisect
 import itertools
@@ -24,7 +24,7 @@ class _Mapped(NamedTuple):
 
 
 class TokenSplit:
-    """One split as a read-only sequence of ids, across all its shards.
+    """A split is a read-only sequence of ids, across all its shards.
 
     `split[a:b]` gives ids, `split.document(i)` one document's with its delimiters, and `len(split)` counts tokens.
     `split.locate(token)` says where a token came from. `split.loss_mask` is None, or sliceable like the ids.
@@ -66,7 +66,7 @@ class TokenSplit:
 
     @property
     def num_rows(self) -> int:
-        """0 unless the documents are packed."""
+        """The number of rows is 0 unless the documents are packed."""
         return self._first_rows[-1]
 
     @property
@@ -80,7 +80,7 @@ class TokenSplit:
         return self._take("ids", self.dtype, where)
 
     def _take(self, field: str, dtype: Any, where: int | slice) -> Any:
-        """From the shards' `ids` or `mask`."""
+        """Index or slice the shards' `ids` or `mask`."""
         if not isinstance(where, slice):
             shard, at = _locate(self._first_tokens, where, "token")
             return getattr(self._map(shard), field)[at]
@@ -106,7 +106,7 @@ class TokenSplit:
         return map(self.document, range(self.num_documents))
 
     def locate(self, token: int) -> Origin:
-        """The document that holds a token: its `document` number, `source`, `file`, `line` and `id`."""
+        """Return the document that holds a token: its `document` number, `source`, `file`, `line` and `id`."""
         shard, at = _locate(self._first_tokens, token, "token")
         return self.origin(self._first_documents[shard] + int(self._map(shard).ends.searchsorted(at + 1)))
 
@@ -119,13 +119,13 @@ class TokenSplit:
         return self._first_tokens[shard] + (int(self._map(shard).ends[at - 1 : at][0]) if at else 0)
 
     def row(self, index: int) -> slice:
-        """Where a packed row lies: `split[split.row(0)]` gives its ids."""
+        """Return where a packed row lies: `split[split.row(0)]` gives its ids."""
         shard, at = _locate(self._first_rows, index, "packed row")
         bounds = self._map(shard).row_ends[max(at - 1, 0) : at + 1] + self._first_tokens[shard]
         return slice(int(bounds[0]) if at else self._first_tokens[shard], int(bounds[-1]))
 
     def window(self, start: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """`size` ids as int64, and the places among them where a document starts."""
+        """Return `size` ids as int64, and the places among them where a document starts."""
         ids = np.empty(size, np.int64)
         starts = []
         done = 0
@@ -188,7 +188,7 @@ class TokenSplit:
 
 
 class LossMask:
-    """True for each token that is learned. It is indexed and sliced like its split."""
+    """A loss mask is true for each token that is learned. It is indexed and sliced like its split."""
 
     def __init__(self, split: TokenSplit) -> None:
         self._split = split
@@ -207,7 +207,7 @@ class LossMask:
 
 
 def _locate(firsts: list[int], index: int, noun: str) -> tuple[int, int]:
-    """The shard that holds an item, and the item's place in it."""
+    """Return the shard that holds an item, and the item's place in it."""
     index = operator.index(index)
     count = firsts[-1]
     if not -count <= index < count:

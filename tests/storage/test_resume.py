@@ -15,7 +15,7 @@ import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.corpus.chunks import FileChunk
 from tokenmill.formats.writing import ShardWriter
-from tokenmill.storage.job import Destination, open_job
+from tokenmill.storage.job import Destination, Key, open_job
 from tokenmill.storage.manifests import TokenManifest
 from tokenmill.storage.store import Store
 from tokenmill.tokenizer.tokenizer import Tokenizer
@@ -119,6 +119,7 @@ def test_finished_chunks_are_reused_and_damaged_ones_redone(
     tmp_path, trained, big_corpus, stop_after, function, more, caplog
 ):
     options, folder = {"train_file": big_corpus, "tokenizer_name": trained, **more}, tmp_path / "out"
+    caplog.set_level("INFO", "tokenmill")
     expected = stopped_run(function, folder, stop_after, **options)
     (data,) = folder.rglob("1.data")
     data.write_bytes(data.read_bytes()[:-1] + b"\xfe")
@@ -266,6 +267,25 @@ def test_a_second_run_into_the_folder_is_refused(tmp_path, trained, corpus):
         assert output.staging.exists()
     assert (finished.returncode, "Another run is writing" in finished.stderr) == (2, True)
     run_ok(command)
+
+
+@pytest.mark.parametrize("files", [3, 20_000])
+def test_a_refusal_names_the_argument_or_the_file_that_differs(tmp_path, files):
+    inputs = {f"web/{number}.jsonl": f"{number:x}" for number in range(files)}
+    with open_job(Destination(Store(tmp_path)), TokenManifest) as job:
+        assert job.current(Key("old", settings={"shard_tokens": None, "seed": 1}, inputs=inputs)) is None
+        job.publish(TokenManifest(format="bin", dtype="uint16", splits={}))
+    assert (tmp_path / "meta.json").stat().st_size < 2000
+    cases = {
+        "shard_tokens was unset and is now 9000": ({"shard_tokens": 9000}, inputs),
+        "web/1.jsonl has changed": ({}, inputs | {"web/1.jsonl": "other"}),
+        "web/new.jsonl is new": ({}, inputs | {"web/new.jsonl": "new"}),
+        "web/0.jsonl is no longer an input": ({}, dict(list(inputs.items())[1:])),
+    }
+    for difference, (settings, now) in cases.items():
+        with pytest.raises(TokenmillError) as raised, open_job(Destination(Store(tmp_path)), TokenManifest) as job:
+            job.current(Key("new", settings={"seed": 1} | settings, inputs=now))
+        assert f"({difference}). Pass --overwrite_output_dir" in str(raised.value)
 
 
 def test_overwriting_removes_our_files_and_no_others(tmp_path, trained, corpus):
