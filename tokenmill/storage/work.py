@@ -4,6 +4,7 @@ Nothing is synced: a local file that a crash left in part fails its digest. A st
 """
 
 import hashlib
+import json
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,19 +23,20 @@ WORK_VERSION = 4  # raise it when the layout or the meaning of a work file chang
 
 def write_sealed(folder: Store, name: str, figures: object, about: object) -> None:
     """Store figures as JSON, with a seal that covers both them and what they are `about`."""
-    folder.write_json(name, {"figures": msgspec.to_builtins(figures), "seal": _seal(figures, about)})
+    text = json.dumps(msgspec.to_builtins(figures))
+    folder.write_bytes(name, f'{{"seal": "{_seal(text, about)}", "figures": {text}}}\n'.encode())
 
 
 def read_sealed(folder: Store, name: str, kind: type[Figures], about: object) -> Figures | None:
     """Return the stored figures, or None unless the file is whole and about the same thing."""
     stored = folder.read_json(name) or {}
-    if stored.get("seal") != _seal(stored.get("figures"), about):
+    if stored.get("seal") != _seal(json.dumps(stored.get("figures")), about):
         return None
     return msgspec.convert(stored["figures"], kind)
 
 
-def _seal(figures: object, about: object) -> str:
-    return fingerprint([WORK_VERSION, figures, about])
+def _seal(text: str, about: object) -> str:
+    return fingerprint([WORK_VERSION, xxhash.xxh3_128_hexdigest(text.encode()), about])
 
 
 @dataclass(frozen=True)
