@@ -10,7 +10,7 @@ from .harness import Bench
 
 _ALL = (
     *(peers.training, pipeline.encoding, peers.reference, pipeline.extras, pipeline.floor, buckets.buckets),
-    *(batches.batches, batches.strings, families.families, windows.windows, conversations.conversations),
+    *(batches.calls, batches.batches, batches.strings, families.families, windows.windows, conversations.conversations),
     *(scaling.workers, scaling.sizes, scaling.unrepeating, scaling.startup, shapes.reading, shapes.shapes),
     *(vocabularies.counting_once, vocabularies.extension, vocabularies.adaptation),
     *(vocabularies.superwords, vocabularies.superword_recipes),

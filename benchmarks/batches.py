@@ -1,16 +1,42 @@
-"""`Tokenizer.encode_batch` beside the peers' batch calls: a list of str to flat ids, on one core."""
+"""Time `Tokenizer`'s calls beside the peers', on one core."""
 
 import functools
 import statistics
+import sys
 from pathlib import Path
 
 from .chart import Panel
-from .harness import Bench, table
+from .harness import ROOT, Bench, peers_python, table
 from .real_tokenizers import config_of, write_tokenizer
 
 TEXT_BYTES = 40e6
 MAP_BYTES = 20e6
 TOOLS = ("tokenmill", "gigatoken", "fastokens", "snaptokens")
+CALL_PEERS = ("tokenizers", "gigatoken", "splintr", "tiktoken")
+
+
+def calls(bench: Bench) -> list[Panel]:
+    """Time each call of calls.py at its best, with a byte-level vocabulary of ours, Llama 3's and Mistral 7B's."""
+    vocabularies = {"32,768 ids": bench.tokenizer}
+    for family in ("Llama 3", "Mistral 7B"):
+        vocabularies[family] = write_tokenizer(config_of(family), bench.folder / f"{family}.json")
+    bench.run([sys.executable, "-m", "tokenmill", "compile"])
+    corpus = bench.part(bench.files, TEXT_BYTES / 2)
+    for name, path in vocabularies.items():
+        tools = ["tokenmill", *CALL_PEERS[: 3 if name == "Mistral 7B" else None]]  # tiktoken is byte-level only
+        pythons = {tool: sys.executable if tool == "tokenmill" else peers_python() for tool in tools}
+        commands = {tool: [pythons[tool], ROOT / "benchmarks/calls.py", tool, path, corpus] for tool in tools}
+        jobs = {tool: functools.partial(bench.run, words, RAYON_NUM_THREADS="1") for tool, words in commands.items()}
+        answers = [[run.answer for run in runs] for runs in bench.take_turns(jobs).values()]
+        same = [tool for tool, runs in zip(tools, answers, strict=True) if runs[0]["ids"] == answers[0][0]["ids"]]
+        bench.agree(f"ids of single calls with {name}", "tokenizers" in same)
+        rows = []
+        for call in answers[0][0]["seconds"]:
+            ours, *theirs = (min(each["seconds"][call] for each in runs) for runs in answers)
+            cells = (f"{each * 1e6:.2f} µs" if each < 1e-3 else f"{each * 1e3:.0f} ms" for each in (ours, *theirs))
+            rows.append(" | ".join([call, *cells, f"{min(theirs) / ours:.2f}x"]))
+        table(f"Calls with {name} (same ids: {', '.join(same)})", " | ".join(["Call", *tools, "Over the best"]), rows)
+    return []
 
 
 def batches(bench: Bench) -> list[Panel]:
@@ -39,9 +65,6 @@ def batches(bench: Bench) -> list[Panel]:
 
 def strings(bench: Bench) -> list[Panel]:
     tokenizer = bench.tokenizer
-    calls = bench.job("time_short_string", tokenizer, files=[]).answer
-    rows = (f"{tool} | {microseconds:.1f} µs" for tool, microseconds in calls.items())
-    table("Encoding one short string", "Tool | Time for a call", rows)
     files = [bench.part(bench.files, MAP_BYTES)]
     runs = {tool: bench.job("time_map", tool, tokenizer, files=files).answer for tool in ("tokenmill", "tokenizers")}
     verdict = bench.agree("ids from datasets.map", len({answer["ids"] for answer in runs.values()}) == 1)

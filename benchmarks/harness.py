@@ -13,7 +13,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).parent.parent
-PEERS = ("gigabpe", "gigatoken", "ffbpe", "rustbpe", "fastokens", "snaptokens")
+PEERS = (
+    "gigabpe",
+    "gigatoken",
+    "ffbpe",
+    "rustbpe",
+    "fastokens",
+    "snaptokens",
+    "tokenizers==1.0.1",
+    "tiktoken",
+    "splintr-rs",
+)
 VOCAB_SIZE, EOS = 32768, "<|endoftext|>"
 VOCABULARY = {"vocab_size": VOCAB_SIZE, "special_tokens": EOS, "num_reserved_tokens": 0}
 
@@ -79,7 +89,7 @@ class Bench:
     def job(self, name: str, *words: object, files: Sequence[Path], peer: bool = False, **environment: str) -> Run:
         """Run a function of peer_jobs.py or own_jobs.py."""
         start = (
-            [_peers_python(), ROOT / "benchmarks/peer_jobs.py"]
+            [peers_python(), ROOT / "benchmarks/peer_jobs.py"]
             if peer
             else [sys.executable, "-m", "benchmarks.own_jobs"]
         )
@@ -156,7 +166,7 @@ def _as_list(value: object) -> list[object]:
     return value if isinstance(value, list) else [value]
 
 
-def _peers_python() -> Path:
+def peers_python() -> Path:
     """An environment of their own, so that they are no dependency of the project."""
     folder = ROOT / ".envs/peers"
     installed = folder / f".installed-{'-'.join(PEERS)}"

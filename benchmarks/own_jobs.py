@@ -8,7 +8,6 @@ import shutil
 import sys
 import tempfile
 import time
-import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -45,19 +44,6 @@ def encode_reference(tokenizer: str, *files: str) -> dict[str, Any]:
 
 def time_batch(*words: str) -> dict[str, Any]:
     return peer_jobs.time_batch(*words)
-
-
-def time_short_string(tokenizer: str) -> dict[str, float]:
-    """Microseconds for a call, at best."""
-    import tokenizers
-
-    import tokenmill
-
-    ours = tokenmill.Tokenizer.from_pretrained(tokenizer)
-    theirs = tokenizers.Tokenizer.from_file(tokenizer)
-    text = "Hello, world! How are you today?"
-    calls = {"tokenmill": lambda: ours.encode(text), "tokenizers": lambda: theirs.encode(text).ids}
-    return {tool: min(timeit.repeat(call, number=1000, repeat=20)) * 1000 for tool, call in calls.items()}
 
 
 def time_map(tool: str, tokenizer: str, *files: str) -> dict[str, Any]:

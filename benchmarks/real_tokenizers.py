@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tokenmill import Tokenizer
+from tokenmill.tokenizer.finding import find_files
 from tokenmill.tokenizer.patterns import cl100k_pattern
 
 from .harness import ROOT
@@ -105,7 +105,7 @@ def mistral_file(name: str) -> Path:
 
 @functools.cache
 def _stored(name: str | Path) -> bytes:
-    return Tokenizer.from_pretrained(name).files.contents["tokenizer.json"]
+    return find_files(name).contents["tokenizer.json"]
 
 
 def config_of(family: str) -> Json:

@@ -11,11 +11,14 @@ from helpers import GPT2_STYLE, ROOT, make_documents, train, write_jsonl
 from hypothesis import HealthCheck, settings
 from store_stand_in import Bucket, S3Server
 
+from tokenmill.kernels.jit import always_compile
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+always_compile()  # or with an empty cache, the libraries would do these small tests in place of the kernels
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .formats.dataset import TokenDataset
     from .formats.reading import Tokens, load_tokens
     from .formats.split import TokenSplit
-    from .tokenizer.tokenizer import Tokenizer
+    from .tokenizer.public import Tokenizer
     from .training.run import TrainResult
     from .validation.report import ValidateResult
 
@@ -48,7 +48,7 @@ _MODULES = {
     "formats.dataset": ("TokenDataset",),
     "formats.reading": ("Tokens", "load_tokens"),
     "formats.split": ("TokenSplit",),
-    "tokenizer.tokenizer": ("Tokenizer",),
+    "tokenizer.public": ("Tokenizer",),
     "training.run": ("TrainResult",),
     "validation.report": ("ValidateResult",),
     "api.validation": ("validate",),

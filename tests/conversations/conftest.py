@@ -3,8 +3,8 @@ import datetime
 import pytest
 from transformers import AutoTokenizer
 
-from tokenmill import Tokenizer
 from tokenmill.conversations.sandbox import TODAY
+from tokenmill.tokenizer.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")

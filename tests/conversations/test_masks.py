@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tokenmill import Tokenizer, TokenmillError
+from tokenmill import TokenmillError
 from tokenmill.conversations.encoding import encode_conversation
 from tokenmill.conversations.marks import UncertainError
 from tokenmill.corpus.conversations import conversation_of
+from tokenmill.tokenizer.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.usefixtures("our_date")
 CALLS = ['{"city": "\\"Oslo\\""}', '{"days": 2}']

@@ -4,9 +4,10 @@ import pytest
 from chat_encoders import CHATML, CONVERSATIONS, each_turn, encode_one, encoder_of
 from chat_samples import TEMPLATES, assistant, calling, learned_texts, result, user
 
-from tokenmill import Tokenizer, TokenmillError
+from tokenmill import TokenmillError
 from tokenmill.conversations.template import RefusedError
 from tokenmill.corpus.conversations import conversation_of
+from tokenmill.tokenizer.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.usefixtures("our_date")
 

@@ -25,6 +25,7 @@ import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.kernels.ragged import Ragged
 from tokenmill.tokenizer.samples import edge_cases, random_texts
+from tokenmill.tokenizer.tokenizer import Tokenizer as JobTokenizer
 
 EOS, BOS = 5, 6
 
@@ -193,9 +194,9 @@ def test_a_key_that_a_later_library_adds_is_not_native(trained):
 
 @pytest.mark.parametrize("repeats", [1, 10_000])
 def test_a_difference_from_the_reference_stops_the_run(tmp_path, trained, monkeypatch, repeats):
-    right = tokenmill.Tokenizer.encode_documents
+    right = JobTokenizer.encode_documents
     monkeypatch.setattr(
-        tokenmill.Tokenizer, "encode_documents", lambda *args: Ragged((ids := right(*args)).values ^ 1, ids.offsets)
+        JobTokenizer, "encode_documents", lambda *args: Ragged((ids := right(*args)).values ^ 1, ids.offsets)
     )
     with pytest.raises(TokenmillError, match="different ids"):
         encode(tmp_path, tokenizer_name=trained, train_file=write_jsonl(tmp_path / "a.jsonl", ["some text " * repeats]))

@@ -43,8 +43,7 @@ def test_the_wheel_runs_all_three_and_writes_nothing_into_its_install(tmp_path, 
         words = [site / "bin/tokenmill", command, "--train_file", corpus, "--output_dir", f"out{len(said) // 3}"]
         said.append(run_ok(words, env=environment, cwd=tmp_path))
     assert snapshot(site) == before
-    assert ["Compiling the kernels" in finished.stderr for finished in said[::3]] == [True, False]
-    assert ["s of compiling" in finished.stdout for finished in said[::3]] == [True, False]
+    assert ["Compiling the kernels" in finished.stderr for finished in said] == [False, False, True, False]
     assert "checks passed" in said[2].stdout
 
 
@@ -64,6 +63,7 @@ def test_a_git_url_installs(tmp_path, source):
 def test_kernels_run_with_no_folder_to_cache_them_in(tmp_path):
     (tmp_path / "file").touch()
     script = "import logging; logging.basicConfig(level='INFO')\n"
+    script += "from tokenmill.kernels.jit import always_compile; always_compile()\n"
     script += "from tokenmill.kernels.utf8 import *; print(invalid_rows(Ragged.from_bytes([b'\\xff'])))"
     finished = run_ok(
         [sys.executable, "-c", script], env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "file")}, cwd=ROOT

@@ -19,7 +19,9 @@ def test_a_folder_with_only_vocab_and_merges(tmp_path, trained, documents):
     for name in (tmp_path, tmp_path / "vocab.json"):
         tokenizer = Tokenizer.from_pretrained(name, engine="native")
         assert tokenizer.encode_batch(documents).to_pylist() == reference_ids(trained / "tokenizer.json", documents)
-        assert (tokenizer.special_tokens, tokenizer.roles) == (whole.special_tokens, whole.roles)
+        assert (tokenizer.eos_token_id, tokenizer.bos_token_id) == (whole.eos_token_id, whole.bos_token_id)
+        every_id = range(len(whole))
+        assert tokenizer.decode(every_id, skip_special_tokens=True) == whole.decode(every_id, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from benchmarks.real_tokenizers import FAMILIES, config_of, write_tokenizer
 from tokenmill import Tokenizer
 from tokenmill.tokenizer.samples import edge_cases, random_texts
 from tokenmill.tokenizer.surprises import Surprises
+from tokenmill.tokenizer.tokenizer import Tokenizer as JobTokenizer
 
 pytestmark = pytest.mark.slow
 AWKWARD = [*ASCII_PIECES, *OTHER_PIECES, *"▁▁漢字かナ。，…।²¹¼$+|(", "1234567", "<0x41>", "<s>", " the", "\r\n"]
@@ -29,9 +30,10 @@ def test_a_family_gives_the_reference_s_ids(tmp_path, documents, family):
         tokenizer = Tokenizer.from_pretrained(path, engine="native", parse_special_tokens=parse)
         reference.encode_special_tokens = not parse
         expected = [encoding.ids for encoding in reference.encode_batch_fast(texts, add_special_tokens=False)]
-        assert tokenizer.encode_batch(texts).to_pylist() == expected
-    batch = ragged(documents)
-    assert tokenizer.count_surprises(batch, tokenizer.encode_documents(batch)) == Surprises()
+        assert tokenizer.encode_batch(texts).to_pylist() == list(map(tokenizer.encode, texts)) == expected
+        assert tokenizer.decode_batch(expected) == reference.decode_batch(expected, skip_special_tokens=False)
+    batch, loaded = ragged(documents), JobTokenizer.from_pretrained(path, parse_special_tokens=parse)
+    assert loaded.count_surprises(batch, loaded.encode_documents(batch)) == Surprises()
 
 
 def test_tokens_that_span_spaces_are_not_cut(tmp_path, documents):

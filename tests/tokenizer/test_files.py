@@ -11,7 +11,8 @@ from helpers import edit_json, reference_ids
 from huggingface_hub import constants
 from transformers import AutoTokenizer
 
-from tokenmill import Tokenizer, TokenmillError
+from tokenmill import TokenmillError
+from tokenmill.tokenizer.tokenizer import Tokenizer
 
 
 class ModelFiles(BaseHTTPRequestHandler):

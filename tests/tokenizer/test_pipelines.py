@@ -10,11 +10,12 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
-from tokenmill import Tokenizer
+import tokenmill
 from tokenmill.tokenizer import model as bpe
 from tokenmill.tokenizer.alphabet import FALLBACK_TOKENS
 from tokenmill.tokenizer.files import TokenizerFiles
 from tokenmill.tokenizer.patterns import GPT2_PATTERN, cl100k_pattern, o200k_pattern
+from tokenmill.tokenizer.tokenizer import Tokenizer
 
 BEHAVIORS = ["isolated", "removed", "contiguous", "merged_with_previous", "merged_with_next"]
 PARTS = [*"aaabbe   12.,'\n", *"é語▁²४😀ﬁ\u0301", "  ", "<a>", "ab", "'s", "<0x61>", "<u>"]
@@ -82,11 +83,11 @@ def random_model(rng, words):
     return models.BPE({token: number for number, token in enumerate(dict.fromkeys(tokens))}, merges, **options)
 
 
-def check_random_pipeline(rng):
+def check_random_pipeline(rng, split_counts):
     """Returns whether it ran natively."""
     texts = ["".join(rng.choices(PARTS, k=rng.choice([0, 1, 2, 5, 30]))) for _ in range(25)]
     normalizer = normalizers.Sequence([random_normalizer(rng) for _ in range(rng.choice([0, 0, 1, 2]))])
-    splits = pre_tokenizers.Sequence([random_split(rng) for _ in range(rng.choice([0, 1, 2, 3, 4]))])
+    splits = pre_tokenizers.Sequence([random_split(rng) for _ in range(rng.choice(split_counts))])
     words = [word for text in texts for word, _ in splits.pre_tokenize_str(normalizer.normalize_str(text))]
     reference = tokenizers.Tokenizer(random_model(rng, list(filter(None, words))))
     reference.normalizer = normalizer
@@ -100,15 +101,17 @@ def check_random_pipeline(rng):
         return False
     ids = tokenizer.encode_documents(ragged(texts))
     described = {key: json.loads(serialized)[key] for key in ("added_tokens", "normalizer", "pre_tokenizer")}
+    public = tokenmill.Tokenizer(tokenizer)
     for row, text in enumerate(texts):
-        assert ids[row].tolist() == reference.encode(text).ids, (text, described)
+        assert ids[row].tolist() == public.encode(text) == reference.encode(text).ids, (text, described)
     tokenizer.count_surprises(ragged(texts), ids)
     return True
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("split_counts", [[0, 1, 2, 3, 4], [0, 1, 1]], ids=["any", "often one for single calls"])
 @settings(max_examples=300)
-@given(st.randoms(use_true_random=True))
-def test_generated_pipelines_give_the_reference_s_ids(rng):
-    if not check_random_pipeline(rng):
+@given(rng=st.randoms(use_true_random=True))
+def test_generated_pipelines_give_the_reference_s_ids(split_counts, rng):
+    if not check_random_pipeline(rng, split_counts):
         reject()

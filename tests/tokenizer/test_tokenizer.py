@@ -109,7 +109,7 @@ def test_a_pickle_is_small_unchanged_by_use_and_needs_no_folder(tmp_path, traine
     assert len(pickled) < (folder / "tokenizer.json").stat().st_size
     shutil.rmtree(folder)
     restored = pickle.loads(pickled)
-    assert (restored.encode_batch(texts).to_pylist(), restored.roles) == (expected, tokenizer.roles)
+    assert (restored.encode_batch(texts).to_pylist(), restored.eos_token_id) == (expected, 5)
     assert pickle.dumps(restored) == pickled
 
 
@@ -120,8 +120,16 @@ def test_many_threads_share_a_few_caches(trained, texts, expected, monkeypatch):
     tokenizer = Tokenizer.from_pretrained(trained)
     for _ in range(3):
         with ThreadPoolExecutor(32) as pool:
-            assert list(pool.map(tokenizer.encode, texts)) == expected
+            assert list(pool.map(lambda text: tokenizer.encode_batch([text])[0].as_py(), texts)) == expected
     assert 1 <= len(made) <= bpe.usable_cores()
+
+
+def test_threads_share_the_single_calls_while_their_cache_keeps_filling(trained, texts, expected, monkeypatch):
+    monkeypatch.setattr(bpe, "SINGLE_CALL_SLOT_BITS", 11)
+    tokenizer = Tokenizer.from_pretrained(trained)
+    with ThreadPoolExecutor(32) as pool:
+        assert list(pool.map(tokenizer.encode, texts * 3)) == expected * 3
+        assert list(pool.map(tokenizer.decode, expected * 3)) == texts * 3
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

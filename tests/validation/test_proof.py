@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 import tokenmill
 from tokenmill.cli.commands import run_command
 from tokenmill.kernels.ragged import Ragged
+from tokenmill.tokenizer.tokenizer import Tokenizer as JobTokenizer
 
 EOS = 5
 
@@ -174,7 +175,7 @@ def test_texts_that_a_normalizer_makes_equal_are_in_both_splits(tmp_path, docume
     ("token", "expected"), [(None, {"reference_same_ids"}), (99, {"reference_same_ids", "documents_decode"})]
 )
 def test_a_fault_in_the_native_engine_cannot_vouch_for_itself(tmp_path, options, trained, monkeypatch, token, expected):
-    right, reference = tokenmill.Tokenizer.encode_documents, Tokenizer.from_file(str(trained / "tokenizer.json"))
+    right, reference = JobTokenizer.encode_documents, Tokenizer.from_file(str(trained / "tokenizer.json"))
     spelled = {i: [reference.token_to_id(symbol) for symbol in text] for text, i in reference.get_vocab().items()}
 
     def wrong(self, texts):
@@ -186,7 +187,7 @@ def test_a_fault_in_the_native_engine_cannot_vouch_for_itself(tmp_path, options,
                 rows[row] = [*rows[row], token] if token else [byte for each in rows[row] for byte in spelled[each]]
         return Ragged(np.array([each for row in rows for each in row], np.uint16), np.cumsum([0, *map(len, rows)]))
 
-    monkeypatch.setattr(tokenmill.Tokenizer, "encode_documents", wrong)
+    monkeypatch.setattr(JobTokenizer, "encode_documents", wrong)
     monkeypatch.setattr("tokenmill.encoding.encode.cross_check", lambda *args, **more: None)
     monkeypatch.setattr("tokenmill.validation.round_trip.RoundTrip.compare_engines", lambda self: 0)
     encode(tmp_path, **options)

@@ -99,6 +99,7 @@ COMMANDS = {
 }
 DESCRIPTIONS = {name: command.description for name, command in COMMANDS.items()}
 DESCRIPTIONS["show"] = "Summarize token files, or print their documents with their origins."
+DESCRIPTIONS["compile"] = "Compile the kernels ahead of time, into NUMBA_CACHE_DIR or the user's cache."
 
 
 class _LogHandler(logging.Handler):
@@ -134,6 +135,11 @@ def run_command(name: str, argv: Sequence[str], prog: str) -> int:
     try:
         if name in COMMANDS:
             return _run_job(COMMANDS[name], argv, prog)
+        if name == "compile":
+            from .compile import compile_kernels
+
+            compile_kernels(argv, prog, DESCRIPTIONS[name])
+            return DONE
         from .show import show
 
         with contextlib.suppress(BrokenPipeError):

@@ -20,6 +20,7 @@ from ..storage.locations import Location
 from ..storage.manifests import SPLITS, EncodedSource, TokenManifest
 from ..storage.spec import fingerprint
 from ..storage.store import Store, is_inside
+from ..tokenizer.compiling import ENCODING, prepare_kernels
 from ..tokenizer.tokenizer import Tokenizer
 from .duplicates import deduplicate
 from .encode import CHUNK_BYTES, Encoder
@@ -181,6 +182,8 @@ def _begin(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: 
     """Start the workers, and say what the user may not expect."""
     spec = job.spec
     size = _size_of(plans)
+    if job.tokenizer.pre_tokenizer:
+        prepare_kernels(ENCODING, size)
     executor.begin(output.scratch, size)
     if not executor.shares_memory:
         job.tokenizer.drop_parsed()

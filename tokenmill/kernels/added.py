@@ -46,7 +46,7 @@ def new_trie(tokens: Sequence[AddedToken]) -> Trie:
     )
     for edge, child in edges.items():
         trie.children[edge] = child
-    trie.tokens[ends] = [token[1:] for token in tokens]
+    trie.tokens[ends] = np.reshape([token[1:] for token in tokens], (-1, 3))
     return trie
 
 
@@ -63,14 +63,14 @@ def cut_out_tokens(texts: Ragged, trie: Trie) -> tuple[Ragged, Array, Array, Arr
     if most_pieces == len(texts):
         return texts, texts.offsets[:-1], ids, np.arange(len(texts) + 1)
     first_pieces = np.zeros(len(texts) + 1, np.int64)
-    _cut(texts.values, texts.offsets, trie, char_classes(), starts, lengths, ids, first_pieces)
+    find_spans(texts.values, texts.offsets, trie, char_classes(), starts, lengths, ids, first_pieces)
     count = first_pieces[-1]
     return Ragged.from_ranges(texts.values, starts[:count], lengths[:count]), starts[:count], ids[:count], first_pieces
 
 
 def count_tokens(texts: Ragged, trie: Trie) -> int:
     """Return how many matches there are."""
-    return _count(texts.values, texts.offsets, trie)
+    return count_matches(texts.values, texts.offsets, trie)
 
 
 @inline
@@ -97,7 +97,7 @@ def _next_match(text: Array, at: int, end: int, trie: Trie) -> tuple[int, int, i
 
 
 @kernel
-def _count(text: Array, offsets: Array, trie: Trie) -> int:
+def count_matches(text: Array, offsets: Array, trie: Trie) -> int:
     count = 0
     for row in range(len(offsets) - 1):
         at = offsets[row]
@@ -108,9 +108,10 @@ def _count(text: Array, offsets: Array, trie: Trie) -> int:
 
 
 @kernel
-def _cut(
+def find_spans(
     text: Array, offsets: Array, trie: Trie, classes: Array, starts: Array, lengths: Array, ids: Array, firsts: Array
 ) -> None:
+    """Fill in the arrays that `cut_out_tokens` describes."""
     count = 0
     for row in range(len(offsets) - 1):
         piece = at = offsets[row]

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from .intrinsics import store64
-from .jit import inline, kernel
+from .jit import inline, is_small_work, kernel
 from .ragged import Array, Ragged
 
 LETTER = 1  # \p{L}
@@ -94,6 +94,8 @@ def skip(text: Array, at: int, end: int, classes: Array, wanted: int) -> int:
 
 def blank_rows(texts: Ragged) -> Array:
     """Return `[not text.strip() for text in texts]` as an array."""
+    if is_small_work(_blank_rows, len(texts.values)):
+        return np.array([not text.strip() for text in texts.to_strings()], np.bool_)
     blank = np.empty(len(texts), np.bool_)
     _blank_rows(texts.values, texts.offsets, char_classes(), blank)
     return blank
@@ -124,13 +126,13 @@ def translate(texts: Ragged, table: Array) -> Ragged:
     longest = int(table.max()) >> 56
     output = np.empty(len(texts.values) * longest + 8, np.uint8)
     offsets = np.zeros(len(texts) + 1, np.int64)
-    _translate(texts.values, texts.offsets, table, output, offsets)
+    translate_rows(texts.values, texts.offsets, table, output, offsets)
     return Ragged(output[: offsets[-1]], offsets)
 
 
 @kernel
-def _translate(text: Array, offsets: Array, table: Array, output: Array, new_offsets: Array) -> None:
-    out = 0
+def translate_rows(text: Array, offsets: Array, table: Array, output: Array, new_offsets: Array) -> None:
+    out = new_offsets[0]
     for row in range(len(offsets) - 1):
         for at in range(offsets[row], offsets[row + 1]):
             entry = table[np.uint64(byte_at(text, at))]

@@ -1,11 +1,12 @@
 """Count words, in 64 bits."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
 from .intrinsics import ONE, ZERO, copy, store64
-from .jit import inline, kernel
+from .jit import inline, is_small_work, kernel
 from .ragged import Array, Ragged, offsets_of, read_only
 from .words import (
     ARENA_BYTES,
@@ -46,21 +47,20 @@ class WordCounter:
 
     def __init__(self, slot_bits: int = 16) -> None:
         self._table = new_table(slot_bits, arena_bytes=1 << slot_bits)
+        self._few: Counter[bytes] = Counter()  # the counts, for as long as the work is too small for the kernel
 
     def __len__(self) -> int:
-        return int(self._table.used[WORDS])
+        return len(self._few) + int(self._table.used[WORDS])
 
     @property
     def long_word_bytes(self) -> int:
         return int(self._table.used[ARENA_BYTES])
 
     def add(self, words: Ragged) -> None:
-        self._insert(words, ONCE_EACH)
+        self._add(words, ONCE_EACH)
 
     def update(self, other: WordCounts) -> None:
-        # Words arrive in the order of their hashes. Without room for all, they would pile up at one end.
-        self._reserve(len(other.words))
-        self._insert(other.words, other.counts)
+        self._add(*other)
 
     def export(self) -> WordCounts:
         return self.export_groups(1)[0]
@@ -70,6 +70,9 @@ class WordCounter:
 
         `groups` is a power of two.
         """
+        if groups == 1 and not self._table.used[WORDS]:
+            return self._export_few(), np.array([0, len(self)])
+        self._move_few_to_table()
         sizes = np.zeros((2, groups), np.int64)
         _measure_groups(self._table, sizes)
         firsts, places = map(offsets_of, sizes)
@@ -79,10 +82,28 @@ class WordCounter:
         _export(self._table, firsts[:-1].copy(), places, text, offsets, counts)
         return WordCounts(Ragged(text[: offsets[-1]], offsets), counts), firsts
 
+    def _export_few(self) -> WordCounts:
+        return WordCounts(Ragged.from_bytes(list(self._few)), np.fromiter(self._few.values(), np.int64))
+
+    def _move_few_to_table(self) -> None:
+        if self._few:
+            held = self._export_few()
+            self._few.clear()
+            self._insert(*held)
+
+    def _add(self, words: Ragged, counts: Array) -> None:
+        if is_small_work(count_words, len(words.values)):
+            listed = words.to_bytes()
+            self._few.update(dict(zip(listed, counts.tolist(), strict=True)) if len(counts) else listed)
+        else:
+            self._move_few_to_table()
+            self._reserve(len(counts))  # counted words arrive in the order of their hashes, and would pile up
+            self._insert(words, counts)
+
     def _insert(self, words: Ragged, counts: Array) -> None:
         done = 0
         while True:
-            done = _count(self._table, words.values, words.offsets, read_only(counts), done)
+            done = count_words(self._table, words.values, words.offsets, read_only(counts), done)
             if done == len(words):
                 return
             self._reserve(1)
@@ -102,7 +123,7 @@ class WordCounter:
 
 
 @kernel
-def _count(table: WordTable, text: Array, all_bounds: Array, counts: Array, first: int) -> int:
+def count_words(table: WordTable, text: Array, all_bounds: Array, counts: Array, first: int) -> int:
     """Add words from number `first` on. Returns the first that found no room, or the number of words."""
     while first < len(all_bounds) - 1:
         bounds = all_bounds[first : first + BLOCK_WORDS + 1]

@@ -154,7 +154,7 @@ class LongScratch(NamedTuple):
     word_bytes: int
 
 
-def _long_scratch(word_bytes: int) -> LongScratch:
+def long_scratch(word_bytes: int) -> LongScratch:
     return LongScratch(new_chains(word_bytes), new_tree(word_bytes), word_bytes)
 
 
@@ -164,13 +164,13 @@ class WordEncoder:
     def __init__(
         self, model: Model, dtype: np.dtype[Any], fixed: tuple[Ragged, Array] | None = None, slot_bits: int = 21
     ) -> None:
-        self._model = model
+        self.model = model
         self._dtype = dtype
         nothing: tuple[Ragged, Array] = (Ragged.from_bytes([]), np.empty(0))
         self._fixed_words, self._fixed_ids = fixed or nothing
         slot_bits = max(slot_bits, (4 * len(self._fixed_words)).bit_length())
-        self._scratch = _long_scratch(1 << 12)
-        self._cache = Cache(
+        self._scratch = long_scratch(1 << 12)
+        self.cache = Cache(
             front=new_front(),
             table=new_table(slot_bits, arena_bytes=(16 << slot_bits) + len(self._fixed_words.values) + SHORT_BYTES),
             pool=np.empty((8 << slot_bits) + 4 * SHORT_BYTES + SLACK, np.uint8),
@@ -192,17 +192,19 @@ class WordEncoder:
         progress = np.zeros(3, np.int64)
         scratch = self._scratch
         while True:
-            _encode(self._model, self._cache, scratch, words.values, words.offsets, first_words, output, ends, progress)
+            encode_words(
+                self.model, self.cache, scratch, words.values, words.offsets, first_words, output, ends, progress
+            )
             if progress[WORD] == len(words):
                 # A copy, so that the room for the worst case goes back to the allocator while it is still warm.
                 return Ragged(output[: ends[-1]].view(self._dtype).copy(), ends // width)
             if len(words[progress[WORD]]) > SHORT_BYTES:
-                scratch = _long_scratch(int(words.lengths.max()))
+                scratch = long_scratch(int(words.lengths.max()))
             else:
                 self._empty_cache()
 
     def _empty_cache(self) -> None:
-        for array in (self._cache.table.slots, self._cache.table.used, self._cache.pool_used):
+        for array in (self.cache.table.slots, self.cache.table.used, self.cache.pool_used):
             array[:] = 0
         self._add_fixed_words()
 
@@ -210,7 +212,7 @@ class WordEncoder:
         words = self._fixed_words
         if len(words):
             size = np.uint64(self._dtype.itemsize) << TOP_BYTE
-            _add_single_tokens(self._cache.table, words.values, words.offsets, self._fixed_ids.astype(np.uint64), size)
+            _add_single_tokens(self.cache.table, words.values, words.offsets, self._fixed_ids.astype(np.uint64), size)
 
 
 @kernel
@@ -331,7 +333,7 @@ def _write_cached(cache: Cache, first: int, count: int, output: Array) -> int:
 
 
 @kernel
-def _encode(
+def encode_words(
     model: Model,
     cache: Cache,
     scratch: LongScratch,

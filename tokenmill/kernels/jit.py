@@ -1,4 +1,4 @@
-"""How kernels are compiled and cached.
+"""Compile kernels, cache their machine code, and tell when work is too small to wait for that.
 
 Kernels release the GIL and never allocate: their callers own every array. That lets numba's reference
 counting stay off, which would otherwise cost two atomic operations for each array passed to a helper.
@@ -9,6 +9,7 @@ import functools
 import hashlib
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -22,6 +23,10 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False
 _settings: Any = config  # numba fills this module at run time
 # numba would load its extensions, such as awkward's, at the first call, which is not safe beside another thread's.
 entrypoints.init_all()
+SMALL_WORK_BYTES = 2_000_000  # the libraries take a second for this, and compiling takes several
+LEAST_CALL_BYTES = 1000  # what a call counts for at least, so that a loop of short ones soon gets the kernel
+_work_bytes: Counter[Any] = Counter()  # that each kernel has been asked about
+_always_compile = False
 
 
 @functools.cache
@@ -76,9 +81,9 @@ class _QuickCache(caching.FunctionCache):
             super().save_overload(sig, data)
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, *, holds_gil: bool = False) -> Function:
     """Compile a function that Python calls, when it is first called, and keep the machine code on disk."""
-    compiled: Any = numba.njit(**_OPTIONS)(function)
+    compiled: Any = numba.njit(**_OPTIONS | {"nogil": not holds_gil})(function)
     folder = cache_folder()
     if folder:
         usual = _settings.CACHE_DIR
@@ -87,8 +92,6 @@ def kernel(function: Function) -> Function:
             compiled._cache = _QuickCache(function)
         finally:
             _settings.CACHE_DIR = usual
-    else:
-        _explain_the_pause()
     return cast(Function, compiled)
 
 
@@ -100,6 +103,34 @@ def helper(function: Function) -> Function:
 def inline(function: Function) -> Function:
     """Compile a helper into each of its callers."""
     return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+
+
+def is_small_work(compiled: Any, size: int) -> bool:
+    """Return whether a kernel is not compiled yet, and its work so far, with `size` more bytes, is not worth the wait.
+
+    The caller then gets the same result from Python or from the `tokenizers` library.
+    """
+    if _always_compile or compiled.overloads or is_cached(compiled):
+        return False
+    _work_bytes[compiled] += max(size, LEAST_CALL_BYTES)
+    if _work_bytes[compiled] > SMALL_WORK_BYTES:
+        _explain_the_pause()
+    return _work_bytes[compiled] <= SMALL_WORK_BYTES
+
+
+def always_compile() -> None:
+    """Run the kernels from now on in this process, however small the work is."""
+    global _always_compile
+    _always_compile = True
+    if not cache_folder():
+        _explain_the_pause()
+
+
+@functools.cache
+def is_cached(compiled: Any) -> bool:
+    """Return whether an earlier run left a kernel's machine code on disk."""
+    name = f"{compiled.__module__.rpartition('.')[2]}.{compiled.__name__}"
+    return bool(cache_folder()) and any(Path(compiled.stats.cache_path).glob(f"{name}-*.nbi"))
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import numpy as np
 
 from .chars import BLANK, byte_at
 from .intrinsics import WINDOW, between, copy, equal, first_bit
-from .jit import helper, inline, kernel
+from .jit import helper, inline, is_small_work, kernel
 from .ragged import Array, Ragged, read_only
 from .utf8 import is_utf8
 
@@ -28,11 +28,13 @@ _TRUE, _FALSE, _NULL = (np.frombuffer(word, np.uint8) for word in (b"true", b"fa
 
 def extract_field(block: bytes | bytearray, name: bytes) -> tuple[Ragged, int] | None:
     """Return each line's field `name` and the number of newlines, or None for a block that is not ordinary."""
+    if is_small_work(read_lines, len(block)):
+        return None
     text = read_only(np.frombuffer(block, np.uint8))
     key = read_only(np.frombuffer(name, np.uint8))
     output = np.empty(len(text) + WINDOW, np.uint8)
     offsets = np.empty(len(text) // SHORTEST_LINE + 2, np.int64)
-    rows, newlines = _extract(text, key, output, offsets)
+    rows, newlines = read_lines(text, key, output, offsets)
     if rows == GIVE_UP:
         return None
     return Ragged(output[: offsets[rows]], offsets[: rows + 1]), newlines
@@ -188,7 +190,7 @@ def _read_record(text: Array, at: int, key: Array, output: Array, out: int) -> t
 
 
 @kernel
-def _extract(text: Array, key: Array, output: Array, offsets: Array) -> tuple[int, int]:
+def read_lines(text: Array, key: Array, output: Array, offsets: Array) -> tuple[int, int]:
     at = np.int64(0)
     rows = np.int64(0)
     newlines = np.int64(0)

@@ -97,7 +97,7 @@ def learn_merges(
             if not approve(key >> 32, key & RIGHT_MASK, tokens):
                 index.table[best, COUNT] = 0
                 continue
-        tokens, status = _merge(words, index, neighbours, merges, tokens, pause_at, max_token_bytes)
+        tokens, status = merge_pairs(words, index, neighbours, merges, tokens, pause_at, max_token_bytes)
         report(tokens - before)
         if status == FULL:
             index = prune(index, PAIRS_PER_MERGE * (max_tokens - tokens), spare_pairs)
@@ -213,7 +213,7 @@ def _best_row(index: PairIndex) -> int:
 
 
 @kernel
-def _merge(
+def merge_pairs(
     words: Words, index: PairIndex, neighbours: Neighbours, merges: Array, new: int, pause_at: int, max_token_bytes: int
 ) -> tuple[int, int]:
     """Make tokens from id `new` on. Returns the next free id, and why it stopped."""

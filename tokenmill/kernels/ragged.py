@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .intrinsics import copy
-from .jit import kernel
+from .jit import is_small_work, kernel
 
 Array = NDArray[Any]
 LONG_ROW_BYTES = 1 << 10
@@ -107,6 +107,10 @@ class Ragged:
 
 def copy_ranges(source: Array, starts: Array, lengths: Array, target: Array, places: Array) -> None:
     """For each i, copy `lengths[i]` items from `source[starts[i]:]` to `target[places[i]:]`."""
+    if is_small_work(_copy_ranges, 4 * len(starts)):
+        for start, length, place in zip(starts.tolist(), lengths.tolist(), places.tolist(), strict=False):
+            target[place : place + length] = source[start : start + length]
+        return
     in_bytes = [np.multiply(counts, source.itemsize, dtype=np.int64) for counts in (starts, lengths, places)]
     _copy_ranges(read_only(source.view(np.uint8)), target.view(np.uint8), *in_bytes)
 

@@ -36,7 +36,7 @@ def cut_safely(texts: Ragged, may_cut: Array, char_ids: Array, *, only_known: bo
     """
     bounds = np.empty(len(texts.values) + 2, np.int64)
     firsts = np.empty(len(texts) + 1, np.int64)
-    _cut(texts.values, texts.offsets, may_cut, char_ids, only_known, bounds, firsts)
+    find_cuts(texts.values, texts.offsets, may_cut, char_ids, only_known, bounds, firsts)
     return Ragged(texts.values, bounds[: firsts[-1] + 1]), firsts
 
 
@@ -48,9 +48,10 @@ def _both_known(text: Array, at: int, char_ids: Array) -> bool:
 
 
 @kernel
-def _cut(
+def find_cuts(
     text: Array, offsets: Array, may_cut: Array, char_ids: Array, only_known: bool, bounds: Array, firsts: Array
 ) -> None:
+    """Fill in the arrays that `cut_safely` describes."""
     count = bounds[0] = firsts[0] = 0
     for row in range(len(offsets) - 1):
         start = offsets[row]

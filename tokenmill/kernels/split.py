@@ -343,7 +343,7 @@ def split_words(texts: Ragged, splitter: Splitter, *, vectorized: bool = True) -
     bounds = np.empty(len(texts.values) + 1 + SLACK, np.int64)
     first_words = np.empty(len(texts) + 1, np.int64)
     last_window = len(texts.values) - WINDOW if vectorized and splitter.family <= O200K else -1
-    _split(texts.values, texts.offsets, splitter, char_classes(), last_window, bounds, first_words)
+    find_words(texts.values, texts.offsets, splitter, char_classes(), last_window, bounds, first_words)
     return Ragged(texts.values, bounds[: first_words[-1] + 1]), first_words
 
 
@@ -378,9 +378,10 @@ def _write_ends(bounds: Array, count: int, at: int, ends: np.uint64) -> None:
 
 
 @kernel
-def _split(
+def find_words(
     text: Array, offsets: Array, splitter: Splitter, classes: Array, last_window: int, bounds: Array, first_words: Array
 ) -> None:
+    """Fill in the arrays that `split_words` describes. Windows may start up to `last_window`."""
     count = bounds[0] = first_words[0] = 0
     for row in range(len(offsets) - 1):
         at = offsets[row]

@@ -4,12 +4,14 @@ import numpy as np
 
 from .chars import byte_at
 from .intrinsics import WINDOW, between, bit_length, equal
-from .jit import helper, inline, kernel
+from .jit import helper, inline, is_small_work, kernel
 from .ragged import Array, Ragged
 
 
 def invalid_rows(texts: Ragged) -> Array:
     """Return which rows `bytes.decode` would refuse."""
+    if is_small_work(_invalid_rows, len(texts.values)):
+        return np.array([row.decode(errors="ignore").encode() != row for row in texts.to_bytes()], np.bool_)
     invalid = np.empty(len(texts), np.bool_)
     _invalid_rows(texts.values, texts.offsets, invalid)
     return invalid

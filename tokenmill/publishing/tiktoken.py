@@ -8,12 +8,11 @@ from ..errors import TokenmillError
 from ..kernels.split import GPT2, GPT2_PHRASES, Splitter
 from ..storage.store import Store
 from ..tokenizer.alphabet import SYMBOLS, to_bytes
-from ..tokenizer.building import dialect_warnings
 from ..tokenizer.files import Json
-from ..tokenizer.patterns import SCANNERS
+from ..tokenizer.patterns import dialect_warnings
 from ..tokenizer.recognise import NotNativeError, missing_bytes, recognise
 from ..tokenizer.samples import EDGE_CASES
-from ..tokenizer.steps import Normalize, Prepend, Replace, Scan, Split
+from ..tokenizer.steps import SCANNERS, Normalize, Prepend, Replace, Scan, Split
 from ..tokenizer.tokenizer import Tokenizer
 
 TIKTOKEN_FILES = RANKS_FILE, SETTINGS_FILE = "tokenizer.tiktoken", "tokenizer.tiktoken.json"

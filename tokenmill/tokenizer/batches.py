@@ -1,4 +1,4 @@
-"""`Tokenizer.encode_batch`: Python strings or an Arrow array in, checked on the way, and an Arrow array out."""
+"""Encode Python strings or an Arrow array on all cores, into an Arrow array, for `Tokenizer.encode_batch`."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,14 +10,14 @@ import pyarrow as pa
 from ..errors import TokenmillError
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..kernels.utf8 import invalid_rows
-from .inputs import utf8_of
+from .reference import utf8_of
 
 BATCH_BYTES = 1 << 19  # what a thread takes at a time; its text, words and ids then stay in the processor's cache
 MIN_BATCH_BYTES = 1 << 16  # less is not worth starting a thread for
 
 
 def encode_in_threads(texts: Any, encode: Callable[[Ragged], Ragged], threads: int) -> pa.Array:
-    """Strings or an Arrow array of them -> a list array of int32, the type that `datasets` and torch take ids in."""
+    """Encode strings or an Arrow array into a list array of int32, the type that `datasets` and torch take ids in."""
     is_arrow = isinstance(texts, pa.Array | pa.ChunkedArray)
     texts = _arrow_strings(texts) if is_arrow else _listed(texts)
     sizes = _arrow_sizes(texts) if is_arrow else _string_sizes(texts)
@@ -61,7 +61,7 @@ def _from_strings(texts: list[str], first_row: int) -> Ragged:
 
 
 def _arrow_strings(texts: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
-    """As large_string, which copies no text that is a string already."""
+    """Cast to large_string, which copies no text that is a string already."""
     chunks = texts.chunks if isinstance(texts, pa.ChunkedArray) else [texts]
     kind = texts.type.value_type if pa.types.is_dictionary(texts.type) else texts.type
     if kind not in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):
@@ -95,7 +95,7 @@ def _from_arrow(texts: pa.ChunkedArray, first_row: int) -> Ragged:
 
 
 def _list_array(batches: Iterable[Ragged], capacity: int) -> pa.Array:
-    """Each batch is copied as it comes, so that its memory serves the next. Room that is never written costs none."""
+    """Copy each batch as it comes, so that its memory serves the next. Room that is never written costs none."""
     ids = np.empty(capacity, np.int32)
     lengths = [np.empty(0, np.int64)]
     used = 0

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from pathlib import Path
 
 from tokenizers import ByteLevelBPETokenizer, Regex, models, pre_tokenizers
@@ -18,32 +17,11 @@ from .vocabulary import Vocabulary
 
 Merges = list[tuple[str, str]]
 logger = logging.getLogger(__name__)
-# A pattern's escapes and classes, which hold no quantifiers; and its counted repeats, with the mark that follows.
-_PATTERN_PARTS = re.compile(r"\\[pPx]\{.*?\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|(\{(?:\d+,?\d*|,\d+)\})([+?])", re.DOTALL)
 
 
 def warn_about_dialect(pattern: str) -> None:
-    for warning in dialect_warnings(pattern):
+    for warning in patterns.dialect_warnings(pattern):
         logger.warning("--split_pattern has %s", warning)
-
-
-def dialect_warnings(pattern: str) -> list[str]:
-    """Describe what tiktoken, from which patterns are often pasted, reads differently in this one."""
-    differences = []  # what the pattern has, what it means to tokenizers, and how to write tiktoken's meaning
-    for count, mark in _PATTERN_PARTS.findall(pattern):
-        if mark == "+":
-            differences.append((f"{count}+", "any number of such repeats", count))
-        elif mark == "?" and "," not in count:
-            differences.append((f"{count}?", "optional", count))
-    outside_classes = _PATTERN_PARTS.sub("", pattern)
-    if "^" in outside_classes:
-        differences.append(("^", "the start of any line", r"\A"))
-    if "$" in outside_classes:
-        differences.append(("$", "the end of any line", r"\z"))
-    return [
-        f"{found}, which tokenizers reads as {meaning}, and tiktoken does not. For tiktoken's pieces, write {other}."
-        for found, meaning, other in dict.fromkeys(differences)
-    ]
 
 
 def untrained_tokenizer(vocabulary: Vocabulary) -> ByteLevelBPETokenizer:

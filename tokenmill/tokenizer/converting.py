@@ -10,20 +10,108 @@ from typing import Any
 import msgspec
 import tokenizers
 
+from ..errors import TokenmillError
 from .alphabet import BYTE_OF
-from .files import BrokenTokenizerError, Json, TokenizerFiles
+from .files import BrokenTokenizerError, Json, TokenizerFiles, flatten
 from .names import CONFIG_FILE, SENTENCEPIECE_FILE, TOKENIZER_FILE
+from .patterns import GPT2_PATTERN, to_oniguruma
 from .reference import library_errors
 from .settings import ALL_ROLES
 
 logger = logging.getLogger(__name__)
 _BRACKETED = re.compile(r"<.+>|\[.+\]")  # how special tokens are spelled
+_SPLIT = {"type": "Split", "behavior": "Isolated", "invert": False}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def is_sentencepiece(content: bytes) -> bool:
     """Return whether this is a SentencePiece model: a protocol buffer that starts with its first piece."""
     return content[:1] == content[2:3] == b"\n" and not content.lstrip().startswith(b"{")
+
+
+def refuse_tiktoken_ranks(name: str, content: bytes) -> None:
+    """Say what to pass in place of a tiktoken ranks file, whose lines are a token in base64 and its rank."""
+    if re.match(rb"([A-Za-z0-9+/=]+ \d+\r?\n){2}", content):
+        raise TokenmillError(
+            f"{name} is a tiktoken ranks file, which holds neither the split pattern nor the special tokens. "
+            f"Pass the model's {TOKENIZER_FILE}, or the folder or Hub id that has it."
+        )
+
+
+def from_version_2(name: str, content: bytes) -> dict[str, bytes]:
+    """Rewrite a tokenizer.json that tokenizers 1.0 saved for 0.23, with any roles as settings. Others are kept."""
+    try:
+        if bytes(msgspec.json.decode(content, type=dict[str, msgspec.Raw]).get("version", b"")) != b'"2.0"':
+            return {TOKENIZER_FILE: content}
+    except msgspec.DecodeError:  # loading it will say so
+        return {TOKENIZER_FILE: content}
+    config = msgspec.json.decode(content)
+    roles = config.pop("role_to_token", None)
+    try:
+        steps = [_with_old_patterns(step) for step in flatten(config.get("pre_tokenizer"))]
+        steps = _old_pre_tokenizers(
+            config.pop("piece_normalizer", None) or {}, steps, config["model"].pop("byte_level", False)
+        )
+        config |= {"version": "1.0", "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps} if steps else None}
+        config |= {stage: _with_old_patterns(config.get(stage)) for stage in ("normalizer", "decoder")}
+        config["post_processor"] = config.get("post_processor") and _old_template(config)
+        converted = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(config)).to_str().encode()
+    except Exception as error:  # which is all that the library raises
+        raise BrokenTokenizerError(
+            f"{name} was saved by tokenizers 1.0, and has a part that 0.23 cannot run ({error}). "
+            f"Pass the {TOKENIZER_FILE} that it was made from."
+        ) from None
+    return {TOKENIZER_FILE: converted} | ({CONFIG_FILE: json.dumps(roles).encode()} if roles else {})
+
+
+def _old_pre_tokenizers(piece_normalizer: Json, steps: list[Json], is_byte_level: bool) -> list[Json]:
+    """Put back the Metaspace or ByteLevel that version 2 takes apart."""
+    kind = piece_normalizer.get("type")
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    if is_byte_level:
+        is_gpt2 = steps[-1:] == [_SPLIT | {"pattern": {"Regex": GPT2_PATTERN}}]
+        steps = [*steps[: len(steps) - is_gpt2], byte_level | {"use_regex": is_gpt2}]
+    if kind == "Metaspace":
+        scheme = {"replacement": piece_normalizer["replacement"], "prepend_scheme": piece_normalizer["prepend"]}
+        at_any_space = [{"type": "WhitespaceSplit"}] * (piece_normalizer["whitespace_match"] == "any_unicode")
+        return [*at_any_space, {"type": "Metaspace", **scheme, "split": False}, *steps]
+    if kind == "PrefixSpace" and is_byte_level and len(steps) == 1:
+        return [steps[0] | {"add_prefix_space": True}]
+    if kind:
+        raise ValueError(f"{kind} before these steps")
+    return steps
+
+
+def _with_old_patterns(value: Any) -> Any:
+    """Write each regex as a string in Oniguruma's syntax, and spell out what version 2 leaves out of a Split."""
+    if isinstance(value, list):
+        return list(map(_with_old_patterns, value))
+    if not isinstance(value, dict):
+        return value
+    if isinstance(regex := value.get("Regex"), dict):
+        return {"Regex": regex["pattern"] if regex["syntax"] == "oniguruma" else to_oniguruma(regex["pattern"])}
+    return (_SPLIT if value.get("type") == "Split" else {}) | {
+        key: _with_old_patterns(each) for key, each in value.items()
+    }
+
+
+def _old_template(config: Json) -> Json:
+    """Name the post-processor's ids by their tokens."""
+    vocab = config["model"]["vocab"]
+    tokens = (
+        {i: token for token, i in vocab.items()} if isinstance(vocab, dict) else dict(enumerate(t for t, _ in vocab))
+    )
+    tokens |= {token["id"]: token["content"] for token in config.get("added_tokens", ())}
+    template: Json = {"type": "TemplateProcessing", "single": [], "pair": [], "special_tokens": {}}
+    for key in ("single", "pair"):
+        for piece in config["post_processor"][key]:
+            type_id = piece.get("type_id", 0)
+            template[key] += [{"Sequence": {"id": piece["seq"], "type_id": type_id}}] if "seq" in piece else []
+            for token_id in piece.get("ids", ()):
+                token = tokens[token_id]
+                template[key].append({"SpecialToken": {"id": token, "type_id": type_id}})
+                template["special_tokens"][token] = {"id": token, "ids": [token_id], "tokens": [token]}
+    return template
 
 
 def from_sentencepiece(name: str, content: bytes) -> dict[str, bytes]:

@@ -4,13 +4,14 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ..errors import TokenmillError
 from ..storage.locations import Location, is_url
 from .names import SETTINGS_FILES
 
 Json = dict[str, Any]
+Engine = Literal["auto", "native", "tokenizers"]
 
 
 class BrokenTokenizerError(TokenmillError):
@@ -68,3 +69,19 @@ def read_file(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise TokenmillError(f"{path} cannot be read: {error.strerror}. Mend that, or fetch it again.") from None
+
+
+def is_byte_level(config: Json) -> bool:
+    """Return whether the model sees nothing but the symbols that stand for bytes."""
+    kinds = [step["type"] for step in flatten(config["pre_tokenizer"]) if step["type"] in ("ByteLevel", "Metaspace")]
+    return kinds[-1:] == ["ByteLevel"]
+
+
+def flatten(stage: Json | None) -> list[Json]:
+    """Return a normalizer or a pre-tokenizer as a flat list of steps."""
+    if stage is None:
+        return []
+    for key in ("normalizers", "pretokenizers"):
+        if stage.keys() == {"type", key}:
+            return [step for member in stage[key] for step in flatten(member)]
+    return [stage]

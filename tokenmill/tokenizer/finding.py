@@ -56,7 +56,8 @@ def _lone(path: Path) -> TokenizerFiles:
     content = read_file(path)
     if converting.is_sentencepiece(content):
         return TokenizerFiles(str(path), None, converting.from_sentencepiece(str(path), content))
-    return TokenizerFiles(str(path), None, {TOKENIZER_FILE: content})
+    converting.refuse_tiktoken_ranks(str(path), content)
+    return TokenizerFiles(str(path), None, converting.from_version_2(str(path), content))
 
 
 def _read_folder(name: str, folder: Path, cache_dir: str | None, flag: str) -> TokenizerFiles:
@@ -65,11 +66,15 @@ def _read_folder(name: str, folder: Path, cache_dir: str | None, flag: str) -> T
     contents = {each: read_file(folder / each) for each in wanted if os.path.lexists(folder / each)}
     if TOKENIZER_FILE not in contents:
         contents = _convert(TokenizerFiles(name, folder, contents), folder, cache_dir, flag) | contents
+    rewritten = converting.from_version_2(name, contents.pop(TOKENIZER_FILE))
+    contents = rewritten | contents
     contents[TOKENIZER_FILE] = converting.with_settings_tokens(TokenizerFiles(name, folder, contents))
     return TokenizerFiles(name, folder, contents)
 
 
 def _convert(files: TokenizerFiles, folder: Path, cache_dir: str | None, flag: str) -> dict[str, bytes]:
+    if (folder / SENTENCEPIECE_FILE).is_file():
+        converting.refuse_tiktoken_ranks(str(folder / SENTENCEPIECE_FILE), read_file(folder / SENTENCEPIECE_FILE))
     if not (folder / "training.json").exists():  # one of ours that has lost the file is damaged, not older
         if "tokenizer_class" in files.read_settings(CONFIG_FILE) or "model_type" in files.read_settings("config.json"):
             return {TOKENIZER_FILE: converting.from_class(files.name, cache_dir)}

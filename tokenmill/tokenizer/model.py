@@ -3,19 +3,26 @@
 import itertools
 import os
 import queue
+from typing import TypeVar, cast
 
 import numpy as np
 
 from ..cores import usable_cores
+from ..kernels.added import new_trie
 from ..kernels.bpe import NO_TOKEN, WHOLE_PIECE, Characters, Model, new_model
+from ..kernels.chars import MAX_REPLACEMENT_BYTES, translation_table
 from ..kernels.encode import WordEncoder
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..kernels.safe_cuts import cut_safely, cut_table
+from ..kernels.single_calls import Rewrite, TextEncoder, text_encoder
+from ..kernels.split import Splitter
 from .alphabet import BYTE_OF, FALLBACK_TOKENS, NEVER_IN_UTF8, SYMBOLS
 from .files import Json
-from .steps import with_prefix
+from .steps import AddedTokens, Normalize, Prepend, PreTokenizer, Replace, Scan, Split, Step, with_prefix
 
 MANY_MERGES = 100_000  # from here on, looking up their tokens in a kernel is worth compiling one
+SINGLE_CALL_SLOT_BITS = 19  # 16 MB, for some 400,000 words
+StepKind = TypeVar("StepKind", bound=Step)
 WholeWords = tuple[Ragged, Array]  # words that are one token each, whatever the merges would make, and their ids
 
 
@@ -100,6 +107,41 @@ class BPE:
             idle.put(returned)
         return ids
 
+    def text_encoder(self, pre_tokenizer: PreTokenizer, vocab_size: int) -> TextEncoder | None:
+        """Return the short way into the kernels, or None for steps that it lacks. It takes normalized text."""
+        steps = list(pre_tokenizer.steps)
+        added = _take(steps, AddedTokens)
+        _take(steps, Normalize)
+        added = added or _take(steps, AddedTokens)
+        prepend = _take(steps, Prepend)
+        replace = _take(steps, Replace)
+        if replace and (
+            replace.table is None or (prepend and (prepend.unless_present or replace.pattern.text in prepend.prefix))
+        ):
+            return None
+        prepend = prepend or _take(steps, Prepend)
+        if replace and replace.pattern.text not in replace.content:  # Gemma splits at spaces, of which none is left
+            steps = [step for step in steps if step != Split(replace.pattern, "MergedWithPrevious")]
+        prefix = prepend.prefix.encode() if prepend else b""
+        cuts = self._cuts(steps)
+        if cuts is None or len(prefix) > MAX_REPLACEMENT_BYTES:
+            return None
+        rewrite = None
+        if prepend or replace:
+            table = translation_table({ord(replace.pattern.text): replace.content.encode()} if replace else {})
+            flags = (prepend.unless_present, prepend.only_first) if prepend else (False, False)
+            rewrite = Rewrite(table, int.from_bytes(prefix, "little"), len(prefix), *flags)
+        encoder = WordEncoder(self._merges, self._dtype, self._whole_words, slot_bits=SINGLE_CALL_SLOT_BITS)
+        return text_encoder(encoder, list(range(vocab_size)), new_trie(added.tokens if added else ()), rewrite, cuts)
+
+    def _cuts(self, steps: list[Step]) -> Splitter | tuple[Array, bool] | None:
+        return steps[0].splitter if len(steps) == 1 and isinstance(steps[0], Scan) else None
+
+
+def _take(steps: list[Step], kind: type[StepKind]) -> StepKind | None:
+    """Remove and return the first step, if it is of this kind."""
+    return cast(StepKind, steps.pop(0)) if steps and isinstance(steps[0], kind) else None
+
 
 class CharacterBPE(BPE):
     """This is BPE over characters, as in SentencePiece. It first cuts a piece wherever that is safe."""
@@ -134,3 +176,6 @@ class CharacterBPE(BPE):
             words = with_prefix(words, bytes([WHOLE_PIECE]), may_be_token)
         parts, firsts = cut_safely(words, self._may_cut, self._char_ids, only_known=not self._spells_all)
         return super().encode(parts, firsts[first_words])
+
+    def _cuts(self, steps: list[Step]) -> Splitter | tuple[Array, bool] | None:
+        return None if steps or self._whole_words else (self._may_cut, not self._spells_all)

@@ -1,9 +1,9 @@
-"""These split patterns have a native scanner.
+"""Define the named split patterns, and tell where tiktoken's regex dialect differs from the reference's.
 
-They have no possessive quantifiers, because the reference reads `{1,3}+` as a repeat.
+The patterns have no possessive quantifiers, because the reference reads `{1,3}+` as a repeat.
 """
 
-from ..kernels.split import CL100K, CL100K_PHRASES, GPT2, GPT2_PHRASES, O200K, Splitter
+import re
 
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
@@ -42,16 +42,45 @@ def cl100k_phrase_pattern(digits: str = r"\p{N}{1,3}") -> str:
 # For superwords that span lines too. These run as automata.
 GPT2_MULTILINE_PATTERN = r" ?\p{N}+|\P{N}+(?:(?<! )|(?!\p{N}))"
 CL100K_MULTILINE_PATTERN = r"\p{N}{1,3}|\P{N}+"
+# A pattern's escapes and classes, which hold no quantifiers; and its counted repeats, with the mark that follows.
+_PATTERN_PARTS = re.compile(r"\\[pPx]\{.*?\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|(\{(?:\d+,?\d*|,\d+)\})([+?])", re.DOTALL)
 
 
-def _scanners() -> dict[str, Splitter]:
-    scanners = {GPT2_PATTERN: Splitter(GPT2), GPT2_PHRASE_PATTERN: Splitter(GPT2_PHRASES)}
-    for digits, longest in DIGIT_GROUPS.items():
-        scanners[cl100k_pattern(digits)] = Splitter(CL100K, longest)
-        scanners[cl100k_phrase_pattern(digits)] = Splitter(CL100K_PHRASES, longest)
-        scanners[o200k_pattern(digits)] = Splitter(O200K, longest)
-        scanners[o200k_pattern(digits, contractions=False)] = Splitter(O200K, longest, contractions=False)
-    return scanners
+def dialect_warnings(pattern: str) -> list[str]:
+    """Describe what tiktoken, from which patterns are often pasted, reads differently in this one."""
+    differences = []  # what the pattern has, what it means to tokenizers, and how to write tiktoken's meaning
+    for count, mark in _PATTERN_PARTS.findall(pattern):
+        if mark == "+":
+            differences.append((f"{count}+", "any number of such repeats", count))
+        elif mark == "?" and "," not in count:
+            differences.append((f"{count}?", "optional", count))
+    outside_classes = _PATTERN_PARTS.sub("", pattern)
+    if "^" in outside_classes:
+        differences.append(("^", "the start of any line", r"\A"))
+    if "$" in outside_classes:
+        differences.append(("$", "the end of any line", r"\z"))
+    return [
+        f"{found}, which tokenizers reads as {meaning}, and tiktoken does not. For tiktoken's pieces, write {other}."
+        for found, meaning, other in dict.fromkeys(differences)
+    ]
 
 
-SCANNERS = _scanners()
+def to_oniguruma(pattern: str) -> str:
+    """Rewrite a pattern of tiktoken's dialect for the reference, or raise ValueError where that is not simple."""
+
+    def rewrite(part: re.Match[str]) -> str:
+        count, mark = part[1], part[2]
+        ends_pattern = pattern[part.end() : part.end() + 1] in ("", "|") and not _is_in_group(pattern[: part.end()])
+        if (mark == "+" and not ends_pattern) or part[0] in (r"\h", r"\b", r"\B", "(?m", "(?s") or "[:" in part[0][1:]:
+            raise ValueError(f"{part[0]} in the regex {pattern}")
+        is_plain_count = mark == "+" or (mark == "?" and "," not in count)
+        return count if is_plain_count else {"^": r"\A", "$": r"\z"}.get(part[0], part[0])
+
+    rewritten = re.sub(rf"{_PATTERN_PARTS.pattern}|[$^]|\(\?[ms]", rewrite, pattern, flags=re.DOTALL)
+    word = r"\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\x{200c}\x{200d}"  # the reference's own has ½, and no joiners
+    return re.sub(r"\\.", lambda escape: {r"\w": f"[{word}]", r"\W": f"[^{word}]"}.get(escape[0], escape[0]), rewritten)
+
+
+def _is_in_group(start: str) -> bool:
+    syntax = _PATTERN_PARTS.sub("", start)
+    return syntax.count("(") > syntax.count(")")

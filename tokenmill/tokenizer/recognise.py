@@ -5,7 +5,7 @@ This is an allow-list: a key or a value that is not named here sends the tokeniz
 
 import logging
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 from ..errors import TokenmillError
 from ..kernels.added import PLAIN_TEXT, AddedToken
@@ -13,11 +13,13 @@ from ..kernels.bpe import MAX_IDS, MAX_MERGES
 from ..kernels.ragged import Ragged
 from ..kernels.split import GPT2, Splitter
 from .alphabet import FALLBACK_TOKENS, NEVER_IN_UTF8, SYMBOLS
-from .files import Json
-from .patterns import DIGITS_FROM_RIGHT_SPELLINGS, GPT2_PATTERN, SCANNERS
+from .files import Engine as Engine
+from .files import Json, flatten, is_byte_level
+from .patterns import DIGITS_FROM_RIGHT_SPELLINGS, GPT2_PATTERN
 from .regex_automaton import Pattern, automaton_of
 from .regex_syntax import UnsupportedRegexError, can_be_empty
 from .steps import (
+    SCANNERS,
     AddedTokens,
     GroupDigits,
     Normalize,
@@ -167,7 +169,6 @@ def _scanner(step: Step) -> Splitter | None:
 
 
 logger = logging.getLogger(__name__)
-Engine = Literal["auto", "native", "tokenizers"]
 
 _TOP_LEVEL = {
     "version": ("1.0",),
@@ -301,12 +302,6 @@ def _require_known_start(steps: tuple[Step, ...]) -> None:
         is_normalized |= isinstance(step, Normalize)
 
 
-def is_byte_level(config: Json) -> bool:
-    """Return whether the model sees nothing but the symbols that stand for bytes."""
-    kinds = [step["type"] for step in flatten(config["pre_tokenizer"]) if step["type"] in ("ByteLevel", "Metaspace")]
-    return kinds[-1:] == ["ByteLevel"]
-
-
 def is_lossless(config: Json, *, parse_special_tokens: bool) -> bool:
     """Return whether every step keeps all of any text. Only native ones are known well enough to say so."""
     pre_tokenizer = choose_engine(config, "auto", parse_special_tokens=parse_special_tokens)
@@ -325,13 +320,3 @@ def missing_bytes(config: Json) -> list[int]:
     if model.get("byte_fallback"):
         possible = [byte for byte in possible if FALLBACK_TOKENS[byte] not in vocab]
     return [byte for byte in possible if byte >= 0x80 or chr(byte) not in vocab]
-
-
-def flatten(stage: Json | None) -> list[Json]:
-    """Return a normalizer or a pre-tokenizer as a flat list of steps."""
-    if stage is None:
-        return []
-    for key in ("normalizers", "pretokenizers"):
-        if stage.keys() == {"type", key}:
-            return [step for member in stage[key] for step in flatten(member)]
-    return [stage]

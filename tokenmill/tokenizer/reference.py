@@ -4,16 +4,18 @@ import codecs
 import contextlib
 import itertools
 from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING
 
 import msgspec
-import numpy as np
 import tokenizers
 
 from ..errors import TokenmillError
-from ..kernels.ragged import Ragged, offsets_of
 from .files import BrokenTokenizerError, Json, TokenizerFiles
 from .names import TOKENIZER_FILE
 from .vocabulary import MAX_VOCAB_SIZE
+
+if TYPE_CHECKING:
+    from ..kernels.ragged import Ragged
 
 # Put before a token's text to make it one that no document holds: noncharacters, which Unicode keeps for such use.
 HIDDEN = "\U0010ffff\ufdd0\U000ffffe\ufdef"
@@ -40,12 +42,11 @@ def library_errors(problem: str, remedy: str, kind: type[Exception] = TokenmillE
 
 
 def load_reference(files: TokenizerFiles) -> tokenizers.Tokenizer:
-    """Return the library's tokenizer, without the stored settings that would cut, pad, wrap or vary a document."""
+    """Return the library's tokenizer, without the stored settings that would cut, pad or vary a document."""
     with library_errors(f"{files.name} is not a usable tokenizer", "Train or fetch it again.", BrokenTokenizerError):
         reference = tokenizers.Tokenizer.from_buffer(files.contents[TOKENIZER_FILE].removeprefix(codecs.BOM_UTF8))
     reference.no_truncation()
     reference.no_padding()
-    reference.post_processor = None
     if getattr(reference.model, "dropout", None) is not None:
         reference.model.dropout = None
     return reference
@@ -61,7 +62,16 @@ def sharing_model(reference: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     return copy
 
 
-def describe(reference: tokenizers.Tokenizer, files: TokenizerFiles) -> Json:
+def describe_steps(reference: tokenizers.Tokenizer) -> Json:
+    """Return what `describe` does, but with an empty model, at once. No other thread may be using `reference`."""
+    model = reference.model
+    reference.model = tokenizers.models.BPE()
+    config = msgspec.json.decode(reference.to_str())
+    reference.model = model
+    return config
+
+
+def describe(reference: tokenizers.Tokenizer, steps: Json, files: TokenizerFiles) -> Json:
     """Return tokenizer.json as the reference writes it, with old spellings brought up to date and every default given.
 
     Writing out a large BPE model and reading it back takes most of a second, so that part comes from the file.
@@ -80,15 +90,11 @@ def describe(reference: tokenizers.Tokenizer, files: TokenizerFiles) -> Json:
         )
     if stored.merges is None or not isinstance(model, tokenizers.models.BPE):
         return msgspec.json.decode(reference.to_str())
-    reference.model = tokenizers.models.BPE()
-    config = msgspec.json.decode(reference.to_str())
-    reference.model = model
-    settings = {key: getattr(model, key) for key in config["model"].keys() - {"type", "vocab", "merges"}}
+    settings = {key: getattr(model, key) for key in steps["model"].keys() - {"type", "vocab", "merges"}}
     merges = stored.merges
     if merges and isinstance(merges[0], str):
         merges = [str(line).split(" ") for line in merges if not str(line).startswith("#version")]
-    config["model"] |= settings | {"vocab": stored.vocab, "merges": merges}
-    return config
+    return steps | {"model": steps["model"] | settings | {"vocab": stored.vocab, "merges": merges}}
 
 
 def load_model(model: Json) -> tokenizers.models.Model:
@@ -127,9 +133,27 @@ def without_tokens(model: Json, tokens: Collection[str]) -> Json:
     return changed
 
 
-def encode_by_reference(reference: tokenizers.Tokenizer, texts: Ragged, name: str) -> Ragged:
+def encode_by_reference(reference: tokenizers.Tokenizer, texts: "Ragged", name: str) -> "Ragged":
+    """Encode a batch with the library. The imports wait until now, since they bring numba."""
+    import numpy as np
+
+    from ..kernels.ragged import Ragged, offsets_of
+
     with library_errors(f"{name} cannot encode this text", "Use a tokenizer that has a token for any text."):
         encodings = reference.encode_batch_fast(texts.to_strings(), add_special_tokens=False)
     rows = [encoding.ids for encoding in encodings]
     offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
     return Ragged(np.fromiter(itertools.chain.from_iterable(rows), np.uint32, offsets[-1]), offsets)
+
+
+def utf8_of(text: object, what: str) -> bytes:
+    """Encode a user's text, or refuse it. `what` names it in the message."""
+    if not isinstance(text, str):
+        raise TokenmillError(f"{what} must be a str, not {type(text).__name__}. Convert it, or leave it out.")
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise TokenmillError(
+            f"{what} has a lone surrogate, {text[error.start]!a}, at character {error.start:,}. "
+            'Repair it first, as with text.encode(errors="replace").decode().'
+        ) from None

@@ -116,7 +116,7 @@ class NfaNode(NamedTuple):
 
 
 class Nfa:
-    """This automaton is nondeterministic, and its choices are ordered as a backtracking engine tries them."""
+    """This automaton is nondeterministic, and its choices are in a backtracking engine's order."""
 
     def __init__(self, pattern: Node) -> None:
         self.nodes = [NfaNode(None, [])]
@@ -124,7 +124,7 @@ class Nfa:
         self._refuse_long_foldings()
 
     def reach(self, nodes: tuple[int, ...], holds: Callable[[Look], bool]) -> Iterator[int]:
-        """Return the nodes that read a character, and MATCH, that `nodes` lead to without reading; the preferred first."""
+        """Return the nodes that read a character, and MATCH, that `nodes` lead to without reading, best first."""
         seen = set()
         waiting = list(reversed(nodes))
         while waiting:

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 
-from .files import Json, TokenizerFiles
+from .files import Json, TokenizerFiles, flatten
 from .names import CONFIG_FILE
-from .recognise import flatten
 from .vocabulary import USUAL_NAMES
 
 ALL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")

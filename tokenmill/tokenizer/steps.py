@@ -6,14 +6,23 @@ from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
-from tokenizers import normalizers
+from tokenizers import Regex, normalizers, pre_tokenizers
 
 from ..kernels.added import NONE, AddedToken, Trie, cut_out_tokens, new_trie
 from ..kernels.automaton import GAP, MATCH, Automaton, split_matches
 from ..kernels.chars import MAX_REPLACEMENT_BYTES, translate, translation_table
+from ..kernels.jit import is_small_work
 from ..kernels.ragged import Array, Ragged, copy_ranges, offsets_of
-from ..kernels.split import Splitter, split_words
+from ..kernels.split import CL100K, CL100K_PHRASES, GPT2, GPT2_PHRASES, O200K, Splitter, find_words, split_words
 from .alphabet import SYMBOLS
+from .patterns import (
+    DIGIT_GROUPS,
+    GPT2_PATTERN,
+    GPT2_PHRASE_PATTERN,
+    cl100k_pattern,
+    cl100k_phrase_pattern,
+    o200k_pattern,
+)
 from .regex_automaton import Pattern, automaton_of
 
 
@@ -221,7 +230,7 @@ class Replace(Step, frozen=True):
         return not self.content
 
     @cached_property
-    def _table(self) -> Array | None:
+    def table(self) -> Array | None:
         """Return a translation table if one byte has a short replacement, as a space has in SentencePiece."""
         old = self.pattern.text.encode()
         new = self.content.encode()
@@ -229,8 +238,8 @@ class Replace(Step, frozen=True):
         return translation_table({old[0]: new}) if is_simple else None
 
     def apply(self, pieces: Pieces) -> Pieces:
-        if self._table is not None:
-            return _translated(pieces, self._table)
+        if self.table is not None:
+            return _translated(pieces, self.table)
         content = self.content.encode()
         parts, firsts, is_gap = split_matches(pieces.texts, automaton_of(self.pattern), _EVERY_CUT)
         if is_gap.all():
@@ -284,12 +293,31 @@ class Split(Step, frozen=True):
         return cut.without(is_gap == self.invert) if self.drops_text else cut
 
 
+def _scanners() -> dict[str, Splitter]:
+    scanners = {GPT2_PATTERN: Splitter(GPT2), GPT2_PHRASE_PATTERN: Splitter(GPT2_PHRASES)}
+    for digits, longest in DIGIT_GROUPS.items():
+        scanners[cl100k_pattern(digits)] = Splitter(CL100K, longest)
+        scanners[cl100k_phrase_pattern(digits)] = Splitter(CL100K_PHRASES, longest)
+        scanners[o200k_pattern(digits)] = Splitter(O200K, longest)
+        scanners[o200k_pattern(digits, contractions=False)] = Splitter(O200K, longest, contractions=False)
+    return scanners
+
+
+SCANNERS = _scanners()  # by the pattern that each stands for
+
+
 class Scan(Step, frozen=True):
     """This step splits by one of the common patterns, which have faster scanners of their own."""
 
     splitter: Splitter
 
     def apply(self, pieces: Pieces) -> Pieces:
+        pattern = next((pattern for pattern, splitter in SCANNERS.items() if splitter == self.splitter), None)
+        if pattern and is_small_work(find_words, len(pieces.texts.values)):
+            cut = pre_tokenizers.Split(Regex(pattern), "isolated").pre_tokenize_str
+            rows = [[word.encode() for word, _ in cut(text)] for text in pieces.texts.to_strings()]
+            words = Ragged.from_bytes([word for row in rows for word in row])
+            return pieces.cut(words, offsets_of(np.fromiter(map(len, rows), np.int64)))
         return pieces.cut(*split_words(pieces.texts, self.splitter))
 
 

@@ -1,6 +1,7 @@
 """Count what a tokenizer does to text without a word: the reference drops characters and makes unknowns silently."""
 
 import logging
+import re
 from collections import Counter
 from functools import cached_property
 
@@ -8,11 +9,12 @@ import msgspec
 import numpy as np
 import tokenizers
 
-from ..kernels.added import AddedToken, Trie, count_tokens, new_trie
+from ..kernels.added import AddedToken, Trie, count_matches, count_tokens, new_trie
+from ..kernels.jit import is_small_work
 from ..kernels.ragged import Ragged
 from .alphabet import FALLBACK_TOKENS
-from .files import Json
-from .recognise import flatten, is_byte_level, missing_bytes
+from .files import Json, flatten, is_byte_level
+from .recognise import missing_bytes
 from .reference import HIDDEN, load_model
 from .steps import Normalize, Prepend, PreTokenizer, Replace, SpellBytes, visible_bytes
 
@@ -60,6 +62,7 @@ class SurpriseCounter:
         model = config["model"]
         special = [token["content"].encode() for token in config["added_tokens"] if token["special"]]
         self._special = _trie_of(special) if special and reference.encode_special_tokens else None
+        self._special_pattern = b"|".join(map(re.escape, sorted(special, key=len, reverse=True)))
         is_bpe = model["type"] == "BPE"
         has_affixes = is_bpe and (model["continuing_subword_prefix"] or model["end_of_word_suffix"])
         spells_all = is_bpe and not has_affixes and not missing_bytes(config)
@@ -72,8 +75,15 @@ class SurpriseCounter:
         return Surprises(
             bytes_without_token=self._lost_natively(documents, steps) if steps else self._lost_by_reference(documents),
             unknown_tokens=0 if self._unknown_id is None else int(np.count_nonzero(ids.values == self._unknown_id)),
-            special_tokens_as_text=count_tokens(documents, self._special) if self._special else 0,
+            special_tokens_as_text=self._special_as_text(documents),
         )
+
+    def _special_as_text(self, documents: Ragged) -> int:
+        if self._special is None:
+            return 0
+        if is_small_work(count_matches, len(documents.values)):
+            return sum(len(re.findall(self._special_pattern, text)) for text in documents.to_bytes())
+        return count_tokens(documents, self._special)
 
     def _lost_natively(self, documents: Ragged, pre_tokenizer: PreTokenizer) -> int:
         steps = pre_tokenizer.steps

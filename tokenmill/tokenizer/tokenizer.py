@@ -1,66 +1,49 @@
-"""The one tokenizer that users, training, encoding, validation and the playground all use."""
+"""The jobs and the public `Tokenizer` all encode through this class. It imports the kernels on first use."""
 
 import hashlib
 import json
+import operator
 import os
 import threading
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import msgspec
-import numpy as np
 import tokenizers
 
 from ..cores import return_freed_memory, usable_cores
 from ..errors import TokenmillError
-from ..kernels.ragged import Array, Ragged
 from .alphabet import to_bytes
-from .files import Json, TokenizerFiles
+from .files import Engine, Json, TokenizerFiles, is_byte_level
 from .finding import find_files
-from .inputs import utf8_of, whole_numbers
-from .model import BPE, CharacterBPE, id_dtype
 from .names import CONFIG_FILE, TEMPLATE_FILE, TOKENIZER_FILE
-from .recognise import Engine, choose_engine, is_byte_level, is_lossless, log_engine
 from .reference import (
     describe,
+    describe_steps,
     encode_by_reference,
     library_errors,
     load_model,
     load_reference,
     sharing_model,
+    utf8_of,
     without_tokens,
 )
 from .settings import ALL_ROLES, find_roles, named_roles, portable_settings, transformers_config
-from .steps import PreTokenizer
-from .surprises import SurpriseCounter, Surprises
 
 if TYPE_CHECKING:
-    import pyarrow as pa
+    import numpy as np
 
-# A call to the kernels has a fixed cost, in which the reference encodes about this much.
-SHORT_TEXT_CHARS = 256
-
-
-class _Parsed(NamedTuple):
-    config: Json
-    model: Json  # as it runs, which is without the special tokens if it could make them out of plain text
-    reference: tokenizers.Tokenizer
+    from ..kernels.ragged import Ragged
+    from .model import BPE
+    from .steps import PreTokenizer
+    from .surprises import SurpriseCounter, Surprises
 
 
 class Tokenizer:
-    """Any Hugging Face tokenizer, with the ids that its tokenizer.json gives in the `tokenizers` library.
-
-        tokenizer = Tokenizer.from_pretrained("openai-community/gpt2")
-        tokenizer.encode("Hello world")               # [15496, 995]
-        tokenizer.encode_batch(["Hello", " world"])   # a pyarrow list array: [[15496], [995]]
-        tokenizer.decode([15496, 995])                # "Hello world"
-
-    It pickles, and threads may share it.
-    The four methods above and `vocab_size` are public; the rest serves tokenmill's jobs.
-    """
+    """This gives any tokenizer's ids, on the kernels where it can. It pickles, and threads may share it."""
 
     def __init__(self, files: TokenizerFiles, parse_special_tokens: bool = False, engine: Engine = "auto") -> None:
         """Nothing is parsed until it is needed."""
@@ -71,7 +54,7 @@ class Tokenizer:
         self._engine = engine
         self._building = threading.RLock()  # so that threads that start together share what is built
         self._built_bpe: BPE | None = None
-        self._parsed_files: _Parsed | None = None
+        self._parsed: dict[str, Any] = {}  # "reference", "post_processor" and "steps"; later "config" and "model"
         self._parser: Tokenizer | None = None
 
     @classmethod
@@ -93,42 +76,40 @@ class Tokenizer:
         return tokenizer
 
     def encode(self, text: str) -> list[int]:
-        """Return the ids of one text, with no BOS or EOS."""
-        if type(text) is str and len(text) <= SHORT_TEXT_CHARS:
-            try:
-                return self.reference.encode(text, add_special_tokens=False).ids
-            except (KeyboardInterrupt, SystemExit):
-                raise
-            except BaseException:  # the long way round fails too, and says why
-                pass
-        return self.encode_documents(Ragged.from_bytes([utf8_of(text, "The text")])).values.tolist()
+        """Return the ids of one text from the library, with no BOS or EOS."""
+        return self.encode_fully(text).ids
 
-    def encode_batch(self, texts: "Iterable[str] | pa.Array | pa.ChunkedArray") -> "pa.Array":
-        """Return the ids of each text, as a pyarrow list array of int32. It runs on all cores."""
-        from .batches import encode_in_threads  # which imports pyarrow
+    def encode_fully(self, text: str) -> tokenizers.Encoding:
+        """Return the library's encoding of one text, which has its offsets too."""
+        utf8_of(text, "The text")
+        with library_errors(f"{self.name} cannot encode this text", "Use a tokenizer that has a token for any text."):
+            return self.reference.encode(text, add_special_tokens=False)
+
+    def encode_batch(self, texts: Any) -> Any:
+        """Return the ids of strings or of an Arrow array as an Arrow array, made on all cores."""
+        from .batches import encode_in_threads
 
         return encode_in_threads(texts, self.encode_documents, self._threads)
 
     @cached_property
     def _threads(self) -> int:
-        return usable_cores() if self.pre_tokenizer else 1  # the reference has threads of its own
+        return usable_cores() if self.pre_tokenizer else 1  # the library has threads of its own
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """Return the text of some ids, special tokens included. Bytes that make no whole character become U+FFFD."""
+    def decode(self, ids: Any, skip_special_tokens: bool = False) -> str:
+        """Return the text of some ids from the library, which would pass over an id that it does not know."""
         numbers = whole_numbers(ids)
-        is_known = (numbers >= 0) & (numbers < self.vocab_size)
-        is_known[is_known] = self._is_token[numbers[is_known]]
-        if not is_known.all():
-            raise TokenmillError(
-                f"Id {numbers[is_known.argmin()]} is not in the vocabulary of {self.name}, whose ids go from 0 to "
-                f"{self.vocab_size - 1}. Leave out padding such as -100, and check that this is the right tokenizer."
-            )
+        for number in numbers:
+            if not 0 <= number < 2**32 or self.reference.id_to_token(number) is None:
+                raise TokenmillError(
+                    f"Id {number} is not in the vocabulary of {self.name}, whose ids go from 0 to "
+                    f"{self.vocab_size - 1}. Leave out padding such as -100, and check that it is the right tokenizer."
+                )
         with library_errors(f"{self.name} cannot decode these ids", "Check its decoder."):
-            return str(self.reference.decode(numbers.tolist(), skip_special_tokens=False))
+            return str(self.reference.decode(numbers, skip_special_tokens=skip_special_tokens))
 
     @cached_property
     def vocab_size(self) -> int:
-        """One more than the highest id."""
+        """Return one more than the highest id."""
         return max(self.vocab.values(), default=-1) + 1
 
     def __repr__(self) -> str:
@@ -139,7 +120,7 @@ class Tokenizer:
 
     @cached_property
     def _packed(self) -> bytes:
-        """One value that use never changes, so that `datasets` gives a map the same fingerprint each time."""
+        """Return one value that use never changes, so that `datasets` gives a map the same fingerprint each time."""
         folder = self.folder and os.fsencode(self.folder)
         state = [os.fsencode(self.name), folder, self.files.contents, self.parse_special_tokens, self._engine]
         return zlib.compress(msgspec.msgpack.encode(state), level=1)
@@ -147,32 +128,50 @@ class Tokenizer:
     # Encoding, for jobs.
 
     def log_engine(self) -> None:
+        from .recognise import log_engine
+
         log_engine(self.config, self._engine)
 
     @cached_property
-    def pre_tokenizer(self) -> PreTokenizer | None:
+    def pre_tokenizer(self) -> "PreTokenizer | None":
         """Return the steps before the model, or None where the reference runs."""
+        from .recognise import choose_engine
+
         return choose_engine(self.config, self._engine, parse_special_tokens=self.parse_special_tokens)
 
     @cached_property
-    def dtype(self) -> np.dtype:
+    def dtype(self) -> "np.dtype":
+        from .model import id_dtype
+
         return id_dtype(self.vocab_size)
 
-    def encode_documents(self, documents: Ragged) -> Ragged:
-        """Valid UTF-8 -> ids of `dtype`. The kernels run on the calling thread, and release the GIL."""
-        if self.pre_tokenizer is None:
+    def encode_documents(self, documents: "Ragged") -> "Ragged":
+        """Turn valid UTF-8 into ids of `dtype`. The kernels run on the calling thread, and release the GIL."""
+        from ..kernels.encode import encode_words
+        from ..kernels.ragged import Ragged
+
+        if self.pre_tokenizer is None or self.is_small_work(encode_words, len(documents.values)):
             ids = encode_by_reference(self.reference, documents, self.name)
             return Ragged(ids.values.astype(self.dtype), ids.offsets)
         pieces = self.pre_tokenizer.apply(documents)
-        return pieces.join(self._bpe().encode(pieces.texts, pieces.first_pieces))
+        return pieces.join(self.bpe().encode(pieces.texts, pieces.first_pieces))
 
-    def count_surprises(self, documents: Ragged, ids: Ragged) -> Surprises:
+    def is_small_work(self, kernel: Any, size: int) -> bool:
+        """Return whether the library should do this work, to spare the wait for the compiler."""
+        from ..kernels.jit import is_small_work
+
+        return self._engine == "auto" and is_small_work(kernel, size)
+
+    def count_surprises(self, documents: "Ragged", ids: "Ragged") -> "Surprises":
         """Return what was lost, or may not be what the user meant, when `documents` became `ids`."""
         with library_errors(f"{self.name} cannot encode this text", "Use another tokenizer."):
             return self._surprise_counter.count(documents, ids)
 
     @cached_property
-    def _surprise_counter(self) -> SurpriseCounter:
+    def _surprise_counter(self) -> "SurpriseCounter":
+        from .recognise import choose_engine
+        from .surprises import SurpriseCounter
+
         return SurpriseCounter(
             self.config,
             self.reference,
@@ -188,7 +187,7 @@ class Tokenizer:
     def drop_parsed(self) -> None:
         """Free all but the files, for when other processes do the encoding."""
         self.drop_caches()
-        self._parsed_files = None
+        self._parsed = {}
         self._parser = None
         for name in ("reference", "config", "vocab", "_surprise_counter"):
             vars(self).pop(name, None)
@@ -200,39 +199,60 @@ class Tokenizer:
         with self._building:
             if self._parser is None and not self.parse_special_tokens:
                 self._parser = Tokenizer(self.files, parse_special_tokens=True, engine=self._engine)
-                parsed = self._parsed_files
-                if parsed and parsed.model is parsed.config["model"]:
-                    self._parser._parsed_files = parsed._replace(reference=sharing_model(parsed.reference))
+                if self._parsed and self._runnable_model is self.config["model"]:
+                    self._parser._parsed = self._parsed | {"reference": sharing_model(self.reference)}
         return self._parser or self
 
-    def _bpe(self) -> BPE:
+    def bpe(self) -> "BPE":
+        """Return the model for the kernels. Only a tokenizer that has a `pre_tokenizer` has one."""
+        from .model import BPE, CharacterBPE
+
         bpe = self._built_bpe
         if bpe is None:
             kind = BPE if self.pre_tokenizer and self.pre_tokenizer.yields_bytes else CharacterBPE
             with self._building:
-                bpe = self._built_bpe = self._built_bpe or kind(self._parsed().model, self.dtype)
+                bpe = self._built_bpe = self._built_bpe or kind(self._runnable_model, self.dtype)
         return bpe
 
     # What the tokenizer is.
 
-    def _parsed(self) -> _Parsed:
+    def _load(self) -> dict[str, Any]:
         with self._building:
-            self._parsed_files = self._parsed_files or _parse(self.files, self.parse_special_tokens)
-        return self._parsed_files
+            self._parsed = self._parsed or _parse(self.files, self.parse_special_tokens)
+            return self._parsed
 
     @cached_property
     def reference(self) -> tokenizers.Tokenizer:
         """Return the library's own tokenizer, with the same ids. It is shared, so change nothing in it."""
-        return self._parsed().reference
+        return self._load()["reference"]
+
+    @property
+    def post_processor(self) -> tokenizers.processors.PostProcessor | None:
+        """Return the step that would add BOS or EOS, which `reference` goes without."""
+        return self._load()["post_processor"]
+
+    @property
+    def steps(self) -> Json:
+        """Return `config` with an empty model, which needs no vocabulary to be parsed."""
+        return self._load()["steps"]
 
     @cached_property
     def config(self) -> Json:
-        """tokenizer.json as the reference writes it, with every default spelled out."""
-        return self._parsed().config
+        """Return tokenizer.json as the reference writes it, with every default spelled out."""
+        with self._building:
+            parsed = self._load()
+            if "config" not in parsed:
+                parsed["config"] = describe(self.reference, self.steps, self.files)
+            return parsed["config"]
+
+    @property
+    def _runnable_model(self) -> Json:
+        """Return the model as it runs: without the special tokens, if it could make them out of plain text."""
+        return self._load().get("model") or self.config["model"]
 
     @cached_property
     def sha256(self) -> str:
-        """Of tokenizer.json. `files.digest` covers the settings and chat templates too."""
+        """Return the hash of tokenizer.json. `files.digest` covers the settings and chat templates too."""
         return hashlib.sha256(self.files.contents[TOKENIZER_FILE]).hexdigest()
 
     @cached_property
@@ -241,12 +261,6 @@ class Tokenizer:
         if isinstance(vocab, list):  # Unigram
             vocab = {token: token_id for token_id, (token, _) in enumerate(vocab)}
         return vocab | {token["content"]: token["id"] for token in self.config["added_tokens"]}
-
-    @cached_property
-    def _is_token(self) -> Array:
-        is_token = np.zeros(self.vocab_size, np.bool_)
-        is_token[list(self.vocab.values())] = True
-        return is_token
 
     @cached_property
     def added_ids(self) -> frozenset[int]:
@@ -258,16 +272,18 @@ class Tokenizer:
 
     @cached_property
     def roles(self) -> dict[str, str]:
-        """{"eos_token": "</s>", ...}"""
+        """Return the special tokens by role: {"eos_token": "</s>", ...}."""
         return find_roles(self.files, {token: self.vocab[token] for token in self.special_tokens})
 
     @cached_property
     def is_byte_level(self) -> bool:
-        return is_byte_level(self.config)
+        return is_byte_level(self.steps)
 
     @cached_property
     def lossless(self) -> bool:
         """Return whether every step is known to keep all of any text, so that different texts get different ids."""
+        from .recognise import is_lossless
+
         return is_lossless(self.config, parse_special_tokens=self.parse_special_tokens)
 
     def token_bytes(self, token_id: int) -> bytes:
@@ -294,20 +310,38 @@ class Tokenizer:
         }
 
 
-def _parse(files: TokenizerFiles, parse_special_tokens: bool) -> _Parsed:
+def _parse(files: TokenizerFiles, parse_special_tokens: bool) -> dict[str, Any]:
     reference = load_reference(files)
     return_freed_memory()
-    config = describe(reference, files)
-    model = config["model"]
-    if not parse_special_tokens and not is_byte_level(config):
-        model = without_tokens(model, [token["content"] for token in config["added_tokens"] if token["special"]])
+    parsed = {"reference": reference, "post_processor": reference.post_processor}
+    reference.post_processor = None
+    parsed["steps"] = steps = describe_steps(reference)
+    if not parse_special_tokens and not is_byte_level(steps):
+        parsed["config"] = config = describe(reference, steps, files)
+        special = [token["content"] for token in config["added_tokens"] if token["special"]]
+        parsed["model"] = model = without_tokens(config["model"], special)
         if model is not config["model"]:
             reference.model = load_model(model)
     reference.encode_special_tokens = not parse_special_tokens
-    return _Parsed(config, model, reference)
+    return parsed
 
 
 def _unpack(packed: bytes) -> Tokenizer:
     name, folder, contents, parse_special_tokens, engine = msgspec.msgpack.decode(zlib.decompress(packed))
     files = TokenizerFiles(os.fsdecode(name), folder and Path(os.fsdecode(folder)), contents)
     return Tokenizer(files, parse_special_tokens, engine)
+
+
+def whole_numbers(ids: Any) -> list[int]:
+    """Return the ids in a list, an iterator, an array, a tensor, or one row of what `encode_batch` returns."""
+    try:
+        return list(map(operator.index, as_python(ids)))
+    except TypeError:
+        raise TokenmillError(
+            f"decode takes the ids of one text, as a flat list of whole numbers, not {ids!r:.60}."
+        ) from None
+
+
+def as_python(values: Any) -> Any:
+    """Turn an array or a tensor of any library into lists, and leave anything else as it is."""
+    return next((getattr(values, name)() for name in ("tolist", "as_py", "to_pylist") if hasattr(values, name)), values)

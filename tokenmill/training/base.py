@@ -124,7 +124,7 @@ class Base:
             loaded = AutoTokenizer.from_pretrained(
                 files.loadable_name, cache_dir=self._cache_dir, trust_remote_code=False
             )
-        except (OSError, ValueError):  # it needs remote code, so its files are all that we go by
+        except Exception:  # it needs remote code or tokenizers 1.0, so its files are all that we go by
             return {}
         return {role: getattr(loaded, role) for role in ALL_ROLES}
 

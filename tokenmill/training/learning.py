@@ -7,18 +7,20 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from tokenizers import Tokenizer, pre_tokenizers, trainers
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from ..corpus.batch import Tally
 from ..corpus.inputs import SourcePlan
 from ..errors import TokenmillError
 from ..executors.base import Executor
-from ..kernels.merge import BYTE_TOKENS
+from ..kernels.jit import is_small_work
+from ..kernels.merge import BYTE_TOKENS, merge_pairs
 from ..kernels.ragged import Ragged, offsets_of
 from ..storage.job import Job
 from ..storage.manifests import TrainedSource
-from ..tokenizer.alphabet import BYTE_OF
+from ..tokenizer.alphabet import BYTE_OF, SYMBOLS
 from ..tokenizer.building import Merges, trained_tokenizer, untrained_config
+from ..tokenizer.compiling import TRAINING, prepare_kernels
 from ..tokenizer.files import Json
 from ..tokenizer.recognise import recognise
 from ..tokenizer.steps import Pieces, PreTokenizer, Step
@@ -90,18 +92,31 @@ def train_by_reference(
                         yield batch["text"].to_strings()
                 figures.append(source.figures([tally]))
 
+    tokenizer = Tokenizer.from_str(_without_vocabulary(pipeline))
+    return _run_trainer(tokenizer, batches(), vocabulary, vocabulary.min_frequency, executor.draws_bars), figures
+
+
+def _merge_by_reference(words: Mixture, vocabulary: Vocabulary) -> Merges:
+    """Learn what the kernels would from a small corpus, by spelling out each word as often as it was counted."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    counts = zip(words.counted.words.to_bytes(), words.counted.counts.tolist(), strict=True)
+    texts = (f"{word.decode('latin-1').translate(SYMBOLS)} " * count for word, count in counts)
+    return _run_trainer(tokenizer, texts, vocabulary, words.min_count, False)
+
+
+def _run_trainer(tokenizer: Tokenizer, texts: Iterator, vocabulary: Vocabulary, min_count: int, shown: bool) -> Merges:
     trainer = trainers.BpeTrainer(
-        vocab_size=vocabulary.vocab_size,
-        min_frequency=vocabulary.min_frequency,
-        show_progress=executor.draws_bars,
+        vocab_size=vocabulary.word_vocab_size,
+        min_frequency=min_count,
+        show_progress=shown,
         special_tokens=list(vocabulary.special_tokens),
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
     )
     if vocabulary.max_token_length:
         trainer.max_token_length = vocabulary.max_token_length + 1  # the library admits only shorter tokens
-    tokenizer = Tokenizer.from_str(_without_vocabulary(pipeline))
-    tokenizer.train_from_iterator(batches(), trainer=trainer)
-    return [(left, right) for left, right in json.loads(tokenizer.to_str())["model"]["merges"]], figures
+    tokenizer.train_from_iterator(texts, trainer=trainer)
+    return [(left, right) for left, right in json.loads(tokenizer.to_str())["model"]["merges"]]
 
 
 logger = logging.getLogger(__name__)
@@ -129,6 +144,7 @@ def learn_natively(
     shown = executor.draws_bars
     has_shares = bool(spec.max_train_bytes)  # a sample is drawn in the sources' shares already
     weights = [plan.source.weight for plan in plans if plan.source.weight and not has_shares]
+    prepare_kernels(TRAINING, sum(plan.train.size for plan in plans))
     with CorpusCounts(plans, spec, executor, output) as counts:
         mixture = mix(counts.get("words", pre_tokenizer, spec.max_train_bytes), weights, vocabulary.min_frequency)
         sources = describe_sources(plans, spec, mixture.figures, mixture.multipliers)
@@ -137,11 +153,14 @@ def learn_natively(
             base.look_up_roles()  # on the core that merging leaves idle
         if isinstance(base, Adaptation):
             return Learned(base.learn(mixture, spec.vocabularies, show_progress=shown), sources, "native")
-        min_count = mixture.min_count
-        words = spell_words(mixture.counted, vocabulary)
-        del mixture  # merging is when memory peaks
-        by_size = _prefixes(merge_words(words, min_count, vocabulary, show_progress=shown), spec)
-        del words
+        if is_small_work(merge_pairs, int(mixture.counted.counts @ mixture.counted.words.lengths)):
+            by_size = _prefixes(_merge_by_reference(mixture, vocabulary), spec)
+        else:
+            min_count = mixture.min_count
+            words = spell_words(mixture.counted, vocabulary)
+            del mixture  # merging is when memory peaks
+            by_size = _prefixes(merge_words(words, min_count, vocabulary, show_progress=shown), spec)
+            del words
         if vocabulary.superword_fraction:
             budget = min(spec.max_train_bytes or SUPERWORD_SAMPLE_BYTES, SUPERWORD_SAMPLE_BYTES)
             phrases = counts.get("phrases", recognise(untrained_config(vocabulary)), budget)

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+from ..kernels.jit import always_compile
 from ..kernels.ragged import Ragged
 from ..report.advice import Advice, describe_advice
 from ..storage.manifests import TrainingManifest
 from ..storage.store import Store
-from ..tokenizer.recognise import flatten, missing_bytes
+from ..tokenizer.files import flatten
+from ..tokenizer.recognise import missing_bytes
 from ..tokenizer.reference import library_errors, load_reference
 from ..tokenizer.samples import edge_cases, random_texts
 from ..tokenizer.tokenizer import Tokenizer
@@ -54,6 +56,7 @@ class RoundTrip:
     """This checks edge cases, random texts, and the starts of any `documents` from the corpus."""
 
     def __init__(self, tokenizer: Tokenizer, documents: Sequence[str], *, seed: int, cache_dir: str | None) -> None:
+        always_compile()  # or the library would be compared with itself
         self._tokenizer = tokenizer
         self._cache_dir = cache_dir
         # Given a special token's text, the libraries can make its id unless they are byte-level. We never do.

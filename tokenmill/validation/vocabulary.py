@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from ..storage.manifests import SWEEP_FOLDER, TokenManifest, TrainingManifest
 from ..storage.store import Store
 from ..tokenizer.alphabet import BYTE_OF, SYMBOLS
-from ..tokenizer.files import Json
+from ..tokenizer.files import Json, flatten
 from ..tokenizer.names import BASE_FILE, CONFIG_FILE, NEW_TOKENS_FILE, OLD_IDS_FILE, TOKENIZER_FILE
-from ..tokenizer.recognise import flatten, missing_bytes
+from ..tokenizer.recognise import missing_bytes
 from ..tokenizer.reference import load_reference
 from ..tokenizer.samples import EDGE_CASES
 from ..tokenizer.tokenizer import Tokenizer
