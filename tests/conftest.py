@@ -19,6 +19,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 always_compile()  # or with an empty cache, the libraries would do these small tests in place of the kernels
+# Tests get a cache folder of their own, but share the user's compiled kernels and downloads.
+USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+os.environ.setdefault("NUMBA_CACHE_DIR", str(USER_CACHE))
+os.environ.setdefault("HF_HOME", str(USER_CACHE / "huggingface"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")
@@ -44,7 +53,7 @@ def small_chunks(monkeypatch):
     """Cut even a small corpus into many chunks and batches."""
     importlib.import_module("tokenmill.api.validation")  # first, so that no module keeps a patched value for good
     monkeypatch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", 500)
-    monkeypatch.setattr("tokenmill.encoding.encode.MAX_HELD_BYTES", 5000)
+    monkeypatch.setattr("tokenmill.encoding.stream.MAX_HELD_BYTES", 5000)
     monkeypatch.setattr("tokenmill.corpus.builder.BATCH_BYTES", 257)
 
 
@@ -57,8 +66,6 @@ def store():
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch):
     """The user's cache, but for the compiled kernels. Retries hardly wait."""
-    kernels = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(kernels))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
     monkeypatch.setattr("tokenmill.storage.retries.FIRST_WAIT_SECONDS", 0.001)
     monkeypatch.setattr("tokenmill.storage.lock.RENEWAL_SECONDS", 0.4)

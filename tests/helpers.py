@@ -9,6 +9,7 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from unittest import mock
 
 import xxhash
 from hypothesis import strategies as st
@@ -107,9 +108,16 @@ def snapshot(folder):
     return {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 
+def cache_for(folder):
+    """The environment that gives a local output folder word counts of its own, so that two runs really both count."""
+    name = hashlib.sha256(os.fsencode(os.path.abspath(folder))).hexdigest()[:12]
+    return {} if "://" in str(folder) else {"XDG_CACHE_HOME": os.path.join(os.environ["XDG_CACHE_HOME"], name)}
+
+
 def train(folder, dataset=None, **options):
     arguments = tokenmill.TrainArguments(output_dir=folder, show_progress=False, **options)
-    return tokenmill.train_tokenizer(arguments, dataset=dataset)
+    with mock.patch.dict(os.environ, cache_for(folder)):
+        return tokenmill.train_tokenizer(arguments, dataset=dataset)
 
 
 def encode(folder, dataset=None, **options):
@@ -151,7 +159,10 @@ def command_line(name, *words, **options):
 
 
 def run(command, **options):
-    return subprocess.run([str(word) for word in command], capture_output=True, text=True, timeout=600, **options)
+    words = list(map(str, command))
+    if "--output_dir" in words and {"train", str(ROOT / SCRIPTS["train"])} & set(words):
+        options["env"] = options.get("env", os.environ) | cache_for(words[words.index("--output_dir") + 1])
+    return subprocess.run(words, capture_output=True, text=True, timeout=600, **options)
 
 
 def run_ok(command, **options):
@@ -199,3 +210,8 @@ def torchrun(python):
         "--master_port",
         free_port(),
     ]
+
+
+def counts_of(folder):
+    """Where training into that folder keeps its word counts."""
+    return Path(cache_for(folder)["XDG_CACHE_HOME"], "tokenmill/word_counts")

@@ -113,7 +113,7 @@ def test_an_empty_train_split_is_given_its_true_cause(tmp_path, trained, corpus)
     options = {"tokenizer_name": trained, "train_file": corpus}
     with pytest.raises(TokenmillError, match="raise --epochs"):
         encode(tmp_path, epochs=1e-9, **options)
-    with pytest.raises(TokenmillError, match="--deduplicate left it out"):
+    with pytest.raises(TokenmillError, match="also in the validation data"):
         encode(tmp_path, validation_file=corpus, deduplicate=True, **options)
 
 

@@ -213,8 +213,8 @@ def test_a_validation_file_replaces_the_hash_split(tmp_path, trained, documents,
     write_jsonl(tmp_path / "data" / "a.jsonl", documents[:500])
     held = write_jsonl(tmp_path / "data" / "held.jsonl", documents[498:])
     tokens = encoded(tmp_path, tokenizer_name=trained, train_file=tmp_path / "data", validation_file=held)
-    assert (decoded(tokens.train, trained), decoded(tokens.val, trained)) == (documents[:500], documents[498:])
-    assert "2 training document(s) are also in the validation data" in caplog.text
+    assert (decoded(tokens.train, trained), decoded(tokens.val, trained)) == (documents[:498], documents[498:])
+    assert "left out 2 training document(s) that are also held out" in caplog.text
 
 
 def test_a_rerun_does_nothing_unless_the_output_is_damaged(tmp_path, trained, corpus):

@@ -34,7 +34,7 @@ def test_every_document_is_in_one_row_and_no_row_has_room_for_a_later_one(length
 
 def batches_of(lengths, cuts):
     ids = Ragged(np.zeros(lengths.sum(), np.uint16), offsets_of(lengths))
-    whole = Batch({"ids": ids, "number": np.arange(len(lengths))})
+    whole = Batch({"ids": ids, "tokens": lengths, "number": np.arange(len(lengths))})
     return (whole.slice(start, stop) for start, stop in itertools.pairwise([0, *cuts, len(lengths)]))
 
 

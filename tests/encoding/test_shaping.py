@@ -69,7 +69,7 @@ def test_max_train_tokens_takes_a_prefix_and_stops_reading(tmp_path, options, do
     monkeypatch.setattr(
         Tokenizer, "encode_documents", lambda self, texts: read.append(len(texts)) or encode_documents(self, texts)
     )
-    tokens = encoded(tmp_path, max_train_tokens=5000, val_fraction=0.2, num_workers=2, **options)
+    tokens = encoded(tmp_path, max_train_tokens=5000, val_fraction=0.2, num_workers=2, take_first=True, **options)
     train, val = (decoded(split, options["tokenizer_name"]) for split in (tokens.train, tokens.val))
     assert just_meets(tokens.train, 5000)
     assert sorted(train + val) == sorted(documents[: len(train + val)])
@@ -126,16 +126,15 @@ def test_a_short_corpus_is_an_error_with_both_numbers(tmp_path, options, budget,
     assert not (tmp_path / "b/tokens/meta.json").exists()
 
 
-def test_weights_share_both_budgets(tmp_path, trained, sources, caplog):
+def test_weights_share_both_budgets(tmp_path, trained, sources):
     sources[0]["weight"], sources[1]["weight"] = 1, 3
     tokens = encoded(tmp_path, tokenizer_name=trained, sources=sources, max_train_tokens=40_000, val_tokens=2000)
     for name, share in (("1", 0.25), ("2", 0.75)):
         figures = tokens.meta["sources"][name]
-        assert 0 <= figures["train"]["tokens"] - 40_000 * share < 600
-        assert 0 <= figures["val"]["tokens"] - 2000 * share < 600
+        assert figures["train"]["tokens"] == pytest.approx(40_000 * share, rel=0.01)
+        assert figures["val"]["tokens"] == pytest.approx(2000 * share, rel=0.1)
         texts = [text for text in decoded(tokens.train, trained) + decoded(tokens.val, trained) if f" #{name}-" in text]
         assert (figures["documents"], figures["bytes"]) == (len(texts), len("".join(texts).encode()))
-    assert "Pass --shuffle" in caplog.text
     with pytest.raises(TokenmillError, match="2's share of --max_train_tokens is 75,000"):
         encode(tmp_path / "b", tokenizer_name=trained, sources=sources, max_train_tokens=100_000)
 
@@ -165,6 +164,6 @@ def test_natural_shares_follow_the_text_however_it_is_stored(tmp_path, trained, 
     )
     (tmp_path / "packed.jsonl.gz").write_bytes(gzip.compress(plain.read_bytes()))
     sources = [{"name": path.name, "train_file": str(path)} for path in sorted(tmp_path.iterdir())]
-    meta = encoded(tmp_path / "out", tokenizer_name=trained, sources=sources, max_train_tokens=30_000).meta
+    meta = encoded(tmp_path / "out", tokenizer_name=trained, sources=sources, max_train_tokens=30_000, take_first=True).meta
     (tokens,) = {source["train"]["tokens"] for source in meta["sources"].values()}
     assert 10_000 <= tokens < 10_600

@@ -9,7 +9,7 @@ import subprocess
 import time
 
 import pytest
-from helpers import command_line, encode, make_documents, run, run_ok, snapshot, train, watched, write_jsonl
+from helpers import command_line, counts_of, encode, make_documents, run, run_ok, snapshot, train, watched, write_jsonl
 
 import tokenmill
 from tokenmill import TokenmillError
@@ -33,9 +33,7 @@ def big_corpus(tmp_path_factory):
 
 
 def visible(folder):
-    return {
-        name: digest for name, digest in snapshot(folder).items() if ".tokenmill" not in name and "counts-" not in name
-    }
+    return {name: digest for name, digest in snapshot(folder).items() if ".tokenmill" not in name}
 
 
 @pytest.mark.slow
@@ -108,6 +106,7 @@ def stopped_run(function, folder, stop_after, **options):
     function(folder, **options)
     expected = snapshot(folder)
     shutil.rmtree(folder)
+    shutil.rmtree(counts_of(folder), ignore_errors=True)
     stop_after(4)
     with pytest.raises(TokenmillError, match="stopped"):
         function(folder, **options)

@@ -143,7 +143,7 @@ def test_a_sweep_of_pruned_sizes_is_each_size_directly(tmp_path, trained, corpus
     options = {"train_file": corpus, "prune_tokenizer": trained, "export_tiktoken": True}
     train(tmp_path / "swept", vocab_size=600, sweep_vocab_sizes=[400], **options)
     train(tmp_path / "direct", vocab_size=400, **options)
-    direct = {name: sha for name, sha in snapshot(tmp_path / "direct").items() if "word_counts" not in name}
+    direct = snapshot(tmp_path / "direct")
     assert snapshot(tmp_path / "swept/sweep/400") == direct
 
 

@@ -1,11 +1,12 @@
 """Stored word counts, mixtures by scaling them, and sweeps."""
 
 import json
+import shutil
 from collections import Counter
 
 import pyarrow.parquet as pq
 import pytest
-from helpers import make_documents, read_json, snapshot, train, validate, write_jsonl
+from helpers import ROOT, counts_of, make_documents, read_json, snapshot, train, validate, write_jsonl
 from tokenizers import ByteLevelBPETokenizer, pre_tokenizers
 
 from tokenmill import TokenmillError, TrainArguments
@@ -30,7 +31,7 @@ def test_the_parquet_file_holds_the_reference_s_words(tmp_path, corpus, document
     train(tmp_path, train_file=corpus, vocab_size=300)
     split = pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str
     expected = Counter(to_bytes(word) for text in documents for word, _ in split(text))
-    rows = pq.read_table(tmp_path / "word_counts").to_pylist()
+    rows = pq.read_table(counts_of(tmp_path)).to_pylist()
     assert sorted((row["word"], row["count"]) for row in rows) == sorted(expected.items())
 
 
@@ -73,7 +74,7 @@ def test_stale_counts_are_replaced_and_damaged_ones_noticed(tmp_path, caplog):
     for seed in (0, 1):
         write_jsonl(tmp_path / "a.jsonl", make_documents(100, seed))
         train(out, **options)
-    (path,), expected = (out / "word_counts").iterdir(), snapshot(out)
+    (path,), expected = counts_of(out).iterdir(), snapshot(out)
     whole = path.read_bytes()
     for damaged in (whole[:-100], whole.replace(b"self", b"elfs"), whole.replace(b'"bytes": 3', b'"bytes": 4')):
         path.write_bytes(damaged)
@@ -116,7 +117,7 @@ def test_each_sweep_size_is_what_training_it_directly_gives(tmp_path, corpus, op
     assert sorted(path.name for path in (tmp_path / "swept/sweep").iterdir()) == ["400", "600", "900"]
     for size in (400, 600, 900):
         train(tmp_path / "direct", train_file=corpus, vocab_size=size, overwrite_output_dir=True, **options)
-        direct = {name: digest for name, digest in snapshot(tmp_path / "direct").items() if "counts-" not in name}
+        direct = snapshot(tmp_path / "direct")
         assert snapshot(tmp_path / f"swept/sweep/{size}") == direct
     assert validate(tmp_path / "swept").passed
     train(tmp_path / "swept", train_file=corpus, vocab_size=900, overwrite_output_dir=True, **options)
@@ -132,7 +133,7 @@ def test_a_sweep_size_out_of_range_is_refused(size, message):
 def test_training_says_what_to_do_before_memory_runs_out(tmp_path, corpus, monkeypatch, caplog):
     caplog.set_level("INFO")
     train(tmp_path / "a", train_file=corpus, vocab_size=300)
-    words = pq.read_table(tmp_path / "a/word_counts")["word"].to_pylist()
+    words = pq.read_table(counts_of(tmp_path / "a"))["word"].to_pylist()
     needed = memory.needed_bytes(len(words), sum(map(len, words)))
     assert f"{needed // len(words)} bytes for each" in caplog.text
     assert "--max_train_bytes" not in caplog.text
@@ -142,3 +143,45 @@ def test_training_says_what_to_do_before_memory_runs_out(tmp_path, corpus, monke
     monkeypatch.setattr(memory, "usable_memory", lambda: needed / 2)
     with pytest.raises(TokenmillError, match=r"distinct words or more.*--max_train_bytes"):
         train(tmp_path / "c", train_file=corpus, vocab_size=300)
+
+
+def test_the_output_holds_no_word_of_the_corpus_and_no_path(tmp_path, trained):
+    path = write_jsonl(tmp_path / "private-place/a.jsonl", ["a zyzzyva once", *make_documents(50)])
+    sources = [
+        {"name": "a", "train_file": str(path), "validation_file": [str(write_jsonl(path.with_name("b.jsonl"), ["b"]))]}
+    ]
+    train(tmp_path / "new", sources=sources, vocab_size=300, cache_dir=path.parent / "cache")
+    train(tmp_path / "extended", train_file=path.parent, extend_tokenizer=trained, vocab_size=810)
+    for file in (*tmp_path.glob("new/**/*"), *tmp_path.glob("extended/**/*")):
+        assert file.suffix in (".json", ".txt")
+        assert [word for word in ("zyzzyva", str(tmp_path.parent)) if word in file.read_text("utf-8")] == []
+
+
+def test_the_cache_drops_the_counts_that_went_unused_longest(tmp_path, corpus, monkeypatch, files_read):
+    def reads_text(pattern):
+        files_read.clear()
+        train(tmp_path, train_file=corpus, vocab_size=300, pre_tokenizer=pattern, overwrite_output_dir=True)
+        return bool(files_read)
+
+    assert reads_text("gpt2") and reads_text("cl100k")
+    sizes = [file.stat().st_size for file in counts_of(tmp_path).iterdir()]
+    monkeypatch.setattr("tokenmill.training.count_store.MAX_CACHE_BYTES", 1.3 * sum(sizes))
+    assert [reads_text(pattern) for pattern in ("gpt2", "o200k", "gpt2", "cl100k")] == [False, True, False, True]
+
+
+def test_counts_that_a_release_kept_beside_its_tokenizer_move_to_the_cache(tmp_path, corpus):
+    folder = shutil.copytree(ROOT / "tests/fixtures/version_1_full/base", tmp_path / "base")
+    (old,) = (folder / "word_counts").iterdir()
+    words = pq.read_table(old)
+    train(folder, train_file=corpus, vocab_size=300, overwrite_output_dir=True)
+    assert not old.parent.exists()
+    assert pq.read_table(counts_of(folder) / old.name) == words
+
+
+def test_documents_that_are_also_held_out_are_not_trained_on(tmp_path, documents):
+    held = write_jsonl(tmp_path / "held.jsonl", documents[:100])
+    train(
+        tmp_path / "a", train_file=write_jsonl(tmp_path / "all.jsonl", documents), validation_file=held, vocab_size=500
+    )
+    train(tmp_path / "b", train_file=write_jsonl(tmp_path / "rest.jsonl", documents[100:]), vocab_size=500)
+    assert merges(tmp_path / "a") == merges(tmp_path / "b")

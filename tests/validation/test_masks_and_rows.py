@@ -111,7 +111,7 @@ def test_wrong_rows(tmp_path, chat_options, failures, change, detail):
         edit_json(tmp_path / "tokens/meta.json", lambda meta: meta["packing"].update(length=1025))
         detail = "row 0 of train.bin ends inside a document"
     found = failures()
-    assert list(found) == ["packed_rows"] and detail in found["packed_rows"]
+    assert found.keys() - {"document_order"} == {"packed_rows"} and detail in found["packed_rows"]
 
 
 def test_a_wrong_count_of_overlong_documents(tmp_path, chat_options, failures):

@@ -7,8 +7,21 @@ import os
 import shutil
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from helpers import edit_json, encode, encoded, ids_of, make_documents, read_json, train, validate, write_jsonl
+from helpers import (
+    edit_json,
+    encode,
+    encoded,
+    ids_of,
+    make_documents,
+    read_json,
+    snapshot,
+    train,
+    validate,
+    write_jsonl,
+)
 from tokenizers import Tokenizer
 
 import tokenmill
@@ -81,12 +94,13 @@ CHANGES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
-def test_one_wrong_document_fails_and_is_named(tmp_path, options, trained, name):
+def test_one_wrong_document_fails_and_is_named(tmp_path, options, trained, documents, name):
     change, message = CHANGES[name]
     text = text_of(trained, encoded(tmp_path, **options).train.document(333).tolist())
     forge(tmp_path, lambda train, val: change(train, val, trained))
     ((check, detail),) = failures(tmp_path, **options).items()
-    assert (check, message in detail, repr(text[:40])[1:-1][:30] in detail) == ("documents_in_corpus", True, True)
+    is_named = repr(text[:40])[1:-1][:30] in detail or f"corpus.jsonl, line {documents.index(text) + 1};" in detail
+    assert (check, message in detail, is_named) == ("documents_in_corpus", True, True)
 
 
 def test_files_from_a_part_of_the_corpus_fail(tmp_path, trained, documents):
@@ -94,7 +108,7 @@ def test_files_from_a_part_of_the_corpus_fail(tmp_path, trained, documents):
     encode(tmp_path, tokenizer_name=trained, train_file=files[0], val_fraction=0)
     detail = failures(tmp_path, tokenizer_name=trained, train_file=files)["documents_in_corpus"]
     assert "400 document(s) of the corpus are missing from train" in detail
-    assert "document 201 of the source default" in detail
+    assert "at 1.jsonl, line 1;" in detail
 
 
 def test_repeated_documents_must_be_there_as_often_as_in_the_corpus(tmp_path, options, documents):
@@ -137,7 +151,7 @@ def test_a_mixture_with_named_held_out_data(tmp_path, trained, weights):
     assert (result.passed, "the val split's documents" in result.not_checked[0]) == (True, True)
     sources[1]["validation_file"] = files[3]
     assert (
-        "of the held-out data of b"
+        "the document of b at 3.jsonl"
         in failures(tmp_path, tokenizer_name=trained, sources=sources)["documents_in_corpus"]
     )
 
@@ -258,7 +272,7 @@ def test_a_missing_document_is_named_by_file_and_line(tmp_path, options, documen
     line = encoded(tmp_path / "out", **options).train.origin(-1).line
     forge(tmp_path / "out", lambda train, val: train.pop())
     assert line > len(documents) - 20
-    assert f"at b.jsonl, line {line}, " in failures(tmp_path / "out", **options)["documents_in_corpus"]
+    assert f"at b.jsonl, line {line};" in failures(tmp_path / "out", **options)["documents_in_corpus"]
 
 
 def test_a_text_that_comes_more_often_than_a_bucket_holds_is_counted(tmp_path, options, documents):
@@ -289,3 +303,56 @@ def test_the_exit_code_is_true_though_nobody_reads_the_output(tmp_path, options,
     os.close(reading)
     with open(writing, "w") as closed_pipe, contextlib.redirect_stdout(closed_pipe):
         assert run_command("validate", [*flags, f"--output_dir={tmp_path}", "--max_eval_documents=3"], "test") == code
+
+
+def test_a_document_in_both_splits_fails(tmp_path, options):
+    encode(tmp_path / "out", **options)
+    forge(tmp_path / "out", lambda train, val: train.append(val[0]))
+    assert "splits_disjoint" in failures(tmp_path / "out", tokenizer_name=options["tokenizer_name"])
+
+
+def checksum_again(folder, name):
+    meta = folder / "meta.json"
+    old = read_json(meta)["origins"]["sha256"]
+    meta.write_text(meta.read_text().replace(old, snapshot(folder)[name]))
+
+
+@pytest.mark.parametrize("more", [{}, {"shuffle": True}, {"shuffle": True, "epochs": 2, "pack_length": 400}], ids=str)
+def test_documents_in_another_order_fail(tmp_path, options, more):
+    encode(tmp_path / "out", **options, **more)
+    assert failures(tmp_path / "out", **options) == {}
+    if "pack_length" in more:
+        edit_json(tmp_path / "out/tokens/meta.json", lambda meta: meta.update(shuffle_seed=1))
+    else:
+        forge(tmp_path / "out", lambda train, val: train.insert(5, train.pop(9)))
+    found = failures(tmp_path / "out", **options)
+    assert list(found) == ["document_order"] and "stands where the document of default at" in found["document_order"]
+
+
+@pytest.mark.parametrize("column", ["split", "document", "source", "file", "line", "id", None])
+def test_a_changed_origin_fails(tmp_path, trained, documents, column):
+    path = tmp_path / "a.jsonl"
+    path.write_text("".join(json.dumps({"text": text, "key": number}) + "\n" for number, text in enumerate(documents)))
+    options = {"train_file": path, "tokenizer_name": trained, "id_column": "key"}
+    origins = encode(tmp_path / "out", val_fraction=0.1, shuffle=True, **options).tokens_dir / "origins.parquet"
+    rows = pq.read_table(origins).to_pylist()
+    if column:
+        rows[77][column] += type(rows[77][column])(1)
+    pq.write_table(pa.Table.from_pylist(rows), origins)
+    checksum_again(origins.parent, origins.name)
+    expected = {"origins": "origins.parquet has a wrong origin for train document 77"} if column else {}
+    assert failures(tmp_path / "out", **options) == expected
+
+
+def test_the_same_documents_in_other_files_are_proved_but_for_their_origins(tmp_path, options, documents):
+    encode(tmp_path / "out", **options)
+    result = validate(
+        tmp_path / "out", **options | {"train_file": write_jsonl(tmp_path / "other.jsonl", ["", *documents])}
+    )
+    assert result.passed and "the origins, since" in result.not_checked[0]
+
+
+def test_a_changed_pad_id_fails(tmp_path, options):
+    encode(tmp_path / "out", pack_length=400, **options)
+    edit_json(tmp_path / "out/tokens/meta.json", lambda meta: meta["packing"].update(pad_id=300))
+    assert "pad_id of 300" in failures(tmp_path / "out", **options)["token_file_tokenizer"]

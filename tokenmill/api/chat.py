@@ -66,7 +66,7 @@ def chat_of(
             "Pass a --chat_template that has one, or whose {% generation %} marks cover the token to stop at."
         )
     if all(are_conversations) and (arguments.append_eos or arguments.prepend_bos):
-        logger.warning("--append_eos and --prepend_bos are for text. Conversations get only their template's.")
+        logger.info("--append_eos and --prepend_bos are for text. Conversations get only their template's.")
     return chat
 
 
@@ -75,7 +75,7 @@ def packing_of(arguments: EncodeArguments, tokenizer: Tokenizer) -> Packing | No
         return None
     if FORMATS[arguments.output_format].trainer_ignores_rows and not arguments.count_only:
         message = "The %s format has no rows, so its own trainer will not keep to them. TokenDataset does."
-        logger.warning(message, arguments.output_format)
+        logger.info(message, arguments.output_format)
     roles = named_roles(tokenizer.files) | tokenizer.roles
     candidates = (roles.get("pad_token"), arguments.eos_token, roles.get("eos_token"))
     return Packing(

@@ -1,9 +1,14 @@
 """`encode_corpus`. The arguments are checked against the tokenizer and the format before any text is read."""
 
+import codecs
 import hashlib
-from typing import Any
+import itertools
+from typing import Any, TypedDict
+
+import msgspec
 
 from ..arguments.scripts import EncodeArguments
+from ..arguments.sources import settings_of
 from ..corpus.spec import Source
 from ..encoding.run import EncodeJob, EncodeResult, count, encode
 from ..encoding.spec import DEFAULT_VAL_FRACTION, Budget, EncodeSpec, Encoding, Layout
@@ -13,9 +18,12 @@ from ..formats import FORMATS
 from ..storage.manifests import Delimiters, TokenManifest
 from ..storage.spec import fingerprint
 from ..storage.store import Store
+from ..tokenizer.names import TOKENIZER_FILE
 from ..tokenizer.tokenizer import Tokenizer
 from .chat import chat_of, packing_of, read_chat_template
 from .common import corpus_of, destination_of, output_folder, require_arguments, tokens_folder, workers_of
+
+_Stored = TypedDict("_Stored", {"post_processor": Any}, total=False)  # noqa: UP013
 
 
 def encode_corpus(arguments: EncodeArguments, *, dataset: Any = None) -> EncodeResult:
@@ -52,6 +60,7 @@ def _job_of(arguments: EncodeArguments, sources: tuple[Source, ...]) -> EncodeJo
         tokenizer_files=tokenizer_files,
         destination=destination_of(arguments, folder),
         output_dir=output_dir,
+        settings=settings_of(arguments) | {"the tokenizer's SHA-256": tokenizer.sha256[:12]},
     )
 
 
@@ -65,7 +74,7 @@ def _spec_of(
     val_fraction = arguments.val_fraction
     if val_fraction is None and not (arguments.max_train_tokens and arguments.val_tokens):
         val_fraction = DEFAULT_VAL_FRACTION
-    needs_hashes = val_fraction != 0 or any(source.validation for source in sources)
+    shuffles = len(sources) > 1 if arguments.shuffle is None else arguments.shuffle
     has_text = not all(source.reading.is_conversations for source in sources)
     encoding = Encoding(
         tokenizer_sha256=tokenizer.sha256,
@@ -74,7 +83,7 @@ def _spec_of(
         delimiters=_delimiters_of(arguments, tokenizer) if has_text else Delimiters(),
         chat=chat_of(arguments, sources, tokenizer, tokenizer_files),
         packing=packing_of(arguments, tokenizer),
-        hash_seed=arguments.split_seed if needs_hashes else None,
+        hash_seed=arguments.split_seed if val_fraction != 0 else None,
     )
     return EncodeSpec(
         encoding=encoding,
@@ -84,7 +93,7 @@ def _spec_of(
         budget=_budget_of(arguments, sources),
         deduplicate=arguments.deduplicate,
         epochs={source.name: source.epochs for source in sources if source.epochs not in (None, 1)},
-        shuffle_seed=arguments.seed if arguments.shuffle and not arguments.count_only else None,
+        shuffle_seed=arguments.seed if shuffles else None,
         eos_id=_id_of("eos_token", arguments, tokenizer, needed=False),
         bos_id=_id_of("bos_token", arguments, tokenizer, needed=False),
         tokenizer_copy=fingerprint({name: hashlib.sha256(data).hexdigest() for name, data in tokenizer_files.items()}),
@@ -106,13 +115,14 @@ def _layout_of(arguments: EncodeArguments, tokenizer: Tokenizer, folder: Store) 
 
 
 def _budget_of(arguments: EncodeArguments, sources: tuple[Source, ...]) -> Budget | None:
-    if not (arguments.max_train_tokens or arguments.val_tokens):
+    if not (arguments.max_train_tokens or arguments.val_tokens or (len(sources) > 1 and sources[0].weight)):
         return None
     return Budget(
         train_tokens=arguments.max_train_tokens,
         val_tokens=arguments.val_tokens,
         weights=tuple(source.weight for source in sources if source.weight),
         allow_short_corpus=arguments.allow_short_corpus,
+        take_first=arguments.take_first,
     )
 
 
@@ -122,9 +132,27 @@ def _delimiters_of(arguments: EncodeArguments, tokenizer: Tokenizer) -> Delimite
     eos_last = not goes_first if arguments.append_eos is None else arguments.append_eos
     eos_id = _id_of("eos_token", arguments, tokenizer, needed=eos_first or eos_last)
     before = eos_id if eos_first else None
+    bos_id = _id_of("bos_token", arguments, tokenizer, needed=bool(arguments.prepend_bos))
     if arguments.prepend_bos:
-        before = _id_of("bos_token", arguments, tokenizer, needed=True)
+        before = bos_id
+    elif arguments.prepend_bos is None and bos_id is not None:
+        stored = msgspec.json.decode(
+            tokenizer.files.contents[TOKENIZER_FILE].removeprefix(codecs.BOM_UTF8), type=_Stored
+        )
+        if tokenizer.roles.get("bos_token") in _first_tokens(stored.get("post_processor") or {}):
+            before = bos_id
     return Delimiters(before, after=eos_id if eos_last else None)
+
+
+def _first_tokens(step: dict[str, Any]) -> list[str]:
+    """Return the tokens that a post-processor of tokenizer.json puts before a single text."""
+    if step.get("type") == "TemplateProcessing":
+        leading = itertools.takewhile(lambda piece: "SpecialToken" in piece, step["single"])
+        return [token for piece in leading for token in step["special_tokens"][piece["SpecialToken"]["id"]]["tokens"]]
+    return [
+        *step.get("cls", ())[:1],
+        *(token for inner in step.get("processors", ()) for token in _first_tokens(inner)),
+    ]
 
 
 def _id_of(role: str, arguments: EncodeArguments, tokenizer: Tokenizer, *, needed: bool) -> int | None:

@@ -1,19 +1,17 @@
 """`train_tokenizer`. Every fault that can be found before any text is read is found here."""
 
-import json
-from dataclasses import asdict
 from typing import Any
 
 import msgspec
 
-from ..arguments.checks import as_list
 from ..arguments.scripts import TrainArguments
+from ..arguments.sources import recorded_arguments, settings_of
 from ..arguments.vocabulary import base_argument, resolve_vocabulary
 from ..corpus.spec import Source
 from ..executors.launching import run_job
 from ..publishing.hub import Repository
 from ..publishing.tiktoken import tiktoken_pattern
-from ..storage.locations import Location, is_url, shown
+from ..storage.locations import Location
 from ..tokenizer.building import untrained_config, warn_about_dialect
 from ..tokenizer.recognise import choose_engine, log_engine
 from ..tokenizer.steps import PreTokenizer
@@ -24,12 +22,6 @@ from ..training.learning import CutByReference
 from ..training.run import TrainJob, TrainResult, train
 from ..training.spec import TrainSpec
 from .common import corpus_of, destination_of, output_folder, require_arguments, workers_of
-
-# Left out of training.json, so that it is the same however and wherever the run was made.
-_NO_EFFECT = {
-    *("output_dir", "tokenizer_name", "tokens_dir", "work_dir", "overwrite_output_dir", "show_progress"),
-    *("engine", "num_workers", "executor", "ray_address", "push_to_hub", "hub_model_id", "hub_private_repo"),
-}
 
 
 def train_tokenizer(arguments: TrainArguments, *, dataset: Any = None) -> TrainResult:
@@ -79,7 +71,8 @@ def _job_of(arguments: TrainArguments, sources: tuple[Source, ...]) -> TrainJob:
         base=base,
         destination=destination_of(arguments, folder),
         repository=repository,
-        recorded_arguments=_recorded(arguments),
+        recorded_arguments=recorded_arguments(arguments),
+        settings=settings_of(arguments),
     )
 
 
@@ -107,21 +100,3 @@ def _choose_engine(arguments: TrainArguments, vocabulary: Vocabulary, base: Base
     if pre_tokenizer is None and arguments.engine == "auto":
         return PreTokenizer((CutByReference.of(config),))  # the kernels still count and merge
     return pre_tokenizer
-
-
-def _recorded(arguments: TrainArguments) -> dict[str, Any]:
-    """The same whether they came as flags, as JSON or from Python."""
-    values = {name: value for name, value in asdict(arguments).items() if name not in _NO_EFFECT}
-    for name in ("train_file", "validation_file", "data_files", "special_tokens"):
-        values[name] = values[name] and as_list(values[name])
-    if isinstance(arguments.sources, str):
-        values["sources"] = json.loads(arguments.sources)
-    return _without_credentials(values)
-
-
-def _without_credentials(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_credentials(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_without_credentials, value))
-    return shown(value) if is_url(value) else value

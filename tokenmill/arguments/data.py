@@ -49,9 +49,7 @@ class ReadingArguments:
     dataset_revision: str | None = option(None, "The dataset's branch, tag or commit.")
     data_files: Texts = option(None, "Read only these files of the dataset.")
     streaming: bool = option(False, "Stream the dataset, with no copy on disk.")
-    cache_dir: str | None = option(
-        None, "Where downloads and word counts are kept. (default: the Hugging Face cache; counts in output_dir)"
-    )
+    cache_dir: str | None = option(None, "Where downloads and word counts are kept. (default: the user's cache)")
     train_file: Texts = option(
         None, "Files, folders or globs: text, JSONL, JSON, CSV, TSV, Parquet or Arrow; plain, compressed, tar or zip."
     )

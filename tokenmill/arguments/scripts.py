@@ -97,7 +97,9 @@ class EncodeArguments(RunArguments):
     eos_token: str | None = option(None, "The token that ends a document. (default: the tokenizer's)")
     bos_token: str | None = option(None, "The token that begins a document. (default: the tokenizer's)")
     append_eos: bool | None = option(None, "Put EOS after each document. (default: true; llmc puts it before)")
-    prepend_bos: bool | None = option(None, "Put BOS before each document. (default: false)")
+    prepend_bos: bool | None = option(
+        None, "Put BOS before each document. (default: true if the tokenizer itself does)"
+    )
     parse_special_tokens: bool = option(False, "Read a special token's text inside a document as that token.")
     output_format: Literal["bin", "npy", "megatron", "llmc", "datatrove", "parquet", "olmo"] = option(
         "bin", "The token files' format."
@@ -116,15 +118,18 @@ class EncodeArguments(RunArguments):
     on_overlong: Literal["split", "truncate", "drop"] | None = option(
         None, "What becomes of a document over --pack_length. (default: split for text, drop for conversations)"
     )
-    deduplicate: bool = option(
-        False, "Keep only the first of equal documents, and leave out training documents that are also held out."
-    )
+    deduplicate: bool = option(False, "Keep only the first of equal documents.")
     count_only: bool = option(False, "Print each source's documents and tokens, and write nothing.")
-    shuffle: bool = option(False, "Shuffle documents across the whole corpus, by --seed.")
+    shuffle: bool | None = option(
+        None, "Shuffle documents across the whole corpus, by --seed. (default: true for several sources)"
+    )
     max_train_tokens: int | None = option(
         None, "Stop once the train split has this many tokens, shared by the sources' weights."
     )
     val_tokens: int | None = option(None, "Stop adding to the val split once it has this many tokens.")
+    take_first: bool = option(
+        False, "Meet a budget with each source's first documents: draw no sample, and pass over no long one."
+    )
     allow_short_corpus: bool = option(False, "Go on with a warning where the corpus cannot meet a token budget.")
 
     def __post_init__(self) -> None:

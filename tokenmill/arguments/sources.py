@@ -1,5 +1,8 @@
 """From the reading arguments to the corpus's specs."""
 
+import dataclasses
+import json
+import os
 import re
 from typing import Any
 
@@ -9,9 +12,24 @@ from ..corpus.fields import parse_template
 from ..corpus.filters import parse_filters
 from ..corpus.python_data import require_documents_in
 from ..corpus.spec import DatasetSplit, Files, InputSpec, PythonData, Reading, Source
+from ..storage.locations import is_url, shown
 from .checks import Texts, as_list, require
 from .data import FILE_FIELDS, DataArguments, SourceArguments, default_source, resolve_sources
 
+_NO_EFFECT = {
+    *("output_dir", "tokenizer_name", "tokens_dir", "work_dir", "overwrite_output_dir", "show_progress"),
+    *("engine", "num_workers", "executor", "ray_address", "push_to_hub", "hub_model_id", "hub_private_repo"),
+}
+_FILES = ("train_file", "validation_file")
+_LOCATIONS = {
+    *_FILES,
+    "dataset_name",
+    "data_files",
+    "chat_template",
+    "extend_tokenizer",
+    "prune_tokenizer",
+    "pipeline_from",
+}
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 
 
@@ -71,4 +89,54 @@ def _location(given: SourceArguments, files: Texts, split: str | None) -> InputS
         data_files_split=given.dataset_split or "train",
         streaming=given.streaming,
         cache_dir=given.cache_dir,
+    )
+
+
+def recorded_arguments(arguments: DataArguments) -> dict[str, Any]:
+    """Return the arguments that affect the result, as a manifest holds them: with no credential and no absolute path.
+
+    They are the same whether they came as flags, as JSON or from Python.
+    """
+    values = {name: value for name, value in dataclasses.asdict(arguments).items() if name not in _NO_EFFECT}
+    if isinstance(arguments.sources, str):
+        values["sources"] = json.loads(arguments.sources)
+    if values["sources"]:
+        values["sources"] = [
+            _publishable({key.replace("-", "_"): value for key, value in each.items()}) for each in values["sources"]
+        ]
+    return _publishable(values)
+
+
+def settings_of(arguments: DataArguments) -> dict[str, Any]:
+    """Return the recorded arguments that were given, but for those that name files. A refused rerun compares them."""
+    values = recorded_arguments(arguments)
+    sources = values.pop("sources") or ()
+    values = {
+        name: value for name, value in values.items() if value != getattr(type(arguments), name) and name not in _FILES
+    }
+    values["sources"] = [each["name"] for each in sources]
+    return values | {
+        f"{key} of {each['name']}": value
+        for each in sources
+        for key, value in each.items()
+        if key not in (*_FILES, "name")
+    }
+
+
+def _publishable(values: dict[str, Any]) -> dict[str, Any]:
+    for name in values.keys() & {*_FILES, "data_files", "special_tokens"}:
+        values[name] = values[name] and as_list(values[name])
+    for name in values.keys() & _LOCATIONS:
+        value = values[name]
+        values[name] = list(map(_last_part, value)) if isinstance(value, list) else value and _last_part(value)
+    return {name: value for name, value in values.items() if name != "cache_dir"}
+
+
+def _last_part(location: str) -> str:
+    """Cut a path that tells of the machine, or a bucket's URL, down to its last part."""
+    is_private = os.path.isabs(location) or location.startswith(("~", "..", "file:")) or is_url(location)
+    return (
+        re.split(r"[/\\]", shown(location).rstrip("/"))[-1]
+        if is_private and not location.startswith("hf://")
+        else shown(location)
     )

@@ -19,8 +19,11 @@ from .builder import BatchBuilder
 from .filesystem import HEAD_BYTES, SEARCH_BYTES, InputFile, group_sizes, read_stamped, unchanged
 from .readers import READERS, reader_of
 from .spec import Reading
+from .split import random_keys
 
 MANY_FILES = 256
+MAX_COUNTED_BYTES = 1 << 33  # whose newlines take a few seconds to count
+UNKNOWN_LINES = -(1 << 62)  # which leaves each `line` of a chunk 0
 _turn = threading.Lock()
 
 ReadStep = Callable[[Iterator[Batch]], Iterator[Batch]]
@@ -198,3 +201,34 @@ class LineCounter(msgspec.Struct):
     def apply(self, batch: Batch) -> Batch:
         self.passed += batch.tally.lines
         return batch.with_columns(line=np.maximum(batch["line"] + self.before, 0)) if self.before else batch
+
+
+def spread_chunks(chunks: list[Chunk], count: int, seed: int) -> dict[int, Chunk]:
+    """Choose `count` chunks, evenly spread from a seeded start. Return them by their numbers.
+
+    One that starts inside a file has lost the chunks that tell its lines. In a local file that has a document on each
+    line they are counted, as far as `MAX_COUNTED_BYTES`; otherwise they are unknown.
+    """
+    offset = int(random_keys(seed, "chunks", 0, 1)[0]) % max(len(chunks), 1)
+    chosen = {
+        number: chunks[number] for number in sorted({(each * len(chunks) + offset) // count for each in range(count)})
+    }
+    counted: dict[int, tuple[int, int]] = {}  # for each file, an offset and the lines before it
+    room = MAX_COUNTED_BYTES
+    for number, chunk in chosen.items():
+        if chunk.lines_before is not None:
+            continue
+        lines = UNKNOWN_LINES
+        if isinstance(chunk, FileChunk) and chunk.part and not (file := chunk.files[0]).stamp.is_remote:
+            start, before = counted.get(chunk.first_file, (0, 0))
+            has_lines = file.kind == "jsonl" or (file.kind == "text" and file.layout == "line")
+            if has_lines and chunk.part.start - start <= room:
+                room -= chunk.part.start - start
+                before += sum(
+                    int(np.count_nonzero(np.frombuffer(block, np.uint8) == 10))
+                    for block in file.text(start, chunk.part.start)
+                )
+                counted[chunk.first_file] = chunk.part.start, before
+                lines = before + 1
+        chosen[number] = replace(chunk, lines_before=lines)
+    return chosen

@@ -182,13 +182,14 @@ def _cut(
     chunks: list[Chunk] = []
     names: list[str] = []
     plain: dict[int, InputFile] = {}
-    for each, name in zip(stored, origin_names([stamp.path for stamp in stamps], patterns), strict=True):
+    stamp_names = list(map(storable, origin_names([stamp.path for stamp in stamps], patterns)))
+    for each, name in zip(stored, stamp_names, strict=True):
         if members := with_files(each.members, readable):
             chunks += cut_archive(each.file, members, len(names), reading, size)
             names += (storable(name + file.path.removeprefix(each.file.path)) for file in files_in(members))
         elif file := readable.get(each.file.key):
             plain[len(names)] = file
-            names.append(storable(name))
+            names.append(name)
     chunks += cut_files(plain, reading, size)
     chunks.sort(key=lambda chunk: chunk.first_file)
     layouts = sorted(
@@ -199,6 +200,7 @@ def _cut(
         chunks=chunks,
         size=sum(chunk.size for chunk in chunks),
         stamps=stamps,
+        stamp_names=stamp_names,
         depends_on=[*layouts, *([names] if has_part_of_archive else [])],
         file_names=names,
         file_kinds=Counter(file.kind for file in files.values()),

@@ -2,13 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from ..errors import Setting, TokenmillError
 from ..storage.locations import shown
+from ..storage.manifests import SPLITS
 from ..storage.spec import fingerprint
 from ..storage.threads import thread_map
 from .batch import Tally
@@ -28,6 +29,9 @@ class Input:
     chunks: Iterable[Chunk] = ()  # in order, as often as wanted; endless only if the input is not repeatable
     size: int = 0  # before max_documents; 0 where it is unknown
     stamps: list[Stamp] = field(default_factory=list)
+    stamp_names: list[str] = field(
+        default_factory=list
+    )  # of those files, where they are the user's own; never absolute
     remote: Any = None  # identifies what has no stamp
     depends_on: list[Any] = field(default_factory=list)  # whatever else decides its documents, such as their layout
     file_names: list[str] = field(default_factory=list)  # what a batch's `file` column points to; never absolute
@@ -157,3 +161,16 @@ def require_inputs_unchanged(plans: list[SourcePlan]) -> None:
 
 def patterns_of(location: InputSpec | None) -> tuple[str, ...]:
     return location.patterns if isinstance(location, Files) else ()
+
+
+def input_digests(plans: list[SourcePlan], splits: Sequence[str] = SPLITS) -> dict[str, str]:
+    """Return "CONTENT/TIME" for each input file, by a name that a manifest can hold. A dataset has one entry."""
+    digests = {}
+    for plan in plans:
+        for split, data in zip(splits, (plan.train, plan.validation), strict=False):
+            prefix = f"{plan.source.name}: " * (len(plans) > 1) + "held-out " * (split == "val")
+            for name, stamp in zip(data.stamp_names, data.stamps, strict=False):
+                digests[prefix + name] = f"{stamp.digest}-{stamp.size}/{stamp.modified_ns}"
+            if data.remote is not None:
+                digests[f"{prefix}the dataset"] = f"{data.content_hashes[0]}/"
+    return digests

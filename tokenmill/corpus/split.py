@@ -28,11 +28,6 @@ def held_out(hashes: Array, fraction: float) -> Array:
     return hashes < np.uint64(math.ceil(fraction * 2**64))
 
 
-def count_known(hashes: Array, known: Array) -> int:
-    """How many of `hashes` are in `known`, which is sorted and not empty."""
-    return int((known[known.searchsorted(hashes) % len(known)] == hashes).sum())
-
-
 def random_keys(seed: int, stream: str, start: int, count: int) -> Array:
     """Numbers `start` to `start + count` of a seeded stream of uint64, all distinct.
 

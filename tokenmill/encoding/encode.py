@@ -1,8 +1,6 @@
 """Read and encode: chunks become batches of ids, as they will stand in the token files."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,11 +8,10 @@ import msgspec
 import numpy as np
 
 from ..corpus.batch import Batch
-from ..corpus.chunks import Chunk, LineCounter
+from ..corpus.chunks import Chunk
 from ..corpus.split import hash_documents
-from ..executors.base import Advance, Executor
+from ..executors.base import Advance
 from ..kernels.ragged import Ragged, copy_ranges, offsets_of
-from ..progress import Progress
 from ..tokenizer.tokenizer import Tokenizer
 from .cross_check import CHECK_EVERY_BATCHES, cross_check
 from .overlong import fit
@@ -23,8 +20,6 @@ from .spec import Encoding
 if TYPE_CHECKING:  # Jinja is slow to import, and text has no need of it
     from ..conversations.encoding import ChatEncoder
 
-CHUNK_BYTES = 1 << 23  # a few chunks' ids wait in memory for each worker
-MAX_HELD_BYTES = 2 * CHUNK_BYTES  # of text in one chunk, which only one that cannot be cut has more of
 Numbered = tuple[int, Batch]  # a batch of text, and its place in its chunk
 
 
@@ -106,45 +101,3 @@ class Encoder:
 def _with_surprises(batch: Batch, tokenizer: Tokenizer) -> Batch:
     surprises = tokenizer.count_surprises(batch["text"], batch["ids"])
     return batch.counting(**msgspec.structs.asdict(surprises))
-
-
-def encode_in_memory(
-    chunks: Iterable[Chunk],
-    encoder: Encoder,
-    executor: Executor,
-    progress: Progress,
-    *,
-    after_chunk: Callable[[], None] = lambda: None,
-    lines: LineCounter | None = None,
-) -> Generator[Batch, None, None]:
-    """The chunks' batches in order, from workers that are threads.
-
-    `after_chunk` is called once the consumer has dealt with a chunk's last batch, and asks for the next.
-    """
-    lines = lines or LineCounter()
-    started = executor.map(
-        functools.partial(_start_chunk, encoder), (chunk.prefetched() for chunk in chunks), progress, lead=2
-    )
-    with contextlib.closing(started):
-        for chunk, (batches, unread) in started:
-            progress.correct(expected=chunk.size, found=sum(batch.tally.bytes for batch in batches))
-            lines.start(chunk)
-            yield from map(lines.apply, batches)
-            # What is left of a large archive is read by this thread, and encoded by all the others.
-            rest = executor.map(functools.partial(encoder.encode, chunk), unread, progress)
-            with contextlib.closing(rest):
-                yield from (lines.apply(batch) for _, batch in rest)
-            after_chunk()
-
-
-def _start_chunk(encoder: Encoder, chunk: Chunk, advance: Advance) -> tuple[list[Batch], Iterator[Numbered]]:
-    """As much of a chunk as may wait in memory, encoded; and the rest, unread."""
-    unread = enumerate(chunk.read())
-    batches = []
-    held_bytes = 0
-    for numbered in unread:
-        batches.append(encoder.encode(chunk, numbered, advance))
-        held_bytes += batches[-1].tally.bytes
-        if held_bytes > MAX_HELD_BYTES:
-            break
-    return batches, unread

@@ -2,9 +2,10 @@
 
 import hashlib
 import logging
-import math
 from collections.abc import Mapping
 from typing import Any
+
+import msgspec
 
 from ..corpus.batch import Tally
 from ..corpus.inputs import SourcePlan
@@ -16,16 +17,23 @@ from ..storage.manifests import (
     Overlong,
     RecordedBudget,
     RecordedPacking,
+    Selection,
     TokenManifest,
 )
 from ..storage.store import Store
 from ..tokenizer.surprises import Surprises
 from .overlong import overlong_of
-from .select import Selected, Selection
+from .select import Selected
 from .shards import Listing
 from .spec import Budget, EncodeSpec, Packing
 
 logger = logging.getLogger(__name__)
+_REASONS = {
+    "duplicates": "duplicate document(s)",
+    "also_held_out": "training document(s) that are also held out",
+    "past_quota": "document(s) that its share has no room for",
+    "val_surplus": "held-out document(s) that the val split has no room for",
+}
 
 
 def stage_files(files: Mapping[str, bytes], staging: Store) -> list[ListedFile]:
@@ -39,13 +47,11 @@ def describe_output(
     vocab_size: int,
     *,
     sources: dict[str, EncodedSource],
-    selections: Mapping[str, Selection],
-    in_both_splits: int,
+    val_fraction: float,
     shards: Listing,
     origins: ListedFile,
     tokenizer_files: list[ListedFile],
 ) -> TokenManifest:
-    fractions = [each.val_fraction for each in selections.values() if each.val_fraction is not None]
     budget = spec.budget or Budget()
     chat = spec.encoding.chat
     packing = spec.encoding.packing
@@ -57,7 +63,7 @@ def describe_output(
         bos_id=spec.bos_id,
         delimiters=spec.encoding.delimiters,
         parse_special_tokens=spec.encoding.parse_special_tokens,
-        val_fraction=fractions[0] if fractions else None,
+        val_fraction=val_fraction if any(source.held_out_by == "hash" for source in sources.values()) else None,
         split_seed=spec.split_seed,
         shuffle_seed=spec.shuffle_seed,
         budget=RecordedBudget(budget.train_tokens, budget.val_tokens, budget.allow_short_corpus),
@@ -70,7 +76,7 @@ def describe_output(
         sources=sources,
         splits={split: ListedSplit.of(listed) for split, listed in shards.items()},
     )
-    _check_splits(manifest, in_both_splits=in_both_splits)
+    _check_splits(manifest)
     return manifest
 
 
@@ -94,11 +100,9 @@ def _describe_source(
             "If they are tool calls or lists of parts, pass a --chat_template that knows those.",
             *(name, f"{tally['emptied_turns']:,}"),
         )
-    if selected.val_surplus.documents:
-        count = f"{selected.val_surplus.documents:,}"
-        logger.info("%s: %s held-out document(s) are past --val_tokens, and go to neither split.", name, count)
-    if tally["duplicates"]:
-        logger.info("%s: left out %s duplicate document(s).", name, f"{tally['duplicates']:,}")
+    left_out = {reason: count for reason, count in sorted(tally.left_out.items()) if count and reason != "unread"}
+    for reason in left_out.keys() & _REASONS.keys():
+        logger.info("%s: left out %s %s.", name, f"{left_out[reason]:,}", _REASONS[reason])
     surprises: dict[str, Any] = {field: tally[field] for field in Surprises.__struct_fields__}
     Surprises(**surprises).warn(name)
     return EncodedSource(
@@ -114,11 +118,9 @@ def _describe_source(
         is_conversations=plan.source.reading.is_conversations,
         emptied_turns=tally["emptied_turns"],
         overlong=_describe_overlong(plan, tally, packing) if packing else None,
-        epochs=selection.epochs,
+        left_out=left_out,
+        **msgspec.structs.asdict(selection),
         max_documents=plan.source.reading.max_documents,
-        held_out_by="name" if plan.has_named_val else "hash",
-        train_quota=None if selection.train_tokens == math.inf else int(selection.train_tokens),
-        val_quota=None if selection.val_tokens == math.inf else int(selection.val_tokens),
     )
 
 
@@ -139,7 +141,7 @@ def _describe_overlong(plan: SourcePlan, tally: Tally, packing: Packing) -> Over
     return overlong
 
 
-def _check_splits(manifest: TokenManifest, *, in_both_splits: int) -> None:
+def _check_splits(manifest: TokenManifest) -> None:
     fraction = manifest.val_fraction
     if not manifest.splits["train"].num_documents:
         raise TokenmillError(f"The train split is empty: {_why_train_is_empty(manifest)}.")
@@ -150,18 +152,12 @@ def _check_splits(manifest: TokenManifest, *, in_both_splits: int) -> None:
         logger.warning(
             "The val split is empty: %s. Raise --val_fraction, or pass a --validation_file with text.", cause
         )
-    if in_both_splits:
-        logger.warning(
-            "%s training document(s) are also in the validation data, so validation will fail. "
-            "Pass --deduplicate to leave them out of training.",
-            f"{in_both_splits:,}",
-        )
 
 
 def _why_train_is_empty(manifest: TokenManifest) -> str:
     sources = manifest.sources.values()
     if any(source.epochs < 1 for source in sources):
         return "so small a part of an epoch has no document. Add text, or raise --epochs"
-    if manifest.deduplicate and not manifest.val_fraction:
-        return "every document is also in the validation data, so --deduplicate left it out. Hold out other text"
+    if not manifest.val_fraction:
+        return "every document is also in the validation data. Hold out other text"
     return "every document is held out. Add text, or lower --val_fraction"

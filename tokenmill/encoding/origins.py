@@ -142,12 +142,15 @@ def _columns(split: str, first: int, rows: Array, table: FileTable) -> list[Any]
         _integers(np.arange(first, first + len(rows), dtype=np.int64)),
         _dictionary([table.sources[source] for source in sources], source_places[places]),
         _dictionary([table.names[file] for file in files], places),
-        _integers(rows["line"].copy()),
+        _integers(rows["line"].copy(), is_known=rows["line"] > 0),
     ]
 
 
-def _integers(values: Array) -> Any:
-    return Batch({"values": values}).to_arrow().column(0)
+def _integers(values: Array, is_known: Array | None = None) -> Any:
+    import pyarrow as pa
+
+    validity = None if is_known is None or is_known.all() else pa.py_buffer(np.packbits(is_known, bitorder="little"))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [validity, pa.py_buffer(values)])
 
 
 def _dictionary(texts: list[str], places: Array) -> Any:

@@ -1,6 +1,7 @@
 """Make every document fit a packed row. It comes before selection, so budgets count only what will be written."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from .spec import OnOverlong
 def fit(batch: Batch, length: int, action: OnOverlong) -> Batch:
     """Split, truncate or drop the documents of over `length` ids, and count them.
 
-    Each piece of a split document is a document from here on. All have its origin and its hash, and so its split.
+    Each piece of a split document is a row from here on, and `is_piece` marks all but its first. All have its origin
+    and its hash, and so its split.
     """
     lengths = batch["ids"].lengths
     is_overlong = lengths > length
@@ -65,6 +67,7 @@ def _cut(batch: Batch, pieces: Array, length: int, tally: Tally) -> Batch:
     lengths = np.minimum(batch["ids"].lengths[rows] - skipped, length)
     by_token = [name for name in ("ids", "mask") if name in batch.columns]
     cut = batch.without(*by_token).take(rows)
-    columns = {name: Ragged.from_ranges(batch[name].values, starts, lengths) for name in by_token}
+    columns: dict[str, Any] = {name: Ragged.from_ranges(batch[name].values, starts, lengths) for name in by_token}
+    columns["is_piece"] = skipped > 0
     columns["bytes"] = cut["bytes"] * (skipped == 0)
     return replace(batch, columns={**batch.columns, **cut.columns, **columns}, tally=batch.tally + tally)

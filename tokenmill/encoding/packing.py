@@ -30,7 +30,7 @@ def pack(batches: Iterable[Batch], length: int) -> Iterator[Batch]:
     for batch in batches:
         split = batch.split
         while len(batch):
-            totals = held_tokens.get(split, 0) + np.cumsum(batch["ids"].lengths)
+            totals = held_tokens.get(split, 0) + np.cumsum(batch["tokens"])
             count = min(int(totals.searchsorted(window_tokens)) + 1, len(batch))
             held.setdefault(split, []).append(batch.slice(0, count))
             held_tokens[split] = int(totals[count - 1])
@@ -41,7 +41,7 @@ def pack(batches: Iterable[Batch], length: int) -> Iterator[Batch]:
                 # Each epoch's last row has the leftovers, which get another chance, as far as the next window has room.
                 leftovers = [number for rows in epochs[-(window_tokens // length // 2) :] for number in rows.pop()]
                 held[split] = [documents.take(np.sort(leftovers))]
-                held_tokens[split] = len(held[split][0]["ids"].values)
+                held_tokens[split] = int(held[split][0]["tokens"].sum())
                 yield _in_rows(documents, epochs)
     for split in sorted(held):
         documents = replace(Batch.join(held[split]), split=split)
@@ -49,7 +49,7 @@ def pack(batches: Iterable[Batch], length: int) -> Iterator[Batch]:
 
 
 def _rows_of_each_epoch(documents: Batch, length: int) -> list[Rows]:
-    lengths = documents["ids"].lengths
+    lengths = documents["tokens"]
     if "epoch" not in documents.columns:
         return [fill_rows(lengths, length)]
     order = np.argsort(documents["epoch"], kind="stable")

@@ -1,15 +1,19 @@
 """The encoding job, from the sources to the published token files."""
 
+import collections
 import contextlib
 import logging
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from ..corpus.inputs import SourcePlan, require_inputs_unchanged
+from ..corpus.batch import Batch
+from ..corpus.held_out import without_held_out
+from ..corpus.inputs import SourcePlan, input_digests, require_inputs_unchanged
 from ..corpus.plan import plan_corpus
 from ..corpus.spec import Source
 from ..executors.base import Executor
@@ -22,17 +26,18 @@ from ..storage.spec import fingerprint
 from ..storage.store import Store, is_inside
 from ..tokenizer.compiling import ENCODING, prepare_kernels
 from ..tokenizer.tokenizer import Tokenizer
+from .budgets import choose_selections
 from .duplicates import deduplicate
-from .encode import CHUNK_BYTES, Encoder
+from .encode import Encoder
 from .manifest import describe_output, describe_sources, stage_files
 from .origins import FileTable
 from .packing import pack
-from .select import Selected, hash_named_val, select
+from .select import Selected, Selector
 from .shards import open_writer
 from .shuffle import shuffle
 from .spec import EncodeSpec
 from .spill import load
-from .stream import EncodedCorpus, LineCounters
+from .stream import CHUNK_BYTES, Bookmark, EncodedCorpus, corpus_bytes
 
 logger = logging.getLogger(__name__)
 MANY_WORKERS = 16  # more than one file's writer keeps up with
@@ -46,6 +51,7 @@ class EncodeJob:
     tokenizer_files: dict[str, bytes]  # the copy that goes with the token files
     destination: Destination
     output_dir: Location  # what tokenmill has written there is never input
+    settings: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -73,13 +79,6 @@ class EncodeResult:
             up_to_date=up_to_date,
             sources=msgspec.to_builtins(sources),
         )
-
-
-class Progress(msgspec.Struct):
-    """The steps before the writer keep their state here, and a checkpoint stores it."""
-
-    selected: dict[str, Selected]  # by source
-    lines: LineCounters
 
 
 def encode(job: EncodeJob, executor: Executor) -> EncodeResult:
@@ -110,45 +109,65 @@ def count(job: EncodeJob, executor: Executor) -> EncodeResult:
         scratch = stack.enter_context(scratch_folder(destination, "count", is_shared=not executor.is_local))
         plans = _plan(job, scratch, executor)
         executor.begin(scratch, _size_of(plans))
-        corpus = _open_corpus(job, plans, scratch, scratch / "work", executor)
-        selected = {name: Selected() for name in corpus.selections}
-        with contextlib.closing(corpus.batches(skipped_chunks=0, lines={}, after_chunk=lambda: None)) as batches:
-            for _ in select(batches, corpus.selections, selected):
-                pass
-    return EncodeResult.of(describe_sources(job.spec, plans, corpus.selections, selected), job, up_to_date=False)
+        with _open_corpus(job, plans, scratch, scratch / "work", executor) as corpus:
+            selections, val_fraction = choose_selections(corpus, job.spec)
+            selected = {name: Selected() for name in selections}
+            for name, selection in selections.items():
+                selector = Selector(selection, selected[name], val_fraction, job.spec.shuffle_seed or 0)
+                collections.deque(corpus.select(name, selector), maxlen=0)
+    return EncodeResult.of(describe_sources(job.spec, plans, selections, selected), job, up_to_date=False)
 
 
 def _stage(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: Job) -> TokenManifest:
     """Read, encode, select, arrange and write."""
     spec = job.spec
-    packing = spec.encoding.packing
-    staging = output.staging
     files = FileTable(plans)
-    corpus = _open_corpus(job, plans, output.scratch, output.work, executor)
-    named_val = None if spec.deduplicate else hash_named_val(corpus.named_val_chunks(), spec.split_seed, executor)
-    start = Progress({name: Selected() for name in corpus.selections}, lines={})
-    with open_writer(output, corpus.key, spec, files, start) as writer:
-        so_far = writer.state
-        encoded = corpus.batches(skipped_chunks=writer.chunks, lines=so_far.lines, after_chunk=writer.checkpoint)
-        with contextlib.closing(encoded):
-            batches = select(map(files.number, encoded), corpus.selections, so_far.selected, named_val)
-            if spec.shuffle_seed is not None:
-                batches = shuffle(batches, spec.shuffle_seed, output.scratch, executor)
-            if packing:
-                batches = pack(output.work.overlapped(load, batches), packing.length)
-            writer.write(batches, executor)
-        job.tokenizer.drop_caches()
-        written = writer.finish()
+    with _open_corpus(job, plans, output.scratch, output.work, executor) as corpus:
+        selections, val_fraction = choose_selections(corpus, spec)
+        if spec.shuffle_seed is not None:
+            corpus.encode_ahead(selections)
+        start = Bookmark({name: Selected() for name in selections})
+        with open_writer(output, fingerprint([spec, corpus.keys]), spec, files, start) as writer:
+            selected = writer.state.selected
+            corpus.resume(writer.chunks, writer.state.lines, writer.checkpoint)
+            selectors = {
+                name: Selector(each, selected[name], val_fraction, spec.shuffle_seed or 0)
+                for name, each in selections.items()
+            }
+            with contextlib.closing(corpus.select_all(selectors, files.number)) as chosen:
+                batches: Iterator[Batch] = chosen
+                if spec.shuffle_seed is not None:
+                    batches = shuffle(batches, spec.shuffle_seed, output.scratch, executor)
+                if spec.encoding.packing:
+                    batches = pack(output.work.overlapped(load, batches), spec.encoding.packing.length)
+                writer.write(batches, executor)
+            job.tokenizer.drop_caches()
+            written = writer.finish()
+    for name, so_far in selected.items():
+        so_far.tally.require_balance(name, kept=sum(written.documents[name].values()))
     return describe_output(
         spec,
         job.tokenizer.vocab_size,
-        sources=describe_sources(spec, plans, corpus.selections, so_far.selected),
-        selections=corpus.selections,
-        in_both_splits=sum(each.in_both_splits for each in so_far.selected.values()),
+        sources=describe_sources(spec, plans, selections, selected),
+        val_fraction=val_fraction,
         shards=written.shards,
         origins=written.origins,
-        tokenizer_files=stage_files(job.tokenizer_files, staging),
+        tokenizer_files=stage_files(job.tokenizer_files, output.staging),
     )
+
+
+@contextlib.contextmanager
+def _open_corpus(
+    job: EncodeJob, plans: list[SourcePlan], scratch: Store, work: Store, executor: Executor
+) -> Iterator[EncodedCorpus]:
+    spec = job.spec
+    plans = deduplicate(plans, scratch, executor) if spec.deduplicate else without_held_out(plans, executor)
+    # Documents that wait for a shuffle or for their row cannot be covered by a checkpoint.
+    needs_parts = bool(spec.budget or spec.epochs or spec.encoding.packing) or spec.shuffle_seed is not None
+    with executor.progress("Encoding", None if spec.budget else corpus_bytes(plans)) as progress:
+        yield EncodedCorpus(
+            plans, Encoder(job.tokenizer, spec.encoding), executor, work, progress, needs_parts=needs_parts
+        )
 
 
 def _plan(job: EncodeJob, scratch: Store, executor: Executor) -> list[SourcePlan]:
@@ -156,25 +175,20 @@ def _plan(job: EncodeJob, scratch: Store, executor: Executor) -> list[SourcePlan
     return plan_corpus(job.sources, job.output_dir, scratch=scratch, show_progress=shown, max_chunk_bytes=CHUNK_BYTES)
 
 
-def _open_corpus(
-    job: EncodeJob, plans: list[SourcePlan], scratch: Store, work: Store, executor: Executor
-) -> EncodedCorpus:
-    if job.spec.deduplicate:
-        plans = deduplicate(plans, scratch, executor)
-    encoder = Encoder(job.tokenizer, job.spec.encoding)
-    return EncodedCorpus(plans, job.spec, encoder, executor, work)
-
-
 def _size_of(plans: list[SourcePlan]) -> int:
     return sum(plan.train.size + plan.validation.size for plan in plans)
 
 
 def _key_of(job: EncodeJob, plans: list[SourcePlan]) -> Key:
-    inputs = [[plan.source.name, plan.source.reading, plan.train.identity, plan.validation.identity] for plan in plans]
+    inputs = [
+        [plan.source.name, plan.source.reading, plan.source.epochs, plan.train.identity, plan.validation.identity]
+        for plan in plans
+    ]
     return Key(
         fingerprint([job.spec, inputs]),
         is_repeatable=all(plan.train.is_repeatable for plan in plans),
-        settings={"output_format": job.spec.layout.format},
+        settings=job.settings,
+        inputs=input_digests(plans),
     )
 
 
@@ -189,12 +203,6 @@ def _begin(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: 
         job.tokenizer.drop_parsed()
     if not spec.layout.shard_tokens and executor.workers >= MANY_WORKERS and size >= MANY_WORKERS << 30:
         logger.info("One file has one writer, which may hold back this many workers. Pass --shard_tokens.")
-    if len(plans) > 1 and spec.shuffle_seed is None:
-        logger.warning(
-            "The sources are written one after another, so a trainer sees each in turn. Pass --shuffle to mix them."
-        )
-    if plans[0].source.weight is not None and not (spec.budget and spec.budget.train_tokens):
-        logger.warning("Every source is encoded whole. Pass --max_train_tokens to apply the weights.")
 
 
 def _stale_caches(folder: Store, new: TokenManifest) -> list[str]:

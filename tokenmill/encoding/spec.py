@@ -45,6 +45,7 @@ class Budget(Spec, frozen=True, kw_only=True):
     val_tokens: int | None = None
     weights: tuple[float, ...] = ()  # of the sources; none for their natural shares
     allow_short_corpus: bool = False
+    take_first: bool = False
 
 
 class Layout(Spec, frozen=True, kw_only=True):

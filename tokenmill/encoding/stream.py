@@ -1,145 +1,284 @@
-"""The whole corpus as a stream of encoded batches. This is where it is decided whether they pass through the disk."""
+"""Give the corpus as a stream of encoded batches, for encoding and for validation.
 
+Ids go from a worker thread straight to whoever takes them, which saves writing and reading them once more. Where that
+cannot work, each chunk is encoded into a *part* on disk: a budget or an epoch looks at documents twice, and a worker in
+another process shares no memory. Parts know nothing of splits, budgets or shards, so they survive a change to those.
+"""
+
+import collections
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import IO, Any, NamedTuple
 
-from ..corpus.batch import Batch
-from ..corpus.chunks import Chunk, LineCounter
+import msgspec
+
+from ..corpus.batch import Batch, Tally
+from ..corpus.chunks import Chunk, LineCounter, spread_chunks
 from ..corpus.inputs import Input, SourcePlan
-from ..executors.base import Executor
-from ..storage.spec import fingerprint
+from ..executors.base import Advance, Executor
+from ..progress import Progress
+from ..storage.manifests import SPLITS, Selection
 from ..storage.store import Store
 from ..storage.threads import prefetch_first
-from ..storage.work import count_finished, open_work
-from .budgets import SourceShare, share_budget
-from .encode import MAX_HELD_BYTES, Encoder, encode_in_memory
-from .epochs import repeat
-from .parts import LazyParts, Part, make_parts, request_parts
-from .select import Selection
-from .spec import Budget, EncodeSpec
+from ..storage.work import WorkFile, count_finished, open_work
+from .encode import Encoder, Numbered
+from .select import Batches, Selected, Selector, first_documents
+from .spill import read_spilled, write_batches
 
-LineCounters = dict[str, LineCounter]  # one for each input
+CHUNK_BYTES = 1 << 23  # a few chunks' ids wait in memory for each worker
+MAX_HELD_BYTES = 2 * CHUNK_BYTES  # of text in one chunk, which only one that cannot be cut has more of
 TYPICAL_EXPANSION = 4  # bytes of text in a compressed byte
+MAX_GROWTH = 16  # of the parts that are begun at once, so that a first chunk with little text is not taken for the rule
+
+
+class Bookmark(msgspec.Struct):
+    """How far the stream has come. A checkpoint holds it."""
+
+    selected: dict[str, Selected]  # by source
+    lines: LineCounter = msgspec.field(default_factory=LineCounter)
+
+
+class Contents(msgspec.Struct):
+    """What a part's file holds."""
+
+    tallies: list[Tally]  # of each batch
+    tokens: int
+    is_whole: bool  # False if it stops short of the chunk's end
+    edges: list[int] = []  # as `write_batches` returns them
+
+
+class Part(NamedTuple):
+    """One chunk, and the work file for its ids."""
+
+    chunk: Chunk
+    file: WorkFile
+    enough_tokens: float = math.inf  # the part may stop after the batch that brings it to this many
 
 
 class EncodedCorpus:
+    """Encodes the sources' chunks on the workers, no further than their batches are asked for."""
+
     def __init__(
-        self, plans: list[SourcePlan], spec: EncodeSpec, encoder: Encoder, executor: Executor, work: Store
+        self,
+        plans: list[SourcePlan],
+        encoder: Encoder,
+        executor: Executor,
+        work: Store,
+        progress: Progress,
+        *,
+        needs_parts: bool,
     ) -> None:
-        self._plans = plans
-        self._work = work
-        self._spec = spec
+        self.plans = {plan.source.name: plan for plan in plans}
+        self.executor = executor
         self._encoder = encoder
-        self._executor = executor
-        self._inputs = [side for plan in plans for side in (plan.train, plan.validation)]
-        keys = [[spec.encoding, _key_of(plan, split)] for plan in plans for split in ("train", "validation")]
-        self._work_folders = open_work(work, keys)
-        self._budgeted_parts: list[Part] | None = None
-        self.key = fingerprint([spec, keys])
-        looks_twice = spec.budget is not None or spec.shuffle_seed is not None or bool(spec.epochs)
-        holds_back = spec.encoding.packing is not None  # documents wait for their row, so no checkpoint can cover them
-        has_parts = count_finished(work) > 0
-        needs_parts = looks_twice or holds_back or has_parts or not executor.shares_memory
-        self.is_spilled = needs_parts or has_large_archives(self._inputs, executor)
+        self._work = work
+        self._progress = progress
+        self._inputs = {
+            (plan.source.name, split): data
+            for plan in plans
+            for split, data in zip(SPLITS, (plan.train, plan.validation), strict=True)
+        }
+        self.keys = [
+            [encoder.spec, *name, self.plans[name[0]].source.reading, data.identity, _sizes(data)]
+            for name, data in self._inputs.items()
+        ]
+        self._folders = dict(zip(self._inputs, open_work(work, self.keys), strict=True))
+        self._made: dict[tuple[str, str], dict[int, tuple[Part, Contents]]] = {name: {} for name in self._inputs}
+        # Several chunks that are too large for memory go faster with a worker each than one after another.
+        large = sum(size > MAX_HELD_BYTES for data in self._inputs.values() for size in _sizes(data))
+        self._has_parts = (
+            needs_parts or not executor.shares_memory or count_finished(work) > 0 or (large > 1 < executor.workers)
+        )
+        self._sampled = functools.cache(
+            lambda source, count, seed: spread_chunks(list(self.plans[source].train.chunks), count, seed)
+        )
+        self._written_chunks = 0
+        self._after_chunk: Callable[[], None] = lambda: None
+        self._lines = LineCounter()
 
-        self.selections = self._choose_documents()
+    def resume(self, chunks: int, lines: LineCounter, after_chunk: Callable[[], None]) -> None:
+        """Skip that many chunks. Call `after_chunk` whenever all that a chunk gave has been taken from memory."""
+        self._written_chunks = chunks
+        self._lines = lines
+        self._after_chunk = after_chunk
 
-    def _choose_documents(self) -> dict[str, Selection]:
-        """Each source's selection. Under a budget, finding it encodes all that will be written."""
-        whole = {}
-        for plan in self._plans:
-            fraction = None if plan.has_named_val else self._spec.val_fraction or 0.0
-            whole[plan.source.name] = Selection(fraction, epochs=self._spec.epochs.get(plan.source.name, 1))
-        return self._share(self._spec.budget, whole) if self._spec.budget else whole
-
-    def named_val_chunks(self) -> Iterable[Chunk]:
-        """The chunks of held-out data named outright that will be used."""
-        if self._budgeted_parts is None:
-            return (chunk for plan in self._plans for chunk in plan.validation.chunks)
-        return [part.request.chunk for part in self._budgeted_parts if part.request.chunk.split == "val"]
-
-    def batches(
-        self, *, skipped_chunks: int, lines: LineCounters, after_chunk: Callable[[], None]
-    ) -> Generator[Batch, None, None]:
-        """In the corpus's order. Where they are not spilled, `after_chunk` is the moment for a checkpoint."""
-        if self.is_spilled:
-            yield from self._batches_of(self._parts(skipped_chunks), lines)
-            return
-        chunks = itertools.islice(self._chunks(), skipped_chunks, None)
-        with self._executor.progress("Encoding", self._text_bytes(skipped_chunks)) as progress:
-            yield from encode_in_memory(
-                chunks,
-                self._encoder,
-                self._executor,
-                progress,
-                after_chunk=after_chunk,
-                lines=lines.setdefault("", LineCounter()),
-            )
-
-    def _batches_of(self, parts: Iterable[Part], lines: LineCounters) -> Iterator[Batch]:
-        if self._spec.shuffle_seed is not None:
-            parts = list(parts)  # so that sorting has the memory of the tokenizer's caches
-        by_input = itertools.groupby(parts, lambda part: (part.request.chunk.source, part.request.chunk.split == "val"))
-        for (source, is_validation), own in by_input:
-            selection = self.selections[source]
-            if is_validation or selection.epochs == 1:
-                yield from self._read_parts(own, lines)
-            else:
-                yield from repeat(functools.partial(self._read_parts, list(own)), selection)
-
-    def _read_parts(self, parts: Iterable[Part], lines: LineCounters | None = None) -> Generator[Batch, None, None]:
-        counter = LineCounter() if lines is None else lines.setdefault("", LineCounter())
-        for part, batches in self._work.overlapped(lambda part: (part, prefetch_first(part.batches())), parts):
-            counter.start(part.request.chunk)
-            yield from map(counter.apply, batches)
-
-    def _parts(self, skipped_chunks: int) -> Iterator[Part]:
-        if self._budgeted_parts is None:
-            by_input = map(request_parts, (each.chunks for each in self._inputs), self._work_folders)
-            requests = itertools.islice(itertools.chain.from_iterable(by_input), skipped_chunks, None)
-            with self._executor.progress("Encoding", self._text_bytes(skipped_chunks)) as progress:
-                yield from make_parts(requests, self._encoder, self._executor, progress)
+    def encode_ahead(self, selections: Mapping[str, Selection]) -> None:
+        """Make the parts of the sources that have no quota, so that the tokenizer's caches can go before a shuffle."""
+        for (source, split), data in self._inputs.items():
+            if selections[source].train_quota is None and selections[source].val_quota is None:
+                collections.deque(self._parts((source, split), enumerate(data.chunks), math.inf), maxlen=0)
         self._encoder.tokenizer.drop_caches()
-        yield from self._budgeted_parts or ()
 
-    def _share(self, budget: Budget, whole: dict[str, Selection]) -> dict[str, Selection]:
-        with self._executor.progress("Encoding") as progress:
-            lazy = [
-                LazyParts(each.chunks, folder, self._encoder, self._executor, progress)
-                for each, folder in zip(self._inputs, self._work_folders, strict=True)
-            ]
-            shares = [
-                SourceShare(plan, train, validation, whole[plan.source.name])
-                for plan, train, validation in zip(self._plans, lazy[::2], lazy[1::2], strict=True)
-            ]
-            share_budget(shares, budget, self._spec.val_fraction, self._executor)
-        self._budgeted_parts = [part for each in lazy for part in each.made]
-        return {share.plan.source.name: share.selection for share in shares}
+    def select_all(self, selectors: Mapping[str, Selector], number_files: Callable[[Batch], Batch]) -> Batches:
+        """Yield what each source's selector chooses, one source after another."""
+        for source, selector in selectors.items():
+            yield from self.select(source, selector, number_files)
 
-    def _chunks(self) -> Iterator[Chunk]:
-        return (chunk for each in self._inputs for chunk in each.chunks)
+    def select(
+        self, source: str, selector: Selector, number_files: Callable[[Batch], Batch] = lambda batch: batch
+    ) -> Iterator[Batch]:
+        """Yield the batches that the selector chooses from a source."""
+        selection = selector.selection
 
-    def _text_bytes(self, skipped_chunks: int) -> int | None:
-        """For the progress bar, where it can be told."""
-        if not all(each.is_repeatable for each in self._inputs):
-            return None
-        chunks = list(self._chunks())[skipped_chunks:]
-        return sum(chunk.size for chunk in chunks) if all(chunk.size_is_of_text for chunk in chunks) else None
+        def read(split: str) -> Batches:
+            expected = math.inf
+            if split == "train" and selection.train_quota is not None and not selection.reads_whole:
+                fraction = selector.val_fraction * (selection.held_out_by != "name")
+                expected = max(
+                    selection.train_quota / (1 - fraction), (selection.val_quota or 0) / (fraction or math.inf)
+                )
+            with contextlib.closing(self.read(source, split, expected, selection, selector.seed)) as batches:
+                yield from map(number_files, batches)
+
+        return selector.select(read)
+
+    def read(
+        self, source: str, split: str, expected_tokens: float, selection: Selection | None = None, seed: int = 0
+    ) -> Batches:
+        """Yield an input's batches from its start, for a reader that expects to stop after `expected_tokens`."""
+        name = (source, split)
+        chunks: Iterator[tuple[int, Chunk]] = enumerate(self._inputs[name].chunks)
+        self._written_chunks -= sum(1 for _ in itertools.islice(chunks, self._written_chunks))
+        if not self._has_parts:
+            yield from self._in_memory(chunk for _, chunk in chunks)
+            return
+        most = math.inf
+        sampled: dict[int, Chunk] = {}
+        if selection and selection.sampled_chunks and split == "train":
+            sampled = self._sampled(source, selection.sampled_chunks, seed)
+            chunks = iter(sampled.items())
+            most = selection.sampled_chunk_tokens or math.inf
+
+        def opened(made: tuple[Part, Contents]) -> tuple[Part, Contents, Iterator[Batch]]:
+            return *made, prefetch_first(_read_part(*made))
+
+        with contextlib.closing(self._parts(name, chunks, expected_tokens, most)) as parts:
+            each: Any = self._work.overlapped if expected_tokens == math.inf else map
+            for part, contents, batches in each(opened, parts):
+                self._lines.start(sampled.get(part.file.number, part.chunk))
+                whole = self._whole_chunk(name, part, contents, batches)
+                yield from map(self._lines.apply, whole if most == math.inf else first_documents(whole, most))
+
+    def _parts(
+        self, name: tuple[str, str], chunks: Iterator[tuple[int, Chunk]], expected_tokens: float, most: float = math.inf
+    ) -> Generator[tuple[Part, Contents], None, None]:
+        """Yield each chunk's part. So many are begun at once that little is read that the reader will not want."""
+        made = self._made[name]
+        enough = min(1.25 * expected_tokens, most)
+        parts = (Part(chunk, WorkFile(self._folders[name], number), enough) for number, chunk in chunks)
+        count = 0
+        tokens = 0
+        for first in parts:
+            if first.file.number in made:
+                results: Generator[tuple[Part, Contents], None, None] = (made[number] for number in [first.file.number])
+            else:
+                ahead = (
+                    min((expected_tokens - tokens) / tokens, MAX_GROWTH) * count
+                    if 0 < tokens < expected_tokens
+                    else count // 8
+                )
+                results = self._make(
+                    name,
+                    itertools.chain(
+                        [first], itertools.islice(parts, None if expected_tokens == math.inf else int(ahead))
+                    ),
+                )
+            with contextlib.closing(results):
+                for part, contents in results:
+                    count += 1
+                    tokens += contents.tokens
+                    yield part, contents
+
+    def _make(self, name: tuple[str, str], parts: Iterable[Part]) -> Generator[tuple[Part, Contents], None, None]:
+        with contextlib.closing(
+            self.executor.map(functools.partial(_make_part, self._encoder), parts, self._progress)
+        ) as results:
+            for part, contents in results:
+                self._progress.correct(expected=part.chunk.size, found=sum(tally.bytes for tally in contents.tallies))
+                self._made[name][part.file.number] = part, contents
+                yield part, contents
+
+    def _whole_chunk(self, name: tuple[str, str], part: Part, contents: Contents, batches: Iterator[Batch]) -> Batches:
+        """A part that stopped too soon is made again, twice as long."""
+        yield from batches
+        while not contents.is_whole:
+            seen = len(contents.tallies)
+            ((part, contents),) = self._make(name, [part._replace(enough_tokens=2 * contents.tokens + 1)])
+            yield from _read_part(part, contents, first=seen)
+
+    def _in_memory(self, chunks: Iterable[Chunk]) -> Batches:
+        """Yield the chunks' batches from workers that are threads."""
+        task = functools.partial(_start_chunk, self._encoder)
+        with contextlib.closing(
+            self.executor.map(task, (chunk.prefetched() for chunk in chunks), self._progress, lead=2)
+        ) as started:
+            for chunk, (batches, unread) in started:
+                self._progress.correct(expected=chunk.size, found=sum(batch.tally.bytes for batch in batches))
+                self._lines.start(chunk)
+                yield from map(self._lines.apply, batches)
+                # What is left of a large archive is read by this thread, and encoded by all the others.
+                with contextlib.closing(
+                    self.executor.map(functools.partial(self._encoder.encode, chunk), unread, self._progress)
+                ) as rest:
+                    yield from (self._lines.apply(batch) for _, batch in rest)
+                self._after_chunk()
 
 
-def has_large_archives(inputs: list[Input], executor: Executor) -> bool:
-    """Several chunks that are too large for memory go faster with a worker each than one after another."""
-    chunks = (chunk for each in inputs for chunk in _known_chunks(each))
-    sizes = (chunk.size if chunk.size_is_of_text else TYPICAL_EXPANSION * chunk.size for chunk in chunks)
-    return executor.workers > 1 and sum(size > MAX_HELD_BYTES for size in sizes) > 1
+def corpus_bytes(plans: list[SourcePlan]) -> int | None:
+    """Return the amount of text for a progress bar, where that can be told."""
+    inputs = [data for plan in plans for data in (plan.train, plan.validation)]
+    is_known = all(data.is_repeatable and all(chunk.size_is_of_text for chunk in data.chunks) for data in inputs)
+    return sum(data.size for data in inputs) if is_known else None
 
 
-def _known_chunks(side: Input) -> Iterable[Chunk]:
-    """None of an iterable, whose chunks come into being as they are read, and may never end."""
-    return side.chunks if side.is_repeatable else ()
+def _sizes(data: Input) -> list[int]:
+    """Estimate the text in each chunk. An iterable's chunks come into being as they are read, and may never end."""
+    chunks = data.chunks if data.is_repeatable else ()
+    return [chunk.size if chunk.size_is_of_text else TYPICAL_EXPANSION * chunk.size for chunk in chunks]
 
 
-def _key_of(plan: SourcePlan, split: str) -> list[object]:
-    side: Input = getattr(plan, split)
-    return [plan.source.name, split, plan.source.reading, side.identity, [chunk.size for chunk in _known_chunks(side)]]
+def _start_chunk(encoder: Encoder, chunk: Chunk, advance: Advance) -> tuple[list[Batch], Iterator[Numbered]]:
+    """Encode as much of a chunk as may wait in memory. Return those batches, and the rest unread."""
+    unread = enumerate(chunk.read())
+    batches = []
+    held_bytes = 0
+    for numbered in unread:
+        batches.append(encoder.encode(chunk, numbered, advance))
+        held_bytes += batches[-1].tally.bytes
+        if held_bytes > MAX_HELD_BYTES:
+            break
+    return batches, unread
+
+
+def _make_part(encoder: Encoder, part: Part, advance: Advance) -> Contents:
+    stored = part.file.load(Contents)
+    if stored and (stored.is_whole or stored.tokens >= part.enough_tokens):
+        advance(sum(tally.bytes for tally in stored.tallies))
+        return stored
+    contents = Contents(tallies=[], tokens=0, is_whole=True)
+
+    def batches() -> Iterator[Batch]:
+        for numbered in enumerate(part.chunk.read()):
+            batch = encoder.encode(part.chunk, numbered, advance)
+            contents.tallies.append(batch.tally)
+            contents.tokens += int(batch["tokens"].sum())
+            yield batch
+            if contents.tokens >= part.enough_tokens:
+                contents.is_whole = False
+                return
+
+    def write(file: IO[bytes]) -> Contents:
+        contents.edges = write_batches(file, batches())
+        return contents
+
+    return part.file.store(write)
+
+
+def _read_part(part: Part, contents: Contents, first: int = 0) -> Iterator[Batch]:
+    batches = read_spilled(part.file.folder, part.file.name, contents.edges[first:])
+    for batch, tally in zip(batches, contents.tallies[first:], strict=True):
+        yield replace(batch, tally=tally, source=part.chunk.source, split=part.chunk.split)

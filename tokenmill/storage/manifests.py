@@ -161,14 +161,38 @@ class Overlong(msgspec.Struct, kw_only=True):
     lost_tokens: int = 0
 
 
-class EncodedSource(Amount, kw_only=True):
-    """The inherited figures are of both splits together."""
+class Selection(msgspec.Struct, kw_only=True):
+    """A selection says which of a source's documents go to each split. Validation chooses them again by it."""
 
+    epochs: float = 1
+    held_out_by: Literal["hash", "name"] | None = None  # None in files from the first release
+    # A split takes documents until it has its quota of tokens, and passes over any that would take it past its limit.
+    train_quota: int | None = None
+    val_quota: int | None = None
+    train_limit: int | None = None
+    val_limit: int | None = None
+    # Each document has a seeded place in each epoch: 0 to 1 in the first, and so on.
+    # A sample has those between its first edge and its second, between its third and its fourth, and so on.
+    train_sample: list[float] | None = None
+    val_sample: list[float] | None = None
+    # A sample of a large source is drawn from this many of its chunks, and from this many tokens of each.
+    sampled_chunks: int | None = None
+    sampled_chunk_tokens: int | None = None
+    reads_whole: bool = False  # even once the quotas are met, so that the rest is counted
+
+
+class EncodedSource(Selection, kw_only=True):
+    """What became of one source."""
+
+    documents: int = 0  # this and the next two are of both splits together
+    bytes: int = 0
+    tokens: int = 0
     train: Amount
     val: Amount
     val_surplus: Amount  # held out, but past val_tokens
     files: dict[str, int]
-    skipped: dict[str, int]
+    skipped: dict[str, int]  # as it was read
+    left_out: dict[str, int] | None = None  # the documents that later steps left out, by the reason
     repaired_documents: int = 0
     bytes_without_token: int = 0
     unknown_tokens: int = 0
@@ -177,16 +201,11 @@ class EncodedSource(Amount, kw_only=True):
     is_conversations: bool = False
     emptied_turns: int = 0  # learned turns of which the chat template prints nothing
     overlong: Overlong | None = None  # where the documents are packed
-    # What chose its documents, from which validation can choose them again.
     max_documents: int | None = None
-    epochs: float = 1
-    held_out_by: Literal["hash", "name"] | None = None
-    train_quota: int | None = None
-    val_quota: int | None = None
 
     @property
     def cut_documents(self) -> int:
-        """Those that were split or truncated to fit a packed row."""
+        """This many documents were split or truncated to fit a packed row."""
         return self.overlong.split + self.overlong.truncated if self.overlong else 0
 
 

@@ -56,6 +56,7 @@ class Sample:
         """`tallies` are those of the chunks, once they are read."""
         tally = Tally.total(tallies) + self.left_out
         self.plan.require_documents(tally)
+        tally.require_balance(self.name, kept=tally.trained_documents + tally.held_out)
         return SourceFigures(tally, self.budget, self.is_short)
 
 
@@ -86,7 +87,7 @@ def read_training_text(item: TrainingChunk, advance: Advance) -> Iterator[Batch]
             first, stop = item.chosen.searchsorted([seen, seen + len(batch)])
             rows = item.chosen[first:stop] - seen
             seen += len(batch)
-            batch = batch.take(rows)
+            batch = batch.drop(~np.isin(np.arange(len(batch)), rows), "not_sampled")
         texts = batch["text"]
         tally = batch.tally
         tally.shortened = int(np.count_nonzero(batch["bytes"] < texts.lengths))

@@ -84,7 +84,7 @@ def _spool_start(text: TrainingText, enough_bytes: int, scratch: Store, chunk: C
         sizes = size + np.cumsum(batch["bytes"])
         kept = batch.slice(0, min(int(sizes.searchsorted(enough_bytes)) + 1, len(batch)))
         size += int(kept["bytes"].sum())
-        tally += msgspec.structs.replace(batch.tally, documents=batch.tally.held_out, bytes=0)
+        tally += msgspec.structs.replace(batch.tally, documents=batch.tally.documents - len(batch), bytes=0)
         texts = Batch({"text": kept["text"]}, Tally(documents=len(kept), bytes=len(kept["text"].values)))
         chunks.append(replace(SpooledChunk.of([texts], Reading(), scratch), source=chunk.source))
         if size >= enough_bytes:

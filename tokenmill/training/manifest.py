@@ -28,10 +28,7 @@ def describe_sources(
         for plan, each, size in zip(plans, figures, scaled, strict=True)
     }
     if not any(source.has_newlines for source in sources.values()):
-        logger.warning(
-            "No training document holds a newline, so the tokenizer learns no merges with one. "
-            "For plain text, --sample_by paragraph or --sample_by document keeps them."
-        )
+        logger.info("No training document holds a newline, so the tokenizer learns no merges with one.")
     return sources
 
 
@@ -42,12 +39,12 @@ def _describe_source(plan: SourcePlan, spec: TrainSpec, figures: SourceFigures, 
         bytes=tally.trained_bytes,
         share=share,
         budget_bytes=figures.budget,
-        held_out_documents=tally.held_out,
+        held_out_documents=tally.held_out + tally["also_held_out"],
         shortened_documents=tally.shortened,
         has_newlines=bool(tally.batches_with_newline),
         **plan.describe(tally),
         inputs=plan.train.content_hashes,
-        val_fraction=spec.text_of(plan.source).val_fraction,
+        val_fraction=spec.text_of(plan).val_fraction,
     )
     lacks_its_share = (plan.source.weight and figures.is_short) or not share
     if figures.budget and lacks_its_share:

@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from ..corpus.inputs import SourcePlan, require_inputs_unchanged
+from ..corpus.held_out import without_held_out
+from ..corpus.inputs import SourcePlan, input_digests, require_inputs_unchanged
 from ..corpus.plan import plan_corpus
 from ..corpus.spec import Source
 from ..executors.base import Executor
@@ -24,6 +25,7 @@ from ..tokenizer.names import TOKENIZER_FILES
 from ..tokenizer.settings import transformers_config
 from ..tokenizer.steps import PreTokenizer
 from .base import Base
+from .count_store import adopt_counts
 from .learning import Learned, learn_by_reference, learn_natively
 from .spec import TrainSpec
 
@@ -39,6 +41,7 @@ class TrainJob:
     destination: Destination
     repository: Repository | None
     recorded_arguments: dict[str, Any]  # for training.json
+    settings: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -64,10 +67,14 @@ def train(job: TrainJob, executor: Executor) -> TrainResult:
         up_to_date = manifest is not None
         if manifest is None:
             output.require_room_for(_first_names(job.spec))
+            if not any(source.cache_dir for source in job.sources):
+                adopt_counts(output.folder)
+            executor.begin(output.scratch, sum(plan.train.size for plan in plans))
+            kept = without_held_out(plans, executor)
             if job.pre_tokenizer:
-                learned = learn_natively(plans, job.spec, job.pre_tokenizer, job.base, executor, output)
+                learned = learn_natively(kept, job.spec, job.pre_tokenizer, job.base, executor, output)
             else:
-                learned = learn_by_reference(plans, job.spec, job.base, executor, output)
+                learned = learn_by_reference(kept, job.spec, job.base, executor, output)
             manifest = _stage(job, plans, learned, output.staging.path)
             require_inputs_unchanged(plans)
             output.publish(manifest)
@@ -87,11 +94,16 @@ def _key_of(job: TrainJob, plans: list[SourcePlan]) -> Key:
     return Key(
         _fingerprint(job.spec, plans),
         is_repeatable=all(plan.train.is_repeatable for plan in plans),
+        settings=job.settings,
+        inputs=input_digests(plans),
     )
 
 
 def _fingerprint(spec: TrainSpec, plans: list[SourcePlan]) -> str:
-    inputs = [[plan.source.name, plan.source.weight, spec.text_of(plan.source), plan.train.identity] for plan in plans]
+    inputs = [
+        [plan.source.name, plan.source.weight, spec.text_of(plan), plan.train.identity, plan.validation.identity]
+        for plan in plans
+    ]
     return fingerprint([spec, inputs])
 
 
@@ -108,6 +120,9 @@ def _stage(job: TrainJob, plans: list[SourcePlan], learned: Learned, staging: Pa
         folder.mkdir(parents=True)
         alone = _write_tokenizer(job, job.spec.alone(vocabulary), plans, learned, folder)
         alone.arguments = alone.arguments | {"vocab_size": vocabulary.vocab_size, "sweep_vocab_sizes": None}
+        alone.settings = {name: value for name, value in job.settings.items() if name != "sweep_vocab_sizes"}
+        alone.settings["vocab_size"] = vocabulary.vocab_size
+        alone.record_inputs(input_digests(plans), Store(folder))
         Store(folder).write_json(TrainingManifest.file_name, alone.to_dict())
     manifest = _write_tokenizer(job, job.spec, plans, learned, staging)
     asked = job.spec.vocabulary.vocab_size

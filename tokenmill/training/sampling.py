@@ -49,7 +49,7 @@ def sample(
 ) -> list[Sample]:
     """Each source's share of `budget` bytes; with no budget, all of each."""
     if budget is None:
-        return [Sample.whole(plan, spec.text_of(plan.source)) for plan in plans]
+        return [Sample.whole(plan, spec.text_of(plan)) for plan in plans]
     with executor.progress("Sampling") as progress:
         sources = [_MeasuredSource(plan, spec, budget, scratch, executor, progress) for plan in plans]
         if len(sources) == 1:
@@ -79,7 +79,7 @@ class _MeasuredSource:
     ) -> None:
         """`budget` is that of all sources."""
         self.plan = plan
-        self._text = spec.text_of(plan.source)
+        self._text = spec.text_of(plan)
         self._seed = spec.sample_seed
         self._scratch = scratch
         self._executor = executor
@@ -106,7 +106,11 @@ class _MeasuredSource:
             return Sample(self.plan, chunks, budget, is_short=self._bytes < budget, left_out=left_out)
         chosen = self._choose(budget)
         chunks = [TrainingChunk(self._chunks[number], self._text, rows) for number, rows in sorted(chosen.items())]
-        left_out += Tally.total(each.tally for number, each in enumerate(self._measured) if number not in chosen)
+        left_out += Tally.total(
+            each.tally + Tally(left_out={"not_sampled": each.documents})
+            for number, each in enumerate(self._measured)
+            if number not in chosen
+        )
         return Sample(self.plan, chunks, budget, left_out=left_out)
 
     def _keep_to_excerpt(self, budget: int) -> Tally:

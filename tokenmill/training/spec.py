@@ -2,7 +2,8 @@
 
 import msgspec
 
-from ..corpus.spec import Reading, Source
+from ..corpus.inputs import SourcePlan
+from ..corpus.spec import Reading
 from ..storage.spec import Spec
 from ..tokenizer.vocabulary import Vocabulary
 
@@ -33,8 +34,9 @@ class TrainSpec(Spec, frozen=True, kw_only=True):
         """Each size once, the largest first."""
         return [self.vocabulary, *(each for each in self.sweep if each != self.vocabulary)]
 
-    def text_of(self, source: Source) -> TrainingText:
-        fraction = 0 if source.validation else self.val_fraction
+    def text_of(self, plan: SourcePlan) -> TrainingText:
+        source = plan.source
+        fraction = 0 if plan.has_named_val else self.val_fraction
         return TrainingText(
             reading=source.reading,
             max_document_chars=source.max_document_chars,

@@ -8,7 +8,7 @@ from ..corpus.inputs import SourcePlan
 from ..executors.base import Executor
 from ..kernels.count import WordCounts
 from ..storage.job import Job
-from ..storage.locations import local_path
+from ..storage.locations import cache_home, local_path
 from ..storage.manifests import COUNTS_FOLDER
 from ..storage.store import Store
 from ..storage.work import open_work
@@ -64,7 +64,6 @@ class CorpusCounts:
         self, name: str, keys: dict[str, CountsKey], pre_tokenizer: PreTokenizer, budget: int | None
     ) -> dict[str, Counted]:
         scratch = self._output.scratch
-        self._executor.begin(scratch, sum(plan.train.size for plan in self._plans))
         wanted = [plan for plan in self._plans if budget or plan.source.name in keys]  # shares depend on all sources
         samples = [each for each in sample(wanted, self._spec, budget, scratch, self._executor) if each.name in keys]
         work_keys = [[keys[each.name], each.name, [item.chunk.size for item in each.chunks]] for each in samples]
@@ -78,16 +77,14 @@ class CorpusCounts:
 
     def _folder(self, plan: SourcePlan) -> Store:
         cache = plan.source.cache_dir
-        return (Store(local_path(cache, "--cache_dir")) if cache else self._output.folder) / COUNTS_FOLDER
+        return Store(local_path(cache, "--cache_dir") if cache else cache_home()) / COUNTS_FOLDER
 
     def _key(self, plan: SourcePlan, pre_tokenizer: PreTokenizer, budget: int | None) -> CountsKey:
         """A sample's share of the budget depends on every source; a whole source's counts on itself alone."""
         involved = self._plans if budget else [plan]
         place: list[object] = [pre_tokenizer]
         for each in involved:
-            place.append(
-                [[stamp.path for stamp in each.train.key_stamps], each.train.remote, self._spec.text_of(each.source)]
-            )
+            place.append([[stamp.path for stamp in each.train.key_stamps], each.train.remote, self._spec.text_of(each)])
         if budget:
             shares = [[each.source.name, each.source.weight, each.train.is_stream] for each in involved]
             place.append([budget, self._spec.sample_seed, plan.source.name, shares])

@@ -1,32 +1,33 @@
-"""What the token files should hold: the corpus, read and encoded again, and selected as meta.json records."""
+"""Work out what the token files should hold: read and encode the corpus again, and arrange it as meta.json records."""
 
 import contextlib
-import functools
-import math
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from msgspec import structs
 
-from ..corpus.batch import Batch, Tally
+from ..corpus.batch import Batch
 from ..corpus.chunks import Chunk
-from ..corpus.inputs import Input, SourcePlan
+from ..corpus.held_out import without_held_out
+from ..corpus.inputs import SourcePlan
+from ..corpus.spec import Files, Source
 from ..corpus.split import hash_documents, wide_hashes
-from ..encoding.encode import Encoder, Numbered, encode_in_memory
-from ..encoding.epochs import repeat
-from ..encoding.parts import LazyParts
-from ..encoding.select import Selected, Selection, is_full, select
-from ..encoding.stream import has_large_archives
+from ..encoding.duplicates import deduplicate
+from ..encoding.encode import Encoder, Numbered
+from ..encoding.origins import FileTable
+from ..encoding.packing import pack
+from ..encoding.select import Selector
+from ..encoding.shuffle import shuffle
+from ..encoding.stream import EncodedCorpus
 from ..executors.base import Advance, Executor
 from ..kernels.decode import Spellings
 from ..kernels.ragged import Array, Ragged
-from ..progress import Progress
-from ..storage.manifests import EncodedSource, TokenManifest
+from ..storage.manifests import EncodedSource, Selection, TokenManifest
 from ..storage.store import Store
 from ..tokenizer.reference import encode_by_reference
 from ..tokenizer.tokenizer import Tokenizer
-from .hashes import Hashes, Side, with_masks
 
 # Of every eighth batch, the reference encodes some documents again: about this much, or one that is not too long.
 REFERENCE_BYTES = 1 << 12
@@ -36,7 +37,7 @@ REFERENCE_EVERY_BATCHES = 8
 RE_ENCODED = 1
 DIFFERS_FROM_REFERENCE = 2
 DOES_NOT_DECODE = 4
-Batches = Generator[Batch, None, None]
+IS_CUT = 8  # to fit a packed row, so that two documents that differ may well have a piece in common
 
 
 def decodes_exactly(tokenizer: Tokenizer) -> bool:
@@ -46,20 +47,20 @@ def decodes_exactly(tokenizer: Tokenizer) -> bool:
 
 @dataclass(frozen=True)
 class CheckingEncoder(Encoder):
-    """In place of `ids`, it gives their hash as `high` and `low`, and the `findings` of checking them another way.
+    """Gives the hash of each document's ids as `high` and `low`, and the `findings` of checking them another way.
 
-    In place of `mask`, it gives the hash of both. `row` is a document's place in the batch that was read.
+    `ids` is left empty. In place of `mask` comes its hash.
     """
 
+    joins_pieces: bool = True  # False for the release that chose each piece of a split document on its own
+
     def encode(self, chunk: Chunk, numbered: Numbered, advance: Advance) -> Batch:
-        number, read = numbered
-        batch = super().encode(chunk, (number, read.with_columns(row=np.arange(len(read)))), advance)
+        batch = super().encode(chunk, numbered, advance)
         high, low = wide_hashes(batch["ids"])
-        hashed = batch.without("ids", "mask").with_columns(high=high, low=low)
-        if self.spec.has_mask:
-            masked_high, masked_low = with_masks((high, low), batch["mask"])
-            hashed = hashed.with_columns(masked_high=masked_high, masked_low=masked_low)
-        return hashed
+        masks = wide_hashes(batch["mask"])[0] if self.spec.has_mask else np.zeros(len(batch), np.uint64)
+        no_ids = Ragged(batch["ids"].values[:0].copy(), np.zeros(len(batch) + 1, np.int64))
+        batch = batch.without("mask", *["is_piece"] * (not self.joins_pieces))
+        return batch.with_columns(ids=no_ids, high=high, low=low, mask_hash=masks)
 
     def check(self, chunk: Chunk, number: int, batch: Batch, tokenizer: Tokenizer) -> Batch:
         texts = batch["text"]
@@ -77,7 +78,7 @@ class CheckingEncoder(Encoder):
                 findings[row] |= RE_ENCODED if is_same else RE_ENCODED | DIFFERS_FROM_REFERENCE
         if self.spec.packing:
             delimiters = 0 if chunk.reading.is_conversations else self.spec.delimiters.count
-            batch = batch.with_columns(is_cut=(ids.lengths + delimiters > self.spec.packing.length).astype(np.uint16))
+            findings[ids.lengths + delimiters > self.spec.packing.length] |= IS_CUT
         return batch.with_columns(findings=findings)
 
     @cached_property
@@ -94,107 +95,71 @@ def _sample_rows(texts: Ragged, hashes: Array) -> Array:
     return rows[np.cumsum(lengths) - lengths < REFERENCE_BYTES]
 
 
-@dataclass
-class Expected:
-    """Documents are numbered through all inputs, as far as each was read."""
-
-    selected: dict[str, Selected] = field(default_factory=dict)  # by source
-    inputs: list[tuple[int, str, Input]] = field(default_factory=list)  # its first document's number, and its source
-    documents: int = 0
-    cut_short: list[str] = field(default_factory=list)  # sources with more text than the files' own counts cover
-    findings: dict[int, int] = field(default_factory=dict)  # how many documents have each bit
-    first_with: dict[int, int] = field(default_factory=dict)  # and the number of the first
-
-    def note(self, findings: Array, numbers: Array) -> None:
-        for bit in (RE_ENCODED, DIFFERS_FROM_REFERENCE, DOES_NOT_DECODE):
-            found = numbers[findings & bit != 0]
-            if len(found):
-                self.findings[bit] = self.findings.get(bit, 0) + len(found)
-                self.first_with.setdefault(bit, int(found[0]))
+def record_of(name: str, sources: int, manifest: TokenManifest) -> EncodedSource | None:
+    """Return a source's entry in meta.json. Where there is one of each, their names do not matter."""
+    return (
+        next(iter(manifest.sources.values())) if sources == len(manifest.sources) == 1 else manifest.sources.get(name)
+    )
 
 
-class CorpusReader:
-    """Feeds the hashes of the documents that belong in the token files to `buckets`."""
+def as_encoded(sources: tuple[Source, ...], manifest: TokenManifest) -> tuple[Source, ...]:
+    """Put the sources in their recorded order, and fill in the recorded arguments that validation was not given."""
+    places = {name: place for place, name in enumerate(manifest.sources)}
+    completed = []
+    for source in sorted(sources, key=lambda source: places.get(source.name, len(places))):
+        record = record_of(source.name, len(sources), manifest)
+        reading = structs.replace(
+            source.reading, max_documents=source.reading.max_documents or (record and record.max_documents)
+        )
+        if not manifest.settings:  # those releases read all plain text by line, and every file as training data
+            reading = reading if reading.names_layout else structs.replace(reading, sample_by="line")
+            if isinstance(source.train, Files):
+                source = structs.replace(source, train=structs.replace(source.train, ignore_splits=True))
+        completed.append(structs.replace(source, reading=reading, epochs=record and record.epochs))
+    return tuple(completed)
 
-    def __init__(
-        self, manifest: TokenManifest, encoder: CheckingEncoder, buckets: Hashes, scratch: Store, executor: Executor
-    ) -> None:
-        self._encoder = encoder
-        self._manifest = manifest
-        self._buckets = buckets
-        self._scratch = scratch
-        self._executor = executor
-        self.expected = Expected()
 
-    def read(self, plan: SourcePlan, record: EncodedSource | None, *, by_hash: bool, progress: Progress) -> None:
-        """`record` is the source's entry in meta.json, if it has one."""
-        name = plan.source.name
-        selection = self._selection_of(record, by_hash=by_hash)
-        selected = self.expected.selected[name] = Selected()
-        for data in [plan.train] if by_hash else [plan.train, plan.validation]:
-            own = selection if data is plan.train else replace(selection, epochs=1)
-            with contextlib.closing(repeat(self._reader_of(name, data, own, progress), own)) as encoded:
-                for batch in select(
-                    self._until_full(encoded, selection, selected), {name: selection}, {name: selected}
-                ):
-                    self._add(batch)
-        if (
-            selected.tally.documents + selected.tally["added_pieces"] - sum(selected.tally.left_out.values())
-            > selected.train.documents + selected.val.documents
-        ):
-            self.expected.cut_short.append(name)
+def selection_of(plan: SourcePlan, record: EncodedSource | None, manifest: TokenManifest) -> Selection:
+    """Return what chose a source's documents. Where an earlier release did not record that, its counts stand in."""
+    by_hash = manifest.val_fraction is not None and (len(manifest.sources) == 1 or not plan.has_named_val)
+    held_out_by = (record and record.held_out_by) or ("hash" if by_hash else "name")
+    if record is None:
+        return Selection(held_out_by=held_out_by)
+    if manifest.budget is None:
+        return Selection(
+            held_out_by=held_out_by, train_quota=record.train.tokens, val_quota=record.val.tokens, reads_whole=True
+        )
+    selection = Selection(**{name: getattr(record, name) for name in Selection.__struct_fields__})
+    if record.max_documents and held_out_by == "name" and not manifest.settings:  # it cut held-out data too
+        selection.val_quota = record.val.tokens
+    return selection
 
-    def _add(self, batch: Batch) -> None:
-        side = Side[f"CORPUS_{batch.split.upper()}"]
-        self._buckets.of_ids.add(side, batch["number"], batch["high"], batch["low"])
-        if self._buckets.with_masks:
-            self._buckets.with_masks.add(side, batch["number"], batch["masked_high"], batch["masked_low"])
-        if "is_cut" in batch.columns:
-            cut = batch.take(batch["is_cut"] > 0)
-            self._buckets.of_ids.add(Side.CUT, cut["number"], cut["high"], cut["low"])
 
-    def _selection_of(self, record: EncodedSource | None, *, by_hash: bool) -> Selection:
-        fraction = (self._manifest.val_fraction or 0.0) if by_hash else None
-        if record is None:
-            return Selection(fraction)
-        if self._manifest.budget is None:  # the first release recorded none, so its own counts are the quotas
-            return Selection(fraction, record.train.tokens, record.val.tokens)
-        quotas = [math.inf if quota is None else quota for quota in (record.train_quota, record.val_quota)]
-        if record.max_documents and not by_hash and not self._manifest.settings:  # that release cut held-out data too
-            quotas[1] = record.val.tokens
-        return Selection(fraction, quotas[0], quotas[1], record.epochs)
-
-    def _reader_of(self, source: str, data: Input, selection: Selection, progress: Progress) -> Callable[[], Batches]:
-        """What gives the input's batches from its start, once for each epoch."""
-        executor = self._executor
-        first = self.expected.documents
-        self.expected.inputs.append((first, source, data))
-        is_read_once = selection == Selection(selection.val_fraction)
-        if is_read_once and executor.shares_memory and not has_large_archives([data], executor):
-            encode = functools.partial(encode_in_memory, data.chunks, self._encoder, executor, progress)
-        else:
-            folder = self._scratch / f"input-{len(self.expected.inputs)}"
-            parts = LazyParts(data.chunks, folder, self._encoder, executor, progress)
-            encode = functools.partial(parts.batches, selection.train_tokens / (1 - (selection.val_fraction or 0)))
-        return lambda: self._numbered(encode(), first)
-
-    def _numbered(self, batches: Batches, first: int) -> Batches:
-        """Adds the column `number`, and notes the findings of documents that are seen for the first time."""
-        expected = self.expected
-        with contextlib.closing(batches):
-            for batch in batches:
-                numbers = first + batch["row"]
-                if first == expected.documents:
-                    expected.note(batch["findings"], numbers)
-                first += batch.tally.documents - batch.tally["duplicates"]
-                expected.documents = max(expected.documents, first)
-                yield batch.with_columns(number=numbers)
-
-    def _until_full(self, batches: Iterator[Batch], selection: Selection, selected: Selected) -> Iterator[Batch]:
-        for batch in batches:
-            if is_full(selection, selected, batch.split):  # reached only to learn whether there is more
-                selected.tally += Tally(documents=len(batch))
-                return
-            yield batch
-            if self._manifest.budget and is_full(selection, selected, batch.split):
-                return
+def replay(
+    plans: list[SourcePlan],
+    selectors: dict[str, Selector],
+    encoder: CheckingEncoder,
+    manifest: TokenManifest,
+    scratch: Store,
+    executor: Executor,
+) -> Iterator[Batch]:
+    """Yield the documents that the token files should hold, in their order, with `file` as `FileTable` numbers it."""
+    files = FileTable(plans)
+    files.has_epochs &= bool(manifest.settings)
+    if manifest.deduplicate:
+        plans = deduplicate(plans, scratch, executor)
+    elif manifest.settings:
+        plans = without_held_out(plans, executor)
+    is_read_once = all(
+        each.selection == Selection(held_out_by=each.selection.held_out_by) for each in selectors.values()
+    )
+    with executor.progress(
+        "Encoding the corpus again", sum(source.bytes for source in manifest.sources.values())
+    ) as progress:
+        corpus = EncodedCorpus(plans, encoder, executor, scratch / "parts", progress, needs_parts=not is_read_once)
+        with contextlib.closing(corpus.select_all(selectors, files.number)) as chosen:
+            batches: Iterator[Batch] = chosen if files.has_epochs else (batch.without("epoch") for batch in chosen)
+            if manifest.shuffle_seed is not None:
+                batches = shuffle(batches, manifest.shuffle_seed, scratch, executor)
+            batches = (batch.without("ids") for batch in batches)
+            yield from pack(batches, manifest.packing.length) if manifest.packing else batches

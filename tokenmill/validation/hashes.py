@@ -1,135 +1,138 @@
-"""Compare the documents that should be in the token files with those that are, by a 128-bit hash of their ids.
+"""Compare the documents that should be in a split with those that are, by a 128-bit hash of their ids.
 
-The hashes go to bucket files by their leading bits, so equal documents meet in one file, and each file fits in
-memory however large the corpus is.
+Each side is a file of records, in the order of its documents, so memory does not grow with the corpus.
 """
 
-import functools
-from enum import IntEnum
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..corpus.split import wide_hashes
-from ..executors.base import Advance, Executor
-from ..kernels.ragged import Array, Ragged
-from ..storage.buckets import Buckets, bucket_by_hash, group_equal, read_blocks
-from ..storage.manifests import SPLITS
-from ..storage.store import Store
+from ..kernels.ragged import Array
+from ..storage.buckets import group_equal
 
-RECORD = np.dtype([("high", "<u8"), ("low", "<u8"), ("number", "<i8"), ("side", "u1")])
-COUNTED = np.dtype([*RECORD.descr, ("times", "<i8")])  # the first of that many equal records on one side
+BLOCK_RECORDS = 1 << 20
+FOUND = np.dtype([("high", "<u8"), ("low", "<u8"), ("mask_hash", "<u8")])
+EXPECTED = np.dtype([*FOUND.descr, ("file", "<i4"), ("line", "<i8"), ("id_hash", "<u8"), ("findings", "<u2")])
+_COUNTED = np.dtype([("high", "<u8"), ("low", "<u8"), ("number", "<i8"), ("found", "<i8"), ("expected", "<i8")])
 
 
-class Side(IntEnum):
-    CORPUS_TRAIN = 0
-    CORPUS_VAL = 1
-    FILES_TRAIN = 2
-    FILES_VAL = 3
-    CUT = 4  # once more, a piece of an overlong document: two that differ may well have one in common
+class Records:
+    """One record for each document of a split, in a local scratch file."""
 
+    def __init__(self, path: Path, dtype: np.dtype[Any]) -> None:
+        self._path = path
+        self._dtype = dtype
+        self._count = 0
+        path.write_bytes(b"")
 
-class Example(NamedTuple):
-    """One document, by its number among the corpus's or within its split, and how often it is on each side."""
+    def __len__(self) -> int:
+        return self._count
 
-    number: int
-    times: tuple[int, ...]
+    def append(self, columns: Mapping[str, Array]) -> None:
+        records = np.empty(len(columns["high"]), self._dtype)
+        for name in self._dtype.names or ():
+            records[name] = columns[name]
+        with self._path.open("ab") as file:
+            file.write(records.tobytes())
+        self._count += len(records)
+
+    def read(self, start: int, count: int) -> Array:
+        return np.fromfile(self._path, self._dtype, count, offset=start * self._dtype.itemsize)
+
+    def blocks(self) -> Iterator[tuple[int, Array]]:
+        """Yield all records, many at a time, each block with the number of its first."""
+        return ((start, self.read(start, BLOCK_RECORDS)) for start in range(0, len(self), BLOCK_RECORDS))
+
+    def find(self, test: Callable[[Array], Array]) -> tuple[int, int]:
+        """Return how many records pass a test, and the number of the first."""
+        count = 0
+        first = 0
+        for start, block in self.blocks():
+            rows = np.flatnonzero(test(block))
+            first = start + int(rows[0]) if len(rows) and not count else first
+            count += len(rows)
+        return count, first
 
 
 class Difference(NamedTuple):
+    """Documents that one side has more often than the other."""
+
     documents: int = 0
-    first: Example | None = None
-
-    def plus(self, other: "Difference") -> "Difference":
-        return Difference(self.documents + other.documents, min(filter(None, (self.first, other.first)), default=None))
+    first: int = 0  # the number of one of them, on that side
+    times: tuple[int, int] = (0, 0)  # that it is found, and expected
 
 
-class Differences(NamedTuple):
-    missing: dict[str, Difference]  # by split: the corpus has them more often than the files do
-    extra: dict[str, Difference]  # the reverse
-    in_both_splits: Difference  # of the files' train documents
+def first_mismatch(found: Records, expected: Records, fields: Sequence[str]) -> int | None:
+    """Return the number of the first document at which the two sides differ in those fields."""
+    for (start, ours), (_, theirs) in zip(found.blocks(), expected.blocks(), strict=False):
+        size = min(len(ours), len(theirs))
+        differs = np.logical_or.reduce([ours[name][:size] != theirs[name][:size] for name in fields])
+        if differs.any():
+            return start + int(differs.argmax())
+    return None if len(found) == len(expected) else min(len(found), len(expected))
 
 
-class HashBuckets:
-    def __init__(self, folder: Store, expected_records: int) -> None:
-        self._buckets = Buckets(folder)
-        self._expected_records = expected_records
-
-    def add(self, side: Side, numbers: Array, high: Array, low: Array) -> None:
-        records = np.empty(len(numbers), RECORD)
-        records["high"] = high
-        records["low"] = low
-        records["number"] = numbers
-        records["side"] = side
-        self._buckets.add(records, bucket_by_hash(high, self._expected_records))
-
-    def compare(self, executor: Executor) -> Differences:
-        results = executor.map(functools.partial(_compare_bucket, self._buckets.folder), self._buckets.finish(), lead=1)
-        return functools.reduce(_sum, (differences for _, differences in results), _NONE)
-
-
-class Hashes(NamedTuple):
-    """Masks are compared apart, so that a wrong mask is not reported as a wrong document."""
-
-    of_ids: HashBuckets
-    with_masks: HashBuckets | None
-
-
-def with_masks(of_ids: tuple[Array, Array], masks: Ragged) -> tuple[Array, Array]:
-    """The hash of each document's ids and mask together."""
-    high, low = wide_hashes(masks)
-    return of_ids[0] ^ high, of_ids[1] ^ low
+def differences(found: Records, expected: Records, *, with_masks: bool) -> tuple[Difference, Difference]:
+    """Return the missing documents and the extra ones, whatever their order. This makes a pass for each block."""
+    passes = max(len(found), len(expected)) // BLOCK_RECORDS + 1
+    totals = {"expected": Difference(), "found": Difference()}
+    for share in range(passes):
+        sides = {
+            name: _counted(records, name, share, passes, with_masks)
+            for name, records in (("found", found), ("expected", expected))
+        }
+        both = _folded(np.concatenate(list(sides.values())))
+        for name, other in (("expected", "found"), ("found", "expected")):
+            excess = both[both[name] > both[other]]
+            if len(excess):
+                own = sides[name][np.isin(sides[name]["high"], excess["high"])]
+                first = own[own["number"].argmin()]
+                counts = excess[excess["high"] == first["high"]][0]
+                example = Difference(0, int(first["number"]), (int(counts["found"]), int(counts["expected"])))
+                example = min(example, totals[name]._replace(documents=0)) if totals[name].documents else example
+                totals[name] = example._replace(
+                    documents=totals[name].documents + int((excess[name] - excess[other]).sum())
+                )
+    return totals["expected"], totals["found"]
 
 
-_NONE = Differences(dict.fromkeys(SPLITS, Difference()), dict.fromkeys(SPLITS, Difference()), Difference())
-
-
-def _sum(ours: Differences, theirs: Differences) -> Differences:
-    return Differences(
-        missing={split: each.plus(theirs.missing[split]) for split, each in ours.missing.items()},
-        extra={split: each.plus(theirs.extra[split]) for split, each in ours.extra.items()},
-        in_both_splits=ours.in_both_splits.plus(theirs.in_both_splits),
-    )
-
-
-def _read_bucket(folder: Store, name: str) -> Array:
-    """Its records as COUNTED, in memory that does not grow with how often a document is repeated."""
-    records = np.empty(0, COUNTED)
-    for chunk in read_blocks(folder, name, RECORD):
-        counted = np.ones(len(chunk), COUNTED)
-        counted[list(RECORD.names or ())] = chunk
-        records = np.concatenate([_folded(records), counted]) if len(records) else counted
-    return records
+def _counted(records: Records, side: str, share: int, passes: int, with_masks: bool) -> Array:
+    """Count each distinct document in one share of the hashes, in memory that does not grow with its repeats."""
+    counted = np.empty(0, _COUNTED)
+    for start, block in records.blocks():
+        rows = np.flatnonzero(block["low"] % np.uint64(passes) == share)
+        new = np.zeros(len(rows), _COUNTED)
+        new["high"] = block["high"][rows] ^ (block["mask_hash"][rows] * with_masks)
+        new["low"] = block["low"][rows]
+        new["number"] = start + rows
+        new[side] = 1
+        counted = _folded(np.concatenate([counted, new]))
+    return counted
 
 
 def _folded(records: Array) -> Array:
-    """One record for each document and side."""
-    records, groups = group_equal(records[np.argsort(records["number"])])
-    _, firsts, places = np.unique(groups * len(Side) + records["side"], return_index=True, return_inverse=True)
+    """Keep the first of equal records, with the counts of all."""
+    if not len(records):
+        return records
+    records, groups = group_equal(records)
+    firsts = np.flatnonzero(np.diff(groups, prepend=-1))
     folded = records[firsts]
-    folded["times"] = np.bincount(places, records["times"])
+    for side in ("found", "expected"):
+        folded[side] = np.add.reduceat(records[side], firsts)
     return folded
 
 
-def _compare_bucket(folder: Store, name: str, advance: Advance) -> Differences:
-    records, groups = group_equal(_read_bucket(folder, name))
-    times = np.zeros((groups[-1] + 1, len(Side)), np.int64)
-    np.add.at(times.reshape(-1), groups * len(Side) + records["side"], records["times"])
+def among(known: Array) -> Callable[[Array], Array]:
+    """Return a test for the records whose documents are among the `known` records."""
+    known = known[np.argsort(known["high"])]
+    high, low = known["high"].copy(), known["low"].copy()
 
-    def difference(side: Side, excess: Array) -> Difference:
-        """`excess` has a count for each group of equal documents."""
-        rows = np.flatnonzero((excess[groups] > 0) & (records["side"] == side))
-        if not len(rows):
-            return Difference()
-        first = rows[records["number"][rows].argmin()]
-        example = Example(int(records["number"][first]), tuple(times[groups[first]].tolist()))
-        return Difference(int(excess[excess > 0].sum()), example)
+    def test(records: Array) -> Array:
+        if not len(known):
+            return np.zeros(len(records), np.bool_)
+        places = high.searchsorted(records["high"]) % len(known)
+        return (high[places] == records["high"]) & (low[places] == records["low"])
 
-    sides = {"train": (Side.CORPUS_TRAIN, Side.FILES_TRAIN), "val": (Side.CORPUS_VAL, Side.FILES_VAL)}
-    lacking = {split: times[:, corpus] - times[:, files] for split, (corpus, files) in sides.items()}
-    is_leaked = (times[:, Side.FILES_VAL] > 0) & (times[:, Side.CUT] == 0)
-    return Differences(
-        missing={split: difference(corpus, lacking[split]) for split, (corpus, _) in sides.items()},
-        extra={split: difference(files, -lacking[split]) for split, (_, files) in sides.items()},
-        in_both_splits=difference(Side.FILES_TRAIN, times[:, Side.FILES_TRAIN] * is_leaked),
-    )
+    return test

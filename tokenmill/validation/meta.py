@@ -8,8 +8,10 @@ import msgspec
 from ..formats.reading import TokenFolder
 from ..storage.manifests import SPLITS, Amount, EncodedSource, RecordedBudget, TokenManifest
 from ..tokenizer.names import TOKENIZER_FILE
+from ..tokenizer.settings import named_roles
 from ..tokenizer.tokenizer import Tokenizer
 from .checks import verify
+from .recorded import copied_settings
 
 
 def check_figures(stored: TokenFolder) -> str:
@@ -35,13 +37,23 @@ def check_figures(stored: TokenFolder) -> str:
     return f"the figures of {len(manifest.sources):,} source(s) and {len(manifest.shards):,} shard(s) add up"
 
 
-def check_tokenizer(manifest: TokenManifest, tokenizer: Tokenizer) -> str:
+def check_tokenizer(stored: TokenFolder, tokenizer: Tokenizer) -> str:
+    manifest = stored.manifest
     remedy = "encode again, or pass the right --tokenizer_name"
     verify(manifest.tokenizer_sha256 == tokenizer.sha256, f"they come from another tokenizer; {remedy}")
     verify(
         manifest.vocab_size == tokenizer.vocab_size,
         f"meta.json has a vocab_size of {manifest.vocab_size:,}, and the tokenizer {tokenizer.vocab_size:,}",
     )
+    if manifest.packing:
+        pad_tokens = [named_roles(copied_settings(stored)).get("pad_token"), tokenizer.roles.get("pad_token")]
+        pad_id = next(
+            (tokenizer.vocab[token] for token in pad_tokens if token in tokenizer.vocab), manifest.eos_id or 0
+        )
+        verify(
+            manifest.packing.pad_id == pad_id,
+            f"meta.json has a pad_id of {manifest.packing.pad_id}, and the tokenizer {pad_id}",
+        )
     return f"made by this tokenizer (SHA-256 {tokenizer.sha256[:12]})"
 
 
@@ -109,12 +121,17 @@ def _check_budget(budget: RecordedBudget, manifest: TokenManifest) -> None:
     """The quotas must add up to the budget. That each source has met its own is for the corpus to show."""
     for split, wanted in (("train", budget.train_tokens), ("val", budget.val_tokens)):
         quotas = [getattr(source, f"{split}_quota") for source in manifest.sources.values()]
+        is_by_weight = split == "train" and all(source.reads_whole for source in manifest.sources.values())
         verify(
-            all((quota is None) == (wanted is None) for quota in quotas),
+            all((quota is None) == (wanted is None) for quota in quotas) or (is_by_weight and wanted is None),
             f"in meta.json, the sources' {split} quotas do not go with the budget",
         )
         if wanted is not None:
-            found = [getattr(source, split).tokens for source in manifest.sources.values()]
+            reason = "past_quota" if split == "train" else "val_surplus"  # where whole documents could not meet it
+            found = [
+                math.inf if (source.left_out or {}).get(reason) else getattr(source, split).tokens
+                for source in manifest.sources.values()
+            ]
             met = sum(map(min, quotas, found))
             verify(
                 met == wanted or (met < wanted <= sum(quotas) and budget.allow_short_corpus),

@@ -1,61 +1,43 @@
-"""The checks of the token files, and the proof that they hold exactly the corpus's documents."""
+"""Check the token files, and prove that they hold exactly the corpus's documents, in order and with their origins."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-import msgspec
+import numpy as np
 
-from ..corpus.inputs import Input, SourcePlan
-from ..corpus.spec import Files, Source
-from ..encoding.duplicates import deduplicate
+from ..corpus.inputs import SourcePlan
+from ..corpus.split import hash_documents
+from ..encoding.origins import FileTable
 from ..encoding.overlong import overlong_of
+from ..encoding.select import Selected, Selector
 from ..executors.base import Executor
 from ..formats.reading import TokenFolder
-from ..storage.manifests import SPLITS, EncodedSource, TokenManifest
+from ..storage.manifests import SPLITS
 from ..storage.store import Store
 from ..tokenizer.tokenizer import Tokenizer
 from .checks import Check, CheckFailedError, not_applicable, run_check, verify
 from .expected import (
     DIFFERS_FROM_REFERENCE,
     DOES_NOT_DECODE,
+    IS_CUT,
     RE_ENCODED,
     CheckingEncoder,
-    CorpusReader,
-    Expected,
     decodes_exactly,
+    record_of,
+    replay,
+    selection_of,
 )
-from .hashes import Difference, Differences, HashBuckets, Hashes, Side
+from .hashes import EXPECTED, FOUND, Records, among, differences, first_mismatch
 from .meta import check_figures, check_tokenizer
-from .naming import name_in_corpus, name_in_files
+from .origins import check_origins, has_same_inputs
 from .recorded import holds_its_template, recorded_encoding
 from .rows import check_rows
 from .token_files import Findings, check_checksums, check_sizes, has_delimiters_throughout, scan
 
 SAME_ARGUMENTS = "if the files are sound, pass the corpus and the reading arguments that were encoded"
-
-
-def record_of(source: Source, sources: int, manifest: TokenManifest) -> EncodedSource | None:
-    """A source's entry in meta.json. Where there is one of each, their names do not matter."""
-    if sources == len(manifest.sources) == 1:
-        return next(iter(manifest.sources.values()))
-    return manifest.sources.get(source.name)
-
-
-def as_encoded(sources: tuple[Source, ...], manifest: TokenManifest) -> tuple[Source, ...]:
-    """The sources, each cut to the `max_documents` that it was encoded with, unless it has its own."""
-    limited = []
-    for source in sources:
-        record = record_of(source, len(sources), manifest)
-        limit = source.reading.max_documents or (record and record.max_documents)
-        reading = msgspec.structs.replace(source.reading, max_documents=limit)
-        if not manifest.settings:  # that release read all plain text by line, and took every file for training data
-            reading = reading if reading.names_layout else msgspec.structs.replace(reading, sample_by="line")
-            if isinstance(source.train, Files):
-                source = msgspec.structs.replace(
-                    source, train=msgspec.structs.replace(source.train, ignore_splits=True)
-                )
-        limited.append(msgspec.structs.replace(source, reading=reading))
-    return tuple(limited)
+QUOTED_CHARS = 80
+IDS = ("high", "low")
 
 
 @dataclass
@@ -69,59 +51,89 @@ class Proof:
     executor: Executor
     checks: list[Check] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
-    expected: Expected | None = None  # once the corpus has been read
     learned_tokens: int | None = None  # where there is a mask
 
+    def __post_init__(self) -> None:
+        manifest = self.stored.manifest
+        self._local = self.scratch.local_scratch().path
+        self._found = {split: Records(self._local / f"found-{split}", FOUND) for split in SPLITS}
+        self._expected: dict[str, Records] = {}  # once the corpus has been read
+        self._files = FileTable(self.plans)
+        self._records = {
+            plan.source.name: record_of(plan.source.name, len(self.plans), manifest) for plan in self.plans
+        }
+        self._selectors = {
+            plan.source.name: Selector(
+                selection_of(plan, self._records[plan.source.name], manifest),
+                Selected(),
+                manifest.val_fraction or 0,
+                manifest.shuffle_seed or 0,
+            )
+            for plan in self.plans
+        }
+
     def run(self) -> None:
+        """Add the checks that can be made, and say why any other cannot."""
         stored = self.stored
-        figures = run_check("token_file_meta", lambda: check_figures(stored))
-        checksums = run_check("token_file_checksums", lambda: check_checksums(stored, self.executor))
-        sizes = run_check("token_file_sizes", lambda: check_sizes(stored))
-        same_tokenizer = run_check("token_file_tokenizer", lambda: check_tokenizer(stored.manifest, self.tokenizer))
-        self.checks += [figures, checksums, sizes, same_tokenizer]
-        if not sizes.passed:
+        self._check("token_file_meta", lambda: check_figures(stored))
+        self._check("token_file_checksums", lambda: check_checksums(stored, self.executor))
+        has_sizes = self._check("token_file_sizes", lambda: check_sizes(stored))
+        has_tokenizer = self._check("token_file_tokenizer", lambda: check_tokenizer(stored, self.tokenizer))
+        if not has_sizes:
             self.not_checked.append("the ids and documents in the token files, since their sizes are wrong")
             return
-        documents = sum(shard.num_documents for shard in stored.manifest.shards)
-        of_ids, with_masks = (HashBuckets(self.scratch / name, 2 * documents) for name in ("hashes", "masked-hashes"))
-        buckets = Hashes(of_ids, with_masks if stored.manifest.has_mask else None)
-        found = scan(stored, self.tokenizer, buckets, self.executor)
-        self.checks.append(run_check("token_id_range", lambda: self._id_range(found)))
-        self.checks.append(run_check("document_index", lambda: self._index(found, documents)))
-        if found.index_fault:
+        found = scan(stored, self.tokenizer, self._found, self.executor)
+        self._check("token_id_range", lambda: self._id_range(found))
+        if not self._check("document_index", lambda: self._index(found, sum(map(len, self._found.values())))):
             self.not_checked.append("the documents in the token files, since their index is wrong")
             return
         if stored.manifest.packing:
-            self.checks.append(run_check("packed_rows", lambda: check_rows(stored)))
+            self._check("packed_rows", lambda: check_rows(stored))
         if stored.manifest.has_mask:
             self.learned_tokens = found.learned_tokens
-            self.checks.append(run_check("loss_mask", lambda: self._mask(found)))
-        if obstacle := self._obstacle_to_proof(same_tokenizer):
+            self._check("loss_mask", lambda: self._mask(found))
+        if obstacle := self._obstacle_to_proof(has_tokenizer):
             self.not_checked.append(f"that the token files hold the corpus, since {obstacle}")
         else:
-            self.expected = self._read_corpus(buckets)
-        differences = of_ids.compare(self.executor)
-        self.checks.append(self._splits_disjoint(differences.in_both_splits))
-        if expected := self.expected:
-            self.checks.append(run_check("documents_in_corpus", lambda: self._same_documents(expected, differences)))
-            if buckets.with_masks and self.checks[-1].passed:
-                self.checks.append(run_check("masks_of_corpus", lambda: self._same_masks(with_masks)))
-            self.checks.append(self._documents_decode(expected))
+            self._read_corpus()
+        self.checks.append(self._splits_disjoint())
+        if self._expected:
+            self._compare()
 
     def compare_engines(self) -> int:
-        """Raise if the reference disagreed on a document of the corpus. Returns how many it encoded."""
-        if self.expected is None:
-            return 0
-        self._require_none(self.expected, DIFFERS_FROM_REFERENCE, "get other ids from the native engine")
-        return self.expected.findings.get(RE_ENCODED, 0)
+        """Raise if the reference disagreed on a document of the corpus. Return how many it encoded."""
+        self._require_none(DIFFERS_FROM_REFERENCE, "get other ids from the native engine")
+        return sum(each.find(lambda records: records["findings"] & RE_ENCODED)[0] for each in self._expected.values())
 
-    def _obstacle_to_proof(self, same_tokenizer: Check) -> str | None:
+    def _check(self, name: str, check: Callable[[], str]) -> bool:
+        self.checks.append(run_check(name, check))
+        return self.checks[-1].passed
+
+    def _compare(self) -> None:
+        if self._check("documents_in_corpus", self._same_documents):
+            if self.stored.manifest.has_mask:
+                self._check("masks_of_corpus", self._same_masks)
+            if self._check("document_order", self._same_order) and self.stored.manifest.origins:
+                if has_same_inputs(self.stored, self.plans, self._files):
+                    expected = {split: self._expected[split] for split in self._proven_splits}
+                    self._check("origins", lambda: check_origins(self.stored, expected, self._files))
+                else:
+                    self.not_checked.append("the origins, since the corpus is not in the files that were encoded")
+        if decodes_exactly(self.tokenizer):
+            self._check("documents_decode", self._documents_decode)
+        else:
+            self.checks.append(
+                not_applicable("documents_decode", "this tokenizer changes or drops some text by design")
+            )
+
+    def _obstacle_to_proof(self, has_tokenizer: bool) -> str | None:
         manifest = self.stored.manifest
         if not self.plans or not all(plan.source.train for plan in self.plans):
             return "no corpus was given"
-        if not same_tokenizer.passed:
+        if not has_tokenizer:
             return "they come from another tokenizer"
-        if manifest.deduplicate and any(map(self._lacks_named_val, self.plans)):
+        has_copies = any((source.left_out or {}).get("also_held_out") for source in manifest.sources.values())
+        if (manifest.deduplicate or has_copies) and "val" not in self._proven_splits:
             return "they were deduplicated against validation data that was not given"
         if not all(0 < source.epochs < math.inf for source in manifest.sources.values()):
             return "meta.json has impossible epochs"
@@ -135,31 +147,28 @@ class Proof:
             return "their copy of the chat template is damaged"
         return None
 
-    def _read_corpus(self, buckets: Hashes) -> Expected:
+    @property
+    def _proven_splits(self) -> tuple[str, ...]:
+        is_named = (
+            self._selectors[plan.source.name].selection.held_out_by == "name"
+            for plan in self.plans
+            if not plan.has_named_val
+        )
+        return ("train",) if any(is_named) else SPLITS
+
+    def _read_corpus(self) -> None:
         manifest = self.stored.manifest
-        plans = [replace(plan, validation=Input()) if self._is_split_by_hash(plan) else plan for plan in self.plans]
-        if manifest.deduplicate:
-            plans = deduplicate(plans, self.scratch, self.executor)
-        encoder = CheckingEncoder(self.tokenizer, recorded_encoding(self.stored))
-        reader = CorpusReader(manifest, encoder, buckets, self.scratch, self.executor)
-        size = sum(source.bytes for source in manifest.sources.values())
-        with self.executor.progress("Encoding the corpus again", size) as progress:
-            for plan in plans:
-                reader.read(plan, self._record_of(plan), by_hash=self._is_split_by_hash(plan), progress=progress)
-        return reader.expected
-
-    def _record_of(self, plan: SourcePlan) -> EncodedSource | None:
-        return record_of(plan.source, len(self.plans), self.stored.manifest)
-
-    def _is_split_by_hash(self, plan: SourcePlan) -> bool:
-        manifest = self.stored.manifest
-        record = self._record_of(plan)
-        if record and record.held_out_by:
-            return record.held_out_by == "hash"
-        return manifest.val_fraction is not None and (len(manifest.sources) == 1 or not plan.has_named_val)
-
-    def _lacks_named_val(self, plan: SourcePlan) -> bool:
-        return not self._is_split_by_hash(plan) and not plan.has_named_val
+        plans = [
+            replace(plan, validation=replace(plan.validation, chunks=()))
+            if self._selectors[plan.source.name].selection.held_out_by == "hash"
+            else plan
+            for plan in self.plans
+        ]
+        encoder = CheckingEncoder(self.tokenizer, recorded_encoding(self.stored), joins_pieces=bool(manifest.settings))
+        self._expected = {split: Records(self._local / f"expected-{split}", EXPECTED) for split in SPLITS}
+        for batch in replay(plans, self._selectors, encoder, manifest, self.scratch, self.executor):
+            ids = hash_documents(batch["id"], 0) if "id" in batch.columns else np.zeros(len(batch), np.uint64)
+            self._expected[batch.split].append({**batch.columns, "id_hash": ids})
 
     def _id_range(self, found: Findings) -> str:
         verify(not found.id_fault, found.id_fault)
@@ -178,72 +187,69 @@ class Proof:
         tokens = sum(shard.num_tokens for shard in self.stored.manifest.shards)
         return f"{found.learned_tokens:,} of {tokens:,} tokens are learned ({found.learned_tokens / tokens:.1%})"
 
-    def _same_masks(self, buckets: HashBuckets) -> str:
-        """The documents are known to be right."""
-        extra = buckets.compare(self.executor).extra
-        for split in self._proven_splits:
-            if first := extra[split].first:
-                example = name_in_files(split, first.number, self.stored, self.tokenizer)
-                raise CheckFailedError(f"{extra[split].documents:,} document(s) have a wrong mask, such as {example}")
-        return f"every mask is the one that the template gives with loss_on {self.stored.manifest.loss_on}"
-
-    @property
-    def _proven_splits(self) -> tuple[str, ...]:
-        return ("train",) if any(map(self._lacks_named_val, self.plans)) else SPLITS
-
-    def _splits_disjoint(self, shared: Difference) -> Check:
+    def _splits_disjoint(self) -> Check:
+        """The hashes of the val split are held in memory."""
         if not self.stored.shards("val"):
             return not_applicable("splits_disjoint", "the val split is empty")
-        if shared.first is None:
+        val = self._found["val"].read(0, -1)
+        for records in self._expected.values():
+            for _, block in records.blocks():
+                val = val[~among(block[block["findings"] & IS_CUT > 0])(val)]
+        count, first = self._found["train"].find(among(val))
+        if not count:
             return Check("splits_disjoint", True, "no document is in both splits")
-        if not self.expected and any(source.cut_documents for source in self.stored.manifest.sources.values()):
+        if not self._expected and any(source.cut_documents for source in self.stored.manifest.sources.values()):
             return not_applicable("splits_disjoint", "without the corpus, a cut document's piece cannot be told apart")
-        example = name_in_files("train", shared.first.number, self.stored, self.tokenizer)
-        detail = f"{shared.documents:,} train document(s) have the same ids as one in val, such as {example}"
+        detail = (
+            f"{count:,} train document(s) have the same ids as one in val, such as {self._name_found('train', first)}"
+        )
         return Check("splits_disjoint", False, detail)
 
-    def _same_documents(self, expected: Expected, differences: Differences) -> str:
+    def _same_documents(self) -> str:
         splits = self._proven_splits
         if "val" not in splits:
             self.not_checked.append("the val split's documents, since the validation data that it holds was not given")
-        faults = [fault for split in splits for fault in self._describe(split, expected, differences)]
+        faults = [fault for split in splits for fault in self._faults_in(split)]
         verify(not faults, "; ".join([*faults, SAME_ARGUMENTS]))
         for plan in self.plans:
-            self._compare_figures(plan, expected, splits)
+            self._compare_figures(plan, splits)
         counts = " and ".join(f"{self.stored.manifest.splits[split].num_documents:,} {split}" for split in splits)
-        is_whole = not expected.cut_short
+        is_whole = not any(map(self._is_cut_short, self._selectors))
         return (
             f"the {counts} documents are exactly {'those of the corpus' if is_whole else 'those that the budget takes'}"
         )
 
-    def _describe(self, split: str, expected: Expected, differences: Differences) -> list[str]:
-        faults = []
-        missing = differences.missing[split]
-        extra = differences.extra[split]
-        if missing.first:
-            example = name_in_corpus(missing.first.number, expected, self.executor)
-            other = "val" if split == "train" else "train"
-            is_misplaced = missing.first.times[Side[f"FILES_{other.upper()}"]] > 0
-            faults.append(
-                f"{missing.documents:,} document(s) of the corpus are missing from {split} or have other ids there, "
-                f"such as {example}" + f", which is in {other}" * is_misplaced
-            )
-        if extra.first:
-            example = name_in_files(split, extra.first.number, self.stored, self.tokenizer)
-            stored, wanted = (extra.first.times[Side[f"{side}_{split.upper()}"]] for side in ("FILES", "CORPUS"))
-            faults.append(
-                f"{extra.documents:,} document(s) in {split} do not belong there, such as {example}, "
-                f"which is there {stored:,} time(s) and should be {wanted:,}"
-            )
-        return faults
+    def _is_cut_short(self, source: str) -> bool:
+        selector = self._selectors[source]
+        has_rest = any(selector.so_far.tally[reason] for reason in ("unread", "past_quota", "val_surplus"))
+        return has_rest or not (selector.selection.reads_whole or selector.selection.train_quota is None)
 
-    def _compare_figures(self, plan: SourcePlan, expected: Expected, splits: tuple[str, ...]) -> None:
+    def _faults_in(self, split: str) -> Iterator[str]:
+        found, expected = self._found[split], self._expected[split]
+        if first_mismatch(found, expected, IDS) is None:
+            return
+        missing, extra = differences(found, expected, with_masks=False)
+        if missing.documents:
+            other = "val" if split == "train" else "train"
+            is_misplaced = self._found[other].find(among(expected.read(missing.first, 1)))[0] > 0
+            yield (
+                f"{missing.documents:,} document(s) of the corpus are missing from {split} or have other ids there, "
+                f"such as {self._name_expected(split, missing.first)}" + f", which is in {other}" * is_misplaced
+            )
+        if extra.documents:
+            yield (
+                f"{extra.documents:,} document(s) in {split} do not belong there, such as "
+                f"{self._name_found(split, extra.first)}, "
+                f"which is there {extra.times[0]:,} time(s) and should be {extra.times[1]:,}"
+            )
+
+    def _compare_figures(self, plan: SourcePlan, splits: tuple[str, ...]) -> None:
         name = plan.source.name
-        record = self._record_of(plan)
+        record = self._records[name]
         if record is None:
             return
         for split in splits:
-            found = getattr(expected.selected[name], split)
+            found = getattr(self._selectors[name].so_far, split)
             recorded = getattr(record, split)
             verify(
                 found == recorded,
@@ -251,9 +257,9 @@ class Proof:
                 f"tokens, and meta.json says {recorded.documents:,}, {recorded.bytes:,} and {recorded.tokens:,}",
             )
         if record.overlong and splits == SPLITS and record.train_quota is None and record.val_quota is None:
-            overlong = overlong_of(expected.selected[name].tally, record.overlong.action)
+            overlong = overlong_of(self._selectors[name].so_far.tally, record.overlong.action)
             verify(overlong == record.overlong, f"meta.json miscounts the overlong documents of {name}")
-        if self.stored.manifest.budget is None and name in expected.cut_short:
+        if self.stored.manifest.budget is None and self._is_cut_short(name):
             files = sum(plan.train.file_kinds.values()) + sum(plan.validation.file_kinds.values())
             encoded = sum(record.files.values()) + record.skipped["binary_files"] + record.skipped["empty_files"]
             verify(files <= encoded, f"{name} has {files:,} files, and {encoded:,} were encoded; {SAME_ARGUMENTS}")
@@ -261,17 +267,47 @@ class Proof:
                 f"that {name} was meant to end early, since the release that wrote these files recorded no budget"
             )
 
-    def _documents_decode(self, expected: Expected) -> Check:
-        if not decodes_exactly(self.tokenizer):
-            return not_applicable("documents_decode", "this tokenizer changes or drops some text by design")
+    def _same_masks(self) -> str:
+        for split in self._proven_splits:
+            if first_mismatch(self._found[split], self._expected[split], (*IDS, "mask_hash")) is not None:
+                _, wrong = differences(self._found[split], self._expected[split], with_masks=True)
+                if wrong.documents:
+                    example = self._name_found(split, wrong.first)
+                    raise CheckFailedError(f"{wrong.documents:,} document(s) have a wrong mask, such as {example}")
+        return f"every mask is the one that the template gives with loss_on {self.stored.manifest.loss_on}"
 
-        def check() -> str:
-            self._require_none(expected, DOES_NOT_DECODE, "do not decode to their text")
-            return f"the ids of all {expected.documents:,} documents spell their text"
+    def _same_order(self) -> str:
+        for split in self._proven_splits:
+            if (number := first_mismatch(self._found[split], self._expected[split], IDS)) is not None:
+                raise CheckFailedError(
+                    f"{self._name_found(split, number)} stands where {self._name_expected(split, number)} should"
+                )
+        seed = self.stored.manifest.shuffle_seed
+        order = "the corpus's order" if seed is None else f"the order of the shuffle with seed {seed}"
+        return f"the documents are {'packed from' if self.stored.manifest.packing else 'in'} {order}"
 
-        return run_check("documents_decode", check)
+    def _documents_decode(self) -> str:
+        self._require_none(DOES_NOT_DECODE, "do not decode to their text")
+        return f"the ids of all {sum(map(len, self._expected.values())):,} documents spell their text"
 
-    def _require_none(self, expected: Expected, bit: int, fault: str) -> None:
-        if bit in expected.findings:
-            example = name_in_corpus(expected.first_with[bit], expected, self.executor)
-            raise CheckFailedError(f"{expected.findings[bit]:,} document(s) {fault}, such as {example}")
+    def _require_none(self, bit: int, fault: str) -> None:
+        found = {split: each.find(lambda records: records["findings"] & bit) for split, each in self._expected.items()}
+        if examples := [self._name_expected(split, first) for split, (count, first) in found.items() if count]:
+            raise CheckFailedError(
+                f"{sum(count for count, _ in found.values()):,} document(s) {fault}, such as {examples[0]}"
+            )
+
+    def _name_expected(self, split: str, number: int) -> str:
+        (record,) = self._expected[split].read(number, 1)
+        source = self._files.sources[self._files.source_numbers[record["file"]]]
+        return f"the document of {source} at {self._files.names[record['file']]}" + f", line {record['line']}" * bool(
+            record["line"]
+        )
+
+    def _name_found(self, split: str, number: int) -> str:
+        ids = self.stored.split(split).document(number)
+        delimiters = self.stored.manifest.delimiters
+        body = ids[delimiters.before is not None : len(ids) - (delimiters.after is not None)][: QUOTED_CHARS + 1]
+        known = [token_id for token_id in body.tolist() if 0 <= token_id < self.tokenizer.vocab_size]
+        text = self.tokenizer.reference.decode(known, skip_special_tokens=False)
+        return f"{split} document {number:,}, {text[:QUOTED_CHARS]!r}" + "..." * (len(text) > QUOTED_CHARS)

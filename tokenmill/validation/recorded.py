@@ -19,19 +19,21 @@ def recorded_encoding(stored: TokenFolder) -> Encoding:
         delimiters=manifest.delimiters,
         dtype=manifest.dtype,
         hash_seed=manifest.split_seed if manifest.val_fraction else None,
-        chat=Chat(template=find_template(_settings(stored)), loss_on=manifest.loss_on) if manifest.loss_on else None,
+        chat=Chat(template=find_template(copied_settings(stored)), loss_on=manifest.loss_on)
+        if manifest.loss_on
+        else None,
         packing=_packing(manifest),
     )
 
 
 def holds_its_template(stored: TokenFolder) -> bool:
     try:
-        return bool(find_template(_settings(stored)))
+        return bool(find_template(copied_settings(stored)))
     except TokenmillError:
         return False
 
 
-def _settings(stored: TokenFolder) -> TokenizerFiles:
+def copied_settings(stored: TokenFolder) -> TokenizerFiles:
     """The files of the tokenizer's copy that are as they were written, but for the large one."""
     folder = stored.folder
     listed = [file for file in stored.manifest.tokenizer_files if file.path != TOKENIZER_FILE and is_inside(file.path)]

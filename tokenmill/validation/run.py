@@ -8,7 +8,6 @@ from typing import Any
 from ..corpus.inputs import SourcePlan, require_inputs_unchanged
 from ..corpus.plan import plan_corpus
 from ..corpus.spec import Source
-from ..encoding.encode import CHUNK_BYTES
 from ..errors import TokenmillError
 from ..executors.base import Executor
 from ..formats import FORMATS
@@ -21,7 +20,7 @@ from ..storage.job import Destination, scratch_folder
 from ..storage.manifests import SPLITS, TrainingManifest
 from ..storage.publishing import committed
 from ..storage.spec import fingerprint
-from ..storage.store import Store
+from ..storage.store import CHUNK_BYTES, Store
 from ..tokenizer.files import BrokenTokenizerError
 from ..tokenizer.finding import find_files
 from ..tokenizer.recognise import Engine
@@ -29,7 +28,8 @@ from ..tokenizer.samples import EXAMPLE
 from ..tokenizer.tokenizer import Tokenizer
 from .checks import Check, not_applicable, run_check
 from .eval_documents import EvalDocuments, Evaluation, choose_documents
-from .proof import Proof, as_encoded
+from .expected import as_encoded
+from .proof import Proof
 from .report import JSON_FILE, Domain, ValidateResult, remove_report, write_report
 from .round_trip import Quirk, RoundTrip
 from .vocabulary import StoredVocabulary, check_vocabulary

@@ -16,7 +16,7 @@ from ..kernels.ragged import Array, Ragged, offsets_of
 from ..storage.manifests import SPLITS, Delimiters, TokenManifest
 from ..tokenizer.tokenizer import Tokenizer
 from .checks import verify
-from .hashes import HashBuckets, Hashes, Side, with_masks
+from .hashes import Records
 
 RANGE_TOKENS = 1 << 24
 RANGE_DOCUMENTS = 1 << 18
@@ -26,7 +26,6 @@ class DocumentRange(NamedTuple):
     split: str
     shard: Shard
     documents: range  # within the shard
-    first_in_split: int  # the number of the shard's first document
 
 
 @dataclass
@@ -38,8 +37,7 @@ class Findings:
     index_fault: str = ""
     mask_fault: str = ""
     learned_tokens: int = 0
-    hashes: list[tuple[Array, Array]] = field(default_factory=list)
-    masked_hashes: list[tuple[Array, Array]] = field(default_factory=list)
+    hashes: list[dict[str, Array]] = field(default_factory=list)  # the columns of `FOUND`
 
 
 @dataclass(frozen=True)
@@ -68,8 +66,8 @@ def check_sizes(stored: TokenFolder) -> str:
     return f"{train:,} train and {val:,} val tokens, as {stored.dtype.name} in {stored.kind.name}"
 
 
-def scan(stored: TokenFolder, tokenizer: Tokenizer, buckets: Hashes, executor: Executor) -> Findings:
-    """Each document's hash goes into `buckets`."""
+def scan(stored: TokenFolder, tokenizer: Tokenizer, hashes: dict[str, Records], executor: Executor) -> Findings:
+    """Read the token files. Each document's hash goes into its split's `hashes`."""
     manifest = stored.manifest
     is_delimited = has_delimiters_throughout(manifest)
     rules = _Rules(
@@ -88,17 +86,9 @@ def scan(stored: TokenFolder, tokenizer: Tokenizer, buckets: Hashes, executor: E
             total.index_fault = total.index_fault or found.index_fault
             total.mask_fault = total.mask_fault or found.mask_fault
             total.learned_tokens += found.learned_tokens
-            _add_hashes(buckets.of_ids, part, found.hashes)
-            if buckets.with_masks:
-                _add_hashes(buckets.with_masks, part, found.masked_hashes)
+            for columns in found.hashes:
+                hashes[part.split].append(columns)
     return total
-
-
-def _add_hashes(buckets: HashBuckets, part: DocumentRange, hashes: list[tuple[Array, Array]]) -> None:
-    first = part.first_in_split + part.documents.start
-    for high, low in hashes:
-        buckets.add(Side[f"FILES_{part.split.upper()}"], np.arange(first, first + len(high)), high, low)
-        first += len(high)
 
 
 def has_delimiters_throughout(manifest: TokenManifest) -> bool:
@@ -118,13 +108,11 @@ def _never_in_text(manifest: TokenManifest, tokenizer: Tokenizer) -> frozenset[i
 
 def _ranges(stored: TokenFolder) -> Iterator[DocumentRange]:
     for split in SPLITS:
-        first = 0
         for shard in stored.shards(split):
             step = RANGE_TOKENS * shard.num_documents // max(shard.num_tokens, 1)
             step = min(max(step, 1), RANGE_DOCUMENTS)
             for start in range(0, shard.num_documents, step):
-                yield DocumentRange(split, shard, range(start, min(start + step, shard.num_documents)), first)
-            first += shard.num_documents
+                yield DocumentRange(split, shard, range(start, min(start + step, shard.num_documents)))
 
 
 def _scan_range(rules: _Rules, part: DocumentRange, advance: Advance) -> Findings:
@@ -139,14 +127,15 @@ def _scan_range(rules: _Rules, part: DocumentRange, advance: Advance) -> Finding
             if not found.id_fault and (found.highest_id >= rules.vocab_size or documents.values.min(initial=0) < 0):
                 found.id_fault = _describe_stray_id(documents, rules.vocab_size, part.shard, first)
             found.index_fault = found.index_fault or _delimiter_fault(documents, rules, part.shard, first)
-            found.hashes.append(wide_hashes(documents))
+            high, low = wide_hashes(documents)
+            found.hashes.append({"high": high, "low": low, "mask_hash": np.zeros(len(high), np.uint64)})
             if part.shard.has_mask:
                 masks = Ragged(
                     rules.kind.read_mask(part.shard, token, token + len(documents.values)), documents.offsets
                 )
                 found.mask_fault = found.mask_fault or _mask_fault(masks, rules, part.shard, first)
                 found.learned_tokens += int(np.count_nonzero(masks.values))
-                found.masked_hashes.append(with_masks(found.hashes[-1], masks))
+                found.hashes[-1]["mask_hash"] = wide_hashes(masks)[0]
             first += len(documents)
             token += len(documents.values)
             advance(documents.values.nbytes)
