@@ -28,6 +28,7 @@ from .publishing import Inbox, Publisher
 from .retries import StoreError
 from .spec import fingerprint
 from .store import Store, unique_name
+from .threads import for_each
 from .work import count_finished
 
 logger = logging.getLogger(__name__)
@@ -172,7 +173,7 @@ class Job(Generic[M]):
 
     def _discard_work(self) -> None:
         self.work.clear()
-        if self.work.is_remote:
+        if self.work.is_remote and self._destination.work_dir:  # the publisher sees to those in the output folder
             self.work.abort_uploads()
         self.staging.remove(CHECKPOINT_FILE)
 
@@ -183,12 +184,7 @@ class Job(Generic[M]):
             folders.add(self._destination.output_dir)
         if self._kind is TokenManifest and self.folder.name == "tokens":
             folders.add(self.folder.parent)
-        for folder in folders:
-            names = []
-            with contextlib.suppress(StoreError, PermissionError):  # credentials may be for the output folder alone
-                names = own_reports(folder)
-            for name in names:
-                folder.remove(name)
+        for_each(_remove_report, folders)
 
     def _old_files(self, folder: Store) -> set[str]:
         manifest = self._kind.read(folder)
@@ -197,6 +193,15 @@ class Job(Generic[M]):
     def _require_overwrite(self, problem: str) -> None:
         if not self._destination.overwrite:
             raise TokenmillError(f"{problem} Pass --overwrite_output_dir to replace it, or choose another folder.")
+
+
+def _remove_report(folder: Store) -> None:
+    try:
+        names = own_reports(folder)
+    except (StoreError, PermissionError):  # credentials may be for the output folder alone
+        return
+    for name in names:
+        folder.remove(name)
 
 
 @contextlib.contextmanager

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 PLAN_FILE = "swap.json"
 RUN_FILE = "run.json"  # a local file, by which a stopped run knows its uploads
 STAGED = "staged"  # the key of the plan, in a manifest that points to the staged files
+_UPLOAD_FOLDERS = ("runs", "claims", "new")
 Plan = dict[str, Any]  # the names to `add` and to `remove`, and the folder that the new files are `in`
 Move = tuple[str, Store, Store]  # a file's name, where it is, and where it goes
 
@@ -93,9 +94,12 @@ class Publisher:
         if self._inbox is None:
             run = self._home.read_json(RUN_FILE)
             if run is None or not self._hidden.is_file(f"runs/{run.get('run')}"):
-                has_manifest = self._folder.is_file(self._manifest_name)  # then the claims are of a finished run
-                self.tidy(keep=self.claimed(self._folder) if has_manifest else ())
-                run = {"run": unique_name(), "is_direct": all(name.startswith(".") for name in self._folder.names())}
+                listed = self._folder.snapshot()
+                if any(listed.is_folder(f"{self._hidden.name}/{name}") for name in _UPLOAD_FOLDERS):
+                    has_finished = listed.is_file(self._manifest_name)  # and so its claims are the output
+                    self.tidy(keep=self.claimed(listed) if has_finished else ())
+                    listed = self._folder.snapshot()
+                run = {"run": unique_name(), "is_direct": all(name.startswith(".") for name in listed.files())}
                 self._home.write_json(RUN_FILE, run)
                 self._hidden.write_bytes(f"runs/{run['run']}", b"")
             target = self._folder if run["is_direct"] else self._staged
@@ -119,8 +123,10 @@ class Publisher:
                 f"{inbox.target / min(missing)} is gone since it was written. Earlier output is untouched. Run again."
             )
         self.staging.write_json(self._manifest_name, manifest)
-        inbox.put(self.staging, [self._manifest_name])
-        if not inbox.is_in_place:
+        if inbox.is_in_place:
+            self.staging.move(self._manifest_name, self._folder)
+        else:
+            inbox.put(self.staging, [self._manifest_name])
             plan = {"in": f"{self._hidden.name}/new", "add": add, "remove": remove}
             done: list[Move] = []
             try:
@@ -152,7 +158,7 @@ class Publisher:
                 self._hidden.remove(PLAN_FILE)
             self._set_aside.clear()
             return
-        hidden = [name for name in self._hidden.files() if name.partition("/")[0] in ("runs", "claims", "new")]
+        hidden = [name for name in self._hidden.files() if name.partition("/")[0] in _UPLOAD_FOLDERS]
         claimed = {name.removeprefix("claims/") for name in hidden if name.startswith("claims/")}
         ours = {*claimed, *keep}
         self._folder.abort_uploads(lambda name: name in ours or name.startswith(f"{self._hidden.name}/"))
