@@ -23,38 +23,44 @@ _temporary_copies: dict[Hashable, np.ndarray] = {}  # the least recently used fi
 _temporary_lock = threading.Lock()
 
 
-def cached_file(path: Path, download: Download, sha256: str | None = None) -> Path:
+def cached_file(path: Path, download: Download, expected: str | int) -> Path:
     """Return `path` once it holds a whole download. One process fetches the file, and the others wait for it.
 
-    A download that lacks the given checksum raises `BadReplyError`. A copy that was changed is fetched again.
+    `expected` is the file's SHA-256, or else its size. A copy that differs is fetched again, and a download that
+    differs raises `BadReplyError`.
     """
-    if _is_checked(path):
+    if _is_checked(path, expected):
         return path
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     with filelock.FileLock(path.with_name(f".{path.name}.lock")):
-        if not _is_checked(path) and not (sha256 and path.is_file() and _sha256(path) == sha256):
+        if not _is_checked(path, expected) and not _check(path, expected):
             try:
                 with partial.open("wb") as file:
                     download(file)
-                    file.flush()
-                    os.fsync(file.fileno())
-                if sha256 and _sha256(partial) != sha256:
-                    raise BadReplyError("the download has another checksum than it should")
+                if not _check(partial, expected):
+                    raise BadReplyError("the download is not the file that was asked for")
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
-        os.utime(path, (CHECKED_TIME, CHECKED_TIME))
     return path
 
 
-def _is_checked(path: Path) -> bool:
-    return path.is_file() and path.stat().st_mtime == CHECKED_TIME
+def _is_checked(path: Path, expected: str | int) -> bool:
+    if not path.is_file():
+        return False
+    return path.stat().st_size == expected if isinstance(expected, int) else path.stat().st_mtime == CHECKED_TIME
 
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _check(path: Path, expected: str | int) -> bool:
+    """Say whether a file is as expected. One with the right SHA-256 is synced and marked, so it is read only once."""
+    if isinstance(expected, str) and path.is_file():
+        with path.open("r+b") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != expected:
+                return False
+            os.fsync(file.fileno())
+        os.utime(path, (CHECKED_TIME, CHECKED_TIME))
+    return _is_checked(path, expected)
 
 
 def temporary_copy(key: Hashable) -> np.ndarray | None:

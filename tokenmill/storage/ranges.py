@@ -155,7 +155,7 @@ def _fetch_pinned(url: str, kept: Path | None, start: int, end: int) -> bytes:
         gap_end = min((other.start for other in spans if start < other.start < end), default=end)
         span = next((span for span in spans if start in span), range(start, gap_end))
         download = functools.partial(_download_span, url, span)
-        with cached_file(kept / f"{span.start}-{span.stop}", download).open("rb") as file:
+        with cached_file(kept / f"{span.start}-{span.stop}", download, len(span)).open("rb") as file:
             file.seek(start - span.start)
             parts.append(file.read(min(end, span.stop) - start))
         start = span.stop
