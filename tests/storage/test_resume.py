@@ -38,7 +38,7 @@ def visible(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_run_killed_anywhere_resumes_to_the_same_bytes(tmp_path, trained, big_corpus, stage, caplog):
+def test_a_run_killed_anywhere_resumes_to_the_same_bytes(tmp_path, trained, big_corpus, own_cache, stage, caplog):
     function, manifest, old_options, new_options = STAGES[stage]
     folder, common = tmp_path / "out", {"train_file": big_corpus, "tokenizer_name": trained, "val_fraction": 0.1}
     function(tmp_path / "old", **common, **old_options)
@@ -46,6 +46,7 @@ def test_a_run_killed_anywhere_resumes_to_the_same_bytes(tmp_path, trained, big_
 
     def start(kill_at):
         shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(own_cache / "word_counts", ignore_errors=True)
         shutil.copytree(tmp_path / "old", folder)
         return run(watched(function.__name__, folder, kill_at, show_progress=False, **options))
 
