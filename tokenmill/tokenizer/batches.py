@@ -8,7 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import TokenmillError
+from ..kernels.jit import is_small_work
 from ..kernels.ragged import Array, Ragged, offsets_of
+from ..kernels.single_calls import gather_utf8, utf8_rows
 from ..kernels.utf8 import invalid_rows
 from .reference import utf8_of
 
@@ -27,7 +29,10 @@ def encode_in_threads(texts: Any, encode: Callable[[Ragged], Ragged], threads: i
     cuts = np.unique([0, *ends.searchsorted(np.arange(batch_bytes, total, batch_bytes)), len(texts)]).tolist()
 
     def encode_rows(start: int, stop: int) -> Ragged:
-        return encode(_from_arrow(texts[start:stop], start) if is_arrow else _from_strings(texts[start:stop], start))
+        some = texts[start:stop]
+        return encode(
+            _from_arrow(some, start) if is_arrow else _from_strings(some, start, int(sizes[start:stop].sum()))
+        )
 
     if threads == 1 or len(cuts) <= 2:
         return _list_array(map(encode_rows, cuts[:-1], cuts[1:]), capacity=total // 2)
@@ -53,11 +58,9 @@ def _string_sizes(texts: list[Any]) -> Array:
         raise
 
 
-def _from_strings(texts: list[str], first_row: int) -> Ragged:
-    try:
-        return Ragged.from_bytes(list(map(str.encode, texts)))
-    except UnicodeEncodeError:
-        return Ragged.from_bytes([utf8_of(text, f"Text {row:,}") for row, text in enumerate(texts, first_row)])
+def _from_strings(texts: list[str], first_row: int, chars: int) -> Ragged:
+    rows = None if is_small_work(gather_utf8, chars) else utf8_rows(texts, chars)
+    return rows or Ragged.from_bytes([utf8_of(text, f"Text {row:,}") for row, text in enumerate(texts, first_row)])
 
 
 def _arrow_strings(texts: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
