@@ -164,6 +164,8 @@ def test_natural_shares_follow_the_text_however_it_is_stored(tmp_path, trained, 
     )
     (tmp_path / "packed.jsonl.gz").write_bytes(gzip.compress(plain.read_bytes()))
     sources = [{"name": path.name, "train_file": str(path)} for path in sorted(tmp_path.iterdir())]
-    meta = encoded(tmp_path / "out", tokenizer_name=trained, sources=sources, max_train_tokens=30_000, take_first=True).meta
+    meta = encoded(
+        tmp_path / "out", tokenizer_name=trained, sources=sources, max_train_tokens=30_000, take_first=True
+    ).meta
     (tokens,) = {source["train"]["tokens"] for source in meta["sources"].values()}
     assert 10_000 <= tokens < 10_600

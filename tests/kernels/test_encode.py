@@ -57,7 +57,7 @@ def trained_json(**options):
 
 @pytest.fixture(autouse=True)
 def small_cache(monkeypatch):
-    monkeypatch.setattr(bpe, "WordEncoder", functools.partial(WordEncoder, slot_bits=6))
+    monkeypatch.setattr(bpe, "WordEncoder", lambda *args, slot_bits: WordEncoder(*args, slot_bits=6))
 
 
 def assert_same_ids(reference, documents, parse_special_tokens):

@@ -1,6 +1,5 @@
 """Generated tokenizers, with any steps in any order, give the reference's ids."""
 
-import functools
 import json
 
 import pytest
@@ -25,7 +24,8 @@ COMMON = [GPT2_PATTERN, cl100k_pattern(), o200k_pattern(r"\p{N}", contractions=F
 
 @pytest.fixture(autouse=True)
 def small_cache(monkeypatch):
-    monkeypatch.setattr(bpe, "WordEncoder", functools.partial(bpe.WordEncoder, slot_bits=6))
+    make = bpe.WordEncoder
+    monkeypatch.setattr(bpe, "WordEncoder", lambda *args, slot_bits: make(*args, slot_bits=6))
 
 
 def random_pattern(rng, more=()):

@@ -116,7 +116,7 @@ def test_a_pickle_is_small_unchanged_by_use_and_needs_no_folder(tmp_path, traine
 def test_many_threads_share_a_few_caches(trained, texts, expected, monkeypatch):
     made = []
     make = bpe.WordEncoder
-    monkeypatch.setattr(bpe, "WordEncoder", lambda *args: made.append(1) or make(*args))
+    monkeypatch.setattr(bpe, "WordEncoder", lambda *args, **named: made.append(1) or make(*args, **named))
     tokenizer = Tokenizer.from_pretrained(trained)
     for _ in range(3):
         with ThreadPoolExecutor(32) as pool:

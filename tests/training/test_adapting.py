@@ -7,7 +7,6 @@ from collections import Counter
 
 import pytest
 from helpers import (
-    ROOT,
     edit_json,
     failed_checks,
     make_documents,
@@ -291,7 +290,7 @@ def test_another_use_of_the_same_base_is_another_result(tmp_path, base, corpus):
     with pytest.raises(TokenmillError, match="other inputs or arguments"):
         train(tmp_path, train_file=corpus, pipeline_from=base, vocab_size=500)
     train(tmp_path, train_file=corpus, pipeline_from=base, vocab_size=500, overwrite_output_dir=True)
-    assert not {"old_ids.json", "base/tokenizer.json"} & snapshot(tmp_path).keys()
+    assert "old_ids.json" not in snapshot(tmp_path)
 
 
 @pytest.mark.parametrize("options", [{}, {"pre_tokenizer": "o200k"}, {"superword_fraction": 0.2}])
@@ -304,7 +303,7 @@ def test_transformers_cuts_digits_from_the_right(tmp_path, documents, options):
     assert not failed_checks(tmp_path)
 
 
-def test_the_example_carries_a_models_embeddings_over(tmp_path, base, corpus, foreign, trained, full_python):
+def test_the_carry_command_carries_a_models_embeddings_over(tmp_path, base, corpus, foreign, trained, full_python):
     """One process does it all, since importing torch takes longer than the rest."""
     train(tmp_path / "pruned", train_file=corpus, prune_tokenizer=base, vocab_size=600)
     train(tmp_path / "replaced", train_file=foreign[0], extend_tokenizer=base, replace_tokens=50)
@@ -313,17 +312,22 @@ def test_the_example_carries_a_models_embeddings_over(tmp_path, base, corpus, fo
     train(tmp_path / "unrelated", train_file=corpus, prune_tokenizer=tmp_path / "stranger", vocab_size=400)
     shutil.copytree(base, tmp_path / "model")
     script = """
-import json, runpy, sys, torch, transformers as t
-main = runpy.run_path(sys.argv[1])["main"]
+import torch, transformers as t
+from tokenmill.cli.commands import run_command
 shape = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1)
+old_tokenizer = t.AutoTokenizer.from_pretrained("model")
 for name in ("pruned", "replaced", "extended", "unrelated"):
     config = t.LlamaConfig(vocab_size=832, bos_token_id=800, tie_word_embeddings=name == "replaced", **shape)
     old = t.LlamaForCausalLM(config)
     old.save_pretrained("model")
-    sys.argv[1:] = ["model", name, "out", "--text", "if the"]
-    main()
-    new, tokenizer = t.AutoModelForCausalLM.from_pretrained("out"), t.AutoTokenizer.from_pretrained("out")
-    old_tokenizer = t.AutoTokenizer.from_pretrained("model")
+    out = f"{name}-model"
+    if run_command("carry", ["model", name, out, "--text", "if the"], "carry"):
+        continue
+    new, tokenizer = t.AutoModelForCausalLM.from_pretrained(out), t.AutoTokenizer.from_pretrained(out)
+    if name == "pruned":
+        ids = torch.tensor([old_tokenizer("<|begin|>if the", add_special_tokens=False)["input_ids"]])
+        bits = old(ids, labels=ids).loss.item() * (ids.shape[1] - 1) / 0.693147
+        print("expected", f"{bits / 6:.3f} bits per byte before")
     assert new.config.vocab_size == len(tokenizer)
     assert new.config.bos_token_id == new.generation_config.bos_token_id == tokenizer.bos_token_id
     for token, token_id in tokenizer.get_vocab().items():
@@ -331,9 +335,17 @@ for name in ("pruned", "replaced", "extended", "unrelated"):
         old_ids = [old_tokenizer.added_tokens_encoder[token]] if token in tokenizer.added_tokens_encoder else old_ids
         for table in ("model.embed_tokens.weight", "lm_head.weight"):
             assert torch.allclose(new.state_dict()[table][token_id], old.state_dict()[table][old_ids].mean(0))
+t.Qwen2ForCausalLM(t.Qwen2Config(vocab_size=832, num_key_value_heads=1, **shape)).save_pretrained("model")
+assert run_command("carry", ["model", "extended", "qwen-model"], "carry") == 2
+assert run_command("carry", ["model", "extended", "extended-model"], "carry") == 2
 """
-    finished = run([full_python, "-c", script, ROOT / "examples/carry_embeddings.py"], cwd=tmp_path)
-    assert "was not made from" in finished.stderr, finished.stderr
-    differences = [float(line.split()[-1][:-1]) for line in finished.stdout.splitlines() if "logits" in line]
-    assert len(differences) == 3
-    assert max(differences) < 1e-5
+    finished = run([full_python, "-c", script], cwd=tmp_path)
+    assert finished.returncode == 0, finished.stderr
+    for refusal in ("was not made from", "AutoTokenizer gives other ids", "extended-model exists"):
+        assert refusal in finished.stderr
+    assert sorted(path.name for path in tmp_path.glob("*-model")) == [
+        "extended-model",
+        "pruned-model",
+        "replaced-model",
+    ]
+    assert finished.stdout.count(finished.stdout.partition("expected ")[2].partition("\n")[0]) >= 2

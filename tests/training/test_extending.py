@@ -91,11 +91,11 @@ def test_a_published_tokenizer_keeps_all_it_had_and_gains_reachable_tokens(tmp_p
         assert [each.id for each in old.model.tokenize(token)] == old_ids
     ids = reference_ids(tmp_path / "tokenizer.json", texts)
     assert auto(texts, add_special_tokens=False)["input_ids"] == ids
-    assert [row[:-1] for row in ids_of(encoded(tmp_path, train_file=corpus, val_fraction=0).train)] == ids
+    assert [
+        row[:-1] for row in ids_of(encoded(tmp_path, train_file=corpus, val_fraction=0, prepend_bos=False).train)
+    ] == ids
     assert sum(map(len, ids)) < 0.7 * sum(len(old.encode(text, add_special_tokens=False)) for text in texts)
-    # SmolLM2 has no token for some control bytes, and extending it does not change that.
-    lossy = {"byte_coverage", "round_trip_tokenizers", "round_trip_transformers"} if "Smol" in name else set()
-    assert failed_checks(tmp_path) == lossy
+    assert not failed_checks(tmp_path)
 
 
 def test_extending_on_the_same_text_is_training_further(tmp_path, trained, corpus):
@@ -130,7 +130,7 @@ def test_text_that_has_an_id_or_is_too_long_is_passed_over(tmp_path, trained):
         ({"vocab_size": None}, "needs --vocab_size"),
         ({"vocab_size": 800}, "adds nothing to the 800 ids"),
         ({"pre_tokenizer": "cl100k"}, "--pre_tokenizer cannot be used"),
-        ({"special_tokens": ["<new>"]}, "--special_tokens cannot be used"),
+        ({"num_reserved_tokens": 2}, "--num_reserved_tokens cannot be used"),
         ({"eos_token": "<new>"}, "not in the vocabulary"),
         ({"engine": "tokenizers"}, "has no --extend_tokenizer"),
         ({"extend_tokenizer": None, "superword_fraction": 20}, "For 20%, pass 0.2"),

@@ -272,8 +272,6 @@ def test_token_files_from_another_tokenizer_fail(folder, tokens, corpus):
     assert failed_checks(folder) == {"token_file_tokenizer"}
 
 
-
-
 def test_documents_that_are_not_in_the_corpus_fail(tmp_path, folder, tokens):
     other = write_jsonl(tmp_path / "other.jsonl", make_documents(20, seed=3))
     assert failed_checks(folder, train_file=other) == {"documents_in_corpus"}

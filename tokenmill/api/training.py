@@ -6,7 +6,7 @@ import msgspec
 
 from ..arguments.scripts import TrainArguments
 from ..arguments.sources import recorded_arguments, settings_of
-from ..arguments.vocabulary import base_argument, resolve_vocabulary
+from ..arguments.vocabulary import adds_only_special_tokens, base_argument, resolve_vocabulary
 from ..corpus.spec import Source
 from ..executors.launching import run_job
 from ..publishing.hub import Repository
@@ -30,7 +30,7 @@ def train_tokenizer(arguments: TrainArguments, *, dataset: Any = None) -> TrainR
     `dataset` takes the place of `train_file`: a `Dataset`, an `IterableDataset` or any iterable of str.
     """
     require_arguments(arguments, TrainArguments, "train_tokenizer")
-    sources = corpus_of(arguments, dataset)
+    sources = () if adds_only_special_tokens(arguments) else corpus_of(arguments, dataset)
     return run_job(workers_of(arguments), lambda executor: train(_job_of(arguments, sources), executor))
 
 

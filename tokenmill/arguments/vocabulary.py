@@ -28,7 +28,9 @@ class VocabularyArguments:
     )
     min_frequency: int = option(2, "Stop merging once the commonest pair occurs fewer times than this.")
     special_tokens: Texts = option(
-        None, f"Special tokens, which take the first ids. (default: {' '.join(DEFAULT_SPECIAL_TOKENS)})"
+        None,
+        "Special tokens, which take the first ids, or follow those of --extend_tokenizer. "
+        f"(default: {' '.join(DEFAULT_SPECIAL_TOKENS)})",
     )
     num_reserved_tokens: int | None = option(
         None, f"Spare special tokens for later use: <|reserved_1|> and so on. (default: {DEFAULT_RESERVED_TOKENS})"
@@ -54,16 +56,16 @@ class VocabularyArguments:
         None, "Smaller vocabulary sizes to write as well, each to output_dir/sweep/SIZE, from the same run."
     )
     extend_tokenizer: str | None = option(
-        None, "A byte-level BPE tokenizer (folder, tokenizer.json or Hub id) to add tokens to, up to --vocab_size."
+        None, "A BPE tokenizer (folder, tokenizer.json or Hub id) to add tokens to, up to --vocab_size."
     )
     replace_tokens: int | None = option(
         None, "With --extend_tokenizer and no --vocab_size: give this many of its least useful ids to new tokens."
     )
     prune_tokenizer: str | None = option(
-        None, "A byte-level BPE tokenizer to shrink to --vocab_size, keeping the tokens that the corpus uses most."
+        None, "A BPE tokenizer to shrink to --vocab_size, keeping the tokens that the corpus uses most."
     )
     pipeline_from: str | None = option(
-        None, "A byte-level BPE tokenizer whose pipeline, added tokens, roles and chat template the new one gets."
+        None, "A BPE tokenizer whose pipeline, added tokens, roles and chat template the new one gets."
     )
     superword_fraction: float | None = option(
         None, "The last share of the vocabulary, such as 0.2, whose tokens may span several words."
@@ -108,8 +110,9 @@ def resolve_vocabulary(given: VocabularyArguments, size: int | None = None) -> V
         "any other pipeline would put a space before every piece. Leave it out.",
     )
     has_base = bool(base_argument(given))
-    special_tokens, roles = ([], _given_roles(given)) if has_base else _special_tokens(given)
-    vocab_size = next(each for each in (size, given.vocab_size, DEFAULT_VOCAB_SIZE) if each is not None)
+    special_tokens, roles = _tokens_for_base(given) if has_base else _special_tokens(given)
+    default_size = 0 if adds_only_special_tokens(given) else DEFAULT_VOCAB_SIZE  # the base fills in 0
+    vocab_size = next(each for each in (size, given.vocab_size, default_size) if each is not None)
     require(
         has_base or vocab_size >= len(special_tokens) + 256,
         f"--vocab_size {vocab_size} is too small for {len(special_tokens)} special and reserved tokens "
@@ -170,22 +173,33 @@ def _check_base(given: VocabularyArguments) -> None:
         )
     elif argument == "extend_tokenizer":
         require(
-            given.vocab_size is not None,
-            "--extend_tokenizer needs --vocab_size, the base's ids plus the new ones, or else --replace_tokens.",
+            given.vocab_size or (adds_only_special_tokens(given) and not given.sweep_vocab_sizes),
+            "--extend_tokenizer needs --vocab_size, the base's ids plus the new ones; or else --replace_tokens or "
+            "--special_tokens.",
         )
     elif argument == "prune_tokenizer":
         require(given.vocab_size is not None, "--prune_tokenizer needs --vocab_size: the number of ids to keep.")
         require(not given.max_token_length, "--prune_tokenizer learns no tokens. Leave out --max_token_length.")
     for name in DECIDED_BY_BASE:
         require(
-            not getattr(given, name),
+            not getattr(given, name) or (name, argument) == ("special_tokens", "extend_tokenizer"),
             f"--{name} cannot be used with --{argument}, which keeps the base's pipeline and special tokens. "
             "Leave it out.",
         )
 
 
-def _given_roles(given: VocabularyArguments) -> dict[str, str]:
-    return {role: token for role in sorted(USUAL_NAMES) if (token := getattr(given, role))}
+def adds_only_special_tokens(given: VocabularyArguments) -> bool:
+    """Return whether the run adds special tokens to a base and learns none, so that it needs no corpus."""
+    return bool(
+        given.extend_tokenizer and given.special_tokens and given.vocab_size is None and not given.replace_tokens
+    )
+
+
+def _tokens_for_base(given: VocabularyArguments) -> tuple[list[str], dict[str, str]]:
+    tokens = list(dict.fromkeys(as_list(given.special_tokens)))
+    for token in tokens:
+        _check_spelling(token)
+    return tokens, {role: token for role in sorted(USUAL_NAMES) if (token := getattr(given, role))}
 
 
 def _special_tokens(given: VocabularyArguments) -> tuple[list[str], dict[str, str]]:

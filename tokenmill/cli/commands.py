@@ -1,6 +1,7 @@
 """Each command parses its arguments, calls the library, prints a summary and returns the exit code."""
 
 import contextlib
+import importlib
 import logging
 import os
 import sys
@@ -44,6 +45,8 @@ def _train(arguments: TrainArguments) -> int:
     result = tokenmill.train_tokenizer(arguments)
     if result.up_to_date:
         _say(f"Nothing to do: the tokenizer in {result.output_dir} is already up to date.")
+    elif not result.num_documents:
+        _say(f"The tokenizer is in {result.output_dir}. It has {result.vocab_size:,} ids, and no text was read.")
     else:
         pace = clock.pace(result.num_bytes)
         _say(f"Trained {result.vocab_size:,} tokens on {counted(result.num_documents, 'document')}, {pace}.")
@@ -99,6 +102,7 @@ COMMANDS = {
 }
 DESCRIPTIONS = {name: command.description for name, command in COMMANDS.items()}
 DESCRIPTIONS["show"] = "Summarize token files, or print their documents with their origins."
+DESCRIPTIONS["carry"] = "Carry a model's embeddings over to a tokenizer that was adapted from its own."
 DESCRIPTIONS["compile"] = "Compile the kernels ahead of time, into NUMBA_CACHE_DIR or the user's cache."
 
 
@@ -135,10 +139,8 @@ def run_command(name: str, argv: Sequence[str], prog: str) -> int:
     try:
         if name in COMMANDS:
             return _run_job(COMMANDS[name], argv, prog)
-        if name == "compile":
-            from .compile import compile_kernels
-
-            compile_kernels(argv, prog, DESCRIPTIONS[name])
+        if name in ("carry", "compile"):
+            importlib.import_module(f".{name}", __package__).main(argv, prog, DESCRIPTIONS[name])
             return DONE
         from .show import show
 

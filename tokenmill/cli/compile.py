@@ -19,7 +19,7 @@ from ..tokenizer.compiling import ENCODING, TRAINING, prepare_kernels
 TEMPLATE = "{% for each in messages %}<|im_start|>{{ each.role }}\n{{ each.content }}<|im_end|>{% endfor %}"
 
 
-def compile_kernels(argv: Sequence[str], prog: str, description: str) -> None:
+def main(argv: Sequence[str], prog: str, description: str) -> None:
     """Run each job, and each call of `Tokenizer`, on a few lines of text."""
     argparse.ArgumentParser(prog=prog, description=description).parse_args(argv)
     if not jit.cache_folder():

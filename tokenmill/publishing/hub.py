@@ -24,7 +24,7 @@ from ..tokenizer.names import (
     TOKENIZER_FILE,
     TOKENIZER_FILES,
 )
-from ..tokenizer.samples import EDGE_CASES
+from ..tokenizer.samples import probe_texts
 from .tiktoken import TIKTOKEN_FILES
 
 logger = logging.getLogger(__name__)
@@ -113,10 +113,9 @@ def _changes_ids(model_config: bytes, files: dict[str, bytes]) -> bool:
     own = Tokenizer.from_buffer(files[TOKENIZER_FILE])
     own.no_padding()
     own.no_truncation()
-    size = own.get_vocab_size()
-    texts = [*EDGE_CASES, *(own.decode(list(range(start, size, 997)), False) for start in range(997))]
+    texts = probe_texts(own)
     with tempfile.TemporaryDirectory() as folder:
-        for name in TOKENIZER_FILES:
+        for name in files.keys() & TOKENIZER_FILES:
             Path(folder, name).write_bytes(files[name])
         Path(folder, "config.json").write_bytes(model_config)
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -187,7 +186,8 @@ def _origin(manifest: TrainingManifest) -> str:
 def write_card(repository: str, manifest: TrainingManifest, sources: Sequence[Source]) -> str:
     """Return the card that goes to the Hub with a tokenizer. It names no local path, and quotes no text."""
     datasets = {each.name: _hub_id(each.train.name) for each in sources if isinstance(each.train, DatasetSplit)}
-    tags = {"library_name": "transformers", "tags": ["tokenizer", "byte-level-bpe", "tokenmill"]}
+    kind = "byte-level BPE" if "merges.txt" in manifest.files else "SentencePiece-style BPE"
+    tags = {"library_name": "transformers", "tags": ["tokenizer", kind.lower().replace(" ", "-"), "tokenmill"]}
     if any(datasets.values()):
         tags["datasets"] = sorted(set(filter(None, datasets.values())))
     header = "\n".join(f"{key}: {json.dumps(value)}" for key, value in tags.items())
@@ -198,7 +198,7 @@ def write_card(repository: str, manifest: TrainingManifest, sources: Sequence[So
 
 # {_text(repository.rpartition("/")[2])}
 
-A byte-level BPE tokenizer with {manifest.vocab_size:,} ids, trained with tokenmill {__version__}.{_origin(manifest)}
+A {kind} tokenizer with {manifest.vocab_size:,} ids, trained with tokenmill {__version__}.{_origin(manifest)}
 
 ## Usage
 

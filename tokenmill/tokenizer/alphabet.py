@@ -8,6 +8,7 @@ BYTE_OF = {chr(byte): byte for byte in _KEPT} | {chr(0x100 + i): byte for i, byt
 SYMBOLS = sorted(BYTE_OF, key=BYTE_OF.__getitem__)  # indexed by byte
 NEVER_IN_UTF8 = frozenset([0xC0, 0xC1, *range(0xF5, 0x100)])
 FALLBACK_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]  # how a SentencePiece vocabulary writes each byte
+SPACE_MARK = "\u2581"  # and each space
 
 
 def to_bytes(token: str) -> bytes | None:

@@ -78,10 +78,11 @@ def trained_tokenizer(vocabulary: Vocabulary, merges: Merges) -> ByteLevelBPETok
     return tokenizer
 
 
-def save_tokenizer(tokenizer: BaseTokenizer, settings: Json, folder: Path) -> None:
-    """Write the tokenizer's three files into `folder`, and `settings` as tokenizer_config.json."""
+def save_tokenizer(tokenizer: BaseTokenizer, settings: Json, folder: Path, *, with_model: bool = True) -> None:
+    """Write tokenizer.json and `settings`; `with_model`, also the two files that readers take for byte-level BPE."""
     try:
-        tokenizer.save_model(str(folder))
+        if with_model:
+            tokenizer.save_model(str(folder))
         tokenizer.save(str(folder / TOKENIZER_FILE))
     except Exception as error:  # the library raises a bare Exception for a failed write
         raise OSError(None, str(error), str(folder)) from None

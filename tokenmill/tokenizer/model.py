@@ -16,12 +16,19 @@ from ..kernels.ragged import Array, Ragged, offsets_of
 from ..kernels.safe_cuts import cut_safely, cut_table
 from ..kernels.single_calls import Rewrite, TextEncoder, text_encoder
 from ..kernels.split import Splitter
-from .alphabet import BYTE_OF, FALLBACK_TOKENS, NEVER_IN_UTF8, SYMBOLS
+from .alphabet import BYTE_OF, FALLBACK_TOKENS, NEVER_IN_UTF8, SPACE_MARK, SYMBOLS
 from .files import Json
+from .regex_automaton import Pattern
 from .steps import AddedTokens, Normalize, Prepend, PreTokenizer, Replace, Scan, Split, Step, with_prefix
 
 MANY_MERGES = 100_000  # from here on, looking up their tokens in a kernel is worth compiling one
 SINGLE_CALL_SLOT_BITS = 19  # 16 MB, for some 400,000 words
+_MARK_SPACES = Replace(Pattern("string", " "), SPACE_MARK)
+# transformers converts a SentencePiece model to these steps, which come to one mark before the text.
+_CONVERTED_STEPS = [
+    *(_MARK_SPACES, Replace(Pattern("regex", rf"\A{SPACE_MARK}"), 2 * SPACE_MARK)),
+    *(_MARK_SPACES, Prepend(SPACE_MARK, unless_present=True)),
+]
 StepKind = TypeVar("StepKind", bound=Step)
 WholeWords = tuple[Ragged, Array]  # words that are one token each, whatever the merges would make, and their ids
 
@@ -77,7 +84,8 @@ def _utf8(tokens: list[str]) -> Ragged:
 class BPE:
     """This turns words into ids, from their bytes. Threads may share it, with at most one cache for each core."""
 
-    def __init__(self, model: Json, dtype: np.dtype) -> None:
+    def __init__(self, model: Json, dtype: np.dtype, slot_bits: int = 21) -> None:
+        self._slot_bits = slot_bits
         self._merges, self._whole_words = self._tables(model)
         self._dtype = dtype
         self._renew_caches()
@@ -100,7 +108,7 @@ class BPE:
         encoder = idle.get()
         returned = None  # an interrupted encoder may be half way through emptying its cache
         try:
-            encoder = encoder or WordEncoder(self._merges, self._dtype, self._whole_words)
+            encoder = encoder or WordEncoder(self._merges, self._dtype, self._whole_words, slot_bits=self._slot_bits)
             ids = encoder.encode(words, first_words)
             returned = encoder
         finally:
@@ -110,6 +118,8 @@ class BPE:
     def text_encoder(self, pre_tokenizer: PreTokenizer, vocab_size: int) -> TextEncoder | None:
         """Return the short way into the kernels, or None for steps that it lacks. It takes normalized text."""
         steps = list(pre_tokenizer.steps)
+        if steps[-4:] == _CONVERTED_STEPS:
+            steps[-4:] = [Prepend(SPACE_MARK), _MARK_SPACES]
         added = _take(steps, AddedTokens)
         _take(steps, Normalize)
         added = added or _take(steps, AddedTokens)
@@ -146,8 +156,8 @@ def _take(steps: list[Step], kind: type[StepKind]) -> StepKind | None:
 class CharacterBPE(BPE):
     """This is BPE over characters, as in SentencePiece. It first cuts a piece wherever that is safe."""
 
-    def __init__(self, model: Json, dtype: np.dtype) -> None:
-        super().__init__(model, dtype)
+    def __init__(self, model: Json, dtype: np.dtype, slot_bits: int = 21) -> None:
+        super().__init__(model, dtype, slot_bits)
         byte_ids = self._merges.byte_ids
         self._spells_all = all(byte_ids[byte] != NO_TOKEN for byte in range(256) if byte not in NEVER_IN_UTF8)
         self._longest_word = int(self._whole_words[0].lengths.max(initial=0)) if self._whole_words else 0

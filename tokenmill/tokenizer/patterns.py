@@ -42,6 +42,11 @@ def cl100k_phrase_pattern(digits: str = r"\p{N}{1,3}") -> str:
 # For superwords that span lines too. These run as automata.
 GPT2_MULTILINE_PATTERN = r" ?\p{N}+|\P{N}+(?:(?<! )|(?!\p{N}))"
 CL100K_MULTILINE_PATTERN = r"\p{N}{1,3}|\P{N}+"
+# Where a SentencePiece-style tokenizer, which cuts nothing itself, may learn tokens: within a word and one symbol
+# before it, or a run of symbols or of spaces; never across digits or lines.
+_SYMBOL = r"[^▁\s\p{L}\p{M}\p{N}]"
+SENTENCEPIECE_WORDS = rf"▁?{_SYMBOL}?[\p{{L}}\p{{M}}]+|\p{{N}}|▁?{_SYMBOL}+|▁+(?![^▁])|[▁\s]"
+
 # A pattern's escapes and classes, which hold no quantifiers; and its counted repeats, with the mark that follows.
 _PATTERN_PARTS = re.compile(r"\\[pPx]\{.*?\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|(\{(?:\d+,?\d*|,\d+)\})([+?])", re.DOTALL)
 

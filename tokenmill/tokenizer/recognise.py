@@ -12,7 +12,7 @@ from ..kernels.added import PLAIN_TEXT, AddedToken
 from ..kernels.bpe import MAX_IDS, MAX_MERGES
 from ..kernels.ragged import Ragged
 from ..kernels.split import GPT2, Splitter
-from .alphabet import FALLBACK_TOKENS, NEVER_IN_UTF8, SYMBOLS
+from .alphabet import FALLBACK_TOKENS, NEVER_IN_UTF8, SPACE_MARK, SYMBOLS
 from .files import Engine as Engine
 from .files import Json, flatten, is_byte_level
 from .patterns import DIGITS_FROM_RIGHT_SPELLINGS, GPT2_PATTERN
@@ -239,11 +239,13 @@ def recognise(config: Json, *, parse_special_tokens: bool = False) -> PreTokeniz
     return PreTokenizer(steps, yields_bytes=keep_bytes)
 
 
-def require_byte_level_bpe(config: Json) -> None:
-    """Raise `NotNativeError` unless the kernels can run the model on bytes, whatever steps come before it."""
-    _require_plain_bpe(config["model"])
-    if not is_byte_level(config):
-        raise NotNativeError("its model does not start from bytes")
+def require_adaptable(config: Json) -> None:
+    """Raise `NotNativeError` unless the model is BPE that the kernels can run, over bytes or with byte fallback."""
+    model = config["model"]
+    _require_plain_bpe(model)
+    marks_spaces = SPACE_MARK in model["vocab"] and model["byte_fallback"] and not model["ignore_merges"]
+    if not is_byte_level(config) and (not marks_spaces or missing_bytes(config)):
+        raise NotNativeError("its model neither starts from bytes, nor falls back on them as SentencePiece's does")
 
 
 def _require_plain_bpe(model: Json) -> None:

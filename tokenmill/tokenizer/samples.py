@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from typing import Any
 
 EXAMPLE = "Tokenizers aren't magic: 12345 naïve cafés, 東京\n    return x"
 EDGE_CASES = (
@@ -40,3 +41,9 @@ def random_texts(seed: int) -> list[str]:
         return rng.choice(" \n") if rng.random() < 0.15 else chr(rng.randrange(*rng.choice(_RANGES)))
 
     return ["".join(char() for _ in range(rng.randrange(1, 80))) for _ in range(RANDOM_TEXTS)]
+
+
+def probe_texts(tokenizer: Any) -> list[str]:
+    """Return the edge cases, and texts that spell all of a library tokenizer's vocabulary between them."""
+    size = tokenizer.get_vocab_size()
+    return [*EDGE_CASES, *(tokenizer.decode(list(range(first, size, 97)), False) for first in range(min(97, size)))]

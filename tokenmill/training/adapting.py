@@ -18,27 +18,26 @@ import msgspec
 from ..errors import TokenmillError
 from ..storage.locations import Location
 from ..storage.store import Store
-from ..tokenizer.alphabet import BYTE_OF
 from ..tokenizer.building import Merges
 from ..tokenizer.files import Json
-from ..tokenizer.names import BASE_FILE, NEW_TOKENS_FILE, OLD_IDS_FILE, TOKENIZER_FILE
+from ..tokenizer.names import NEW_TOKENS_FILE, OLD_IDS_FILE
 from ..tokenizer.recognise import missing_bytes
 from ..tokenizer.vocabulary import Vocabulary
 from .base import Base, Change
-from .merging import CutWords, Mixture, continue_merges
+from .merging import CutWords, Mixture
 
 Pair = tuple[str, str]
 
 
 class Pruner:
-    """This ranks a BPE model's tokens. The bytes stay, as do the `named` tokens and what they are made from."""
+    """This ranks a BPE model's tokens. The `named` ones stay, as does what they are made from."""
 
     def __init__(self, model: Json, named: Iterable[str]) -> None:
         self._vocab: dict[str, int] = model["vocab"]
         self._ranks = {(left, right): rank for rank, (left, right) in enumerate(model["merges"])}
         self._parts = _parts_of_tokens(self._ranks)
         self.fixed: set[str] = set()
-        waiting = [*named, *(BYTE_OF.keys() & self._vocab.keys())]
+        waiting = list(named)
         while waiting:
             token = waiting.pop()
             if token not in self.fixed:
@@ -107,6 +106,8 @@ logger = logging.getLogger(__name__)
 
 
 class Adaptation(Base):
+    """Each subclass keeps most of the base's tokens, and writes down how the new ids stand to the old ones."""
+
     def __init__(self, name: str, roles: dict[str, str], output_dir: Location, *, cache_dir: str | None) -> None:
         super().__init__(name, roles, output_dir, cache_dir=cache_dir)
         if missing := missing_bytes(self.tokenizer.config):
@@ -118,64 +119,67 @@ class Adaptation(Base):
                 missing[0],
             )
 
-    def learn(self, words: Mixture, vocabularies: list[Vocabulary], *, show_progress: bool) -> dict[int, Change]:
-        """Return the change for each vocabulary size. The largest comes first in `vocabularies`."""
-        raise NotImplementedError
+    def complete(self, vocabulary: Vocabulary) -> Vocabulary:
+        """Also leave out of the special tokens those that the base has added already."""
+        new = [token for token in vocabulary.special_tokens if token not in self.added_tokens]
+        for token in self.tokenizer.vocab.keys() & new:
+            raise TokenmillError(
+                f"The special token {token!r} is an ordinary token of {self.name}, and would share its id. "
+                f"Choose one that is no word, such as '<|{token}|>'."
+            )
+        return msgspec.structs.replace(super().complete(vocabulary), special_tokens=new)
 
     @cached_property
     def _pruner(self) -> Pruner:
-        return Pruner(self.model, self._named_tokens())
+        characters = [] if self.tokenizer.is_byte_level else map(chr, range(0x80))  # which as bytes would never merge
+        return Pruner(self.model, self._named_tokens() | self.model["vocab"].keys() & {*self.alphabet, *characters})
+
+    def _uses(self, words: Mixture) -> list[int]:
+        return CutWords(words.counted, self.model, is_byte_level=self.tokenizer.is_byte_level).uses()
 
     def _save_with_merges(
         self, model: Json, merges: Merges, new_ids: dict[str, int], vocabulary: Vocabulary, folder: Path
     ) -> int:
         """Also write new_tokens.json, which spells each new token in the base's ids."""
         base = self.tokenizer
-        spellings = {
-            new_id: [old.id for old in base.reference.model.tokenize(token)] for token, new_id in new_ids.items()
-        }
+
+        def spell(token: str) -> list[int]:
+            if token in vocabulary.special_tokens:
+                return base.encode(token)
+            return [old.id for old in base.reference.model.tokenize(token)]
+
+        spellings = {new_id: spell(token) for token, new_id in new_ids.items()}
         new_tokens = {"format_version": 1, "base_vocab_size": base.vocab_size, "new_tokens": spellings}
         Store(folder).write_json(NEW_TOKENS_FILE, new_tokens)
         grown = model | {"vocab": model["vocab"] | new_ids, "merges": model["merges"] + merges}
         return self._save_model(grown, vocabulary, folder)
 
-    def _save_base(self, folder: Path) -> None:
-        """Keep a copy of the base, so that validation can show what each source has gained or lost."""
-        (folder / BASE_FILE).parent.mkdir()
-        (folder / BASE_FILE).write_bytes(self.tokenizer.files.contents[TOKENIZER_FILE])
-
 
 class Extension(Adaptation):
-    """New tokens get new ids, after the base's."""
+    """New tokens get new ids after the base's: any special ones, and then the learned ones."""
 
     flag = "--extend_tokenizer"
     verb = "extended"
 
     def complete(self, vocabulary: Vocabulary) -> Vocabulary:
-        if vocabulary.vocab_size <= self.tokenizer.vocab_size:
+        """A size of 0 stands for the base's ids and the new special tokens, with none to learn."""
+        vocabulary = super().complete(vocabulary)
+        least = self.tokenizer.vocab_size + len(vocabulary.special_tokens)
+        if vocabulary.vocab_size and vocabulary.vocab_size < max(least, self.tokenizer.vocab_size + 1):
             raise TokenmillError(
-                f"A vocabulary of {vocabulary.vocab_size:,} adds nothing to the {self.tokenizer.vocab_size:,} ids of "
-                f"{self.name}. --vocab_size and --sweep_vocab_sizes count the old ids too, so raise them."
+                f"A vocabulary of {vocabulary.vocab_size:,} adds nothing to the {least:,} ids of {self.name} and "
+                "new special tokens. --vocab_size and --sweep_vocab_sizes count the old ids too, so raise them."
             )
-        return vocabulary
+        return msgspec.structs.replace(vocabulary, vocab_size=vocabulary.vocab_size or least)
 
     def learn(self, words: Mixture, vocabularies: list[Vocabulary], *, show_progress: bool) -> dict[int, Change]:
-        wanted = {each.vocab_size: each.vocab_size - self.tokenizer.vocab_size for each in vocabularies}
-        merges = continue_merges(
-            CutWords(words.counted, self.model).cut,
-            words.min_count,
-            self.model,
-            added_tokens=self.added_tokens,
-            how_many=max(wanted.values()),
-            vocabulary=vocabularies[0],
-            show_progress=show_progress,
-        )
-        return {size: Change(merges[:count]) for size, count in wanted.items()}
+        taken = self.tokenizer.vocab_size + len(vocabularies[0].special_tokens)
+        wanted = {each.vocab_size: each.vocab_size - taken for each in vocabularies}
+        return self._grown(words, self.model, wanted, vocabularies[0], show_progress)
 
     def save(self, change: Change, vocabulary: Vocabulary, folder: Path) -> int:
-        new_ids = {
-            left + right: new_id for new_id, (left, right) in enumerate(change.merges, self.tokenizer.vocab_size)
-        }
+        tokens = [*vocabulary.special_tokens, *change.new_tokens]
+        new_ids = {token: new_id for new_id, token in enumerate(tokens, self.tokenizer.vocab_size)}
         return self._save_with_merges(self.model, change.merges, new_ids, vocabulary, folder)
 
 
@@ -186,7 +190,7 @@ class Pruning(Adaptation):
     verb = "pruned"
 
     def complete(self, vocabulary: Vocabulary) -> Vocabulary:
-        size = vocabulary.vocab_size
+        size = super().complete(vocabulary).vocab_size
         if size >= len(self.tokenizer.vocab):
             raise TokenmillError(
                 f"--vocab_size {size:,} removes none of the {len(self.tokenizer.vocab):,} tokens of {self.name}. "
@@ -202,7 +206,7 @@ class Pruning(Adaptation):
 
     def learn(self, words: Mixture, vocabularies: list[Vocabulary], *, show_progress: bool) -> dict[int, Change]:
         surplus = {each.vocab_size: len(self.tokenizer.vocab) - each.vocab_size for each in vocabularies}
-        removed = self._pruner.least_useful(CutWords(words.counted, self.model).uses(), max(surplus.values()))
+        removed = self._pruner.least_useful(self._uses(words), max(surplus.values()))
         return {size: Change([], removed[:count]) for size, count in surplus.items()}
 
     def save(self, change: Change, vocabulary: Vocabulary, folder: Path) -> int:
@@ -211,7 +215,6 @@ class Pruning(Adaptation):
         old_ids = [pruned["vocab"][token] for token in kept]
         mapping = {"format_version": 1, "base_vocab_size": self.tokenizer.vocab_size, "old_ids": old_ids}
         Store(folder).write_json(OLD_IDS_FILE, mapping)
-        self._save_base(folder)
         vocab = {token: new_id for new_id, token in enumerate(kept)}
         return self._save_model(pruned | {"vocab": vocab}, vocabulary, folder)
 
@@ -229,6 +232,9 @@ class Replacement(Adaptation):
         self._how_many = how_many
 
     def complete(self, vocabulary: Vocabulary) -> Vocabulary:
+        vocabulary = super().complete(vocabulary)
+        if self._how_many < len(vocabulary.special_tokens):
+            raise TokenmillError("Each new special token takes one of the ids of --replace_tokens. Raise that.")
         most = len(self.tokenizer.vocab) - len(self._pruner.fixed)
         if self._how_many > most:
             raise TokenmillError(
@@ -239,23 +245,16 @@ class Replacement(Adaptation):
 
     def learn(self, words: Mixture, vocabularies: list[Vocabulary], *, show_progress: bool) -> dict[int, Change]:
         (vocabulary,) = vocabularies
-        cut_words = CutWords(words.counted, self.model)
-        removed = self._pruner.least_useful(cut_words.uses(), self._how_many)
+        size = vocabulary.vocab_size
+        special = len(vocabulary.special_tokens)
+        removed = self._pruner.least_useful(self._uses(words), self._how_many)
         while True:
-            pruned = without(self.model, removed)
-            merges = continue_merges(
-                cut_words.recut(pruned, removed),
-                words.min_count,
-                pruned,
-                added_tokens=self.added_tokens,
-                how_many=len(removed),
-                vocabulary=vocabulary,
-                show_progress=show_progress,
-            )
-            if len(merges) == len(removed):
+            wanted = {size: len(removed) - special}
+            change = self._grown(words, without(self.model, removed), wanted, vocabulary, show_progress)[size]
+            if len(change.new_tokens) == wanted[size]:
                 break
             # No id may stay empty. Tokens that come back change how words are cut, so the merges are learned again.
-            removed = removed[: len(merges)]
+            removed = removed[: special + len(change.new_tokens)]
         if len(removed) < self._how_many:
             logger.warning(
                 "The corpus gives only %d new tokens, not the %d of --replace_tokens, so only that many are replaced. "
@@ -263,13 +262,12 @@ class Replacement(Adaptation):
                 len(removed),
                 self._how_many,
             )
-        return {vocabulary.vocab_size: Change(merges, removed)}
+        return {size: change._replace(removed=removed)}
 
     def save(self, change: Change, vocabulary: Vocabulary, folder: Path) -> int:
         freed = {token: self.tokenizer.vocab[token] for token in change.removed}
-        learned = [left + right for left, right in change.merges]
+        learned = [*vocabulary.special_tokens, *change.new_tokens]
         # A token that is learned again gets its own id back, and so its embedding.
         spare_ids = iter(sorted(freed[token] for token in freed.keys() - set(learned)))
         new_ids = {token: freed[token] if token in freed else next(spare_ids) for token in learned}
-        self._save_base(folder)
         return self._save_with_merges(without(self.model, change.removed), change.merges, new_ids, vocabulary, folder)

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -13,14 +14,18 @@ from tokenizers.implementations.base_tokenizer import BaseTokenizer
 
 from ..errors import TokenmillError
 from ..storage.locations import Location, shown
-from ..tokenizer.alphabet import BYTE_OF
+from ..tokenizer.alphabet import BYTE_OF, FALLBACK_TOKENS, SPACE_MARK
 from ..tokenizer.building import Merges, save_tokenizer
-from ..tokenizer.files import Json
-from ..tokenizer.names import CONFIG_FILE, TOKENIZER_FILE
-from ..tokenizer.recognise import NotNativeError, require_byte_level_bpe
+from ..tokenizer.files import Json, flatten
+from ..tokenizer.names import BASE_FILE, CONFIG_FILE, TOKENIZER_FILE
+from ..tokenizer.patterns import SENTENCEPIECE_WORDS
+from ..tokenizer.recognise import NotNativeError, require_adaptable
 from ..tokenizer.settings import ALL_ROLES, named_roles, portable_settings, transformers_config
 from ..tokenizer.tokenizer import Tokenizer
 from ..tokenizer.vocabulary import Vocabulary
+from .merging import CutWords, Mixture, continue_merges, frequent_characters
+
+logger = logging.getLogger(__name__)
 
 
 class Change(NamedTuple):
@@ -28,10 +33,16 @@ class Change(NamedTuple):
 
     merges: Merges
     removed: Sequence[str] = ()
+    characters: Sequence[str] = ()  # that get tokens before the merges, in a model that spelled them in bytes
+
+    @property
+    def new_tokens(self) -> list[str]:
+        """Return the tokens that are added, in order."""
+        return [*self.characters, *(left + right for left, right in self.merges)]
 
 
 class Base:
-    """Each way to use a base is a subclass. Creating one checks that the tokenizer is byte-level BPE."""
+    """Each way to use a base is a subclass. Creating one checks that the tokenizer can be adapted."""
 
     flag: ClassVar[str]
     verb: ClassVar[str]  # for "it cannot be ..."
@@ -44,16 +55,18 @@ class Base:
         self._lookup: Future[dict[str, str]] | None = None
         self.tokenizer = base = Tokenizer.from_pretrained(name, cache_dir=cache_dir, flag=self.flag)
         try:
-            require_byte_level_bpe(base.config)
+            require_adaptable(base.config)
         except NotNativeError as reason:
             raise TokenmillError(
-                f"{self.flag} {name} cannot be {self.verb}: {reason}. Pass a byte-level BPE tokenizer, such as GPT-2's."
+                f"{self.flag} {name} cannot be {self.verb}: {reason}. "
+                "Pass a byte-level BPE tokenizer, such as GPT-2's, or one like Mistral's."
             ) from None
         if base.files.lie_in(output_dir):
             raise TokenmillError(f"{self.flag} {name} would be overwritten. Choose another --output_dir.")
-        for role, token in roles.items():
-            if token not in base.vocab:
-                raise TokenmillError(f"--{role} {token!r} is not in the vocabulary of {name}. Pass one that is.")
+        if not base.is_byte_level:
+            logger.info(
+                "%s is SentencePiece-style, so the result is a tokenizer.json, with no tokenizer.model.", self.name
+            )
         self.added_tokens = [token["content"] for token in base.config["added_tokens"]]
         # On loading, the library numbers an added token that the model lacks after the model's last id.
         self.model = base.config["model"] | {"vocab": base.vocab}
@@ -62,11 +75,36 @@ class Base:
     def pipeline(self) -> Json:
         """Return a tokenizer.json whose steps cut the corpus into words."""
         config = self.tokenizer.config
+        if not self.tokenizer.is_byte_level:
+            words = {
+                "type": "Split",
+                "pattern": {"Regex": SENTENCEPIECE_WORDS},
+                "behavior": "Isolated",
+                "invert": False,
+            }
+            config = config | {
+                "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*flatten(config["pre_tokenizer"]), words]}
+            }
         return config | {"model": config["model"] | {"unk_token": None, "byte_fallback": False}}
 
     def complete(self, vocabulary: Vocabulary) -> Vocabulary:
         """Fill in what the base decides, and check that this size can be made from it."""
+        for role, token in self._roles.items():
+            if token not in self.tokenizer.vocab and token not in vocabulary.special_tokens:
+                raise TokenmillError(
+                    f"--{role} {token!r} is not in the vocabulary of {self.name}. Pass one that is, or add it with "
+                    "--extend_tokenizer and --special_tokens."
+                )
+        return vocabulary
+
+    def learn(self, words: Mixture, vocabularies: list[Vocabulary], *, show_progress: bool) -> dict[int, Change]:
+        """Return the change for each vocabulary size. The largest comes first in `vocabularies`."""
         raise NotImplementedError
+
+    @property
+    def alphabet(self) -> list[str]:
+        """Return the tokens that any text can be spelled in."""
+        return list(BYTE_OF) if self.tokenizer.is_byte_level else [*FALLBACK_TOKENS, SPACE_MARK]
 
     def save(self, change: Change, vocabulary: Vocabulary, folder: Path) -> int:
         """Write the new tokenizer's files. Returns its number of ids."""
@@ -79,6 +117,31 @@ class Base:
             self._lookup = pool.submit(self._class_roles)
             pool.shutdown(wait=False)
         return self._lookup
+
+    def _grown(
+        self, words: Mixture, model: Json, wanted: dict[int, int], vocabulary: Vocabulary, show_progress: bool
+    ) -> dict[int, Change]:
+        """Return up to `wanted[size]` new tokens for each size. Sizes with the same characters share a merge run."""
+        missing = [] if self.tokenizer.is_byte_level else frequent_characters(words, model["vocab"])
+        runs: dict[int, Merges] = {}
+        changes = {}
+        for size, count in sorted(wanted.items(), reverse=True):
+            characters = missing[: (count + 1) // 2]  # so that a script of thousands leaves room for merges
+            if len(characters) not in runs:
+                first_id = max(model["vocab"].values()) + 1
+                grown = model | {"vocab": model["vocab"] | {each: i for i, each in enumerate(characters, first_id)}}
+                runs[len(characters)] = continue_merges(
+                    CutWords(words.counted, grown, is_byte_level=self.tokenizer.is_byte_level).cut,
+                    words.min_count,
+                    grown,
+                    added_tokens=[*self.added_tokens, *vocabulary.special_tokens],
+                    how_many=count - len(characters),
+                    vocabulary=vocabulary,
+                    show_progress=show_progress,
+                    is_byte_level=self.tokenizer.is_byte_level,
+                )
+            changes[size] = Change(runs[len(characters)][: count - len(characters)], characters=characters)
+        return changes
 
     def _named_tokens(self) -> set[str]:
         """Return the added tokens, and any other that has a role or whose id the files mention."""
@@ -98,19 +161,33 @@ class Base:
         """Write the base's files around another model, whose vocab holds the added tokens too."""
         vocab = model["vocab"]
         config = self._stored_config() | {"model": model}
-        settings = self._settings(vocabulary, vocab)
+        known = set(self.added_tokens)
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+        special = [
+            {"id": vocab[each], "content": each, **flags} for each in vocabulary.special_tokens if each not in known
+        ]
+        settings = self._settings(vocabulary, vocab, special)
         renumber(config, settings, {old: vocab[token] for token, old in self.tokenizer.vocab.items() if token in vocab})
-        save_tokenizer(BaseTokenizer(tokenizers.Tokenizer.from_str(json.dumps(config))), settings, folder)
+        config["added_tokens"] = [*(config.get("added_tokens") or ()), *special]
+        if special and "added_tokens_decoder" in settings:
+            settings["added_tokens_decoder"] |= {
+                str(each["id"]): {"content": each["content"], **flags} for each in special
+            }
+        made = BaseTokenizer(tokenizers.Tokenizer.from_str(json.dumps(config)))
+        save_tokenizer(made, settings, folder, with_model=self.tokenizer.is_byte_level)
+        (folder / BASE_FILE).parent.mkdir()  # so that validation can show what each source has gained or lost
+        (folder / BASE_FILE).write_bytes(self.tokenizer.files.contents[TOKENIZER_FILE])
         for name, template in self.tokenizer.files.templates.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(template)
         return max(vocab.values()) + 1
 
-    def _settings(self, vocabulary: Vocabulary, vocab: dict[str, int]) -> Json:
+    def _settings(self, vocabulary: Vocabulary, vocab: dict[str, int], special: list[Json]) -> Json:
         base = self.tokenizer
         class_roles = {role: token for role, token in self.look_up_roles().result().items() if token in vocab}
         roles = base.roles | class_roles | named_roles(base.files) | self._roles
-        return portable_settings(base.files) | transformers_config(base.config, roles, vocabulary.model_max_length)
+        config = base.config | {"added_tokens": base.config["added_tokens"] + special}
+        return portable_settings(base.files) | transformers_config(config, roles, vocabulary.model_max_length)
 
     def _class_roles(self) -> dict[str, str]:
         """Return the roles that the base leaves to its transformers class, which the new files do not name."""
@@ -182,7 +259,8 @@ class Retraining(Base):
         return config | {"added_tokens": [], "model": config["model"] | {"vocab": {}, "merges": []}}
 
     def complete(self, vocabulary: Vocabulary) -> Vocabulary:
-        given = {*self.added_tokens, *BYTE_OF}
+        super().complete(vocabulary)
+        given = {*self.added_tokens, *self.alphabet}
         if ordinary := sorted(self._named_tokens() - given):
             raise TokenmillError(
                 f"{ordinary[0]!r} has a role or a fixed place in {self.name}, but is no added token, so a new "
@@ -193,13 +271,25 @@ class Retraining(Base):
                 f"A vocabulary of {vocabulary.vocab_size:,} is too small for the added tokens of {self.name} and the "
                 f"256 bytes. Pass at least {len(given):,} in --vocab_size and --sweep_vocab_sizes."
             )
-        special_tokens = [token for token in self.tokenizer.special_tokens if token not in BYTE_OF]
+        special_tokens = [token for token in self.tokenizer.special_tokens if token not in self.alphabet]
         return msgspec.structs.replace(vocabulary, special_tokens=special_tokens)
+
+    def learn(self, words: Mixture, vocabularies: list[Vocabulary], *, show_progress: bool) -> dict[int, Change]:
+        """Learn a model over characters, by growing one that has only its alphabet. Byte-level ones train as usual."""
+        tokens = dict.fromkeys([*self.alphabet, *self.added_tokens])
+        model = self.model | {"vocab": {token: token_id for token_id, token in enumerate(tokens)}, "merges": []}
+        return self._grown(
+            words,
+            model,
+            {each.vocab_size: each.vocab_size - len(tokens) for each in vocabularies},
+            vocabularies[0],
+            show_progress,
+        )
 
     def save(self, change: Change, vocabulary: Vocabulary, folder: Path) -> int:
         """Write the new tokenizer's files. The last merges make way for the added tokens that are not special."""
         special = set(vocabulary.special_tokens)
-        tokens = {*self.added_tokens, *BYTE_OF}
+        tokens = {*self.added_tokens, *self.alphabet, *change.characters}
         merges = []
         for left, right in change.merges:
             if left + right in special:
@@ -212,6 +302,8 @@ class Retraining(Base):
                 break
             merges.append((left, right))
         learned = [left + right for left, right in merges]
-        in_order = dict.fromkeys([*vocabulary.special_tokens, *BYTE_OF, *learned, *self.added_tokens])
+        in_order = dict.fromkeys(
+            [*vocabulary.special_tokens, *self.alphabet, *change.characters, *learned, *self.added_tokens]
+        )
         vocab = {token: token_id for token_id, token in enumerate(in_order)}
         return self._save_model(self.model | {"vocab": vocab, "merges": merges}, vocabulary, folder)

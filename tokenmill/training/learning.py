@@ -21,7 +21,7 @@ from ..storage.manifests import TrainedSource
 from ..tokenizer.alphabet import BYTE_OF, SYMBOLS
 from ..tokenizer.building import Merges, trained_tokenizer, untrained_config
 from ..tokenizer.compiling import TRAINING, prepare_kernels
-from ..tokenizer.files import Json
+from ..tokenizer.files import Json, is_byte_level
 from ..tokenizer.recognise import recognise
 from ..tokenizer.steps import Pieces, PreTokenizer, Step
 from ..tokenizer.vocabulary import Vocabulary
@@ -39,13 +39,14 @@ MAX_PAIR_COUNT = 2**31 - 1  # the library counts pairs in 32 bits
 
 
 class CutByReference(Step, frozen=True):
-    """This step has the library run a byte-level tokenizer's normalizer and pre-tokenizer."""
+    """This step has the library run a tokenizer's normalizer and pre-tokenizer."""
 
     pipeline: str  # a tokenizer.json
+    is_byte_level: bool
 
     @classmethod
     def of(cls, config: Json) -> "CutByReference":
-        return cls(_without_vocabulary(config))
+        return cls(_without_vocabulary(config), is_byte_level(config))
 
     @cached_property
     def _reference(self) -> Tokenizer:
@@ -59,9 +60,12 @@ class CutByReference(Step, frozen=True):
             for text in texts
         ]
         words = [word for row in rows for word, _ in row]
-        values = np.frombuffer("".join(words).translate(str.maketrans(BYTE_OF)).encode("latin-1"), np.uint8)
-        offsets = offsets_of(np.fromiter(map(len, words), np.int64, len(words)))
-        return pieces.cut(Ragged(values, offsets), offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
+        if self.is_byte_level:
+            values = np.frombuffer("".join(words).translate(str.maketrans(BYTE_OF)).encode("latin-1"), np.uint8)
+            cut = Ragged(values, offsets_of(np.fromiter(map(len, words), np.int64, len(words))))
+        else:
+            cut = Ragged.from_bytes(list(map(str.encode, words)))
+        return pieces.cut(cut, offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
 
 
 def _without_vocabulary(config: Json) -> str:
@@ -141,6 +145,8 @@ def learn_natively(
 ) -> Learned:
     """Count the words, mix the sources, and merge."""
     vocabulary = spec.vocabulary
+    if not plans:  # only special tokens are added
+        return Learned({vocabulary.vocab_size: Change([])}, {}, "native")
     shown = executor.draws_bars
     has_shares = bool(spec.max_train_bytes)  # a sample is drawn in the sources' shares already
     weights = [plan.source.weight for plan in plans if plan.source.weight and not has_shares]
@@ -151,7 +157,7 @@ def learn_natively(
         announce_memory(len(mixture.counted.words), len(mixture.counted.words.values))
         if base:
             base.look_up_roles()  # on the core that merging leaves idle
-        if isinstance(base, Adaptation):
+        if base and (isinstance(base, Adaptation) or not base.tokenizer.is_byte_level):
             return Learned(base.learn(mixture, spec.vocabularies, show_progress=shown), sources, "native")
         if is_small_work(merge_pairs, int(mixture.counted.counts @ mixture.counted.words.lengths)):
             by_size = _prefixes(_merge_by_reference(mixture, vocabulary), spec)
@@ -171,6 +177,8 @@ def learn_natively(
 def learn_by_reference(
     plans: list[SourcePlan], spec: TrainSpec, base: Base | None, executor: Executor, output: Job
 ) -> Learned:
+    if base and not base.tokenizer.is_byte_level:
+        raise TokenmillError(f"--engine tokenizers cannot train a tokenizer like {base.name}. Pass --engine auto.")
     if not executor.is_local:
         logger.info("The tokenizers engine trains on one machine, so the other workers stay idle.")
     if spec.max_train_bytes:

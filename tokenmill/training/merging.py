@@ -10,29 +10,32 @@ from tqdm import tqdm
 
 from ..errors import TokenmillError
 from ..kernels.count import WordCounter, WordCounts
-from ..kernels.encode import WordEncoder
 from ..kernels.merge import BYTE_TOKENS, learn_merges
 from ..kernels.pair_index import Words, lay_out
-from ..kernels.ragged import Array, Ragged
-from ..tokenizer.alphabet import BYTE_OF, SYMBOLS
+from ..kernels.ragged import Ragged
+from ..tokenizer.alphabet import BYTE_OF, FALLBACK_TOKENS, SPACE_MARK, SYMBOLS
 from ..tokenizer.building import Merges
 from ..tokenizer.files import Json
-from ..tokenizer.model import word_model
+from ..tokenizer.model import BPE, CharacterBPE
 from ..tokenizer.vocabulary import Vocabulary
 from .documents import SourceFigures
 
 BATCH_BYTES = 1 << 22
+CHARACTER_COVERAGE = 0.999  # rarer characters save fewer tokens than merges in their place would
 
 
 class CutWords:
-    def __init__(self, counted: WordCounts, model: Json) -> None:
-        self._words = counted.words
-        self._vocab: dict[str, int] = model["vocab"]
-        self._id_count = max(self._vocab.values()) + 1
+    """This holds counted words as the ids of a BPE model, to see which ids it uses or to go on merging."""
+
+    def __init__(self, counted: WordCounts, model: Json, *, is_byte_level: bool = True) -> None:
+        self._id_count = max(model["vocab"].values()) + 1
         # Counted words come in the order of their hashes. They would pile up at one end of the encoder's cache, and
         # take ten times as long.
-        self._order = np.random.default_rng(0).permutation(len(counted.counts))
-        self.cut = WordCounts(self._encode(self._order, model), counted.counts[self._order])
+        order = np.random.default_rng(0).permutation(len(counted.counts))
+        bpe = (BPE if is_byte_level else CharacterBPE)(model, np.dtype(np.uint32), slot_bits=16)
+        batches = map(counted.words.take, np.array_split(order, len(counted.words.values) // BATCH_BYTES + 1))
+        ids = Ragged.join([bpe.encode(batch, np.arange(len(batch) + 1)) for batch in batches])
+        self.cut = WordCounts(ids, counted.counts[order])
 
     def uses(self) -> list[int]:
         """Return how often each id occurs in the text that the words came from."""
@@ -41,24 +44,18 @@ class CutWords:
         np.add.at(uses, ids.values, np.repeat(counts, ids.lengths))
         return uses.tolist()
 
-    def recut(self, pruned: Json, removed: Iterable[str]) -> WordCounts:
-        """Return the words as the model cuts them without some tokens.
 
-        Only those that held one of these are cut again.
-        """
-        ids, counts = self.cut
-        is_removed = np.zeros(self._id_count, np.bool_)
-        is_removed[[self._vocab[token] for token in removed]] = True
-        changes = np.zeros(len(counts), np.bool_)
-        changes[ids.offsets.searchsorted(np.flatnonzero(is_removed[ids.values]), "right") - 1] = True
-        parts = [ids.take(~changes), self._encode(self._order[changes], pruned)]
-        return WordCounts(Ragged.join(parts), np.concatenate((counts[~changes], counts[changes])))
-
-    def _encode(self, rows: Array, model: Json) -> Ragged:
-        merges, whole_words = word_model(model)
-        encoder = WordEncoder(merges, np.dtype(np.uint32), whole_words, slot_bits=16)
-        batches = map(self._words.take, np.array_split(rows, len(self._words.values) // BATCH_BYTES + 1))
-        return Ragged.join([encoder.encode(batch, np.arange(len(batch) + 1)) for batch in batches])
+def frequent_characters(words: "Mixture", vocab: dict[str, int]) -> list[str]:
+    """Return the characters with no token that it takes to cover nearly all of the text, the commonest first."""
+    texts, counts = words.counted
+    codes = np.frombuffer(texts.values.tobytes().decode().encode("utf-32-le"), "<u4")
+    weights = np.repeat(counts, texts.lengths)[texts.values & 0xC0 != 0x80]
+    uses = np.bincount(codes, weights)
+    missing = np.array([code for code in np.flatnonzero(uses) if code > ord(" ") and chr(code) not in vocab], np.int64)
+    missing = missing[np.argsort(-uses[missing], kind="stable")]
+    uncovered = np.cumsum(uses[missing][::-1])[::-1]
+    is_wanted = (uncovered > (1 - CHARACTER_COVERAGE) * uses.sum()) & (uses[missing] >= words.min_count)
+    return list(map(chr, missing[is_wanted]))
 
 
 NO_LIMIT = 1 << 62
@@ -94,6 +91,7 @@ def continue_merges(
     how_many: int,
     vocabulary: Vocabulary,
     show_progress: bool,
+    is_byte_level: bool = True,
 ) -> Merges:
     """Return up to `how_many` more merges for a BPE model, whose vocab holds every id in use.
 
@@ -101,13 +99,18 @@ def continue_merges(
     if its text has an id already, as a special token or as one that no merge makes.
     """
     tokens = {token_id: token for token, token_id in model["vocab"].items()}
-    taken = {*model["vocab"], *("".join(SYMBOLS[byte] for byte in token.encode()) for token in added_tokens)}
+    spell = (lambda token: token.encode().decode("latin-1").translate(SYMBOLS)) if is_byte_level else str
+    taken = {*model["vocab"], *map(spell, added_tokens)}
+    stand_ins = {
+        model["vocab"].get(token) for token in (() if is_byte_level else FALLBACK_TOKENS)
+    }  # are not their text
     first_id = max(tokens) + 1
     longest = vocabulary.max_token_length or NO_LIMIT
 
     def approve(left: int, right: int, new: int) -> bool:
         tokens[new] = tokens[left] + tokens[right]
-        return tokens[new] not in taken and len(tokens[new]) <= longest
+        size = len(tokens[new] if is_byte_level else tokens[new].replace(SPACE_MARK, " ").encode())
+        return tokens[new] not in taken and size <= longest and stand_ins.isdisjoint((left, right))
 
     has_pairs = cut.words.lengths > 1
     spelled = WordCounts(cut.words.take(has_pairs), cut.counts[has_pairs])

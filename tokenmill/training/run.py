@@ -21,7 +21,7 @@ from ..storage.spec import fingerprint
 from ..storage.store import Store
 from ..tokenizer.alphabet import SYMBOLS
 from ..tokenizer.building import save_tokenizer, trained_tokenizer, untrained_config
-from ..tokenizer.names import TOKENIZER_FILES
+from ..tokenizer.names import SENTENCEPIECE_FILE, TOKENIZER_FILES
 from ..tokenizer.settings import transformers_config
 from ..tokenizer.steps import PreTokenizer
 from .base import Base
@@ -66,7 +66,9 @@ def train(job: TrainJob, executor: Executor) -> TrainResult:
         manifest = output.current(_key_of(job, plans), may_be_edited=True)
         up_to_date = manifest is not None
         if manifest is None:
-            output.require_room_for(_first_names(job.spec))
+            # Loaders would prefer a SentencePiece model to the new tokenizer.json, or mix the two.
+            stale = [SENTENCEPIECE_FILE, *TOKENIZER_FILES] if job.base and not job.base.tokenizer.is_byte_level else []
+            output.require_room_for([*_first_names(job.spec), *stale])
             if not any(source.cache_dir for source in job.sources):
                 adopt_counts(output.folder)
             executor.begin(output.scratch, sum(plan.train.size for plan in plans))
@@ -77,7 +79,7 @@ def train(job: TrainJob, executor: Executor) -> TrainResult:
                 learned = learn_by_reference(kept, job.spec, job.base, executor, output)
             manifest = _stage(job, plans, learned, output.staging.path)
             require_inputs_unchanged(plans)
-            output.publish(manifest)
+            output.publish(manifest, stale=set(stale) - manifest.files.keys())
         hub_url = job.repository.upload(output.folder, manifest, job.sources) if job.repository else None
     return TrainResult(
         output_dir=output.folder.location,

@@ -11,6 +11,7 @@ from ..kernels.ragged import Ragged
 from ..report.advice import Advice, describe_advice
 from ..storage.manifests import TrainingManifest
 from ..storage.store import Store
+from ..tokenizer.alphabet import SPACE_MARK
 from ..tokenizer.files import flatten
 from ..tokenizer.recognise import missing_bytes
 from ..tokenizer.reference import library_errors, load_reference
@@ -22,7 +23,6 @@ LOSSY = "this tokenizer is lossy by design"
 QUIRK = "advice only, as a quirk of a published tokenizer: "
 MAX_DOCUMENT_CHARS = 1 << 18  # for all documents together, since the libraries do about 2 MB a second
 MIN_CHARS_EACH = 256
-SPACE_MARK = "\u2581"  # SentencePiece's
 Ids = list[list[int]]
 
 
@@ -187,5 +187,6 @@ class RoundTrip:
 
 def _only_marks_spaces(step: dict[str, Any]) -> bool:
     if step["type"] == "Replace":
-        return bool(step["content"] == SPACE_MARK and step["pattern"] in ({"String": " "}, {"Regex": " "}))
+        doubles_first = step["pattern"] == {"Regex": rf"\A{SPACE_MARK}"} and step["content"] == 2 * SPACE_MARK
+        return doubles_first or (step["content"] == SPACE_MARK and step["pattern"] in ({"String": " "}, {"Regex": " "}))
     return step["type"] in ("Prepend", "Metaspace", "Split", "Digits") and step.get("behavior") != "Removed"

@@ -88,7 +88,7 @@ def _learned_nothing(tokenizer: Tokenizer, training: Json) -> bool:
     """Return whether training was asked for new tokens, and found none."""
     asked = training.get("vocabulary", {}).get("vocab_size", 0)
     if training.get("arguments", {}).get("extend_tokenizer"):
-        return tokenizer.files.read_settings(NEW_TOKENS_FILE).get("new_tokens") == {}
+        return bool(training["sources"]) and tokenizer.files.read_settings(NEW_TOKENS_FILE).get("new_tokens") == {}
     return bool(tokenizer.vocab_size < asked and not tokenizer.config["model"].get("merges"))
 
 
