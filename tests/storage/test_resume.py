@@ -46,7 +46,7 @@ def test_a_run_killed_anywhere_resumes_to_the_same_bytes(tmp_path, trained, big_
 
     def start(kill_at):
         shutil.rmtree(folder, ignore_errors=True)
-        shutil.rmtree(own_cache / "word_counts", ignore_errors=True)
+        shutil.rmtree(own_cache.parent, ignore_errors=True)  # with its word counts
         shutil.copytree(tmp_path / "old", folder)
         return run(watched(function.__name__, folder, kill_at, show_progress=False, **options))
 
