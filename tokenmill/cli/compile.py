@@ -43,7 +43,8 @@ def _run_jobs(folder: Path) -> None:
     shared |= {"num_workers": 1, "output_dir": folder / "out"}
     text: dict[str, Any] = shared | {"train_file": [folder / name for name in ("a.jsonl", "a.json", "a.txt")]}
     chats: dict[str, Any] = shared | {"train_file": folder / "a.jsonl", "messages_column": "messages"}
-    tokenmill.train_tokenizer(tokenmill.TrainArguments(**text, vocab_size=300, split_pattern=r"\w+|\W"))
+    own_pattern: dict[str, Any] = text | {"output_dir": folder / "pattern", "split_pattern": r"\w+|\W"}
+    tokenmill.train_tokenizer(tokenmill.TrainArguments(**own_pattern, vocab_size=300))
     tokenmill.train_tokenizer(tokenmill.TrainArguments(**text, vocab_size=320, superword_fraction=0.05))
     for dtype in ("uint32", "uint16"):
         tokenmill.encode_corpus(tokenmill.EncodeArguments(**chats, dtype=dtype, chat_template=str(folder / "a.jinja")))
@@ -52,12 +53,12 @@ def _run_jobs(folder: Path) -> None:
 
 
 def _call_tokenizers(folder: Path) -> None:
-    """Call a byte-level tokenizer, and a SentencePiece-style one that looks up whole words too."""
+    """Call the byte-level tokenizers, and two SentencePiece-style ones, of which one looks up whole words."""
     for whole_words in (False, True):
         pieces = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, [], ignore_merges=whole_words))
         pieces.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(split=False)
         pieces.save(str(folder / f"{whole_words}.json"))
-    for name in ("out", "False.json", "True.json"):
+    for name in ("out", "pattern", "False.json", "True.json"):
         tokenizer = tokenmill.Tokenizer.from_pretrained(folder / name, parse_special_tokens=True)
         tokenizer.encode_batch(["a <|endoftext|>"])
         for _ in range(10):

@@ -48,13 +48,18 @@ def split_matches(texts: Ragged, automaton: Automaton, cuts: Array) -> tuple[Rag
     bounds = np.empty(size + 2, np.int64)
     firsts = np.empty(len(texts) + 1, np.int64)
     is_gap = np.zeros(size + 1, np.bool_)
-    states = len(automaton.moves) // len(automaton.starts)
-    visited = np.zeros(((size >> CHECKPOINT_BITS) + 1, states // 8 + 1), np.uint8)
+    visited = new_visited(automaton, size)
     matches_words = automaton.can_start[ord("e")]  # if not, searching for the few matches is faster than running
     may_run = bool(matches_words and cuts.all())
-    _split(texts.values, texts.offsets, automaton, cuts, may_run, visited, bounds, firsts, is_gap)
+    find_matches(texts.values, texts.offsets, automaton, cuts, may_run, visited, bounds, firsts, is_gap)
     count = firsts[-1]
     return Ragged(texts.values, bounds[: count + 1]), firsts, is_gap[:count]
+
+
+def new_visited(automaton: Automaton, text_bytes: int) -> Array:
+    """Allocate a bit for each state at each checkpoint of a text."""
+    states = len(automaton.moves) // len(automaton.starts)
+    return np.zeros(((text_bytes >> CHECKPOINT_BITS) + 1, states // 8 + 1), np.uint8)
 
 
 @inline
@@ -139,7 +144,7 @@ def _cut(bounds: Array, count: int, at: int, wanted: bool) -> int:
 
 
 @kernel
-def _split(
+def find_matches(
     text: Array,
     offsets: Array,
     automaton: Automaton,
@@ -150,6 +155,7 @@ def _split(
     firsts: Array,
     is_gap: Array,
 ) -> None:
+    """Fill in the arrays that `split_matches` describes."""
     count = np.int64(0)
     bounds[0] = firsts[0] = 0
     candidate = -1

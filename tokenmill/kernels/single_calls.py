@@ -16,6 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .added import Trie, find_spans
+from .automaton import CHECKPOINT_BITS, Automaton, find_matches, new_visited
 from .bpe import Model
 from .chars import char_classes, translate_rows
 from .encode import OUT, ROW, SLACK, WORD, Cache, LongScratch, WordEncoder, encode_words, long_scratch
@@ -30,6 +31,7 @@ REWRITTEN = MAX_TEXT_BYTES  # where a span is written anew, behind the text
 MAX_GROWTH = 7  # of a text whose bytes are replaced
 DECODED_BYTES = 1 << 22
 FULL = -1  # as `progress[WORD]`: the cache has no room
+Cuts = Splitter | Automaton | tuple[Array, Array, bool]  # the last has the arguments of `cut_safely`
 TextEncoder = tuple[Callable[[str, bool], Any], Callable[[], bool]]
 OBJECT = types.Object(object)  # any Python object, as the pointer that it is
 
@@ -64,9 +66,9 @@ class Encoding(NamedTuple):
 
     trie: Trie
     rewrite: Rewrite | None
-    splitter: Splitter | None  # None to cut wherever no merge can cross, by the next two
-    may_cut: Array
-    only_known: bool
+    splitter: Splitter | None  # Words are cut by this,
+    matching: tuple[Automaton, Array, Array, Array] | None  # or with the arguments of `find_matches`,
+    safe_cuts: tuple[Array, Array, bool] | None  # or with those of `find_cuts`
     classes: Array
     model: Model
     cache: Cache
@@ -81,24 +83,22 @@ class Encoding(NamedTuple):
     id_objects: Array  # the address of a Python int for each id, which is faster to share than to make
 
 
-def text_encoder(
-    encoder: WordEncoder, ints: list[int], trie: Trie, rewrite: Rewrite | None, cuts: Splitter | tuple[Array, bool]
-) -> TextEncoder:
+def text_encoder(encoder: WordEncoder, ints: list[int], trie: Trie, rewrite: Rewrite | None, cuts: Cuts) -> TextEncoder:
     """Return a function of (text, as_list) that gives a str's ids or their number, and one that tells when it is full.
 
-    `ints` is `list(range(vocab_size))`. `cuts` is a splitter, or `may_cut` and `only_known` as for `cut_safely`.
+    `ints` is `list(range(vocab_size))`.
     """
     room = MAX_TEXT_BYTES * (MAX_GROWTH if rewrite else 1) + 2 * WINDOW
-    splitter, (may_cut, only_known) = (
-        (cuts, (np.empty(0, np.bool_), False)) if isinstance(cuts, Splitter) else (None, cuts)
-    )
+    matching = None
+    if isinstance(cuts, Automaton):
+        matching = (cuts, np.ones((2, 2), np.bool_), new_visited(cuts, room), np.zeros(room, np.bool_))
     text = np.zeros(REWRITTEN + room, np.uint8)
     state = Encoding(
         trie=trie,
         rewrite=rewrite,
-        splitter=splitter,
-        may_cut=may_cut,
-        only_known=only_known,
+        splitter=cuts if isinstance(cuts, Splitter) else None,
+        matching=matching,
+        safe_cuts=cuts if type(cuts) is tuple else None,
         classes=char_classes(),
         model=encoder.model,
         cache=encoder.cache,
@@ -217,13 +217,20 @@ def _rewrite(state: Encoding, rewrite: Rewrite | None, span: Array) -> None:
 
 
 @inline
-def _find_words(state: Encoding, splitter: Splitter | None, characters: Any, text: Array, span: Array) -> None:
+def _find_words(state: Encoding, splitter: Any, matching: Any, safe_cuts: Any, text: Array, span: Array) -> None:
+    """Cut the start of `text`, up to `span[1]`. Of the three ways, numba compiles only the one that is not None."""
+    firsts = state.pairs[3]
     if splitter is not None:
         last_window = len(text) - WINDOW if splitter.family <= O200K else -1
-        find_words(text, span, splitter, state.classes, last_window, state.bounds, state.pairs[3])
-    if characters is not None:
-        find_cuts(text, span, state.may_cut, characters.ids, state.only_known, state.bounds, state.pairs[3])
-    state.bounds[0] = span[0]
+        find_words(text, span, splitter, state.classes, last_window, state.bounds, firsts)
+    if matching is not None:
+        automaton, cuts, visited, is_gap = matching
+        for checkpoint in range((span[1] >> CHECKPOINT_BITS) + 1):
+            visited[checkpoint].fill(0)
+        may_run = automaton.can_start[ord("e")]
+        find_matches(text[: span[1]], span, automaton, cuts, may_run, visited, state.bounds, firsts, is_gap)
+    if safe_cuts is not None:
+        find_cuts(text, span, safe_cuts[0], safe_cuts[1], safe_cuts[2], state.bounds, firsts)
 
 
 @inline
@@ -243,7 +250,6 @@ def _list_of_ids(state: Encoding, count: int) -> int:
 @functools.partial(kernel, holds_gil=True)
 def encode_text(address: int, state_type: Any, given: Any, as_list: bool) -> Any:
     state = _unpin(address, state_type)
-    text = state.text
     span = state.pairs[0]
     utf8 = _str_to_utf8(given, span[1:].ctypes.data) if 0 <= _str_length(given) <= MAX_TEXT_BYTES else 0
     if not utf8 or span[1] > MAX_TEXT_BYTES:
@@ -257,7 +263,9 @@ def encode_text(address: int, state_type: Any, given: Any, as_list: bool) -> Any
             span[0] = starts[number]
             span[1] = starts[number] + lengths[number]
             _rewrite(state, state.rewrite, span)
-            _find_words(state, state.splitter, state.model.characters, text, span)
+            text = state.text[span[0] :]
+            span[0], span[1] = 0, span[1] - span[0]
+            _find_words(state, state.splitter, state.matching, state.safe_cuts, text, span)
             firsts = state.pairs[3]
             bounds = state.bounds[: firsts[1] + 1]
             state.progress[WORD] = state.progress[ROW] = 0

@@ -14,8 +14,7 @@ from ..kernels.chars import MAX_REPLACEMENT_BYTES, translation_table
 from ..kernels.encode import WordEncoder
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..kernels.safe_cuts import cut_safely, cut_table
-from ..kernels.single_calls import Rewrite, TextEncoder, text_encoder
-from ..kernels.split import Splitter
+from ..kernels.single_calls import Cuts, Rewrite, TextEncoder, text_encoder
 from .alphabet import BYTE_OF, FALLBACK_TOKENS, NEVER_IN_UTF8, SPACE_MARK, SYMBOLS
 from .files import Json
 from .regex_automaton import Pattern
@@ -144,8 +143,13 @@ class BPE:
         encoder = WordEncoder(self._merges, self._dtype, self._whole_words, slot_bits=SINGLE_CALL_SLOT_BITS)
         return text_encoder(encoder, list(range(vocab_size)), new_trie(added.tokens if added else ()), rewrite, cuts)
 
-    def _cuts(self, steps: list[Step]) -> Splitter | tuple[Array, bool] | None:
-        return steps[0].splitter if len(steps) == 1 and isinstance(steps[0], Scan) else None
+    def _cuts(self, steps: list[Step]) -> Cuts | None:
+        match steps:
+            case [Scan(splitter)]:
+                return splitter
+            case [Split(behavior="Isolated") as split]:
+                return split.automaton
+        return None
 
 
 def _take(steps: list[Step], kind: type[StepKind]) -> StepKind | None:
@@ -187,5 +191,5 @@ class CharacterBPE(BPE):
         parts, firsts = cut_safely(words, self._may_cut, self._char_ids, only_known=not self._spells_all)
         return super().encode(parts, firsts[first_words])
 
-    def _cuts(self, steps: list[Step]) -> Splitter | tuple[Array, bool] | None:
-        return None if steps or self._whole_words else (self._may_cut, not self._spells_all)
+    def _cuts(self, steps: list[Step]) -> Cuts | None:
+        return None if steps or self._whole_words else (self._may_cut, self._char_ids, not self._spells_all)
