@@ -87,10 +87,21 @@ class BPE:
         self._slot_bits = slot_bits
         self._merges, self._whole_words = self._tables(model)
         self._dtype = dtype
+        self._likely_words = Ragged.from_bytes([]) if self._whole_words else self._as_words(list(model["vocab"]))
         self._renew_caches()
 
     def _tables(self, model: Json) -> tuple[Model, WholeWords | None]:
         return word_model(model)
+
+    def _as_words(self, tokens: list[str]) -> Ragged:
+        return _spelled_bytes(tokens)[0]
+
+    def _new_encoder(self, slot_bits: int) -> WordEncoder:
+        """Make an encoder whose cache starts with the vocabulary, since most words of a text are in that."""
+        encoder = WordEncoder(self._merges, self._dtype, self._whole_words, slot_bits=slot_bits)
+        if len(self._likely_words) < 1 << slot_bits - 2:
+            encoder.encode(self._likely_words, np.array([0, len(self._likely_words)]))
+        return encoder
 
     def _renew_caches(self) -> None:
         idle: queue.LifoQueue[WordEncoder | None] = queue.LifoQueue()  # the last one back is the warmest
@@ -107,7 +118,7 @@ class BPE:
         encoder = idle.get()
         returned = None  # an interrupted encoder may be half way through emptying its cache
         try:
-            encoder = encoder or WordEncoder(self._merges, self._dtype, self._whole_words, slot_bits=self._slot_bits)
+            encoder = encoder or self._new_encoder(self._slot_bits)
             ids = encoder.encode(words, first_words)
             returned = encoder
         finally:
@@ -140,7 +151,7 @@ class BPE:
             table = translation_table({ord(replace.pattern.text): replace.content.encode()} if replace else {})
             flags = (prepend.unless_present, prepend.only_first) if prepend else (False, False)
             rewrite = Rewrite(table, int.from_bytes(prefix, "little"), len(prefix), *flags)
-        encoder = WordEncoder(self._merges, self._dtype, self._whole_words, slot_bits=SINGLE_CALL_SLOT_BITS)
+        encoder = self._new_encoder(SINGLE_CALL_SLOT_BITS)
         return text_encoder(encoder, list(range(vocab_size)), new_trie(added.tokens if added else ()), rewrite, cuts)
 
     def _cuts(self, steps: list[Step]) -> Cuts | None:
@@ -193,3 +204,6 @@ class CharacterBPE(BPE):
 
     def _cuts(self, steps: list[Step]) -> Cuts | None:
         return None if steps or self._whole_words else (self._may_cut, self._char_ids, not self._spells_all)
+
+    def _as_words(self, tokens: list[str]) -> Ragged:
+        return _utf8(tokens)
