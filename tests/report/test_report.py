@@ -199,7 +199,7 @@ def test_the_page_in_a_browser(full, browser, width, scheme):
     page.on("request", lambda request: requests.append(request.url))
     page.goto((full[0] / "report.html").as_uri())
     assert (len(requests), page.title(), page.locator("script, img").count()) == (1, "Tokenizer report: passed", 0)
-    assert page.inner_text("main").startswith("✓ All 18 checks passed")
+    assert page.inner_text("main").startswith("✓ All 20 checks passed")
     for section in ("#compression", "#sweep", "#samples .sample", "#samples .chips", "#token-files"):
         assert ATTACK[:37] in page.locator(section).first.inner_text()
     assert page.locator("#advice code").first.inner_text().startswith("--")

@@ -165,12 +165,12 @@ class CountedText:
 @pytest.mark.parametrize("pattern", ["e*b", "e*b|e", "(?:eee)*b|(?:ee)*a|e", "e+?b|e{2}"])
 def test_the_bytes_read_grow_in_step_with_the_text(monkeypatch, pattern):
     """The kernel runs as plain Python, so that its reads can be counted."""
-    for name in ("_split", "_run", "_match_end", "_next_candidate", "_read_class", "_start_state", "_cut", "byte_at"):
+    for name in ("find_matches", "_run", "_match_end", "_next_candidate", "_read_class", "_start_state", "_cut", "byte_at"):
         monkeypatch.setattr(automaton, name, getattr(automaton, name).py_func)
-    split = automaton._split
+    split = automaton.find_matches
     counted = []
     monkeypatch.setattr(
-        automaton, "_split", lambda text, *rest: counted.append(CountedText(text)) or split(counted[-1], *rest)
+        automaton, "find_matches", lambda text, *rest: counted.append(CountedText(text)) or split(counted[-1], *rest)
     )
     for size in (300, 900):
         assert native_pieces(pattern, ["e" * size]) == reference_pieces(pattern, ["e" * size])

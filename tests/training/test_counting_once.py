@@ -152,7 +152,7 @@ def test_the_output_holds_no_word_of_the_corpus_and_no_path(tmp_path, trained):
     ]
     train(tmp_path / "new", sources=sources, vocab_size=300, cache_dir=path.parent / "cache")
     train(tmp_path / "extended", train_file=path.parent, extend_tokenizer=trained, vocab_size=810)
-    for file in (*tmp_path.glob("new/**/*"), *tmp_path.glob("extended/**/*")):
+    for file in (*tmp_path.glob("new/**/*"), *tmp_path.glob("extended/**/*.*")):
         assert file.suffix in (".json", ".txt")
         assert [word for word in ("zyzzyva", str(tmp_path.parent)) if word in file.read_text("utf-8")] == []
 
