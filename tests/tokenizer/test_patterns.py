@@ -165,7 +165,16 @@ class CountedText:
 @pytest.mark.parametrize("pattern", ["e*b", "e*b|e", "(?:eee)*b|(?:ee)*a|e", "e+?b|e{2}"])
 def test_the_bytes_read_grow_in_step_with_the_text(monkeypatch, pattern):
     """The kernel runs as plain Python, so that its reads can be counted."""
-    for name in ("find_matches", "_run", "_match_end", "_next_candidate", "_read_class", "_start_state", "_cut", "byte_at"):
+    for name in (
+        "find_matches",
+        "_run",
+        "_match_end",
+        "_next_candidate",
+        "_read_class",
+        "_start_state",
+        "_cut",
+        "byte_at",
+    ):
         monkeypatch.setattr(automaton, name, getattr(automaton, name).py_func)
     split = automaton.find_matches
     counted = []
