@@ -12,23 +12,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .intrinsics import prefetch
+from .intrinsics import ONE, ZERO, prefetch
 from .jit import helper, inline, kernel
 from .pair_index import (
     COUNT,
     EMPTY,
-    GAP,
     HEAP_SIZE,
     KEY,
     PAIRS,
     POSITIONS,
-    PREFETCH_DISTANCE,
     RIGHT_MASK,
     SIZE,
     START,
     PairIndex,
     Words,
-    add_position,
     band_of,
     find_pair,
     heap_pop,
@@ -45,19 +42,22 @@ BYTE_TOKENS = 256
 PAUSED, FULL, EXHAUSTED = range(3)  # why the loop returned
 MERGES_PER_CALL = 256  # between progress reports
 # Pairs kept for each merge still to learn. Too few costs a second reading of the words, never exactness.
-PAIRS_PER_MERGE = 4
+PAIRS_PER_MERGE = 2
 
 LEFT, RIGHT = range(2)
-WEIGHT, TIMES, ROW = range(3)  # columns of `Neighbours.seen`
-UNLISTED = -1
+WEIGHT, TIMES, PLACE, STEP = range(4)  # columns of `Neighbours.seen`
+BLOCK_POSITIONS = 256  # are fetched while the block before them is merged
 
 
 class Neighbours(NamedTuple):
     """This holds the tokens beside the pair being merged, summed so that the table is updated once for each."""
 
-    seen: Array  # [side, id] -> WEIGHT, TIMES, and the table ROW of its pair with the new token
+    # [side, id] -> WEIGHT, TIMES, and the next PLACE in `positions` for its pair with the new token. A pair that is
+    # not listed has a STEP of 0 and writes to a spare place, which saves a branch.
+    seen: Array
     ids: Array  # [side] -> the ids with TIMES > 0
     sizes: Array  # [side] -> how many there are
+    beside: Array  # [replacement, side] -> id
 
 
 def learn_merges(
@@ -77,7 +77,10 @@ def learn_merges(
     max_tokens = len(words.token_bytes)
     merges = np.empty((max_tokens, 2), np.int64)
     neighbours = Neighbours(
-        np.zeros((2, max_tokens, 3), np.int64), np.empty((2, max_tokens), np.int64), np.zeros(2, np.int64)
+        seen=np.zeros((2, max_tokens + 1, 4), np.int64),
+        ids=np.empty((2, max_tokens + 2), np.uint32),
+        sizes=np.zeros(2, np.uint64),
+        beside=np.empty((len(words.cells) // 2, 2), words.cells.dtype),
     )
     min_count = max(min_count, 1)
     spare_pairs = 4 * max_tokens
@@ -110,34 +113,47 @@ def learn_merges(
 
 
 @inline
-def _note(neighbours: Neighbours, side: int, token: int, weight: int) -> None:
-    if token != GAP:
-        if neighbours.seen[side, token, TIMES] == 0:
-            neighbours.ids[side, neighbours.sizes[side]] = token
-            neighbours.sizes[side] += 1
-        neighbours.seen[side, token, WEIGHT] += weight
-        neighbours.seen[side, token, TIMES] += 1
+def _note(neighbours: Neighbours, side: int, token: np.uint64, weight: int) -> None:
+    neighbours.ids[side, neighbours.sizes[side]] = token
+    neighbours.sizes[side] += np.uint64(neighbours.seen[side, token, TIMES] == 0)
+    neighbours.seen[side, token, WEIGHT] += weight
+    neighbours.seen[side, token, TIMES] += 1
 
 
 @helper
 def _replace(words: Words, positions: Array, neighbours: Neighbours, left: int, right: int, new: int) -> int:
-    """Write `new` over the pair. Moves the positions where it stood to the front, and returns their number."""
+    """Write `new` over the pair. Moves the positions where it stood to the front, and returns their number.
+
+    About half of the positions are out of date, so a pass with no branch drops those from each block first.
+    """
     cells = words.cells
-    left_bytes = words.token_bytes[left]
-    new_bytes = words.token_bytes[new]
-    replaced = band = 0
-    for i in range(len(positions)):
-        prefetch(cells, np.int64(positions[min(i + PREFETCH_DISTANCE, len(positions) - 1)]))
-        at = np.int64(positions[i])
-        if cells[at] != left or cells[at + left_bytes] != right:
-            continue
-        band = band_of(words, at, band)
-        _note(neighbours, LEFT, cells[at - 1], words.band_counts[band])
-        _note(neighbours, RIGHT, cells[at + new_bytes], words.band_counts[band])
-        cells[at] = cells[at + left_bytes] = cells[at + new_bytes - 1] = new
-        positions[replaced] = at
-        replaced += 1
-    return replaced
+    left_bytes = np.uint64(words.token_bytes[left])
+    new_bytes = np.uint64(words.token_bytes[new])
+    replaced = ZERO
+    band = 0
+    for at in positions[:BLOCK_POSITIONS]:
+        prefetch(cells, np.int64(at))
+    for first in range(0, len(positions), BLOCK_POSITIONS):
+        kept = replaced
+        for i in range(first, min(first + BLOCK_POSITIONS, len(positions))):
+            prefetch(cells, np.int64(positions[np.uint64(min(i + BLOCK_POSITIONS, len(positions) - 1))]))
+            at = positions[kept] = np.uint64(positions[np.uint64(i)])
+            kept += np.uint64((cells[at] == left) & (cells[at + left_bytes] == right))
+        for candidate in range(replaced, kept):
+            at = np.uint64(positions[candidate])
+            if cells[at] != left:  # in "aaa", the first pair has taken half of the second
+                continue
+            band = band_of(words, np.int64(at), band)
+            before = neighbours.beside[replaced, LEFT] = cells[at - ONE]
+            after = neighbours.beside[replaced, RIGHT] = cells[at + new_bytes]
+            if before == new:  # the pair (new, new) is listed once, by its right half
+                neighbours.beside[replaced - ONE, RIGHT] = len(words.token_bytes)
+            _note(neighbours, LEFT, before, words.band_counts[band])
+            _note(neighbours, RIGHT, after, words.band_counts[band])
+            cells[at] = cells[at + left_bytes] = cells[at + new_bytes - ONE] = new
+            positions[replaced] = at
+            replaced += ONE
+    return np.int64(replaced)
 
 
 @inline
@@ -158,6 +174,7 @@ def _recount(
             prefetch(table, np.int64(home_row(table, _side_key(side, neighbour, old))))
         for neighbour in neighbours.ids[side, : neighbours.sizes[side]]:
             weight = neighbours.seen[side, neighbour, WEIGHT]
+            times = neighbours.seen[side, neighbour, TIMES]
             key = _side_key(side, neighbour, old)
             row = find_pair(table, key)
             if table[row, KEY] == key:
@@ -165,30 +182,36 @@ def _recount(
             if side == RIGHT and neighbour == left:
                 # In "abab", the first "ab" saw "a" on its right, and the second took that "a" away.
                 weight -= neighbours.seen[LEFT, new, WEIGHT]
-            neighbours.seen[side, neighbour, ROW] = UNLISTED
+                times -= neighbours.seen[LEFT, new, TIMES]
+            neighbours.seen[side, neighbour, PLACE] = len(index.positions) - 1
+            neighbours.seen[side, neighbour, STEP] = 0
+            if neighbour == len(words.token_bytes):
+                continue
             if weight >= index.floor and words.token_bytes[neighbour] + words.token_bytes[new] <= max_token_bytes:
                 key = _side_key(side, neighbour, new)
-                row = neighbours.seen[side, neighbour, ROW] = find_pair(table, key)
+                row = find_pair(table, key)
                 table[row, KEY] = key
                 table[row, COUNT] = weight
-                table[row, START] = used[POSITIONS]
-                used[POSITIONS] += neighbours.seen[side, neighbour, TIMES]
+                table[row, START] = neighbours.seen[side, neighbour, PLACE] = used[POSITIONS]
+                table[row, SIZE] = times
+                neighbours.seen[side, neighbour, STEP] = 1
+                used[POSITIONS] += times
                 used[PAIRS] += 1
                 used[HEAP_SIZE] = heap_push(index.heap, used[HEAP_SIZE], -weight, key)
 
 
 @helper
 def _list_new_pairs(words: Words, index: PairIndex, neighbours: Neighbours, replaced: Array, new: int) -> None:
-    for i in range(len(replaced)):
-        prefetch(words.cells, np.int64(replaced[min(i + PREFETCH_DISTANCE, len(replaced) - 1)]))
-        at = np.int64(replaced[i])
-        before = words.cells[at - 1]
-        after = words.cells[at + words.token_bytes[new]]
-        if before != GAP and neighbours.seen[LEFT, before, ROW] != UNLISTED:
-            add_position(index, np.uint64(neighbours.seen[LEFT, before, ROW]), at - words.token_bytes[before])
-        # The pair (new, new) is listed once, by its right half.
-        if after != GAP and after != new and neighbours.seen[RIGHT, after, ROW] != UNLISTED:
-            add_position(index, np.uint64(neighbours.seen[RIGHT, after, ROW]), at)
+    seen = neighbours.seen
+    seen[RIGHT, len(words.token_bytes), PLACE] = len(index.positions) - 1  # `_replace` may list a gap that it never saw
+    for i in range(np.uint64(len(replaced))):
+        before = neighbours.beside[i, LEFT]
+        after = neighbours.beside[i, RIGHT]
+        back = words.token_bytes[np.uint64(min(before, new))]  # the gap has no length, and any will do
+        index.positions[np.uint64(seen[LEFT, before, PLACE])] = replaced[i] - back
+        seen[LEFT, before, PLACE] += seen[LEFT, before, STEP]
+        index.positions[np.uint64(seen[RIGHT, after, PLACE])] = replaced[i]
+        seen[RIGHT, after, PLACE] += seen[RIGHT, after, STEP]
     for side in range(2):
         for neighbour in neighbours.ids[side, : neighbours.sizes[side]]:
             neighbours.seen[side, neighbour, WEIGHT] = neighbours.seen[side, neighbour, TIMES] = 0

@@ -1,10 +1,11 @@
 """Lay out all distinct words in one array for the merge loop, and index where each pair occurs in it.
 
-`Words.cells` has a cell for each byte, with GAP around every word. A token's id stands in its first and
+`Words.cells` has a cell for each byte, with a gap around every word. A token's id stands in its first and
 its last cell, so both neighbours of a token are one read away and nothing ever moves:
 
-    " cats" as [" c", "at", "s"]:   GAP  " c"  " c"  "at"  "at"  "s"  GAP
+    " cats" as [" c", "at", "s"]:   gap  " c"  " c"  "at"  "at"  "s"  gap
 
+The gap is the id after the last, so that cells take 16 bits up to 65,535 tokens.
 Words are sorted by count, so a position's weight follows from which band of equal counts it lies in.
 
 The pair table is int64 rows with open addressing: column KEY holds `left << 32 | right` or EMPTY, and the
@@ -16,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .count import WordCounts
-from .intrinsics import ONE, prefetch
+from .intrinsics import ONE, copy, prefetch
 from .jit import helper, inline, kernel
 from .ragged import Array, offsets_of
 from .words import HALF, MIX_A
@@ -101,9 +102,9 @@ def heap_pop(heap: Array, size: int) -> int:
     return size
 
 
-GAP = -1
 PREFETCH_DISTANCE = 16
-_BYTE_CELLS = 257  # the values that a cell can have before any merge: GAP, and each byte
+_BYTE_GAP = 256  # stands for the gap in a table of byte pairs
+_BYTE_CELLS = 257
 COUNT, START, SIZE = range(1, 4)  # columns of the pair table, after KEY
 PAIRS, HEAP_SIZE, POSITIONS = range(3)  # entries of `PairIndex.used`
 
@@ -112,7 +113,7 @@ class Words(NamedTuple):
     cells: Array
     band_ends: Array
     band_counts: Array
-    token_bytes: Array  # each id's length in cells
+    token_bytes: Array  # each id's length in cells. The gap is `len(token_bytes)`
 
 
 class PairIndex(NamedTuple):
@@ -135,8 +136,8 @@ def lay_out(counted: WordCounts, byte_ids: Array, max_tokens: int) -> Words:
     order = _by_count(counted.counts)
     counts = counted.counts[order]
     starts = offsets_of(counted.words.lengths[order] + 1) + 1
-    cells = np.empty(starts[-1], np.int32)
-    _spell(counted.words.values, counted.words.offsets, order, byte_ids.astype(np.int32), cells)
+    cells = np.empty(starts[-1], np.uint16 if max_tokens < 1 << 16 else np.uint32)
+    _spell(counted.words.values, counted.words.offsets, order, byte_ids.astype(cells.dtype), max_tokens, cells)
     last_of_band = np.flatnonzero(np.diff(counts, append=-1))
     return Words(cells, starts[last_of_band + 1], counts[last_of_band], np.ones(max_tokens, np.int64))
 
@@ -155,8 +156,8 @@ def index_byte_pairs(words: Words, floor: int, spare_pairs: int) -> PairIndex:
     counts = np.zeros(_BYTE_CELLS**2, np.int64)
     sizes = np.zeros(_BYTE_CELLS**2, np.int64)
     _count_byte_pairs(words, counts, sizes)
-    left, right = np.indices((_BYTE_CELLS, _BYTE_CELLS)).reshape(2, -1) + GAP
-    is_kept = (counts >= floor) & (left != GAP) & (right != GAP)
+    left, right = np.indices((_BYTE_CELLS, _BYTE_CELLS)).reshape(2, -1)
+    is_kept = (counts >= floor) & (left != _BYTE_GAP) & (right != _BYTE_GAP)
     starts = offsets_of(sizes * is_kept)
     total = int(starts[-1])
     rows = np.column_stack((left << 32 | right, counts, starts[:-1], sizes))[is_kept]
@@ -223,8 +224,8 @@ def band_of(words: Words, position: int, low: int) -> int:
 
 
 @kernel
-def _spell(text: Array, offsets: Array, order: Array, byte_ids: Array, cells: Array) -> None:
-    cells[0] = GAP
+def _spell(text: Array, offsets: Array, order: Array, byte_ids: Array, gap: int, cells: Array) -> None:
+    cells[0] = gap
     at = 1
     for number in range(len(order)):
         prefetch(offsets, order[min(number + 2 * PREFETCH_DISTANCE, len(order) - 1)])
@@ -233,13 +234,13 @@ def _spell(text: Array, offsets: Array, order: Array, byte_ids: Array, cells: Ar
         for i in range(np.uint64(offsets[word]), np.uint64(offsets[word + 1])):
             cells[np.uint64(at)] = byte_ids[text[i]]
             at += 1
-        cells[at] = GAP
+        cells[at] = gap
         at += 1
 
 
 @inline
 def _byte_pair_at(cells: Array, at: int) -> np.uint64:
-    return np.uint64((cells[np.uint64(at)] - GAP) * _BYTE_CELLS + cells[np.uint64(at + 1)] - GAP)
+    return np.uint64(min(cells[np.uint64(at)], _BYTE_GAP) * _BYTE_CELLS + min(cells[np.uint64(at + 1)], _BYTE_GAP))
 
 
 @kernel
@@ -267,12 +268,13 @@ def _list_byte_positions(cells: Array, next_places: Array, is_kept: Array, posit
 @inline
 def _pair_at(words: Words, at: int) -> tuple[int, int]:
     """Return the key of the pair that starts at `at`, or EMPTY, and where the next token starts."""
+    gap = len(words.token_bytes)
     left = words.cells[at]
-    if left == GAP:
+    if left == gap:
         return EMPTY, at + 1
     after = at + words.token_bytes[left]
     right = words.cells[after]
-    return (EMPTY if right == GAP else pair_key(left, right)), after
+    return (EMPTY if right == gap else pair_key(left, right)), after
 
 
 @kernel
@@ -295,12 +297,6 @@ def _count_pairs(words: Words, table: Array, capacity: int, max_token_bytes: int
     return True
 
 
-@inline
-def add_position(index: PairIndex, row: np.uint64, position: int) -> None:
-    index.positions[index.table[row, START] + index.table[row, SIZE]] = position
-    index.table[row, SIZE] += 1
-
-
 @kernel
 def _list_positions(words: Words, index: PairIndex) -> None:
     at = 0
@@ -309,7 +305,8 @@ def _list_positions(words: Words, index: PairIndex) -> None:
         if key != EMPTY:
             row = find_pair(index.table, key)
             if index.table[row, KEY] == key:
-                add_position(index, row, at)
+                index.positions[index.table[row, START] + index.table[row, SIZE]] = at
+                index.table[row, SIZE] += 1
         at = after
 
 
@@ -320,8 +317,8 @@ def _close_gaps(rows: Array, positions: Array) -> int:
     for row in range(len(rows)):
         start = rows[row, START]
         size = rows[row, SIZE]
-        for i in range(size):
-            positions[to + i] = positions[start + i]
+        if size:
+            copy(positions, to, positions, start, size)
         rows[row, START] = to
         to += size
     return to

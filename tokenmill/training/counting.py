@@ -13,7 +13,7 @@ from ..corpus.batch import Tally
 from ..executors.base import Advance, Executor
 from ..kernels.count import WordCounter, WordCounts
 from ..kernels.ragged import Array, Ragged, offsets_of
-from ..storage.store import Store, unique_name
+from ..storage.store import Store
 from ..storage.work import WorkFile
 from ..tokenizer.steps import PreTokenizer
 from .documents import Sample, SourceFigures, TrainingChunk, read_training_text, text_bytes
@@ -32,14 +32,8 @@ class CountFiles(NamedTuple):
     groups: int
 
 
-class GroupTotal(NamedTuple):
-    name: str  # of a scratch file
-    words: int
-    word_bytes: int
-
-
 def count_words(
-    samples: list[Sample], folders: list[Store], pre_tokenizer: PreTokenizer, scratch: Store, executor: Executor
+    samples: list[Sample], folders: list[Store], pre_tokenizer: PreTokenizer, executor: Executor
 ) -> list[tuple[WordCounts, SourceFigures]]:
     """Each sample's words. `folders` has a work folder for each."""
     files = [
@@ -56,7 +50,7 @@ def count_words(
             progress.correct(expected=item.chunk.size, found=tally.bytes)
             tallies[file.folder].append(tally)
     figures = [each.figures(tallies[folder]) for each, folder in zip(samples, folders, strict=True)]
-    return list(zip(_add_up(files, scratch, executor), figures, strict=True))
+    return list(zip(_add_up(files, executor), figures, strict=True))
 
 
 def _groups_for(sample: Sample) -> int:
@@ -87,34 +81,29 @@ def _count_chunk(pre_tokenizer: PreTokenizer, item: tuple[TrainingChunk, WorkFil
     return file.store(write)
 
 
-def _add_up(files: list[CountFiles], scratch: Store, executor: Executor) -> list[WordCounts]:
-    totals: dict[CountFiles, list[GroupTotal]] = {own: [] for own in files}
+def _add_up(files: list[CountFiles], executor: Executor) -> list[WordCounts]:
+    totals: dict[CountFiles, list[WordCounts]] = {own: [] for own in files}
     groups = [(own, group) for own in files for group in range(own.groups)]
-    with contextlib.closing(executor.map(functools.partial(_add_up_group, scratch), groups)) as results:
+    with contextlib.closing(executor.map(_add_up_group, groups, lead=2)) as results:
         for (own, _), total in results:
             totals[own].append(total)
-            words = sum(each.words for each in totals[own])
-            require_memory(words, sum(each.word_bytes for each in totals[own]))
-    return [_join(scratch, totals[own]) for own in files]
+            words = [each.words for each in totals[own]]
+            require_memory(sum(map(len, words)), sum(len(each.values) for each in words))
+    return [_join(totals.pop(own)) for own in files]
 
 
-def _add_up_group(scratch: Store, item: tuple[CountFiles, int], advance: Advance) -> GroupTotal:
+def _join(groups: list[WordCounts]) -> WordCounts:
+    return WordCounts(Ragged.join([words for words, _ in groups]), np.concatenate([counts for _, counts in groups]))
+
+
+def _add_up_group(item: tuple[CountFiles, int], advance: Advance) -> WordCounts:
     files, group = item
-    counter = WordCounter()
+    counter = WordCounter(slot_bits=19 if files.groups > 1 else 16)
     names = (WorkFile(files.folder, number).name for number in range(files.chunks))
     for counted in files.folder.overlapped(lambda name: _read_group(files.folder, name, group, files.groups), names):
         counter.update(counted)
         advance(0)  # a chance to be stopped
-    counted, firsts = counter.export_groups(1)
-    name = unique_name()
-    with scratch.writing(name) as total:
-        _write_groups(total, counted, firsts)
-    return GroupTotal(name, len(counted.words), len(counted.words.values))
-
-
-def _join(scratch: Store, totals: list[GroupTotal]) -> WordCounts:
-    groups = list(scratch.overlapped(lambda total: _read_group(scratch, total.name, 0, 1), totals))
-    return WordCounts(Ragged.join([words for words, _ in groups]), np.concatenate([counts for _, counts in groups]))
+    return counter.export()
 
 
 def _write_groups(file: IO[bytes], counted: WordCounts, firsts: Array) -> None:

@@ -9,7 +9,7 @@ logger = logging.getLogger(__name__)
 # Merging holds a cell and a position for each byte, and spare positions. docs/performance.md has measurements.
 BYTES_PER_WORD = 30
 BYTES_PER_WORD_BYTE = 14
-LEAST_SHARE = 0.6  # of the estimate: cells and first positions, which no run can do without
+LEAST_SHARE = 0.5  # of the estimate: cells and first positions, which no run can do without
 REMEDIES = (
     Setting("max_train_bytes", clause="to train on a sample"),
     Setting("max_document_chars", clause="to cap each document"),

@@ -68,7 +68,7 @@ class CorpusCounts:
         samples = [each for each in sample(wanted, self._spec, budget, scratch, self._executor) if each.name in keys]
         work_keys = [[keys[each.name], each.name, [item.chunk.size for item in each.chunks]] for each in samples]
         folders = open_work(self._output.work / name, work_keys)
-        counted = count_words(samples, folders, pre_tokenizer, scratch, self._executor)
+        counted = count_words(samples, folders, pre_tokenizer, self._executor)
         for each, (words, figures) in zip(samples, counted, strict=True):
             if each.plan.train.is_repeatable:
                 folder = self._folder(each.plan)
