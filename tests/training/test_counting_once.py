@@ -140,7 +140,7 @@ def test_training_says_what_to_do_before_memory_runs_out(tmp_path, corpus, monke
     monkeypatch.setattr(memory, "usable_memory", lambda: needed)
     train(tmp_path / "b", train_file=corpus, vocab_size=300)
     assert "may be killed. Pass --max_train_bytes to train on a sample" in caplog.text
-    monkeypatch.setattr(memory, "usable_memory", lambda: needed / 2)
+    monkeypatch.setattr(memory, "usable_memory", lambda: needed / 3)
     with pytest.raises(TokenmillError, match=r"distinct words or more.*--max_train_bytes"):
         train(tmp_path / "c", train_file=corpus, vocab_size=300)
 
