@@ -51,7 +51,7 @@ def trained(tmp_path_factory, corpus):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Cut even a small corpus into many chunks and batches."""
-    importlib.import_module("tokenmill.api.validation")  # first, so that no module keeps a patched value for good
+    importlib.import_module("tokenmill.validation.run")  # first, so that no module keeps a patched value for good
     monkeypatch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", 500)
     monkeypatch.setattr("tokenmill.encoding.stream.MAX_HELD_BYTES", 5000)
     monkeypatch.setattr("tokenmill.corpus.builder.BATCH_BYTES", 257)

@@ -8,18 +8,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api.encoding import encode_corpus
-    from .api.training import train_tokenizer
-    from .api.validation import validate
     from .arguments import EncodeArguments, TrainArguments, ValidateArguments
-    from .encoding.run import EncodeResult
+    from .encoding.run import EncodeResult, encode_corpus
     from .errors import TokenmillError
     from .formats.dataset import TokenDataset
     from .formats.reading import Tokens, load_tokens
     from .formats.split import TokenSplit
     from .tokenizer.public import Tokenizer
+    from .training.job import train_tokenizer
     from .training.run import TrainResult
     from .validation.report import ValidateResult
+    from .validation.run import validate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,9 +40,8 @@ __all__ = [
 ]
 _MODULES = {
     "arguments": ("EncodeArguments", "TrainArguments", "ValidateArguments"),
-    "api.encoding": ("encode_corpus",),
-    "api.training": ("train_tokenizer",),
-    "encoding.run": ("EncodeResult",),
+    "training.job": ("train_tokenizer",),
+    "encoding.run": ("EncodeResult", "encode_corpus"),
     "errors": ("TokenmillError",),
     "formats.dataset": ("TokenDataset",),
     "formats.reading": ("Tokens", "load_tokens"),
@@ -51,7 +49,7 @@ _MODULES = {
     "tokenizer.public": ("Tokenizer",),
     "training.run": ("TrainResult",),
     "validation.report": ("ValidateResult",),
-    "api.validation": ("validate",),
+    "validation.run": ("validate",),
 }
 
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from tokenmill import TokenDataset, TokenmillError, load_tokens
 from tokenmill.formats import FORMATS
-from tokenmill.formats.dataset import Blend, permuted
+from tokenmill.formats.blending import Blend, permuted
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +83,7 @@ def test_an_order_is_a_permutation(count, key):
 
 @given(st.lists(st.floats(0.01, 100), min_size=1, max_size=5))
 def test_a_blend_takes_each_stream_in_turn_and_in_its_share(weights):
-    blend, counts = Blend(weights), Counter()
+    blend, counts = Blend([(0, weights)]), Counter()
     for position in range(200):
         stream, drawn = blend.locate(position)
         assert drawn == counts[stream]
@@ -97,7 +97,7 @@ def test_what_cannot_work_is_refused(tmp_path, folders, corpus):
     data = TokenDataset(folders[0], 8)
     for call, message in (
         (lambda: TokenDataset({folders[0]: 1, tmp_path: 1}, 8), "different tokenizers"),
-        (lambda: TokenDataset(list(folders), 8), "folder: weight"),
+        (lambda: TokenDataset([], 8), "folder: weight"),
         (lambda: TokenDataset({folders[0]: 0}, 8), "above 0"),
         (lambda: TokenDataset(folders[0], 10**9), "less than one window"),
         (lambda: TokenDataset(folders[0], 0), "seq_len must be"),

@@ -285,7 +285,7 @@ def test_a_refusal_names_the_argument_or_the_file_that_differs(tmp_path, files):
     for difference, (settings, now) in cases.items():
         with pytest.raises(TokenmillError) as raised, open_job(Destination(Store(tmp_path)), TokenManifest) as job:
             job.current(Key("new", settings={"seed": 1} | settings, inputs=now))
-        assert f"({difference}). Pass --overwrite_output_dir" in str(raised.value)
+        assert f"({difference}). Pass --{'append' if 'is new' in difference else 'overwrite'}" in str(raised.value)
 
 
 def test_overwriting_removes_our_files_and_no_others(tmp_path, trained, corpus):

@@ -228,19 +228,8 @@ def resolve_sources(arguments: DataArguments) -> list[SourceArguments]:
     shared = _reading_arguments(arguments)
     for name in INPUT_FIELDS:
         require(shared[name] is None, f"--{name} cannot stand beside --sources. Move it into one of the sources.")
-    entries = arguments.sources
-    if isinstance(entries, str):
-        try:
-            entries = json.loads(entries, object_pairs_hook=_without_repeats)
-        except (ValueError, RecursionError) as error:
-            raise TokenmillError(
-                f'--sources is not JSON ({error}). Write [{{"name": ..., "train_file": ...}}].'
-            ) from None
-    require(
-        isinstance(entries, list) and entries and all(isinstance(entry, dict) for entry in entries),
-        '--sources must be a list of objects, such as [{"name": "web", "train_file": "web/"}].',
-    )
-    sources = [_source_of(dict(entry), shared, number) for number, entry in enumerate(entries, 1)]
+    entries = parse_sources(arguments.sources, "--sources")
+    sources = [source_of(entry, shared, f"--sources, entry {number}") for number, entry in enumerate(entries, 1)]
     for name in DATASET_FIELDS:
         require(
             shared[name] in (None, False, "all") or any(source.dataset_name for source in sources),
@@ -252,6 +241,20 @@ def resolve_sources(arguments: DataArguments) -> list[SourceArguments]:
             f"--{name} would do nothing, since no source has a train_file. Leave it out.",
         )
     return sources
+
+
+def parse_sources(entries: Any, flag: str) -> list[dict[str, Any]]:
+    """Return the entries of a list of sources, which may still be JSON text."""
+    if isinstance(entries, str):
+        try:
+            entries = json.loads(entries, object_pairs_hook=_without_repeats)
+        except (ValueError, RecursionError) as error:
+            raise TokenmillError(f'{flag} is not JSON ({error}). Write [{{"name": ..., "train_file": ...}}].') from None
+    require(
+        isinstance(entries, list) and entries and all(isinstance(entry, dict) for entry in entries),
+        f'{flag} must be a list of objects, such as [{{"name": "web", "train_file": "web/"}}].',
+    )
+    return list(entries)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -278,7 +281,8 @@ def _inherited(entry: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in shared.items() if name not in foreign}
 
 
-def _source_of(entry: dict[str, Any], shared: dict[str, Any], number: int) -> SourceArguments:
+def source_of(entry: dict[str, Any], shared: dict[str, Any], where: str) -> SourceArguments:
+    """Check one entry of a list of sources, which inherits the `shared` arguments."""
     entry = {key.replace("-", "_"): value for key, value in entry.items()}
     known = [field.name for field in fields(SourceArguments)]
     try:
@@ -293,5 +297,5 @@ def _source_of(entry: dict[str, Any], shared: dict[str, Any], number: int) -> So
         )
     except TokenmillError as error:
         without_dashes = re.sub(r"--(?=[a-z])", "", str(error))
-        raise TokenmillError(f"--sources, entry {number}: {without_dashes}") from None
+        raise TokenmillError(f"{where}: {without_dashes}") from None
     return source

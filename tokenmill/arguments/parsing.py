@@ -139,7 +139,7 @@ class _Parser(HfArgumentParser):
             options["help"] += f" (default: {str(default).lower()})"
         options.setdefault("action", _StoreOnce)
         if options.get("nargs") == "+":
-            options.update(action="extend", nargs="*", metavar="VALUE")
+            options.update(action="extend", nargs="*", metavar="VALUE", type=kind if callable(kind) else str)
         if kind is int:
             options.update(type=whole_number, metavar="N")
         elif getattr(kind, "__name__", "") == "string_to_bool":

@@ -4,13 +4,15 @@ A field whose default depends on other fields is None while unset, and its help 
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from ..errors import TokenmillError
 from ..storage.locations import local_path, locate
 from .checks import Texts, check_types, option, require, require_range
 from .data import DataArguments, resolve_sources
 from .vocabulary import VocabularyArguments, check_vocabulary
+
+DEFAULT_OVERLAP_WORDS = 13  # as for GPT-3
 
 
 @dataclass(kw_only=True)
@@ -119,6 +121,14 @@ class EncodeArguments(RunArguments):
         None, "What becomes of a document over --pack_length. (default: split for text, drop for conversations)"
     )
     deduplicate: bool = option(False, "Keep only the first of equal documents.")
+    decontaminate: list[str | dict[str, Any]] | None | str = option(
+        None,
+        "Evaluation data: files, folders, globs, or sources as JSON. Training documents that overlap it are left out.",
+    )
+    decontaminate_words: int | None = option(
+        None, f"How many words in a row make an overlap. (default: {DEFAULT_OVERLAP_WORDS})"
+    )
+    append: bool = option(False, "Encode only the files that the output does not hold yet, and add them to it.")
     count_only: bool = option(False, "Print each source's documents and tokens, and write nothing.")
     shuffle: bool | None = option(
         None, "Shuffle documents across the whole corpus, by --seed. (default: true for several sources)"
@@ -135,6 +145,12 @@ class EncodeArguments(RunArguments):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, 1, "shard_tokens", "max_train_tokens", "val_tokens")
+        require_range(self, 2, "decontaminate_words", high=64)
+        require(
+            self.decontaminate or not self.decontaminate_words,
+            "--decontaminate_words has no use without --decontaminate.",
+        )
+        require(not (self.append and self.count_only), "--count_only counts the whole corpus. Leave out --append.")
         require_range(self, 2, "pack_length", high=1 << 24)
         require(self.pack_length or not self.on_overlong, "--on_overlong has no use without --pack_length. Pass both.")
         has_held_out = self.val_fraction != 0 or any(

@@ -14,11 +14,13 @@ from ..corpus.python_data import require_documents_in
 from ..corpus.spec import DatasetSplit, Files, InputSpec, PythonData, Reading, Source
 from ..storage.locations import is_url, shown
 from .checks import Texts, as_list, require
-from .data import FILE_FIELDS, DataArguments, SourceArguments, default_source, resolve_sources
+from .data import FILE_FIELDS, DataArguments, SourceArguments, default_source, parse_sources, resolve_sources, source_of
+from .scripts import EncodeArguments
 
 _NO_EFFECT = {
     *("output_dir", "tokenizer_name", "tokens_dir", "work_dir", "overwrite_output_dir", "show_progress"),
     *("engine", "num_workers", "executor", "ray_address", "push_to_hub", "hub_model_id", "hub_private_repo"),
+    *("append", "decontaminate"),  # the second by what it holds, and not by its name
 }
 _FILES = ("train_file", "validation_file")
 _LOCATIONS = {
@@ -46,6 +48,39 @@ def source_specs(arguments: DataArguments, dataset: Any = None) -> tuple[Source,
             f"{name} applies only to files. Each item of dataset= is one document, so leave it out.",
         )
     return (structs.replace(_source_spec(default_source(arguments)), train=PythonData(data=dataset)),)
+
+
+def evaluation_sources(arguments: EncodeArguments) -> tuple[Source, ...]:
+    """Return the sources that `decontaminate` names. One that names no field of its own is read for all its fields."""
+    entries: list[Any] = []
+    given = arguments.decontaminate
+    for entry in [given] if isinstance(given, str) else given or ():
+        if not isinstance(entry, str):
+            entries.append(entry)
+        elif re.match(r"\s*(\[\s*)?\{", entry):
+            entries += parse_sources(f"[{entry}]" if entry.lstrip()[0] == "{" else entry, "--decontaminate")
+        else:  # test.jsonl of two folders are two sets
+            is_taken = any(each.get("name") == _last_part(entry) for each in entries)
+            entries.append(
+                {
+                    "name": f"{_last_part(entry)} ({len(entries) + 1})" if is_taken else _last_part(entry),
+                    "train_file": entry,
+                }
+            )
+    sources = []
+    for number, entry in enumerate(entries, 1):
+        shared = {"cache_dir": arguments.cache_dir, "dataset_split": None}
+        source = _source_spec(source_of(entry, shared, f"--decontaminate, entry {number}"))
+        require(
+            "dataset_split" in entry or "dataset_name" not in entry,
+            f'--decontaminate, entry {number}: name the split that you evaluate on, as in "dataset_split": "test".',
+        )
+        all_fields = not entry.keys() & {"text_column", "text_template", "messages_column", "prompt_column"}
+        sources.append(structs.replace(source, reading=structs.replace(source.reading, all_fields=all_fields)))
+    require(
+        len({each.name for each in sources}) == len(sources), "--decontaminate has two entries of one name. Rename one."
+    )
+    return tuple(sources)
 
 
 def _reading_spec(given: SourceArguments) -> Reading:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import random
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
@@ -10,6 +11,7 @@ import numpy as np
 
 from ..arguments.checks import whole_number
 from ..errors import TokenmillError, counted, printable
+from ..formats.dataset import TokenDataset
 from ..formats.reading import TokenFolder, open_token_folder
 from ..formats.split import TokenSplit
 from ..storage.manifests import SPLITS
@@ -17,6 +19,7 @@ from ..tokenizer.tokenizer import Tokenizer
 
 SHOWN_TOKENS = 2000  # of a longer document, around the token that was asked for
 SAMPLE_TOKENS = 200
+CONTEXT_TOKENS = 20  # around a text that was found
 LEARNED = ("⟦", "⟧")  # around tokens that a loss mask has on
 
 
@@ -37,20 +40,35 @@ def _number(text: str) -> int:
 def show(argv: Sequence[str], prog: str, description: str) -> None:
     parser = _Parser(prog=prog, description=description, allow_abbrev=False)
     parser.add_argument("folder", help="the token files' folder or URL, or the output_dir that holds it")
-    parser.add_argument("--split", choices=SPLITS, default="train")
-    parser.add_argument("--seed", type=int, default=0, help="seeds --sample")
+    parser.add_argument("--split", choices=SPLITS, help="(default: train, and both for --find)")
+    parser.add_argument("--seed", type=int, default=0, help="seeds --sample; for --step, the dataset's seed")
     chosen = parser.add_mutually_exclusive_group()
     chosen.add_argument("--token", type=_number, metavar="N", help="the document that holds token N, from 0")
     chosen.add_argument("--document", type=_number, metavar="N", help="document N, from 0, whole")
     chosen.add_argument("--sample", type=_number, metavar="K", help="the start of K random documents")
+    chosen.add_argument("--find", metavar="TEXT", help="every document that holds this text, however it was tokenized")
+    chosen.add_argument("--step", type=_number, metavar="N", help="the documents in TokenDataset's batch of step N")
+    parser.add_argument("--batch_size", type=_number, metavar="N", help="for --step: the global batch, in rows")
+    parser.add_argument("--seq_len", type=_number, metavar="N", help="for --step: as given to TokenDataset")
+    parser.add_argument("--weights", type=json.loads, metavar="JSON", help="for --step: as given to TokenDataset")
     given = parser.parse_args(argv)
+    if (given.step is None) != (given.batch_size is None) or (given.step is None and (given.seq_len or given.weights)):
+        parser.error("--step needs --batch_size; and that, --seq_len and --weights have no use without --step")
+    if given.find == "":
+        parser.error("--find needs some text")
+    splits = [given.split] if given.split else SPLITS
+    given.split = splits[0]
     with open_token_folder(given.folder) as stored:
         split = stored.split(given.split)
         stored.check_layout()
-    if all(choice is None for choice in (given.token, given.document, given.sample)):
+    if all(choice is None for choice in (given.token, given.document, given.sample, given.find, given.step)):
         lines = _summary(stored)
     else:
-        lines = _documents(given, split, Tokenizer.from_pretrained(stored.folder.location, engine="tokenizers"))
+        tokenizer = Tokenizer.from_pretrained(stored.folder.location, engine="tokenizers")
+        if given.find:
+            lines = _found(given.find, stored, splits, tokenizer)
+        else:
+            lines = (_documents if given.step is None else _batch)(given, split, tokenizer)
     for line in lines:
         print("\t".join(map(printable, line.split("\t"))))
 
@@ -93,6 +111,31 @@ def _documents(given: argparse.Namespace, split: TokenSplit, tokenizer: Tokenize
         for number in sorted(random.Random(given.seed).sample(range(split.num_documents), count)):
             yield _heading(given.split, split, number)
             yield _excerpt(split, number, 0, SAMPLE_TOKENS, tokenizer) + "\n"
+
+
+def _batch(given: argparse.Namespace, split: TokenSplit, tokenizer: Tokenizer) -> Iterator[str]:
+    data = TokenDataset(given.folder, given.seq_len, given.split, given.seed, weights=given.weights)
+    ids = data.batch(given.step, given.batch_size)["input_ids"]
+    for row, origins in enumerate(data.origins(given.step, given.batch_size)):
+        yield f"##### step {given.step:,}, row {row}: {counted(len(origins), 'document')}"
+        yield from (_heading(given.split, split, origin.document) for origin in origins)
+        yield tokenizer.decode(ids[row][:SAMPLE_TOKENS]) + "[...]" * (data.seq_len > SAMPLE_TOKENS) + "\n"
+
+
+def _found(text: str, stored: TokenFolder, splits: Sequence[str], tokenizer: Tokenizer) -> Iterator[str]:
+    from .finding import find_text  # numba is slow to import
+
+    count = 0
+    for name in splits:
+        split = stored.split(name)
+        for number, place in find_text(text, stored, name, tokenizer):
+            count += 1
+            yield _heading(name, split, number)
+            yield (
+                _excerpt(split, number, max(place - CONTEXT_TOKENS, 0), 2 * CONTEXT_TOKENS + len(text) // 2, tokenizer)
+                + "\n"
+            )
+    yield f"Found the text in {counted(count, 'document')}."
 
 
 def _checked(noun: str, value: int, count: int, split: str) -> int:

@@ -1,7 +1,7 @@
 """Take a document's text and id from a record, if it passes the filters. `readers.tables` does the same by column."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..errors import Remedy
@@ -9,7 +9,7 @@ from .builder import Id, to_utf8
 from .conversations import OPTIONAL_FIELDS, conversation_of, stored_form
 from .fields import UnreadableError, find_field, no_such_field, not_text, parse_template, value_name
 from .filters import Condition
-from .spec import Reading
+from .spec import FIELD_END, Reading
 
 
 class Extractor:
@@ -29,7 +29,12 @@ class Extractor:
             self.text_fields = tuple(reading.conversation_fields.values())
             self.optional_fields = tuple(name for name in OPTIONAL_FIELDS if name not in self.text_fields)
             self.flags |= {field: flag for flag, field in reading.conversation_fields.items()}
-        self.is_text_only = not (self.template or self.filters or reading.id_column or reading.is_conversations)
+        if reading.all_fields:
+            self.text_fields = ()
+            self.flags = {field: flag for field, flag in self.flags.items() if flag != "text_column"}
+        self.is_text_only = not reading.all_fields and not (
+            self.template or self.filters or reading.id_column or reading.is_conversations
+        )
 
     def missing(self, field: str, names: list[str], noun: str) -> tuple[str, Remedy]:
         """The problem and the remedy for a field that is not among `names`."""
@@ -45,16 +50,18 @@ class Extractor:
         passed = [[self._holds(condition, record, are_cells) for condition in group] for group in self.filters]
         if passed and not any(map(all, passed)):
             return None, b""
-        if self.reading.is_conversations:
-            text = self.conversation(record)
+        if self.reading.is_conversations or self.reading.all_fields:
+            text = self.nested(record)
         else:
             values = [self._text(field, self._value(record, field)) for field in self.text_fields]
             text = to_utf8(self.template.fill(values) if self.template else values[0], self.reading.encoding_errors)
         id_column = self.reading.id_column
         return text, as_id(self._value(record, id_column), id_column) if id_column else b""
 
-    def conversation(self, record: Mapping[str, Any]) -> bytes:
-        """Return a record's conversation, as the JSON that a batch holds."""
+    def nested(self, record: Mapping[str, Any]) -> bytes:
+        """Return a record's conversation, as the JSON that a batch holds; or under `all_fields`, all its texts."""
+        if self.reading.all_fields:
+            return to_utf8(FIELD_END.join(_texts_in(record)), self.reading.encoding_errors)
         fields = {field: self._value(record, field) for field in self.text_fields}
         optional = [record.get(name) if name in self.optional_fields else None for name in OPTIONAL_FIELDS]
         return stored_form(conversation_of(fields, *optional), self.reading.encoding_errors)
@@ -87,6 +94,14 @@ class Extractor:
         raise UnreadableError(
             f'"{field}" is {value_name(value)}, not text or a whole number', "Check the name in --text_template"
         )
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts_in(each)
 
 
 def _is_integer(value: Any) -> bool:

@@ -64,7 +64,10 @@ def plan_files(source: Source, train: list[Found], val: list[Found], chunk_bytes
     for split, location in zip(SPLITS, (source.train, source.validation or source.train), strict=True):
         files = {file.key: _with_layout(file, reading, layout) for file in chosen[split]}
         _log_files(source.name + " (held out)" * (split == "val"), list(files.values()), reading)
-        inputs[split] = _cut(stored[split], files, patterns_of(location), reading, chunk_bytes)
+        used = [each for each in stored[split] if any(file.key in files for file in each.files)]
+        names = map(storable, origin_names([each.file.stamp.path for each in used], patterns_of(location)))
+        inputs[split] = _cut(dict(zip(names, used, strict=True)), files, reading, chunk_bytes)
+        inputs[split].layout = layout if any(map(_needs_judging, chosen[split])) else None
     for role, unread in by_role.items():
         message = "%s: left out %s file(s) %s, such as %s. --dataset_split all reads every file."
         logger.info(message, source.name, f"{len(unread):,}", _LEFT_OUT[role], unread[0].path)
@@ -168,22 +171,16 @@ def _log_files(name: str, files: list[InputFile], reading: Reading) -> None:
 
 
 def _cut(
-    stored: list[_Stored],
-    files: dict[tuple[str, str], InputFile],
-    patterns: tuple[str, ...],
-    reading: Reading,
-    chunk_bytes: ChunkBytes,
+    stored: dict[str, _Stored], files: dict[tuple[str, str], InputFile], reading: Reading, chunk_bytes: ChunkBytes
 ) -> Input:
-    """Make an input of those `files` of the stored ones."""
+    """Make an input of the stored files, by their names. `files` has those of their contents that belong to it."""
+    files = {file.key: files[file.key] for each in stored.values() for file in each.files if file.key in files}
     readable = {key: file for key, file in files.items() if file.kind in READERS}
     size = chunk_bytes(sum(file.size for file in readable.values()))
-    stored = [each for each in stored if any(file.key in files for file in each.files)]
-    stamps = [each.file.stamp for each in stored]
     chunks: list[Chunk] = []
     names: list[str] = []
     plain: dict[int, InputFile] = {}
-    stamp_names = list(map(storable, origin_names([stamp.path for stamp in stamps], patterns)))
-    for each, name in zip(stored, stamp_names, strict=True):
+    for name, each in stored.items():
         if members := with_files(each.members, readable):
             chunks += cut_archive(each.file, members, len(names), reading, size)
             names += (storable(name + file.path.removeprefix(each.file.path)) for file in files_in(members))
@@ -195,12 +192,13 @@ def _cut(
     layouts = sorted(
         {file.layout for file in readable.values() if file.kind == "text" and not reading.names_layout} - {"line"}
     )
-    has_part_of_archive = sum(len(each.files) for each in stored) > len(files)
+    has_part_of_archive = sum(len(each.files) for each in stored.values()) > len(files)
     return Input(
         chunks=chunks,
         size=sum(chunk.size for chunk in chunks),
-        stamps=stamps,
-        stamp_names=stamp_names,
+        stamps=[each.file.stamp for each in stored.values()],
+        stamp_names=list(stored),
+        only=lambda names: _cut({new: stored[old] for old, new in names.items()}, files, reading, chunk_bytes),
         depends_on=[*layouts, *([names] if has_part_of_archive else [])],
         file_names=names,
         file_kinds=Counter(file.kind for file in files.values()),

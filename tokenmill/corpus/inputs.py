@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -40,6 +40,9 @@ class Input:
     is_stream: bool = False  # a streamed `dataset_name`
     needs_download: bool = False  # that, or one on the Hub: under a budget, it is never read whole
     size_is_of_text: bool = False
+    layout: str | None = None  # of its plain text, where that was judged
+    # Plans some of its files alone. It takes the name that each is to have, by its name in `stamp_names`.
+    only: Callable[[Mapping[str, str]], "Input"] = lambda names: Input()
 
     def estimate_text_bytes(self, measure: Callable[[Chunk], int]) -> int:
         """Estimate from its size, and unless that says enough, from what `measure` finds in its first chunk."""
@@ -163,14 +166,19 @@ def patterns_of(location: InputSpec | None) -> tuple[str, ...]:
     return location.patterns if isinstance(location, Files) else ()
 
 
-def input_digests(plans: list[SourcePlan], splits: Sequence[str] = SPLITS) -> dict[str, str]:
+def input_digests(plans: list[SourcePlan]) -> dict[str, str]:
     """Return "CONTENT/TIME" for each input file, by a name that a manifest can hold. A dataset has one entry."""
     digests = {}
     for plan in plans:
-        for split, data in zip(splits, (plan.train, plan.validation), strict=False):
-            prefix = f"{plan.source.name}: " * (len(plans) > 1) + "held-out " * (split == "val")
-            for name, stamp in zip(data.stamp_names, data.stamps, strict=False):
+        for split, data in zip(SPLITS, (plan.train, plan.validation), strict=True):
+            prefix = input_prefix(plans, plan, split)
+            for name, stamp in zip(data.stamp_names, data.key_stamps, strict=False):
                 digests[prefix + name] = f"{stamp.digest}-{stamp.size}/{stamp.modified_ns}"
             if data.remote is not None:
                 digests[f"{prefix}the dataset"] = f"{data.content_hashes[0]}/"
     return digests
+
+
+def input_prefix(plans: list[SourcePlan], plan: SourcePlan, split: str) -> str:
+    """Return what stands before a file's name among a manifest's inputs."""
+    return f"{plan.source.name}: " * (len(plans) > 1) + "held-out " * (split == "val")

@@ -70,6 +70,8 @@ def _chunk_bytes(most: int, total: int, needs_download: bool = False) -> int:
 def _labelled(data: Input, source: Source, split: str) -> Input:
     """Tell each chunk its source and split. `max_documents` cuts the training data, and never what is held out."""
     data.chunks = map_chunks(lambda chunk: replace(chunk, source=source.name, split=split), data.chunks)
+    only = data.only
+    data.only = lambda names: _labelled(only(names), source, split)
     if source.reading.max_documents and split == "train" and data.is_repeatable:
         found = _first_documents(list(data.chunks), source.reading.max_documents)
         listed = functools.cache(lambda: list(found))  # only once they are needed, since that reads text

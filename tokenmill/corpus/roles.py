@@ -53,6 +53,8 @@ def assign_roles(
     roles = ["train"] * len(files)
     if has_splits and reading.sample_by != "document" and (not is_tree or _size(corpus) > _size(code)):
         roles = _split_roles(files, roots, {file.path for file in corpus})
+    if reading.all_fields:  # all splits of evaluation data count
+        roles = ["train" if role in ("val", "test") else role for role in roles]
     for file, role in zip(files, roles, strict=True):
         if file.objection and role in ("train", "val"):
             raise TokenmillError(*file.objection)

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from ..storage.spec import Spec
 
+FIELD_END = "\x1f"
 FileType = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 EncodingErrors = Literal["strict", "replace", "ignore"]
 
@@ -29,6 +30,7 @@ class Reading(Spec, frozen=True, kw_only=True):
     encoding_errors: EncodingErrors = "strict"
     on_bad_record: Literal["error", "skip"] = "error"
     max_documents: int | None = None
+    all_fields: bool = False  # a document is every text in a record, with `FIELD_END` after each
     missing_is_null: bool = False  # as in `datasets`, where a record need not have every field
 
     @property
@@ -45,7 +47,9 @@ class Reading(Spec, frozen=True, kw_only=True):
     @property
     def names_fields(self) -> bool:
         """Whether the arguments name a field of a record, so that the user expects records."""
-        return self.text_column != "text" or any((self.text_template, self.filters, self.id_column, self.json_field))
+        return self.text_column != "text" or any(
+            (self.text_template, self.filters, self.id_column, self.json_field, self.all_fields)
+        )
 
     @property
     def is_conversations(self) -> bool:

@@ -17,9 +17,9 @@ from ..corpus.inputs import Input, SourcePlan
 from ..errors import TokenmillError
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
-from ..storage.manifests import Amount, Selection
+from ..storage.manifests import Amount, Budget, Selection, TokenManifest
 from .select import MAX_PASSED_OVER, Selected, Selector, fill, first_documents
-from .spec import DEFAULT_VAL_FRACTION, Budget, EncodeSpec
+from .spec import DEFAULT_VAL_FRACTION
 from .stream import TYPICAL_EXPANSION, EncodedCorpus
 
 logger = logging.getLogger(__name__)
@@ -176,7 +176,13 @@ class SourceShare:
             wanted = 2 * max(wanted, needed / BYTES_PER_TOKEN)
 
 
-def choose_selections(corpus: EncodedCorpus, spec: EncodeSpec) -> tuple[dict[str, Selection], float]:
+def has_quotas(spec: TokenManifest, plans: list[SourcePlan]) -> bool:
+    """Say whether a budget or weights limit what is taken of the sources."""
+    budget = spec.budget or Budget()
+    return bool(budget.train_tokens or budget.val_tokens or (len(plans) > 1 and plans[0].source.weight))
+
+
+def choose_selections(corpus: EncodedCorpus, spec: TokenManifest) -> tuple[dict[str, Selection], float]:
     """Return each source's selection, and the val fraction. Under a budget, this encodes all that will be written."""
     budget = spec.budget or Budget()
     shares = [
@@ -190,13 +196,14 @@ def choose_selections(corpus: EncodedCorpus, spec: EncodeSpec) -> tuple[dict[str
         )
         for plan in corpus.plans.values()
     ]
-    if spec.budget:
+    if has_quotas(spec, list(corpus.plans.values())):
         _share_budget(shares, budget, chooses_fraction=spec.val_fraction is None)
     return {share.plan.source.name: share.selection for share in shares}, shares[0].val_fraction
 
 
 def _share_budget(shares: list[SourceShare], budget: Budget, *, chooses_fraction: bool) -> None:
-    weights = budget.weights or _natural_weights(shares)
+    given = [weight for share in shares if (weight := share.plan.source.weight)]
+    weights = given or _natural_weights(shares)
     if chooses_fraction:
         by_hash = any(share.selection.held_out_by == "hash" for share in shares)
         fraction = _choose_fraction(shares, budget, weights) if by_hash else DEFAULT_VAL_FRACTION
@@ -210,7 +217,7 @@ def _share_budget(shares: list[SourceShare], budget: Budget, *, chooses_fraction
                 raise TokenmillError(f"{problem} {remedy}, or pass --allow_short_corpus.")
             logger.warning("%s", problem)
 
-    if budget.train_tokens and budget.weights:
+    if budget.train_tokens and given:
         for share, tokens in zip(shares, _divide(budget.train_tokens, weights), strict=True):
             what = f"{share.plan.source.name}'s share of --max_train_tokens"
             require(
@@ -224,7 +231,7 @@ def _share_budget(shares: list[SourceShare], budget: Budget, *, chooses_fraction
         require(
             found, budget.train_tokens, "--max_train_tokens", "Add text, repeat it with --epochs, or lower the budget"
         )
-    elif budget.weights:
+    elif given:
         _take_largest_mixture(shares, weights)
     if budget.val_tokens:
         for share in shares:  # a source with no train quota is read whole

@@ -25,6 +25,8 @@ from ..storage.threads import prefetch_first
 
 logger = logging.getLogger(__name__)
 HASHED = np.dtype([("high", "<u8"), ("low", "<u8"), ("number", "<i8")])
+HASHES_FILE = ".document-hashes"  # kept with the token files, for `append`
+HASH = np.dtype([("high", "<u8"), ("low", "<u8")])
 NUMBER = np.dtype("<i8")
 NUMBERS_PER_FILE = 1 << 20  # of the files that list the duplicates
 
@@ -50,8 +52,13 @@ def _without_duplicates(
         )
 
 
-def deduplicate(plans: list[SourcePlan], scratch: Store, executor: Executor) -> list[SourcePlan]:
-    """Return the same plans, with chunks that leave out their duplicates as they are read."""
+def deduplicate(plans: list[SourcePlan], scratch: Store, executor: Executor, seen: Store) -> list[SourcePlan]:
+    """Return the same plans, with chunks that leave out their duplicates as they are read.
+
+    `seen` is a local folder, whose `HASHES_FILE` has the documents that came before these. Theirs are added to it.
+    """
+    (seen.path / HASHES_FILE).touch()
+    before = seen.sha256(HASHES_FILE)
     for plan in plans:
         if (plan.train.is_stream or not plan.train.is_repeatable) and plan.source.reading.max_documents is None:
             logger.info(
@@ -64,8 +71,8 @@ def deduplicate(plans: list[SourcePlan], scratch: Store, executor: Executor) -> 
         names, counts = zip(*(result for _, result in results), ("", 0), strict=True)
     *firsts, documents = [0, *itertools.accumulate(counts[:-1])]
 
-    duplicates = Buckets(scratch / "duplicates")
-    by_hash = _sort_into_buckets(list(zip(names, firsts, strict=False)), documents, scratch)
+    duplicates = Buckets(scratch / f"duplicates-{unique_name()}")
+    by_hash = _sort_into_buckets(list(zip(names, firsts, strict=False)), documents, scratch, seen)
     for _, found in executor.map(functools.partial(_find_in_bucket, by_hash.folder), by_hash.finish(), lead=1):
         for numbers in read_blocks(by_hash.folder, found, NUMBER):
             duplicates.add(numbers, numbers // NUMBERS_PER_FILE)
@@ -76,7 +83,9 @@ def deduplicate(plans: list[SourcePlan], scratch: Store, executor: Executor) -> 
     corpus = fingerprint([[plan.source.reading, plan.train.identity, plan.validation.identity] for plan in plans])
     steps = (functools.partial(step, first) for first in firsts)
     kept = [
-        replace(each, chunks=[chunk.with_step(next(steps)) for chunk in own], depends_on=[*each.depends_on, corpus])
+        replace(
+            each, chunks=[chunk.with_step(next(steps)) for chunk in own], depends_on=[*each.depends_on, corpus, before]
+        )
         for each, own in zip(inputs, chunks, strict=True)
     ]
     return [
@@ -100,16 +109,23 @@ def _hash_chunk(scratch: Store, chunk: Chunk, advance: Advance) -> tuple[str, in
     return name, count
 
 
-def _sort_into_buckets(hashed: list[tuple[str, int]], documents: int, scratch: Store) -> Buckets:
+def _sort_into_buckets(hashed: list[tuple[str, int]], documents: int, scratch: Store, seen: Store) -> Buckets:
     buckets = Buckets(scratch / "text-hashes")
+    documents += (seen.path / HASHES_FILE).stat().st_size // HASH.itemsize
+    for block in read_blocks(seen, HASHES_FILE, HASH):
+        records = np.full(len(block), np.array((0, 0, -1), HASHED))
+        records[["high", "low"]] = block
+        buckets.add(records, bucket_by_hash(records["high"], documents))
     files = scratch.overlapped(lambda each: prefetch_first(read_blocks(scratch, each[0], HASHED)), hashed)
-    for (name, first_number), blocks in zip(hashed, files, strict=True):
-        for block in blocks:
-            records = block.copy()
-            records["number"] += first_number
-            buckets.add(records, bucket_by_hash(records["high"], documents))
-        if not scratch.is_remote:  # where space is dearer than a request
-            scratch.remove(name)
+    with (seen.path / HASHES_FILE).open("ab") as file:
+        for (name, first_number), blocks in zip(hashed, files, strict=True):
+            for block in blocks:
+                file.write(block[["high", "low"]].astype(HASH).tobytes())
+                records = block.copy()
+                records["number"] += first_number
+                buckets.add(records, bucket_by_hash(records["high"], documents))
+            if not scratch.is_remote:  # where space is dearer than a request
+                scratch.remove(name)
     return buckets
 
 
@@ -124,6 +140,6 @@ def _find_in_bucket(folder: Store, name: str, advance: Advance) -> str:
         for block in read_blocks(folder, name, HASHED):
             records, groups = group_equal(np.concatenate([firsts, block]))
             is_first = np.diff(groups, prepend=-1) > 0
-            file.write(records["number"][~is_first].tobytes())
+            file.write(records["number"][~is_first & (records["number"] >= 0)].tobytes())
             firsts = records[is_first]
     return found

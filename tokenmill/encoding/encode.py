@@ -2,20 +2,21 @@
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 
+from ..conversations.spec import Chat
 from ..corpus.batch import Batch
 from ..corpus.chunks import Chunk
 from ..corpus.split import hash_documents
 from ..executors.base import Advance
 from ..kernels.ragged import Ragged, copy_ranges, offsets_of
+from ..storage.manifests import TokenManifest
 from ..tokenizer.tokenizer import Tokenizer
 from .cross_check import CHECK_EVERY_BATCHES, cross_check
 from .overlong import fit
-from .spec import Encoding
 
 if TYPE_CHECKING:  # Jinja is slow to import, and text has no need of it
     from ..conversations.encoding import ChatEncoder
@@ -31,15 +32,31 @@ class Encoder:
     """
 
     tokenizer: Tokenizer
-    spec: Encoding
+    spec: TokenManifest
+    chat: Chat | None = None  # None where no source is conversations
+
+    @property
+    def key(self) -> list[Any]:
+        """Encoded chunks stay of use for as long as this stays the same."""
+        spec = self.spec
+        hash_seed = None if spec.val_fraction == 0 else spec.split_seed
+        return [
+            spec.tokenizer_sha256,
+            spec.parse_special_tokens,
+            spec.delimiters,
+            spec.dtype,
+            spec.packing,
+            hash_seed,
+            self.chat,
+        ]
 
     def encode(self, chunk: Chunk, numbered: Numbered, advance: Advance) -> Batch:
         number, batch = numbered
         texts = batch["text"]
         is_conversations = chunk.reading.is_conversations
         batch = batch.with_columns(bytes=texts.lengths)
-        if self.spec.hash_seed is not None:
-            batch = batch.with_columns(hash=hash_documents(texts, self.spec.hash_seed))
+        if self.spec.val_fraction != 0:
+            batch = batch.with_columns(hash=hash_documents(texts, self.spec.split_seed))
         if is_conversations:
             batch = self._encode_conversations(chunk, number, batch)
         else:
@@ -74,8 +91,8 @@ class Encoder:
     def chat_encoder(self) -> "ChatEncoder":
         from ..conversations.encoding import ChatEncoder
 
-        assert self.spec.chat
-        return ChatEncoder(self.tokenizer, self.spec.chat)
+        assert self.chat
+        return ChatEncoder(self.tokenizer, self.chat)
 
     def check(self, chunk: Chunk, number: int, batch: Batch, tokenizer: Tokenizer) -> Batch:
         """Called while a chunk's batch has both its `text` and the bare `ids` that `tokenizer` made of it."""

@@ -1,8 +1,6 @@
 """meta.json for a finished run, with a warning for whatever its owner would not expect."""
 
-import hashlib
 import logging
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -10,90 +8,43 @@ import msgspec
 from ..corpus.batch import Tally
 from ..corpus.inputs import SourcePlan
 from ..errors import TokenmillError
-from ..storage.manifests import (
-    EncodedSource,
-    ListedFile,
-    ListedSplit,
-    Overlong,
-    RecordedBudget,
-    RecordedPacking,
-    Selection,
-    TokenManifest,
-)
-from ..storage.store import Store
+from ..storage.manifests import EncodedSource, ListedSplit, Overlong, Packing, Selection, TokenManifest
 from ..tokenizer.surprises import Surprises
 from .overlong import overlong_of
 from .select import Selected
-from .shards import Listing
-from .spec import Budget, EncodeSpec, Packing
+from .shards import Written
 
 logger = logging.getLogger(__name__)
 _REASONS = {
     "duplicates": "duplicate document(s)",
     "also_held_out": "training document(s) that are also held out",
+    "contaminated": "training document(s) that overlap with the evaluation data",
     "past_quota": "document(s) that its share has no room for",
     "val_surplus": "held-out document(s) that the val split has no room for",
 }
 
 
-def stage_files(files: Mapping[str, bytes], staging: Store) -> list[ListedFile]:
-    for name, content in files.items():
-        staging.write_bytes(name, content)
-    return [ListedFile(name, hashlib.sha256(content).hexdigest()) for name, content in files.items()]
-
-
 def describe_output(
-    spec: EncodeSpec,
-    vocab_size: int,
-    *,
-    sources: dict[str, EncodedSource],
-    val_fraction: float,
-    shards: Listing,
-    origins: ListedFile,
-    tokenizer_files: list[ListedFile],
+    spec: TokenManifest, sources: dict[str, EncodedSource], val_fraction: float, written: Written
 ) -> TokenManifest:
-    budget = spec.budget or Budget()
-    chat = spec.encoding.chat
-    packing = spec.encoding.packing
-    manifest = TokenManifest(
-        format=spec.layout.format,
-        dtype=spec.encoding.dtype,
-        vocab_size=vocab_size,
-        eos_id=spec.eos_id,
-        bos_id=spec.bos_id,
-        delimiters=spec.encoding.delimiters,
-        parse_special_tokens=spec.encoding.parse_special_tokens,
+    """Complete the spec with what was written."""
+    manifest = msgspec.structs.replace(
+        spec,
         val_fraction=val_fraction if any(source.held_out_by == "hash" for source in sources.values()) else None,
-        split_seed=spec.split_seed,
-        shuffle_seed=spec.shuffle_seed,
-        budget=RecordedBudget(budget.train_tokens, budget.val_tokens, budget.allow_short_corpus),
-        deduplicate=spec.deduplicate,
-        loss_on=chat.loss_on if chat else None,
-        packing=RecordedPacking(packing.length, packing.pad_id) if packing else None,
-        tokenizer_sha256=spec.encoding.tokenizer_sha256,
-        tokenizer_files=tokenizer_files,
-        origins=origins,
+        origins=written.origins,
         sources=sources,
-        splits={split: ListedSplit.of(listed) for split, listed in shards.items()},
+        splits={split: ListedSplit.of(listed) for split, listed in written.shards.items()},
     )
     _check_splits(manifest)
     return manifest
 
 
-def describe_sources(
-    spec: EncodeSpec, plans: list[SourcePlan], selections: Mapping[str, Selection], selected: Mapping[str, Selected]
-) -> dict[str, EncodedSource]:
-    by_name = {plan.source.name: plan for plan in plans}
-    packing = spec.encoding.packing
-    return {name: _describe_source(plan, selections[name], selected[name], packing) for name, plan in by_name.items()}
-
-
-def _describe_source(
+def describe_source(
     plan: SourcePlan, selection: Selection, selected: Selected, packing: Packing | None
 ) -> EncodedSource:
+    """Return a source's entry in meta.json, and log what it left out."""
     name = plan.source.name
     tally = selected.tally
-    plan.require_documents(tally)
     if tally["emptied_turns"]:
         logger.warning(
             "%s: the chat template prints nothing of %s assistant turn(s), which so teach an empty answer. "
@@ -158,6 +109,8 @@ def _why_train_is_empty(manifest: TokenManifest) -> str:
     sources = manifest.sources.values()
     if any(source.epochs < 1 for source in sources):
         return "so small a part of an epoch has no document. Add text, or raise --epochs"
+    if any((source.left_out or {}).get("contaminated") for source in sources):
+        return "its documents overlap with the data of --decontaminate. Check that this names no training file"
     if not manifest.val_fraction:
         return "every document is also in the validation data. Hold out other text"
     return "every document is held out. Add text, or lower --val_fraction"

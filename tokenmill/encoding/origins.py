@@ -15,11 +15,12 @@ from ..corpus.inputs import SourcePlan
 from ..formats.origins import ORIGINS_FILE
 from ..formats.writing import GrowingFile
 from ..kernels.ragged import Array, Ragged, offsets_of
-from ..storage.manifests import SPLITS, ListedFile
+from ..storage.manifests import SPLITS, ListedFile, TokenManifest
 from ..storage.store import Store
 
 ROW = np.dtype([("file", "<i4"), ("line", "<i8"), ("id_bytes", "<i4"), ("id_is_integer", "?")])
 ORIGIN_COLUMNS = ("file", "line", "id", "id_is_integer")
+NAMES = ["split", "source", "file"]  # the columns that are stored as dictionaries
 ROW_GROUP_DOCUMENTS = 1 << 17
 
 
@@ -33,6 +34,10 @@ class FileTable:
         self.names: list[str] = []
         self.source_numbers: list[int] = []
         self._firsts: dict[tuple[str, str], int] = {}
+        self.add(plans)
+
+    def add(self, plans: list[SourcePlan]) -> None:
+        """List the files of the same sources' plans. From now on, `number` takes batches of these."""
         for number, plan in enumerate(plans):
             for split, data in zip(SPLITS, (plan.train, plan.validation), strict=True):
                 self._firsts[plan.source.name, split] = len(self.names)
@@ -71,10 +76,13 @@ class OriginWriter:
         self._files[f"{batch.split}.origins"].append(rows.view(np.uint8).data)
         return batch.without(*ORIGIN_COLUMNS)
 
-    def finish(self, table: FileTable) -> tuple[ListedFile, dict[str, dict[str, int]]]:
+    def finish(
+        self, table: FileTable, folder: Store, earlier: TokenManifest | None
+    ) -> tuple[ListedFile, dict[str, dict[str, int]]]:
         """Write origins.parquet. Return its entry, and its number of documents by source and split.
 
-        `id` is a column of integers if every id is one that int64 holds, and else of text.
+        The rows of the `earlier` output in `folder` come first. `id` is a column of integers if every id is one that
+        int64 holds, and else of text.
         """
         import pyarrow as pa
         import pyarrow.parquet as pq
@@ -85,6 +93,8 @@ class OriginWriter:
         counts = {split: np.zeros(len(table.sources), np.int64) for split in SPLITS}
         groups = (group for split in SPLITS for group in self._groups(split))
         has_integer_ids = table.has_ids and all(itertools.starmap(_are_integers, groups))
+        old = pq.ParquetFile(folder.open(ORIGINS_FILE), read_dictionary=NAMES) if earlier else None
+        has_integer_ids &= old is None or old.schema_arrow.field("id").type == pa.int64()
         id_type = pa.int64() if has_integer_ids else pa.string()
         text = pa.dictionary(pa.int32(), pa.string())
         fields = {
@@ -97,7 +107,7 @@ class OriginWriter:
         }
         schema = pa.schema(fields)
         options = {
-            "use_dictionary": ["split", "source", "file"],
+            "use_dictionary": NAMES,
             "column_encoding": dict.fromkeys(("document", "line"), "DELTA_BINARY_PACKED"),
             "store_schema": False,  # so that readers see plain text columns
         }
@@ -105,8 +115,15 @@ class OriginWriter:
             (self._staging.path / ORIGINS_FILE).open("wb") as file,
             pq.ParquetWriter(file, schema, **options) as writer,
         ):
+            old_groups: Iterator[Any] = (
+                (old.read_row_group(number) for number in range(old.num_row_groups)) if old else iter(())
+            )
             for split in SPLITS:
-                for first, (rows, ids) in zip(itertools.count(0, ROW_GROUP_DOCUMENTS), self._groups(split)):
+                copied = 0
+                while earlier and copied < earlier.splits[split].num_documents:  # no row group has both splits
+                    writer.write_table(group := next(old_groups).cast(schema))
+                    copied += len(group)
+                for first, (rows, ids) in zip(itertools.count(copied, ROW_GROUP_DOCUMENTS), self._groups(split)):
                     counts[split] += np.bincount(source_numbers[rows["file"]], minlength=len(table.sources))
                     columns = _columns(split, first, rows, table)
                     writer.write_batch(pa.RecordBatch.from_arrays([*columns, _id_array(ids, id_type)], schema=schema))

@@ -7,8 +7,7 @@ import numpy as np
 
 from ..corpus.batch import Batch, Tally
 from ..kernels.ragged import Array, Ragged, offsets_of
-from ..storage.manifests import Overlong
-from .spec import OnOverlong
+from ..storage.manifests import OnOverlong, Overlong
 
 
 def fit(batch: Batch, length: int, action: OnOverlong) -> Batch:

@@ -1,61 +1,47 @@
-"""The encoding job, from the sources to the published token files."""
+"""The encoding job, from the arguments to the published token files."""
 
-import collections
 import contextlib
 import logging
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec import structs
 
-from ..corpus.batch import Batch
-from ..corpus.held_out import without_held_out
-from ..corpus.inputs import SourcePlan, input_digests, require_inputs_unchanged
+from ..arguments.scripts import EncodeArguments
+from ..arguments.sources import evaluation_sources, settings_of
+from ..corpus.inputs import Input, SourcePlan, input_digests, require_inputs_unchanged
 from ..corpus.plan import plan_corpus
 from ..corpus.spec import Source
+from ..errors import TokenmillError
 from ..executors.base import Executor
+from ..executors.launching import run_job
 from ..formats import FORMATS
 from ..formats.origins import ORIGINS_FILE
-from ..storage.job import Destination, Job, Key, open_job, scratch_folder
+from ..jobs import corpus_of, destination_of, output_folder, require_arguments, tokens_folder, workers_of
+from ..storage.job import Key, open_job, scratch_folder
 from ..storage.locations import Location
 from ..storage.manifests import SPLITS, EncodedSource, TokenManifest
 from ..storage.spec import fingerprint
 from ..storage.store import Store, is_inside
 from ..tokenizer.compiling import ENCODING, prepare_kernels
-from ..tokenizer.tokenizer import Tokenizer
-from .budgets import choose_selections
-from .duplicates import deduplicate
+from .appending import LAYOUT, kept_files, new_installment, require_appendable
 from .encode import Encoder
-from .manifest import describe_output, describe_sources, stage_files
-from .origins import FileTable
-from .packing import pack
-from .select import Selected, Selector
-from .shards import open_writer
-from .shuffle import shuffle
-from .spec import EncodeSpec
-from .spill import load
-from .stream import CHUNK_BYTES, Bookmark, EncodedCorpus, corpus_bytes
+from .shards import Layout
+from .spec import encoder_of
+from .stream import CHUNK_BYTES
+from .writing import count_corpus, write_corpus
 
 logger = logging.getLogger(__name__)
 MANY_WORKERS = 16  # more than one file's writer keeps up with
 
 
 @dataclass(frozen=True)
-class EncodeJob:
-    sources: tuple[Source, ...]
-    spec: EncodeSpec
-    tokenizer: Tokenizer
-    tokenizer_files: dict[str, bytes]  # the copy that goes with the token files
-    destination: Destination
-    output_dir: Location  # what tokenmill has written there is never input
-    settings: dict[str, Any]
-
-
-@dataclass(frozen=True)
 class EncodeResult:
+    """What `encode_corpus` wrote, or with `count_only` would write."""
+
     tokens_dir: Location  # a Path, or a URL as a str
     train_tokens: int
     train_documents: int
@@ -66,143 +52,161 @@ class EncodeResult:
     up_to_date: bool  # the folder already held these files, so nothing was done
     sources: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's figures, as in meta.json
 
-    @classmethod
-    def of(cls, sources: dict[str, EncodedSource], job: EncodeJob, *, up_to_date: bool) -> "EncodeResult":
-        return cls(
-            tokens_dir=job.destination.folder.location,
-            train_tokens=sum(source.train.tokens for source in sources.values()),
-            train_documents=sum(source.train.documents for source in sources.values()),
-            val_tokens=sum(source.val.tokens for source in sources.values()),
-            val_documents=sum(source.val.documents for source in sources.values()),
-            num_bytes=sum(source.bytes for source in sources.values()),
-            dtype=job.spec.encoding.dtype,
-            up_to_date=up_to_date,
-            sources=msgspec.to_builtins(sources),
-        )
+
+def encode_corpus(arguments: EncodeArguments, *, dataset: Any = None) -> EncodeResult:
+    """Encode a corpus into token files. Bad input raises `TokenmillError`.
+
+    `dataset` takes the place of `train_file`: a `Dataset`, an `IterableDataset` or any iterable of str.
+    """
+    require_arguments(arguments, EncodeArguments, "encode_corpus")
+    sources = corpus_of(arguments, dataset)
+    run = _count if arguments.count_only else _encode
+    return run_job(workers_of(arguments), lambda executor: run(arguments, sources, executor))
 
 
-def encode(job: EncodeJob, executor: Executor) -> EncodeResult:
-    keep_work_in_bucket = job.spec.layout.shard_tokens is not None and job.spec.shuffle_seed is None
+def _encode(arguments: EncodeArguments, sources: tuple[Source, ...], executor: Executor) -> EncodeResult:
+    encoder, tokenizer_files = encoder_of(arguments, sources)
+    spec = encoder.spec
+    destination = destination_of(arguments, tokens_folder(arguments))
+    layout = _layout_of(encoder, destination.folder)
+    has_checkpoints = spec.shard_tokens is not None and spec.shuffle_seed is None
     with open_job(
-        job.destination, TokenManifest, is_shared=not executor.is_local, keep_work_in_bucket=keep_work_in_bucket
-    ) as output:
-        plans = _plan(job, output.scratch, executor)
-        key = _key_of(job, plans)
-        manifest = output.current(key)
-        up_to_date = manifest is not None
-        if manifest is None:
-            first_shards = [job.spec.layout.shard_name(split, 0) for split in SPLITS]
-            output.require_room_for([*first_shards, *job.tokenizer_files, ORIGINS_FILE])
-            _begin(job, plans, executor, output)
-            manifest = _stage(job, plans, executor, output)
-            require_inputs_unchanged(plans)
-            output.publish(manifest, stale=_stale_caches(output.folder, manifest))
-    return EncodeResult.of(manifest.sources, job, up_to_date=up_to_date)
+        destination, TokenManifest, is_shared=not executor.is_local, keep_work_in_bucket=has_checkpoints
+    ) as job:
+        earlier = TokenManifest.read(job.folder) if arguments.append else None
+        names = [source.name for source in sources]
+        if earlier and len(earlier.sources) == len(sources) == 1:  # its name may come from its files
+            sources = (structs.replace(sources[0], name=next(iter(earlier.sources))),)
+        plans, evaluation = _plan(sources, arguments, job.scratch, executor)
+        key = _key_of(arguments, encoder, layout, dict(zip(names, plans, strict=True)), evaluation)
+        if arguments.append:
+            require_appendable(plans, spec)
+        new = new_installment(plans, key, earlier, job.folder) if earlier else plans
+        if earlier and not any(plan.train.stamps for plan in new):
+            if not job.current(replace(key, fingerprint=earlier.fingerprint)):
+                raise TokenmillError(f"{job.folder} is damaged. Encode afresh, without --append.")
+            return _result(arguments, spec, earlier.sources, up_to_date=True)
+        if not earlier and (current := job.current(key)):
+            return _result(arguments, spec, current.sources, up_to_date=True)
+        job.require_room_for([*(layout.shard_name(split, 0) for split in SPLITS), *tokenizer_files, ORIGINS_FILE])
+        _begin(encoder, new, executor, job.scratch)
+        manifest = write_corpus(plans, new, evaluation, encoder, layout, earlier, job, executor)
+        for name, content in tokenizer_files.items():
+            job.staging.write_bytes(name, content)
+        if earlier:
+            held = earlier.read_inputs(job.folder) or {}
+            manifest.appended_after = [*earlier.appended_after, len(held)]
+            job.extend(replace(key, inputs=held | input_digests([replace(plan, validation=Input()) for plan in new])))
+        require_inputs_unchanged([*plans, *evaluation])
+        job.publish(manifest, stale=_stale_caches(job.folder, manifest), kept=kept_files(earlier) if earlier else ())
+    return _result(arguments, spec, manifest.sources, up_to_date=False)
 
 
-def count(job: EncodeJob, executor: Executor) -> EncodeResult:
-    """What `encode` would write, with nothing written."""
+def _count(arguments: EncodeArguments, sources: tuple[Source, ...], executor: Executor) -> EncodeResult:
+    encoder, _ = encoder_of(arguments, sources)
+    destination = destination_of(arguments, tokens_folder(arguments))
     with contextlib.ExitStack() as stack:
-        destination = job.destination
         if executor.is_local:  # so the output folder need not even be writable
             destination = replace(destination, folder=Store(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
         scratch = stack.enter_context(scratch_folder(destination, "count", is_shared=not executor.is_local))
-        plans = _plan(job, scratch, executor)
-        executor.begin(scratch, _size_of(plans))
-        with _open_corpus(job, plans, scratch, scratch / "work", executor) as corpus:
-            selections, val_fraction = choose_selections(corpus, job.spec)
-            selected = {name: Selected() for name in selections}
-            for name, selection in selections.items():
-                selector = Selector(selection, selected[name], val_fraction, job.spec.shuffle_seed or 0)
-                collections.deque(corpus.select(name, selector), maxlen=0)
-    return EncodeResult.of(describe_sources(job.spec, plans, selections, selected), job, up_to_date=False)
-
-
-def _stage(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: Job) -> TokenManifest:
-    """Read, encode, select, arrange and write."""
-    spec = job.spec
-    files = FileTable(plans)
-    with _open_corpus(job, plans, output.scratch, output.work, executor) as corpus:
-        selections, val_fraction = choose_selections(corpus, spec)
-        if spec.shuffle_seed is not None:
-            corpus.encode_ahead(selections)
-        start = Bookmark({name: Selected() for name in selections})
-        with open_writer(output, fingerprint([spec, corpus.keys]), spec, files, start) as writer:
-            selected = writer.state.selected
-            corpus.resume(writer.chunks, writer.state.lines, writer.checkpoint)
-            selectors = {
-                name: Selector(each, selected[name], val_fraction, spec.shuffle_seed or 0)
-                for name, each in selections.items()
-            }
-            with contextlib.closing(corpus.select_all(selectors, files.number)) as chosen:
-                batches: Iterator[Batch] = chosen
-                if spec.shuffle_seed is not None:
-                    batches = shuffle(batches, spec.shuffle_seed, output.scratch, executor)
-                if spec.encoding.packing:
-                    batches = pack(output.work.overlapped(load, batches), spec.encoding.packing.length)
-                writer.write(batches, executor)
-            job.tokenizer.drop_caches()
-            written = writer.finish()
-    for name, so_far in selected.items():
-        so_far.tally.require_balance(name, kept=sum(written.documents[name].values()))
-    return describe_output(
-        spec,
-        job.tokenizer.vocab_size,
-        sources=describe_sources(spec, plans, selections, selected),
-        val_fraction=val_fraction,
-        shards=written.shards,
-        origins=written.origins,
-        tokenizer_files=stage_files(job.tokenizer_files, output.staging),
-    )
-
-
-@contextlib.contextmanager
-def _open_corpus(
-    job: EncodeJob, plans: list[SourcePlan], scratch: Store, work: Store, executor: Executor
-) -> Iterator[EncodedCorpus]:
-    spec = job.spec
-    plans = deduplicate(plans, scratch, executor) if spec.deduplicate else without_held_out(plans, executor)
-    # Documents that wait for a shuffle or for their row cannot be covered by a checkpoint.
-    needs_parts = bool(spec.budget or spec.epochs or spec.encoding.packing) or spec.shuffle_seed is not None
-    with executor.progress("Encoding", None if spec.budget else corpus_bytes(plans)) as progress:
-        yield EncodedCorpus(
-            plans, Encoder(job.tokenizer, spec.encoding), executor, work, progress, needs_parts=needs_parts
+        plans, evaluation = _plan(sources, arguments, scratch, executor)
+        _begin(encoder, plans, executor, scratch)
+        return _result(
+            arguments, encoder.spec, count_corpus(plans, evaluation, encoder, scratch, executor), up_to_date=False
         )
 
 
-def _plan(job: EncodeJob, scratch: Store, executor: Executor) -> list[SourcePlan]:
-    shown = executor.draws_bars
-    return plan_corpus(job.sources, job.output_dir, scratch=scratch, show_progress=shown, max_chunk_bytes=CHUNK_BYTES)
+def _plan(
+    sources: tuple[Source, ...], arguments: EncodeArguments, scratch: Store, executor: Executor
+) -> tuple[list[SourcePlan], list[SourcePlan]]:
+    """Plan the corpus, and the evaluation data."""
+    options: dict[str, Any] = {"scratch": scratch, "show_progress": executor.draws_bars, "max_chunk_bytes": CHUNK_BYTES}
+    output_dir = output_folder(arguments).location
+    plans = plan_corpus(sources, output_dir, **options)
+    try:
+        return plans, plan_corpus(evaluation_sources(arguments), output_dir, **options)
+    except TokenmillError as error:
+        raise TokenmillError(str(error).replace("--train_file", "--decontaminate")) from None
 
 
-def _size_of(plans: list[SourcePlan]) -> int:
-    return sum(plan.train.size + plan.validation.size for plan in plans)
+def _layout_of(encoder: Encoder, folder: Store) -> Layout:
+    if not FORMATS[encoder.spec.format].names_tokenizer:
+        return Layout(encoder.spec)
+    # A trainer passes the name to AutoTokenizer. A lone JSON file will not do, but our copy's folder will.
+    own_copy = str(folder if folder.is_remote else folder.path.absolute())
+    return Layout(encoder.spec, encoder.tokenizer.name if encoder.tokenizer.folder else own_copy)
 
 
-def _key_of(job: EncodeJob, plans: list[SourcePlan]) -> Key:
+def _key_of(
+    arguments: EncodeArguments,
+    encoder: Encoder,
+    layout: Layout,
+    plans: dict[str, SourcePlan],
+    evaluation: list[SourcePlan],
+) -> Key:
     inputs = [
-        [plan.source.name, plan.source.reading, plan.source.epochs, plan.train.identity, plan.validation.identity]
-        for plan in plans
+        [
+            name,
+            plan.source.reading,
+            plan.source.epochs or 1,
+            len(plans) > 1 and plan.source.weight,
+            plan.train.identity,
+            plan.validation.identity,
+        ]
+        for name, plan in plans.items()
     ]
+    settings = settings_of(arguments) | {
+        "the tokenizer's SHA-256": encoder.tokenizer.sha256[:12],
+        "the digest of the tokenizer's files": fingerprint(encoder.spec.tokenizer_files)[:12],
+    }
+    settings |= {f"{LAYOUT} in {plan.source.name}": plan.train.layout for plan in plans.values() if plan.train.layout}
+    for plan in evaluation:
+        hashes = [plan.source.reading, plan.train.content_hashes, plan.validation.content_hashes]
+        settings[f"the digest of the evaluation set {plan.source.name}"] = fingerprint(hashes)[:12]
     return Key(
-        fingerprint([job.spec, inputs]),
-        is_repeatable=all(plan.train.is_repeatable for plan in plans),
-        settings=job.settings,
-        inputs=input_digests(plans),
+        fingerprint(
+            [
+                layout,
+                encoder.chat,
+                inputs,
+                [
+                    [plan.source.name, plan.source.reading, plan.train.identity, plan.validation.identity]
+                    for plan in evaluation
+                ],
+            ]
+        ),
+        is_repeatable=all(plan.train.is_repeatable for plan in plans.values()),
+        settings=settings,
+        inputs=input_digests(list(plans.values())),
     )
 
 
-def _begin(job: EncodeJob, plans: list[SourcePlan], executor: Executor, output: Job) -> None:
+def _begin(encoder: Encoder, plans: list[SourcePlan], executor: Executor, scratch: Store) -> None:
     """Start the workers, and say what the user may not expect."""
-    spec = job.spec
-    size = _size_of(plans)
-    if job.tokenizer.pre_tokenizer:
+    size = sum(plan.train.size + plan.validation.size for plan in plans)
+    if encoder.tokenizer.pre_tokenizer:
         prepare_kernels(ENCODING, size)
-    executor.begin(output.scratch, size)
+    executor.begin(scratch, size)
     if not executor.shares_memory:
-        job.tokenizer.drop_parsed()
-    if not spec.layout.shard_tokens and executor.workers >= MANY_WORKERS and size >= MANY_WORKERS << 30:
+        encoder.tokenizer.drop_parsed()
+    if not encoder.spec.shard_tokens and executor.workers >= MANY_WORKERS and size >= MANY_WORKERS << 30:
         logger.info("One file has one writer, which may hold back this many workers. Pass --shard_tokens.")
+
+
+def _result(
+    arguments: EncodeArguments, spec: TokenManifest, sources: dict[str, EncodedSource], *, up_to_date: bool
+) -> EncodeResult:
+    return EncodeResult(
+        tokens_dir=tokens_folder(arguments).location,
+        train_tokens=sum(source.train.tokens for source in sources.values()),
+        train_documents=sum(source.train.documents for source in sources.values()),
+        val_tokens=sum(source.val.tokens for source in sources.values()),
+        val_documents=sum(source.val.documents for source in sources.values()),
+        num_bytes=sum(source.bytes for source in sources.values()),
+        dtype=spec.dtype,
+        up_to_date=up_to_date,
+        sources=msgspec.to_builtins(sources),
+    )
 
 
 def _stale_caches(folder: Store, new: TokenManifest) -> list[str]:

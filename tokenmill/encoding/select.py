@@ -39,6 +39,7 @@ class Selector:
     val_fraction: float  # for a source that is held out by hash
     seed: int  # of the samples
     gives_places: bool = False  # as the column `place`
+    on_overlap: Callable[[Batch], object] = lambda batch: None  # gets the documents that `decontaminate` leaves out
 
     def select(self, read: Callable[[str], Batches]) -> Iterator[Batch]:
         """Yield batches of one split each. `read` gives the batches of the train or the val input, from its start.
@@ -64,10 +65,11 @@ class Selector:
             for batch in batches:
                 is_first = ~batch["is_piece"] if "is_piece" in batch.columns else np.ones(len(batch), np.bool_)
                 in_val = self._in_val(batch)[is_first]
-                offered = ~in_val & (seen_in_train + np.cumsum(~in_val) <= most)
+                in_train = ~in_val & (batch["overlap"][is_first] < 0) if "overlap" in batch.columns else ~in_val
+                offered = in_train & (seen_in_train + np.cumsum(in_train) <= most)
                 places = self._places(batch, epoch, seen, len(in_val))
                 seen += len(in_val)
-                seen_in_train += int((offered if epoch else ~in_val).sum())
+                seen_in_train += int((offered if epoch else in_train).sum())
                 yield from self._choose(batch, epoch, is_first, {"train": offered, "val": in_val & (not epoch)}, places)
                 if (seen_in_train == most or self._is_full("train")) if epoch else self._has_enough_of(batch):
                     break
@@ -103,17 +105,21 @@ class Selector:
             batch = batch.with_columns(place=places[document_of])
         for split, rows in chosen.items():
             if rows.any():
-                yield replace(batch.without("hash", "bytes", "is_piece").take(rows), split=split)
+                yield replace(batch.without("hash", "bytes", "is_piece", "overlap").take(rows), split=split)
 
     def _count_left_out(self, batch: Batch, is_read: Array, is_chosen: Array, in_train: Array, in_val: Array) -> None:
         """What lies past the end of both splits counts as unread, so the figures do not depend on where batches end."""
         rest = is_read & ~is_chosen
         _count(self.so_far.val_surplus, batch, rest & in_val)
+        overlaps = rest & ~in_val & (batch["overlap"] >= 0) if "overlap" in batch.columns else np.zeros_like(rest)
+        if overlaps.any():
+            self.on_overlap(batch.take(overlaps & ~batch["is_piece"] if "is_piece" in batch.columns else overlaps))
         masks = {
             "unread": ~is_read,
             "past_quota": rest & in_train,
             "val_surplus": rest & in_val,
-            "past_epochs": rest & ~in_train & ~in_val,
+            "contaminated": overlaps,
+            "past_epochs": rest & ~in_train & ~in_val & ~overlaps,
         }
         self.so_far.tally += batch.tally + Tally(
             left_out={reason: int(mask.sum()) for reason, mask in masks.items() if mask.any()}

@@ -19,16 +19,17 @@ import numpy as np
 from ..corpus.batch import Batch
 from ..errors import TokenmillError
 from ..executors.base import Advance, Executor
-from ..formats.bin import Shard
+from ..formats import FORMATS
+from ..formats.bin import BinFormat, Shard
 from ..formats.documents import read_documents
 from ..formats.writing import GrowingFile, Position, ShardWriter, shard_writer
+from ..kernels.ragged import Ragged
 from ..storage.job import CHECKPOINT_FILE, Job
-from ..storage.manifests import SPLITS, ListedFile, ListedShard
+from ..storage.manifests import SPLITS, ListedFile, ListedShard, TokenManifest
 from ..storage.publishing import Inbox
 from ..storage.store import Store
 from ..storage.work import read_sealed, write_sealed
 from .origins import FileTable, OriginWriter
-from .spec import EncodeSpec
 from .spill import Spilled, ids_bytes, load
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,26 @@ Placed = tuple[int, Batch]  # a shard's number, and documents for it
 Listing = dict[str, list[ListedShard]]  # by split
 JOURNAL_FILE = "shards.jsonl"  # a line for each finished shard, so that a checkpoint's cost does not grow with them
 MAX_SENDING = 3  # finished shards on their way to a bucket; the writer waits with the next
+
+
+class Layout(NamedTuple):
+    """How the shards are named and laid out."""
+
+    spec: TokenManifest
+    tokenizer_name: str = ""  # for a format that says where the tokenizer can be loaded from
+
+    @property
+    def kind(self) -> BinFormat:
+        return FORMATS[self.spec.format]
+
+    def shard_name(self, split: str, number: int) -> str:
+        return self.kind.shard_name(split, number if self.spec.shard_tokens else None)
+
+    def shard(self, folder: Store, name: str, counts: Position | ListedShard) -> Shard:
+        rows = (counts.num_rows or 0) if self.spec.packing else None
+        return Shard(
+            folder, name, np.dtype(self.spec.dtype), counts.num_tokens, counts.num_documents, self.spec.has_mask, rows
+        )
 
 
 class Checkpoint(msgspec.Struct):
@@ -49,7 +70,7 @@ class Checkpoint(msgspec.Struct):
 class Written(NamedTuple):
     shards: Listing
     origins: ListedFile
-    documents: dict[str, dict[str, int]]  # that the shards hold, by source and split
+    documents: dict[str, dict[str, int]]  # that were written, by source and split
 
 
 class Writer(Generic[State]):
@@ -58,20 +79,31 @@ class Writer(Generic[State]):
     The caller skips the `chunks` that are written already, and keeps in `state` what it needs to go on from there.
     """
 
-    def __init__(self, job: Job, key: str, spec: EncodeSpec, table: FileTable, state: State, start: Checkpoint) -> None:
+    def __init__(
+        self,
+        job: Job,
+        key: str,
+        layout: Layout,
+        table: FileTable,
+        state: State,
+        start: Checkpoint,
+        earlier: TokenManifest | None,
+    ) -> None:
         self.chunks = start.chunks
         self.state = state
         self._job = job
         self._key = key
-        self._spec = spec
+        self._layout = layout
         self._table = table
         self._start = start
         self._inbox = job.inbox
         self._files: dict[str, GrowingFile] = {}
-        self._journal = self._open_file(JOURNAL_FILE)
-        self._origins = OriginWriter(job.staging, self._open_file)
+        self._journal = self.open_file(JOURNAL_FILE)
+        self._origins = OriginWriter(job.staging, self.open_file)
         self._open: dict[str, ShardWriter] = {}  # each split's last shard
-        self._finished: Listing = {split: [] for split in SPLITS}
+        self._earlier = earlier
+        self._kept = {split: full_shards(earlier, split) if earlier else [] for split in SPLITS}
+        self._finished: Listing = {split: list(kept) for split, kept in self._kept.items()}
         self._resumable: dict[str, int] = {}  # the number of the shard that the last checkpoint would open again
         self._unsent: dict[tuple[str, int], list[str]] = {}  # the files that each finished shard grew in
         self._uploader = ThreadPoolExecutor(MAX_SENDING, "tokenmill-upload")
@@ -87,8 +119,11 @@ class Writer(Generic[State]):
         on_workers = isinstance(ids, Spilled) and self._can_write_on_workers(executor)
         if isinstance(ids, Spilled) and not on_workers:
             batches = ids.folder.overlapped(load, batches)
-        ends = {split: (len(self._finished[split]), each.position().num_tokens) for split, each in self._open.items()}
-        placed = cut_into_shards(batches, self._spec.layout.shard_tokens, ends)
+        ends = {
+            split: (len(listed), self._open[split].position().num_tokens if split in self._open else 0)
+            for split, listed in self._finished.items()
+        }
+        placed = cut_into_shards(batches, self._layout.spec.shard_tokens, ends)
         if on_workers:
             self._write_on_workers(placed, executor)
         else:
@@ -106,10 +141,14 @@ class Writer(Generic[State]):
         for split in list(self._open):
             self._finish_shard(split)
         self._wait_for_uploads()  # what is unsent goes with the manifest
-        origins, documents = self._origins.finish(self._table)
-        shards = {split: self._join_small_last_shard(listed) for split, listed in self._finished.items()}
+        origins, documents = self._origins.finish(self._table, self._job.folder, self._earlier)
+        shards = {
+            split: kept + self._join_small_last_shard(self._finished[split][len(kept) :])
+            for split, kept in self._kept.items()
+        }
         for split, listed in shards.items():
             given = sum(counts[split] for counts in documents.values())
+            given += self._earlier.splits[split].num_documents if self._earlier else 0
             if (held := sum(shard.num_documents for shard in listed)) != given:
                 raise TokenmillError(
                     f"The {split} shards hold {held:,} of the {given:,} documents that were written to them, so "
@@ -125,8 +164,19 @@ class Writer(Generic[State]):
                 stack.callback(file.close)
             stack.callback(self._uploader.shutdown, cancel_futures=True)
 
+    def reopen(self) -> None:
+        """Copy each last shard of the earlier output that is not full, so that the new documents can follow in it."""
+        for split, kept in self._kept.items():
+            for entry in self._earlier.splits[split].files[len(kept) :] if self._earlier else ():
+                self._start_shard(split, Position())
+                _copy_documents(
+                    self._layout.kind, self._layout.shard(self._job.folder, entry.path, entry), self._open[split]
+                )
+
     def resume(self) -> bool:
         """Take up the files of a stopped run, and return whether they hold what its checkpoint says."""
+        for name in self._start.files.keys() - self._files.keys():
+            self.open_file(name)
         if self._position().files != self._start.files:
             return False
         staging = self._job.staging
@@ -144,9 +194,10 @@ class Writer(Generic[State]):
             self._resumable[split] = len(self._finished[split])
         return self._position().open_shards == self._start.open_shards
 
-    def _open_file(self, name: str) -> GrowingFile:
-        size, _ = self._start.files.get(name, (0, ""))
-        self._files[name] = GrowingFile(self._job.staging.path / name, size)
+    def open_file(self, name: str) -> GrowingFile:
+        """Open a staged file that grows with the shards, and that a checkpoint covers too."""
+        if name not in self._files:
+            self._files[name] = GrowingFile(self._job.staging.path / name, self._start.files.get(name, (0, ""))[0])
         return self._files[name]
 
     def _position(self) -> Checkpoint:
@@ -164,13 +215,13 @@ class Writer(Generic[State]):
             _append(self._open[batch.split], batch)
 
     def _start_shard(self, split: str, position: Position) -> None:
-        layout = self._spec.layout
-        shard = _shard(self._spec, self._job.staging, layout.shard_name(split, len(self._finished[split])), position)
+        layout = self._layout
+        shard = layout.shard(self._job.staging, layout.shard_name(split, len(self._finished[split])), position)
         self._open[split] = shard_writer(layout.kind, shard, position)
 
     def _finish_shard(self, split: str) -> None:
         with self._open.pop(split) as writer:
-            entry = writer.finish(self._spec.layout.tokenizer_name)
+            entry = writer.finish(self._layout.tokenizer_name)
         self._journal.append(memoryview(msgspec.json.encode((split, entry)) + b"\n"))
         self._unsent[split, len(self._finished[split])] = list(writer.files)
         self._finished[split].append(entry)
@@ -179,7 +230,7 @@ class Writer(Generic[State]):
         """Hand the finished shards to the inbox in the background, but for those that may be appended to again."""
         for split, number in list(self._unsent):
             is_last = number == len(self._finished[split]) - 1
-            may_be_joined = is_last and self._spec.layout.kind.avoids_small_last_shard
+            may_be_joined = is_last and self._layout.kind.avoids_small_last_shard
             if not may_be_joined and number != self._resumable.get(split):
                 self._wait_for_uploads(until_left=MAX_SENDING - 1)
                 grown = self._unsent.pop((split, number))
@@ -187,7 +238,7 @@ class Writer(Generic[State]):
 
     def _send_shard(self, entry: ListedShard, grown: list[str]) -> None:
         staging = self._job.staging
-        published = _files_of(entry)
+        published = files_of(entry)
         if names := list(filter(staging.is_file, published)):  # a stopped run may have sent some
             self._inbox.put(staging, names)
         for name in set(grown).difference(published):
@@ -199,8 +250,8 @@ class Writer(Generic[State]):
 
     def _can_write_on_workers(self, executor: Executor) -> bool:
         """Workers need several shards to write, whose files this process will not touch again."""
-        layout = self._spec.layout
-        if not layout.shard_tokens or self.chunks:
+        layout = self._layout
+        if not layout.spec.shard_tokens or self.chunks or self._open:
             return False
         if self._job.folder.is_remote:
             return not layout.kind.avoids_small_last_shard
@@ -208,35 +259,36 @@ class Writer(Generic[State]):
 
     def _write_on_workers(self, placed: Iterable[Placed], executor: Executor) -> None:
         spool = self._job.work if self._job.work.is_remote else self._job.scratch
-        task = functools.partial(_write_whole_shard, self._spec, self._inbox, spool)
+        task = functools.partial(_write_whole_shard, self._layout, self._inbox, spool)
         with executor.progress("Writing") as progress:
             for (_, batches), entry in executor.map(task, _whole_shards(placed), progress, lead=2):
                 self._finished[batches[0].split].append(entry)
 
     def _join_small_last_shard(self, shards: list[ListedShard]) -> list[ListedShard]:
         """Where the format asks for it, a last shard under half the size goes on the end of the one before."""
-        layout = self._spec.layout
+        layout = self._layout
         kind = layout.kind
         if not kind.avoids_small_last_shard or len(shards) < 2:
             return shards
-        before, last = (_shard(self._spec, self._job.staging, entry.path, entry) for entry in shards[-2:])
-        if last.num_tokens >= (layout.shard_tokens or 0) // 2:
+        before, last = (layout.shard(self._job.staging, entry.path, entry) for entry in shards[-2:])
+        if last.num_tokens >= (layout.spec.shard_tokens or 0) // 2:
             return shards
         with ShardWriter(kind, before) as writer:
-            row_ends = kind.open_row_ends(last)[:] if last.num_rows else np.empty(0, np.int64)
-            start = 0
-            for documents in read_documents(kind, last, range(last.num_documents)):
-                writer.append(documents, ends_row=np.isin(start + documents.offsets[1:], row_ends))
-                start += len(documents.values)
+            _copy_documents(kind, last, writer)
             return [*shards[:-2], writer.finish(layout.tokenizer_name)]
 
 
 @contextlib.contextmanager
-def open_writer(job: Job, key: str, spec: EncodeSpec, table: FileTable, state: State) -> Iterator[Writer[State]]:
-    """Go on from what a stopped run with the same key had staged, or else start with nothing and this `state`."""
+def open_writer(
+    job: Job, key: str, layout: Layout, table: FileTable, state: State, earlier: TokenManifest | None = None
+) -> Iterator[Writer[State]]:
+    """Go on from what a stopped run with the same key had staged, or else start with this `state`.
+
+    The documents follow those of the `earlier` output in the job's folder, whose full shards stay as they are.
+    """
     if stored := read_sealed(job.staging, CHECKPOINT_FILE, Checkpoint, key):
         stored_state = msgspec.convert(stored.state, type(state))
-        with contextlib.closing(Writer(job, key, spec, table, stored_state, stored)) as writer:
+        with contextlib.closing(Writer(job, key, layout, table, stored_state, stored, earlier)) as writer:
             if writer.resume():
                 logger.info("Resuming: %s chunk(s) are already written.", f"{stored.chunks:,}")
                 yield writer
@@ -244,7 +296,8 @@ def open_writer(job: Job, key: str, spec: EncodeSpec, table: FileTable, state: S
     if job.staging.exists(CHECKPOINT_FILE):
         logger.info("Discarding unfinished work that is damaged, or from other inputs or arguments.")
     job.clear_staging()
-    with contextlib.closing(Writer(job, key, spec, table, state, Checkpoint())) as writer:
+    with contextlib.closing(Writer(job, key, layout, table, state, Checkpoint(), earlier)) as writer:
+        writer.reopen()
         yield writer
 
 
@@ -281,26 +334,26 @@ def _whole_shards(placed: Iterable[Placed]) -> Iterator[tuple[int, list[Batch]]]
 
 
 def _write_whole_shard(
-    spec: EncodeSpec, inbox: Inbox, spool: Store, shard: tuple[int, list[Batch]], advance: Advance
+    layout: Layout, inbox: Inbox, spool: Store, shard: tuple[int, list[Batch]], advance: Advance
 ) -> ListedShard:
     """Its files reach the inbox only once they are whole, since a worker given up for lost may write them too."""
     number, batches = shard
-    layout = spec.layout
     folder = spool.local_scratch()
     name = layout.shard_name(batches[0].split, number)
     try:
-        with shard_writer(layout.kind, _shard(spec, folder, name, Position()), Position()) as writer:
+        with shard_writer(layout.kind, layout.shard(folder, name, Position()), Position()) as writer:
             for batch in spool.overlapped(load, batches):
                 _append(writer, batch)
                 advance(ids_bytes(batch))
             entry = writer.finish(layout.tokenizer_name)
-        inbox.put(folder, _files_of(entry))
+        inbox.put(folder, files_of(entry))
     finally:
         folder.clear()
     return entry
 
 
-def _files_of(entry: ListedShard) -> list[str]:
+def files_of(entry: ListedShard) -> list[str]:
+    """Return the names of a shard's files."""
     return [entry.path, *(companion.path for companion in entry.companions)]
 
 
@@ -309,14 +362,18 @@ def _append(writer: ShardWriter, batch: Batch) -> None:
     writer.append(columns["ids"], columns.get("mask"), columns.get("ends_row"))
 
 
-def _shard(spec: EncodeSpec, folder: Store, name: str, counts: Position | ListedShard) -> Shard:
-    encoding = spec.encoding
-    return Shard(
-        folder,
-        name,
-        np.dtype(encoding.dtype),
-        counts.num_tokens,
-        counts.num_documents,
-        has_mask=encoding.has_mask,
-        num_rows=(counts.num_rows or 0) if encoding.packing else None,
-    )
+def full_shards(manifest: TokenManifest, split: str) -> list[ListedShard]:
+    """Return the shards of a split that no further document would go into."""
+    listed = manifest.splits[split].files
+    is_full = listed and manifest.shard_tokens and listed[-1].num_tokens >= manifest.shard_tokens
+    return listed if is_full and not FORMATS[manifest.format].avoids_small_last_shard else listed[:-1]
+
+
+def _copy_documents(kind: BinFormat, shard: Shard, writer: ShardWriter) -> None:
+    row_ends = kind.open_row_ends(shard)[:] if shard.num_rows else np.empty(0, np.int64)
+    start = 0
+    for documents in read_documents(kind, shard, range(shard.num_documents)):
+        stop = start + len(documents.values)
+        mask = Ragged(kind.read_mask(shard, start, stop), documents.offsets) if shard.has_mask else None
+        writer.append(documents, mask, np.isin(start + documents.offsets[1:], row_ends))
+        start = stop

@@ -1,75 +1,196 @@
-"""Everything about the token files that does not come from the corpus."""
+"""Turn the arguments into a spec, and check them against the tokenizer and the format before any text is read."""
 
-from typing import Literal
+import codecs
+import hashlib
+import itertools
+import logging
+from typing import Any, TypedDict
 
 import msgspec
 
+from ..arguments.scripts import DEFAULT_OVERLAP_WORDS, EncodeArguments
 from ..conversations.spec import Chat
+from ..corpus.spec import Source
+from ..errors import TokenmillError
 from ..formats import FORMATS
-from ..formats.bin import BinFormat
-from ..storage.manifests import Delimiters
-from ..storage.spec import Spec
+from ..jobs import output_folder, tokens_folder
+from ..storage.locations import local_path
+from ..storage.manifests import Budget, Delimiters, ListedFile, Packing, TokenManifest
+from ..tokenizer.files import TokenizerFiles
+from ..tokenizer.names import TOKENIZER_FILE
+from ..tokenizer.settings import named_roles
+from ..tokenizer.tokenizer import Tokenizer
+from .encode import Encoder
 
+logger = logging.getLogger(__name__)
 DEFAULT_VAL_FRACTION = 0.001
-OnOverlong = Literal["split", "truncate", "drop"]
+_Stored = TypedDict("_Stored", {"post_processor": Any}, total=False)  # noqa: UP013
 
 
-class Packing(Spec, frozen=True, kw_only=True):
-    length: int
-    pad_id: int = 0
-    overlong_text: OnOverlong = "split"
-    overlong_conversations: OnOverlong = "drop"
-
-    def on_overlong(self, *, is_conversations: bool) -> OnOverlong:
-        return self.overlong_conversations if is_conversations else self.overlong_text
-
-
-class Encoding(Spec, frozen=True, kw_only=True):
-    """What becomes of each document. Spilled chunks stay of use for as long as this stays the same."""
-
-    tokenizer_sha256: str
-    parse_special_tokens: bool = False
-    delimiters: Delimiters
-    dtype: str
-    hash_seed: int | None = None  # None where no split needs the documents' hashes
-    chat: Chat | None = None  # None where no source is conversations
-    packing: Packing | None = None
-
-    @property
-    def has_mask(self) -> bool:
-        return self.chat is not None and self.chat.loss_on != "all"
+def encoder_of(arguments: EncodeArguments, sources: tuple[Source, ...]) -> tuple[Encoder, dict[str, bytes]]:
+    """Load the tokenizer. Return the encoder with its spec, and the tokenizer's files that go with the token files."""
+    folder = tokens_folder(arguments)
+    tokenizer = Tokenizer.from_pretrained(
+        arguments.tokenizer_name or output_folder(arguments).location,
+        parse_special_tokens=arguments.parse_special_tokens,
+        cache_dir=arguments.cache_dir,
+        engine=arguments.engine,
+        flag="--tokenizer_name",
+    )
+    if tokenizer.files.lie_in(folder.location) and not folder.exists(TokenManifest.file_name):
+        raise TokenmillError(f"--tokens_dir {folder} is the tokenizer's own folder. Give the token files another.")
+    roles = {role: token for role in ("eos_token", "bos_token") if (token := getattr(arguments, role))}
+    files = tokenizer.copy_files(roles, read_chat_template(arguments))
+    chat = chat_of(arguments, sources, tokenizer, files)
+    spec = _spec_of(arguments, sources, tokenizer)
+    spec.loss_on = chat.loss_on if chat else None
+    spec.tokenizer_files = [ListedFile(name, hashlib.sha256(content).hexdigest()) for name, content in files.items()]
+    tokenizer.log_engine()
+    return Encoder(tokenizer, spec, chat), files
 
 
-class Budget(Spec, frozen=True, kw_only=True):
-    train_tokens: int | None = None
-    val_tokens: int | None = None
-    weights: tuple[float, ...] = ()  # of the sources; none for their natural shares
-    allow_short_corpus: bool = False
-    take_first: bool = False
+def _spec_of(arguments: EncodeArguments, sources: tuple[Source, ...], tokenizer: Tokenizer) -> TokenManifest:
+    """With both budgets and no `val_fraction`, that is left None, for `choose_selections` to find."""
+    kind = FORMATS[arguments.output_format]
+    if kind.max_shard_tokens and (arguments.shard_tokens or 0) > kind.max_shard_tokens:
+        raise TokenmillError(f"--shard_tokens must be at most {kind.max_shard_tokens:,} for {kind.name}.")
+    val_fraction = arguments.val_fraction
+    if val_fraction is None and not (arguments.max_train_tokens and arguments.val_tokens):
+        val_fraction = DEFAULT_VAL_FRACTION
+    shuffles = len(sources) > 1 if arguments.shuffle is None else arguments.shuffle
+    has_text = not all(source.reading.is_conversations for source in sources)
+    return TokenManifest(
+        format=kind.name,
+        dtype=kind.choose_dtype(arguments.dtype, tokenizer.vocab_size).name,
+        vocab_size=tokenizer.vocab_size,
+        delimiters=_delimiters_of(arguments, tokenizer) if has_text else Delimiters(),
+        eos_id=_id_of("eos_token", arguments, tokenizer, needed=False),
+        bos_id=_id_of("bos_token", arguments, tokenizer, needed=False),
+        parse_special_tokens=arguments.parse_special_tokens,
+        val_fraction=val_fraction,
+        split_seed=arguments.split_seed,
+        shuffle_seed=arguments.seed if shuffles else None,
+        budget=Budget(
+            arguments.max_train_tokens, arguments.val_tokens, arguments.allow_short_corpus, arguments.take_first
+        ),
+        deduplicate=arguments.deduplicate,
+        decontaminate_words=(arguments.decontaminate_words or DEFAULT_OVERLAP_WORDS)
+        if arguments.decontaminate
+        else None,
+        shard_tokens=arguments.shard_tokens or kind.max_shard_tokens,
+        packing=_packing_of(arguments, tokenizer),
+        tokenizer_sha256=tokenizer.sha256,
+        splits={},
+    )
 
 
-class Layout(Spec, frozen=True, kw_only=True):
-    format: str
-    shard_tokens: int | None = None  # None for one file
-    tokenizer_name: str = ""  # for a format that names the tokenizer
+def _delimiters_of(arguments: EncodeArguments, tokenizer: Tokenizer) -> Delimiters:
+    goes_first = FORMATS[arguments.output_format].delimiter_goes_first
+    eos_first = goes_first and arguments.prepend_bos is None and not arguments.append_eos
+    eos_last = not goes_first if arguments.append_eos is None else arguments.append_eos
+    eos_id = _id_of("eos_token", arguments, tokenizer, needed=eos_first or eos_last)
+    before = eos_id if eos_first else None
+    bos_id = _id_of("bos_token", arguments, tokenizer, needed=bool(arguments.prepend_bos))
+    if arguments.prepend_bos:
+        before = bos_id
+    elif arguments.prepend_bos is None and bos_id is not None:
+        stored = msgspec.json.decode(
+            tokenizer.files.contents[TOKENIZER_FILE].removeprefix(codecs.BOM_UTF8), type=_Stored
+        )
+        if tokenizer.roles.get("bos_token") in _first_tokens(stored.get("post_processor") or {}):
+            before = bos_id
+    return Delimiters(before, after=eos_id if eos_last else None)
 
-    @property
-    def kind(self) -> BinFormat:
-        return FORMATS[self.format]
 
-    def shard_name(self, split: str, number: int) -> str:
-        return self.kind.shard_name(split, number if self.shard_tokens else None)
+def _first_tokens(step: dict[str, Any]) -> list[str]:
+    """Return the tokens that a post-processor of tokenizer.json puts before a single text."""
+    if step.get("type") == "TemplateProcessing":
+        leading = itertools.takewhile(lambda piece: "SpecialToken" in piece, step["single"])
+        return [token for piece in leading for token in step["special_tokens"][piece["SpecialToken"]["id"]]["tokens"]]
+    return [
+        *step.get("cls", ())[:1],
+        *(token for inner in step.get("processors", ()) for token in _first_tokens(inner)),
+    ]
 
 
-class EncodeSpec(Spec, frozen=True, kw_only=True):
-    encoding: Encoding
-    layout: Layout
-    val_fraction: float | None  # None to choose the smallest that fills both budgets
-    split_seed: int = 0
-    budget: Budget | None = None
-    deduplicate: bool = False
-    epochs: dict[str, float] = msgspec.field(default_factory=dict)  # of the sources that are not used just once
-    shuffle_seed: int | None = None  # None to keep the corpus's order
-    eos_id: int | None = None
-    bos_id: int | None = None
-    tokenizer_copy: str  # a digest of the tokenizer's files that go with the token files
+def _id_of(role: str, arguments: EncodeArguments, tokenizer: Tokenizer, *, needed: bool) -> int | None:
+    given = getattr(arguments, role)
+    token = given or tokenizer.roles.get(role)
+    if token in tokenizer.vocab or not (given or needed):
+        return tokenizer.vocab.get(token or "")
+    problem = f"--{role} {token!r} is not in the vocabulary of" if token else f"No {role} is set in"
+    flag = "append_eos" if role == "eos_token" else "prepend_bos"
+    raise TokenmillError(
+        f"{problem} {tokenizer.name}. Pass --{role} with one of its special tokens "
+        f"({', '.join(tokenizer.special_tokens[:8]) or 'it has none'}), or --{flag} false."
+    )
+
+
+def _packing_of(arguments: EncodeArguments, tokenizer: Tokenizer) -> Packing | None:
+    if not arguments.pack_length:
+        return None
+    if FORMATS[arguments.output_format].trainer_ignores_rows and not arguments.count_only:
+        message = "The %s format has no rows, so its own trainer will not keep to them. TokenDataset does."
+        logger.info(message, arguments.output_format)
+    roles = named_roles(tokenizer.files) | tokenizer.roles
+    candidates = (roles.get("pad_token"), arguments.eos_token, roles.get("eos_token"))
+    return Packing(
+        length=arguments.pack_length,
+        pad_id=next((tokenizer.vocab[token] for token in candidates if token in tokenizer.vocab), 0),
+        overlong_text=arguments.on_overlong or "split",
+        overlong_conversations=arguments.on_overlong or "drop",
+    )
+
+
+def read_chat_template(arguments: EncodeArguments) -> str | None:
+    given = arguments.chat_template
+    if given is None:
+        return None
+    from ..conversations.template import require_valid  # Jinja is slow to import
+
+    if "{%" in given or "{{" in given:
+        raise TokenmillError("--chat_template takes the path of a Jinja file, not the template. Save it in a file.")
+    try:
+        source = local_path(given, "--chat_template").read_text("utf-8-sig")
+    except OSError as error:
+        raise TokenmillError(f"--chat_template {given} cannot be read: {error.strerror}. Name a Jinja file.") from None
+    except UnicodeDecodeError:
+        raise TokenmillError(f"--chat_template {given} is not UTF-8. Save it as that.") from None
+    if "messages" not in source or given.endswith(".json"):
+        raise TokenmillError(
+            f"--chat_template {given} is no Jinja file that goes through `messages`. Name one that is."
+        )
+    require_valid(source, f"--chat_template {given}")
+    return source
+
+
+def chat_of(
+    arguments: EncodeArguments, sources: tuple[Source, ...], tokenizer: Tokenizer, copy: dict[str, bytes]
+) -> Chat | None:
+    """`copy` has the tokenizer's files as they go with the token files, with the template that was asked for."""
+    are_conversations = [source.reading.is_conversations for source in sources]
+    if not any(are_conversations):
+        if arguments.chat_template or arguments.loss_on not in (None, "all"):
+            flag = "--chat_template" if arguments.chat_template else "--loss_on"
+            raise TokenmillError(f"{flag} is for conversations. Pass --messages_column too, or leave it out.")
+        return None
+    from ..conversations.encoding import ends_its_turns
+    from ..conversations.template import find_template
+
+    chat = Chat(
+        template=find_template(TokenizerFiles(tokenizer.name, None, copy)), loss_on=arguments.loss_on or "assistant"
+    )
+    if chat.loss_on != "all" and not FORMATS[arguments.output_format].holds_mask and not arguments.count_only:
+        holders = ", ".join(name for name, kind in FORMATS.items() if kind.holds_mask)
+        raise TokenmillError(
+            f"The {arguments.output_format} format cannot hold a loss mask. "
+            f"Pass --loss_on all to learn every token, or another --output_format: {holders}."
+        )
+    if chat.loss_on != "all" and not ends_its_turns(chat, tokenizer):
+        logger.warning(
+            "The chat template has no marker that ends an assistant's turn, so the model will not learn to stop. "
+            "Pass a --chat_template that has one, or whose {% generation %} marks cover the token to stop at."
+        )
+    if all(are_conversations) and (arguments.append_eos or arguments.prepend_bos):
+        logger.info("--append_eos and --prepend_bos are for text. Conversations get only their template's.")
+    return chat

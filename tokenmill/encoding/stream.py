@@ -18,14 +18,17 @@ import msgspec
 
 from ..corpus.batch import Batch, Tally
 from ..corpus.chunks import Chunk, LineCounter, spread_chunks
+from ..corpus.held_out import without_held_out
 from ..corpus.inputs import Input, SourcePlan
 from ..executors.base import Advance, Executor
 from ..progress import Progress
-from ..storage.manifests import SPLITS, Selection
+from ..storage.manifests import SPLITS, Selection, TokenManifest
 from ..storage.store import Store
 from ..storage.threads import prefetch_first
 from ..storage.work import WorkFile, count_finished, open_work
+from .duplicates import deduplicate
 from .encode import Encoder, Numbered
+from .overlaps import with_overlaps
 from .select import Batches, Selected, Selector, first_documents
 from .spill import read_spilled, write_batches
 
@@ -83,7 +86,7 @@ class EncodedCorpus:
             for split, data in zip(SPLITS, (plan.train, plan.validation), strict=True)
         }
         self.keys = [
-            [encoder.spec, *name, self.plans[name[0]].source.reading, data.identity, _sizes(data)]
+            [encoder.key, *name, self.plans[name[0]].source.reading, data.identity, _sizes(data)]
             for name, data in self._inputs.items()
         ]
         self._folders = dict(zip(self._inputs, open_work(work, self.keys), strict=True))
@@ -226,6 +229,25 @@ class EncodedCorpus:
                 ) as rest:
                     yield from (self._lines.apply(batch) for _, batch in rest)
                 self._after_chunk()
+
+
+def without_unwanted(
+    plans: list[SourcePlan],
+    spec: TokenManifest,
+    scratch: Store,
+    executor: Executor,
+    seen: Store,
+    *,
+    is_appended: bool = False,
+) -> list[SourcePlan]:
+    """Add the steps that leave out duplicates and copies of held-out documents, and that mark overlaps.
+
+    `scratch` has the evaluation data's words. An installment that `is_appended` brings no held-out input again.
+    """
+    plans = deduplicate(plans, scratch, executor, seen) if spec.deduplicate else without_held_out(plans, executor)
+    if spec.decontaminate_words:
+        plans = with_overlaps(plans, scratch, spec.decontaminate_words)
+    return [replace(plan, validation=replace(plan.validation, chunks=())) if is_appended else plan for plan in plans]
 
 
 def corpus_bytes(plans: list[SourcePlan]) -> int | None:

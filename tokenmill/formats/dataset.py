@@ -1,26 +1,29 @@
 """Token files become a dataset for a training loop. Only `collate` imports torch, and nothing imports numba."""
 
+import itertools
 import math
 import numbers
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from ..errors import TokenmillError
 from ..storage.locations import shown
-from ..storage.manifests import SPLITS
+from ..storage.manifests import SPLITS, TokenManifest
 from .bin import IGNORED
+from .blending import Blend, permuted
+from .origins import Origin
 from .reading import open_token_folder
 from .split import TokenSplit
+from .windows import Blocks, ScatteredWindows, Windows
 
 DEFAULT_SEQ_LEN = 2048
 MAX_MAPPED_IN_BLEND = 48  # shards of all folders together, which hold two to four file descriptors each
 Location = str | os.PathLike[str]
+Weights = Mapping[Any, float]
 Row = dict[str, np.ndarray]
 
 
@@ -39,65 +42,82 @@ class TokenDataset:
     Packed files give their rows, padded to `seq_len` with -100 as the label. `seq_len` defaults to their
     `pack_length`, and else to 2048.
 
+    `weights` mixes the sources of one folder, or a list of folders: {"web": 0.7, "code": 0.3}. One that it does not
+    name is left out. With [(0, early), (2e9, late)], each mixture holds from that many tokens on, and each source goes
+    on where it stopped.
+
     From a URL, each shard is fetched into `cache_dir` when it is first read. Ranks can share that folder.
     """
 
     def __init__(
         self,
-        folder: Location | Mapping[Location, float],
+        folder: Location | Sequence[Location] | Weights,
         seq_len: int | None = None,
         split: str = "train",
         seed: int = 0,
         *,
+        weights: Weights | Sequence[tuple[float, Weights]] | None = None,
         cache_dir: Location | None = None,
     ) -> None:
-        weights = _checked_weights(folder)
         if seq_len is not None:
             _require_whole("seq_len", seq_len, least=1)
         _require_whole("seed", seed, least=0)
         if split not in SPLITS:
             raise TokenmillError(f"split must be 'train' or 'val', not {split!r}.")
         self._seed = int(seed)
-        self._splits, self._pad_id = _open_splits(list(weights), split, cache_dir)
-        self.seq_len = int(seq_len or max(each.pack_length or 0 for each in self._splits) or DEFAULT_SEQ_LEN)
-        for location, each in zip(weights, self._splits, strict=True):
-            _require_window(each, self.seq_len, f"The {split} split in {shown(os.fspath(location))}")
-            each.max_mapped_shards = min(each.max_mapped_shards, max(MAX_MAPPED_IN_BLEND // len(weights), 1))
-        self._windows = [each.num_rows or len(each) // self.seq_len for each in self._splits]
-        self._blend = Blend(list(weights.values()))
+        streams, self._pad_id = _open_streams(folder, split, cache_dir, by_source=weights is not None)
+        self._names = list(streams)
+        self._streams = list(streams.values())
+        self.seq_len = int(seq_len or max(each.split.pack_length or 0 for each in self._streams) or DEFAULT_SEQ_LEN)
+        if weights is None:
+            by_size = {name: each.count(self.seq_len) or 1 for name, each in streams.items()}
+            weights = folder if isinstance(folder, Mapping) else by_size
+        phases = _checked_schedule(weights, self._names)
+        self._counts = [0] * len(streams)
+        for place, (name, each) in enumerate(streams.items()):
+            if any(phase[place] for _, phase in phases):
+                _require_window(each, self.seq_len, f"The {split} split of {shown(name)}")
+                self._counts[place] = each.count(self.seq_len)
+        self._blend = Blend([(math.ceil(tokens / self.seq_len), phase) for tokens, phase in phases])
 
     def __len__(self) -> int:
-        """Count the windows of all folders."""
-        return sum(self._windows)
+        """Count the windows of all folders or sources that have a weight."""
+        return sum(self._counts)
 
     def __getitem__(self, index: int) -> Row:
-        """Return the window that starts at `index * seq_len`, or that row. Several folders go by their blend."""
+        """Return the window that starts at `index * seq_len`, or that row. A mixture goes by its blend."""
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"window {index:,} is out of range: the dataset has {len(self):,}")
         index = int(index) % len(self)
-        return self._window(0, index) if len(self._splits) == 1 else self._draw(index)
+        return self._window(*((0, index) if len(self._streams) == 1 else self._draw(index)))
 
     def batch(self, step: int, batch_size: int, rank: int = 0, world_size: int = 1) -> Row:
         """Return this rank's consecutive rows of a step's global batch of `batch_size` windows, as 2-D arrays.
 
         The global batch depends on the step and the seed alone, so a job resumes at any step, on any number of ranks.
-        Steps never end: each epoch of a folder has each of its windows once, in a new order.
+        Steps never end: each epoch of a source has each of its windows once, in a new order.
         """
-        _require_whole("step", step, least=0)
-        _require_whole("batch_size", batch_size, least=1)
-        _require_whole("world_size", world_size, least=1)
-        _require_whole("rank", rank, least=0)
-        if rank >= world_size:
-            raise TokenmillError(f"rank must be under world_size, which is {world_size}, not {rank}.")
-        if batch_size % world_size:
-            raise TokenmillError(
-                f"batch_size is the global batch, and {batch_size} does not divide between {world_size} ranks. "
-                "Pass a multiple of world_size."
-            )
-        own = int(batch_size // world_size)
-        first = int(step) * int(batch_size) + int(rank) * own
-        rows = list(map(self._draw, range(first, first + own)))
+        rows = [self._window(*drawn) for drawn in self._drawn(step, batch_size, rank, world_size)]
         return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+
+    def origins(self, step: int, batch_size: int, rank: int = 0, world_size: int = 1) -> list[list[Origin]]:
+        """Return for each row of that `batch` the origins of its documents, in their order."""
+        rows = []
+        for stream, number in self._drawn(step, batch_size, rank, world_size):
+            split = self._streams[stream].split
+            slices = self._streams[stream].slices(number, self.seq_len)
+            spans = (
+                range(split.locate(each.start).document, split.locate(each.stop - 1).document + 1) for each in slices
+            )
+            rows.append([split.origin(document) for span in spans for document in span])
+        return rows
+
+    def epochs(self, tokens: float) -> dict[str, float]:
+        """Return how many times a run of that many tokens goes through each source or folder."""
+        if not isinstance(tokens, numbers.Real) or not 0 <= float(tokens) < math.inf:
+            raise TokenmillError(f"tokens must be a number of at least 0, not {tokens!r}.")
+        drawn = self._blend.counts(math.ceil(tokens / self.seq_len))
+        return {name: own / (count or 1) for name, own, count in zip(self._names, drawn, self._counts, strict=True)}
 
     @staticmethod
     def collate(rows: Sequence[Row]) -> dict[str, Any]:
@@ -113,18 +133,38 @@ class TokenDataset:
     def __repr__(self) -> str:
         return f"TokenDataset({len(self):,} windows of {self.seq_len:,} tokens)"
 
-    def _draw(self, position: int) -> Row:
-        folder, drawn = self._blend.locate(position)
-        epoch, place = divmod(drawn, self._windows[folder])
-        return self._window(folder, permuted(place, self._windows[folder], f"{self._seed} {folder} {epoch}"))
+    def _drawn(self, step: int, batch_size: int, rank: int, world_size: int) -> list[tuple[int, int]]:
+        _require_whole("step", step, least=0)
+        _require_whole("batch_size", batch_size, least=1)
+        _require_whole("world_size", world_size, least=1)
+        _require_whole("rank", rank, least=0)
+        if rank >= world_size:
+            raise TokenmillError(f"rank must be under world_size, which is {world_size}, not {rank}.")
+        if batch_size % world_size:
+            raise TokenmillError(
+                f"batch_size is the global batch, and {batch_size} does not divide between {world_size} ranks. "
+                "Pass a multiple of world_size."
+            )
+        own = int(batch_size // world_size)
+        first = int(step) * int(batch_size) + int(rank) * own
+        return list(map(self._draw, range(first, first + own)))
 
-    def _window(self, folder: int, number: int) -> Row:
-        split = self._splits[folder]
-        tokens = split.row(number) if split.pack_length else slice(number * self.seq_len, (number + 1) * self.seq_len)
-        size = tokens.stop - tokens.start
-        ids, starts = split.window(tokens.start, size)
+    def _draw(self, position: int) -> tuple[int, int]:
+        """Return the stream that has this position in the run, and the number of its window there."""
+        stream, drawn = self._blend.locate(position)
+        epoch, place = divmod(drawn, self._counts[stream])
+        return stream, permuted(place, self._counts[stream], f"{self._seed} {stream} {epoch}")
+
+    def _window(self, stream: int, number: int) -> Row:
+        split = self._streams[stream].split
         mask = split.loss_mask
-        labels = ids.copy() if mask is None else np.where(mask[tokens], ids, IGNORED)
+        pieces = []
+        size = 0
+        for tokens in self._streams[stream].slices(number, self.seq_len):
+            ids, starts = split.window(tokens.start, tokens.stop - tokens.start)
+            pieces.append((ids, ids if mask is None else np.where(mask[tokens], ids, IGNORED), starts + size))
+            size += len(ids)
+        ids, labels, starts = map(np.concatenate, zip(*pieces, strict=True))
         labels[starts] = IGNORED
         if size < self.seq_len:  # the padding counts as one more document
             ids = np.append(ids, np.full(self.seq_len - size, self._pad_id))
@@ -136,14 +176,29 @@ class TokenDataset:
         return {"input_ids": ids, "labels": labels, "position_ids": position_ids}
 
 
-def _checked_weights(folder: object) -> Mapping[Location, float]:
-    weights = {folder: 1} if isinstance(folder, str | os.PathLike) else folder
-    if not isinstance(weights, Mapping) or not weights:
-        raise TokenmillError(f"TokenDataset takes a folder, or {{folder: weight, ...}}; not {folder!r:.60}.")
-    for name, weight in weights.items():
-        if not isinstance(weight, numbers.Real) or not 0 < float(weight) < math.inf:
-            raise TokenmillError(f"The weight of {name} must be a number above 0, not {weight!r}.")
-    return {name: float(weight) for name, weight in weights.items()}
+def _checked_schedule(weights: Any, names: list[str]) -> list[tuple[float, list[float]]]:
+    """Return each phase's first token, and its weight for each of `names`."""
+    phases = [(0, weights)] if isinstance(weights, Mapping) else weights
+    try:
+        starts = [float(start) for start, _ in phases]
+        mixtures = [{os.fspath(name): weight for name, weight in mixture.items()} for _, mixture in phases]
+    except (TypeError, ValueError, AttributeError):
+        raise TokenmillError(
+            f"weights must be {{name: weight, ...}} or [(tokens, {{name: weight, ...}}), ...]; not {weights!r:.60}."
+        ) from None
+    if starts[:1] != [0] or not all(early < late < math.inf for early, late in itertools.pairwise(starts)):
+        raise TokenmillError(f"The token counts in weights must start at 0 and rise, not {starts}.")
+    for mixture in mixtures:
+        for name, weight in mixture.items():
+            if name not in names:
+                raise TokenmillError(
+                    f"weights names {shown(name)}, which is not one of {', '.join(map(shown, names))}."
+                )
+            if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
+                raise TokenmillError(f"The weight of {shown(name)} must be a number of at least 0, not {weight!r}.")
+        if not any(mixture.values()):
+            raise TokenmillError("Each mixture needs a weight above 0.")
+    return [(start, [float(each.get(name, 0)) for name in names]) for start, each in zip(starts, mixtures, strict=True)]
 
 
 def _require_whole(name: str, value: object, *, least: int) -> None:
@@ -151,72 +206,57 @@ def _require_whole(name: str, value: object, *, least: int) -> None:
         raise TokenmillError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
-def _open_splits(locations: list[Location], split: str, cache_dir: Location | None) -> tuple[list[TokenSplit], int]:
-    """Return each folder's split, and the id to pad with."""
-    splits = []
+def _open_streams(
+    folder: Any, split: str, cache_dir: Location | None, *, by_source: bool
+) -> tuple[dict[str, Windows], int]:
+    """Return the windows of each folder, or of each source of a single folder; and the id to pad with."""
+    is_single = isinstance(folder, str | os.PathLike)
+    locations = [folder] if is_single else folder
+    if not isinstance(locations, Mapping | Sequence) or not locations:
+        raise TokenmillError(
+            f"TokenDataset takes a folder, a list of them, or {{folder: weight, ...}}; not {folder!r:.60}."
+        )
+    streams = {}
     first = None
     for location in locations:
         with open_token_folder(location, cache_dir) as stored:
-            splits.append(stored.split(split))
+            tokens = stored.split(split)
+        tokens.max_mapped_shards = min(tokens.max_mapped_shards, max(MAX_MAPPED_IN_BLEND // len(locations), 1))
+        streams[os.fspath(location)] = Windows(tokens, 0, len(tokens))
         first = first or stored
         if stored.manifest.tokenizer_sha256 != first.manifest.tokenizer_sha256:
             raise TokenmillError(
                 f"{first.folder} and {stored.folder} come from different tokenizers, so their ids cannot be mixed. "
                 "Encode both with the same one."
             )
-    return splits, stored.manifest.packing.pad_id if stored.manifest.packing else stored.manifest.eos_id or 0
+    manifest = stored.manifest
+    pad_id = manifest.packing.pad_id if manifest.packing else manifest.eos_id or 0
+    return (_by_source(tokens, manifest, split) if is_single and by_source else streams), pad_id
 
 
-def _require_window(split: TokenSplit, seq_len: int, name: str) -> None:
+def _by_source(tokens: TokenSplit, manifest: TokenManifest, split: str) -> dict[str, Windows]:
+    sizes = {name: getattr(source, split).tokens for name, source in manifest.sources.items()}
+    if len(sizes) > 1 and manifest.packing:
+        raise TokenmillError(
+            "A packed row holds documents of several sources, so weights cannot tell them apart. "
+            "Encode each source into a folder of its own, and pass the list of folders."
+        )
+    if len(sizes) > 1 and (manifest.shuffle_seed is not None or manifest.appended_after):
+        blocks = Blocks(tokens, len(sizes))
+        return {name: ScatteredWindows(blocks, number, size) for number, (name, size) in enumerate(sizes.items())}
+    starts = itertools.accumulate(sizes.values(), initial=0)
+    return {name: Windows(tokens, start, size) for start, (name, size) in zip(starts, sizes.items(), strict=False)}
+
+
+def _require_window(windows: Windows, seq_len: int, name: str) -> None:
+    split = windows.split
     if split.pack_length and split.pack_length > seq_len:
         raise TokenmillError(
             f"{name} is packed into rows of up to {split.pack_length:,} tokens, which do not fit a seq_len of "
             f"{seq_len:,}. Leave seq_len out, or encode with --pack_length {seq_len}."
         )
-    if len(split) < seq_len and not split.num_rows:
+    if not windows.count(seq_len):
         raise TokenmillError(
-            f"{name} has {len(split):,} tokens, which is less than one window of {seq_len:,}. "
+            f"{name} has {windows.tokens:,} tokens, which is less than one window of {seq_len:,}. "
             "Encode more text, or lower seq_len."
         )
-
-
-# Seeded orders that can be looked into at any place, with no table and no state.
-
-
-ROUNDS = 8
-
-
-def permuted(index: int, count: int, key: str) -> int:
-    """Return item number `index` in the order of `range(count)` that `key` picks.
-
-    It is a Feistel network over the next power of four, applied again while the result is out of range.
-    """
-    half_bits = max((count - 1).bit_length() + 1, 4) // 2
-    mask = (1 << half_bits) - 1
-    seed = xxhash.xxh3_64_intdigest(key.encode())
-    while True:
-        left, right = divmod(index, mask + 1)
-        for number in range(ROUNDS):
-            scrambled = xxhash.xxh3_64_intdigest((right << 8 | number).to_bytes(8, "little"), seed)
-            left, right = right, left ^ (scrambled & mask)
-        index = left << half_bits | right
-        if index < count:
-            return index
-
-
-class Blend:
-    """A blend interleaves streams by weight, so that every stretch has each stream's share to within a few items."""
-
-    def __init__(self, weights: Sequence[float]) -> None:
-        exact = list(map(Fraction, weights))
-        # Each stream's share of what the streams before it have left.
-        self._shares = [(weight / sum(exact[place:])).as_integer_ratio() for place, weight in enumerate(exact)]
-
-    def locate(self, position: int) -> tuple[int, int]:
-        """Return the stream that has this position, and how many items that stream has given before it."""
-        for stream, (numerator, denominator) in enumerate(self._shares):
-            before = position * numerator // denominator
-            if (position + 1) * numerator // denominator > before:
-                return stream, before
-            position -= before
-        raise AssertionError("the last stream takes all that is left")

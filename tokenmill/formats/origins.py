@@ -8,6 +8,8 @@ import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..errors import TokenmillError
 from ..storage.manifests import SPLITS, TokenManifest
 from ..storage.store import Store
@@ -59,21 +61,32 @@ class Origins:
             group = self._last_group = self._read_group(self._listed.path, row)
         return Origin(document, **{name: group.table[name][row - group.rows.start].as_py() for name in COLUMNS})
 
-    def _read_group(self, name: str, row: int) -> RowGroup:
+    def sources_from(self, document: int) -> np.ndarray:
+        """Return the source, by its place in meta.json, of this document and of some that follow it."""
+        if self._listed is None:
+            raise TokenmillError(f"{self._folder} does not record its documents' sources. Encode it again.")
+        row = self._first_row + document
+        group = self._read_group(self._listed.path, row, ["source"])
+        column = group.table["source"].combine_chunks()
+        numbers = np.array([self._sources.index(name) for name in column.dictionary.to_pylist()], np.int32)
+        places = np.frombuffer(column.indices.buffers()[1], np.int32, len(column))  # `to_numpy` would import pandas
+        return numbers[places[row - group.rows.start :]]
+
+    def _read_group(self, name: str, row: int, columns: list[str] = COLUMNS) -> RowGroup:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
         try:
             with self._folder.open(name) as file:
-                parquet = pq.ParquetFile(file)
+                parquet = pq.ParquetFile(file, read_dictionary=["source"])
                 sizes = (parquet.metadata.row_group(number).num_rows for number in range(parquet.num_row_groups))
                 firsts = [0, *itertools.accumulate(sizes)]
                 number = bisect.bisect_right(firsts, row) - 1
                 rows = range(firsts[number], firsts[number + 1])
-                table = parquet.read_row_group(number, COLUMNS, use_threads=False)
+                table = parquet.read_row_group(number, columns, use_threads=False)
         except (OSError, IndexError, pa.ArrowException):
             table = None
-        if table is None or table.column_names != COLUMNS or self._folder.version(name) != self._version:
+        if table is None or table.column_names != columns or self._folder.version(name) != self._version:
             raise TokenmillError(
                 f"{self._folder / name} is missing or damaged, or has changed since the folder was opened. "
                 "Open the folder anew, or run the encoding again."

@@ -13,11 +13,12 @@ import numpy as np
 
 from ..errors import TokenmillError
 from ..storage.cache import cached_file
+from ..storage.clients import Info
 from ..storage.locations import cache_home, is_web, local_path, locate
 from ..storage.manifests import FORMAT_VERSION, SPLITS, ListedSplit, TokenManifest
 from ..storage.publishing import read_committed
 from ..storage.retries import BadReplyError, StoreError
-from ..storage.store import Info, Store, is_inside
+from ..storage.store import Store, is_inside
 from . import FORMATS
 from .bin import BinFormat, DamagedFileError, Shard, chunks_of
 from .origins import Origins
@@ -135,6 +136,7 @@ class TokenFolder:
             self.dtype,
             self.shards(name),
             origins,
+            vocab_size=self.manifest.vocab_size or 0,
             has_mask=self.manifest.has_mask,
             pack_length=packing.length if packing else None,
         )

@@ -14,6 +14,7 @@ from .origins import Origin, Origins
 
 # A mapped shard holds two to four file descriptors, and a process may have as few as 256.
 MAX_MAPPED_SHARDS = 16
+COUNTED_AT_ONCE = 1 << 20
 
 
 class _Mapped(NamedTuple):
@@ -39,15 +40,17 @@ class TokenSplit:
         shards: list[Shard],
         origins: Origins,
         *,
+        vocab_size: int = 0,
         has_mask: bool = False,
         pack_length: int | None = None,
     ) -> None:
         self.dtype = dtype
         self.pack_length = pack_length
+        self.origins = origins
+        self._vocab_size = vocab_size
         self._has_mask = has_mask
         self._kind = kind
         self._shards = shards
-        self._origins = origins
         self._versions = list(map(self._version_of, shards))
         self._is_checked = [False] * len(shards)
         self._first_tokens = [0, *itertools.accumulate(shard.num_tokens for shard in shards)]
@@ -112,11 +115,29 @@ class TokenSplit:
 
     def origin(self, document: int) -> Origin:
         shard, at = _locate(self._first_documents, document, "document")
-        return self._origins.of(self._first_documents[shard] + at)
+        return self.origins.of(self._first_documents[shard] + at)
 
     def first_token(self, document: int) -> int:
         shard, at = _locate(self._first_documents, document, "document")
         return self._first_tokens[shard] + (int(self._map(shard).ends[at - 1 : at][0]) if at else 0)
+
+    def bounds(self, first: int, stop: int) -> np.ndarray:
+        """Return the first token of each of these documents, and then the end of the last."""
+        pieces = [np.array([self.first_token(first)])]
+        while first < stop:
+            shard, at = _locate(self._first_documents, first, "document")
+            pieces.append(self._map(shard).ends[at : at + stop - first].astype(np.int64) + self._first_tokens[shard])
+            first += len(pieces[-1])
+        return np.concatenate(pieces)
+
+    def token_counts(self) -> np.ndarray:
+        """Return how often each id of the vocabulary occurs, delimiters included."""
+        counts = np.zeros(self._vocab_size, np.int64)
+        for start in range(0, len(self), COUNTED_AT_ONCE):
+            found = np.bincount(self[start : start + COUNTED_AT_ONCE], minlength=len(counts))
+            found[: len(counts)] += counts
+            counts = found
+        return counts
 
     def row(self, index: int) -> slice:
         """Return where a packed row lies: `split[split.row(0)]` gives its ids."""

@@ -182,7 +182,7 @@ def _overlap_at(own: Array, at: int, words: Array, anchors: Array, short: int, l
     while low < len(anchors) and anchors[low] >> np.uint64(32) == short:
         there = np.int64(anchors[low] & np.uint64(_MASK))
         before, after = 0, 1
-        while before < length and before <= min(at, there) and 0 != words[there - before] == own[at - before]:
+        while before < length and before <= at and before <= there and 0 != words[there - before] == own[at - before]:
             before += 1
         while before and after < length and 0 != words[there + after] == own[at + after]:
             after += 1

@@ -14,8 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..api.training import train_tokenizer
-from ..api.validation import validate
 from ..arguments import TrainArguments, ValidateArguments
 from ..arguments.checks import require
 from ..corpus.compression import compression_of
@@ -29,7 +27,9 @@ from ..storage.store import Store
 from ..tokenizer.files import TokenizerFiles
 from ..tokenizer.finding import find_files
 from ..tokenizer.names import TOKENIZER_FILE, TOKENIZER_FILES
+from ..training.job import train_tokenizer
 from ..validation.report import JSON_FILE, PAGE_FILE
+from ..validation.run import validate
 from .shelf import YOURS, Choice, Shelf
 from .wording import (
     FILE_TYPES,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
+import msgspec
 import numpy as np
 
 from ..corpus.spec import DatasetSplit, Files, Source
@@ -14,8 +15,8 @@ from ..kernels.ragged import Array, Ragged
 from ..storage.locations import is_url, shown
 from ..storage.manifests import SPLITS, SWEEP_FOLDER, TrainingManifest
 from ..tokenizer.alphabet import BYTE_OF
+from ..tokenizer.files import Engine
 from ..tokenizer.names import BASE_FILE, TOKENIZER_FILE
-from ..tokenizer.recognise import Engine
 from ..tokenizer.tokenizer import Tokenizer
 from .advice import Corpus, advise
 from .pieces import pieces_of, token_text
@@ -219,5 +220,6 @@ def describe_token_files(folder: TokenFolder) -> dict[str, Any]:
             {"from": 1 << bit, "to": (2 << bit) - 1, "documents": int(bins[bit])}
             for bit in (range(int(used[0]), int(used[-1]) + 1) if len(used) else ())
         ],
+        "decontamination": msgspec.to_builtins(folder.manifest.decontamination),
         "source_shares": {name: source.train.tokens / total for name, source in folder.manifest.sources.items()},
     }

@@ -77,6 +77,12 @@ class Key:
         return found
 
 
+def some_of(differences: list[str]) -> str:
+    """Name the first few differences, and count the rest."""
+    more = [f"and {len(differences) - MAX_NAMED:,} more"] if len(differences) > MAX_NAMED else []
+    return "; ".join(differences[:MAX_NAMED] + more)
+
+
 def _quoted(value: object) -> str:
     text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= 60 else f"{text[:57]}..."
@@ -114,15 +120,20 @@ class Job(Generic[M]):
         if manifest is None or not key.is_repeatable or manifest.fingerprint != key.fingerprint:
             origin = "from other inputs or arguments" if key.is_repeatable else "that may be from other data"
             found = key.differences(manifest, self.folder) if manifest and not self._destination.overwrite else []
-            more = [f"and {len(found) - MAX_NAMED:,} more"] if len(found) > MAX_NAMED else []
-            detail = "; ".join(found[:MAX_NAMED] + more) or f"see {self._kind.file_name}"
-            self._require_overwrite(f"{self.folder} holds output {origin} ({detail}).")
+            detail = some_of(found) or f"see {self._kind.file_name}"
+            only_new = self._kind is TokenManifest and found and all(each.endswith(" is new") for each in found)
+            hint = " Pass --append to add the new files to it." if only_new else ""
+            self._require_overwrite(f"{self.folder} holds output {origin} ({detail}).{hint}")
             return None
         if not self._is_whole(manifest, may_be_edited=may_be_edited):
             return None
         self._discard_work()
         self._publisher.tidy(keep=[*manifest.checksums(), manifest.file_name])
         return manifest
+
+    def extend(self, key: Key) -> None:
+        """Call this in place of `current`, for a job that adds to the output that is here."""
+        self._key = key
 
     def _is_whole(self, manifest: M, *, may_be_edited: bool) -> bool:
         folder = self.folder.snapshot()
@@ -155,8 +166,11 @@ class Job(Generic[M]):
                     f"{folder / name} exists, and no {self._kind.file_name} says that tokenmill wrote it."
                 )
 
-    def publish(self, manifest: M, *, stale: Collection[str] = ()) -> None:
-        """Swap the staged files that `manifest` lists for the old output. The `stale` files go with that."""
+    def publish(self, manifest: M, *, stale: Collection[str] = (), kept: Collection[str] = ()) -> None:
+        """Swap the staged files that `manifest` lists for the old output.
+
+        The `stale` files go with that. The `kept` ones are listed too, and stay where they are.
+        """
         manifest.fingerprint = self._key.fingerprint
         manifest.settings = self._key.settings
         manifest.record_inputs(self._key.inputs, self.staging)
@@ -164,7 +178,9 @@ class Job(Generic[M]):
         self.require_room_for([*names, self._kind.file_name])
         old = {*self._old_files(self.folder), *stale}
         self._remove_reports(is_replacing=bool(old))
-        self._publisher.publish(manifest.to_dict(), add=names, remove=sorted(old - {*names, self._kind.file_name}))
+        add = [name for name in names if name not in kept]
+        remove = sorted(old - {*names, self._kind.file_name})
+        self._publisher.publish(manifest.to_dict(), add=add, remove=remove, keeps=bool(kept))
         self._discard_work()
 
     def clear_staging(self) -> None:

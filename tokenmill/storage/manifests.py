@@ -19,6 +19,7 @@ COUNTS_FOLDER = "word_counts"
 COUNTS_FILE = re.compile(r"counts-[0-9a-f]{12}-[0-9a-f]{20}\.parquet")
 SWEEP_FOLDER = "sweep"
 SPLITS = ("train", "val")
+OnOverlong = Literal["split", "truncate", "drop"]
 FORMAT_VERSION = 1
 MAX_LISTED_INPUTS = 200  # more go in a file of their own, so that a manifest stays small
 
@@ -154,7 +155,7 @@ class Amount(msgspec.Struct):
 class Overlong(msgspec.Struct, kw_only=True):
     """Documents that were longer than a packed row. Each piece of a split one counts as a document elsewhere."""
 
-    action: Literal["split", "truncate", "drop"]
+    action: OnOverlong
     split: int = 0
     truncated: int = 0
     dropped: int = 0  # also those of which truncation would leave nothing to learn
@@ -209,19 +210,42 @@ class EncodedSource(Selection, kw_only=True):
         return self.overlong.split + self.overlong.truncated if self.overlong else 0
 
 
-class RecordedBudget(msgspec.Struct):
-    train_tokens: int | None
-    val_tokens: int | None
-    allow_short_corpus: bool
+class Budget(msgspec.Struct):
+    """The tokens that each split is to have, where that is limited."""
+
+    train_tokens: int | None = None
+    val_tokens: int | None = None
+    allow_short_corpus: bool = False
+    take_first: bool = False
 
 
-class RecordedPacking(msgspec.Struct):
+class Packing(msgspec.Struct):
+    """How documents are packed into rows."""
+
     length: int
     pad_id: int = 0  # for whoever pads the rows
+    overlong_text: OnOverlong = "split"
+    overlong_conversations: OnOverlong = "drop"
+
+    def on_overlong(self, *, is_conversations: bool) -> OnOverlong:
+        return self.overlong_conversations if is_conversations else self.overlong_text
+
+
+class EvaluationSet(msgspec.Struct):
+    """One set of evaluation data, and the training documents that were left out for overlapping with it."""
+
+    items: int = 0
+    short_items: int = 0  # with no text that is long enough to match
+    matched_items: int = 0
+    documents: int = 0
 
 
 class TokenManifest(Manifest, kw_only=True):
-    """Reading the ids takes only `format`, `dtype` and `splits`, so the rest may be missing."""
+    """meta.json. Reading the ids takes only `format`, `dtype` and `splits`, so the rest may be missing.
+
+    Down to `tokenizer_files`, it is the *spec*: all that decides the token files, beside the corpus. Encoding starts
+    from a manifest that has only those fields, and validation encodes the corpus again by the stored one.
+    """
 
     file_name: ClassVar[str] = "meta.json"
     stage: ClassVar[str] = "encode"
@@ -236,13 +260,18 @@ class TokenManifest(Manifest, kw_only=True):
     val_fraction: float | None = None  # None where every source names its held-out data
     split_seed: int = 0
     shuffle_seed: int | None = None
-    budget: RecordedBudget | None = None  # None in files from the first release, which did not record it
+    budget: Budget | None = None  # None in files from the first release, which did not record it
     deduplicate: bool = False
+    decontaminate_words: int | None = None
+    shard_tokens: int | None = None
     loss_on: Literal["assistant", "last_assistant", "all"] | None = None  # None where no source is conversations
-    packing: RecordedPacking | None = None
+    packing: Packing | None = None
     tokenizer_sha256: str = ""
     tokenizer_files: list[ListedFile] = []
     origins: ListedFile | None = None
+    other_files: list[ListedFile] = []  # for `deduplicate` and `decontaminate`
+    decontamination: dict[str, EvaluationSet] = {}
+    appended_after: list[int] = []  # how many of the inputs the output held before each `append`
     sources: dict[str, EncodedSource] = {}
     splits: dict[str, ListedSplit]
 
@@ -256,7 +285,7 @@ class TokenManifest(Manifest, kw_only=True):
 
     def _listed(self) -> dict[str, str]:
         companions = [companion for shard in self.shards for companion in shard.companions]
-        files: list[ListedShard | ListedFile] = [*self.shards, *companions, *self.tokenizer_files]
+        files: list[ListedShard | ListedFile] = [*self.shards, *companions, *self.tokenizer_files, *self.other_files]
         if self.origins:
             files.append(self.origins)
         return {file.path: file.sha256 for file in files}

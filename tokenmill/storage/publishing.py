@@ -5,6 +5,7 @@ So a manifest only ever lists whole files of one run, and after a kill the next 
 On a disk, the plan is a hidden file. The old output is set aside, manifest first, and is put back after an error.
 A bucket cannot rename, so the plan is recorded in a manifest that points to the staged files and replaces the old
 one. The store then copies the files to their own names. An empty folder needs no plan: files are staged in place.
+Output that keeps some of the old files goes that way on a disk too, with hard links for copies.
 
     .tokenmill-encode/new/        the staged files
                       old/        on a disk, what has been set aside
@@ -112,8 +113,8 @@ class Publisher:
         names = listed.files() if listed.is_remote else ()
         return {name.removeprefix(claims) for name in names if name.startswith(claims)}
 
-    def publish(self, manifest: dict[str, Any], *, add: list[str], remove: list[str]) -> None:
-        """Each of `add` is in `staging` or in the inbox. `remove` is the old output's other files."""
+    def publish(self, manifest: dict[str, Any], *, add: list[str], remove: list[str], keeps: bool = False) -> None:
+        """Each of `add` is staged. `remove` is the old output's other files, but for any that the new one `keeps`."""
         inbox = self.inbox
         inbox.put(self.staging, [name for name in add if self.staging.is_file(name)])
         missing = set(add).difference(inbox.target.files())
@@ -127,12 +128,14 @@ class Publisher:
             self.staging.move(self._manifest_name, self._folder)
         else:
             inbox.put(self.staging, [self._manifest_name])
-            plan = {"in": f"{self._hidden.name}/new", "add": add, "remove": remove}
+            plan = {"in": f"{self._hidden.name}/new", "add": add, "remove": remove, "keeps": keeps}
             done: list[Move] = []
             try:
                 self._record(plan, manifest)
                 self._carry_out(plan, done)
             except OSError:
+                if self._is_pointed_to():
+                    raise
                 self._undo(done, add)
                 raise
         self.tidy(keep=[*add, self._manifest_name])
@@ -168,23 +171,29 @@ class Publisher:
 
     def discard(self) -> None:
         """Forget what an unfinished run has staged, unless a plan still needs it."""
-        if not self._home.exists(PLAN_FILE):
+        if not self._home.exists(PLAN_FILE) and not self._is_pointed_to():
             self.staging.clear()
             self._set_aside.clear()
             self._home.remove(RUN_FILE)
             self._inbox = None if self._folder.is_remote else self._inbox
 
     def _record(self, plan: Plan, manifest: dict[str, Any]) -> None:
-        if self._folder.is_remote:
+        for name in () if self._folder.is_remote else (*plan["add"], self._manifest_name, *_parents(plan["add"])):
+            self._staged.sync(name)
+        if self._folder.is_remote or plan["keeps"]:
             self._folder.write_json(
                 self._manifest_name, _moved(manifest, set(plan["add"]), plan["in"]) | {STAGED: plan}
             )
+            for name in () if self._folder.is_remote else (self._manifest_name, ""):
+                self._folder.sync(name)
             return
-        for name in (*plan["add"], self._manifest_name, *_parents(plan["add"])):
-            self._staged.sync(name)
         self._hidden.write_json(PLAN_FILE, plan)
         self._hidden.sync(PLAN_FILE)
         self._hidden.sync()
+
+    def _is_pointed_to(self) -> bool:
+        """Whether the manifest on a disk lists staged files, which must then stay."""
+        return not self._folder.is_remote and _plan_in(self._folder, self._manifest_name) is not None
 
     def _pending_plan(self) -> Plan | None:
         return _plan_in(self._folder, self._manifest_name) or self._home.read_json(PLAN_FILE)
@@ -193,7 +202,7 @@ class Publisher:
         """Move the files. Every step can be repeated. On a disk, each move goes into `done` before it is tried."""
         folder = self._folder
         add, remove = (list(filter(is_inside, plan[key])) for key in ("add", "remove"))
-        if folder.is_remote:
+        if folder.is_remote or plan.get("keeps"):
             for_each(lambda name: self._staged.copy(name, folder), add)
             for_each(folder.remove, remove)
             self._staged.copy(self._manifest_name, folder)
@@ -240,7 +249,7 @@ class Publisher:
 def committed(folder: Store, manifest_name: str) -> Store:
     """Return the folder in which a manifest and its files now have their own names."""
     plan = _plan_in(folder, manifest_name)
-    return folder / plan["in"] if plan else folder
+    return folder / plan["in"] if plan and not plan.get("keeps") else folder
 
 
 def read_committed(folder: Store, manifest_name: str, read: Callable[[Store], Result]) -> Result:
@@ -258,7 +267,7 @@ def read_committed(folder: Store, manifest_name: str, read: Callable[[Store], Re
 
 
 def _plan_in(folder: Store, manifest_name: str) -> Plan | None:
-    plan = (folder.read_json(manifest_name) or {}).get(STAGED) if folder.is_remote else None
+    plan = (folder.read_json(manifest_name) or {}).get(STAGED)
     return plan if isinstance(plan, dict) and is_inside(str(plan.get("in", ""))) else None
 
 

@@ -332,8 +332,18 @@ class Store:
         return self._request(name, "written", lambda client, url: client.create(path, url))
 
     def copy(self, name: str, target: "Store") -> None:
-        """Have the store copy a file to the same name in another of its folders."""
-        target._request(name, "written", lambda client, url: client.copy(self._address(name), url))
+        """Copy a file to the same name in another folder of the same store, at once. A disk links it, if it can."""
+        if self.is_remote:
+            target._request(name, "written", lambda client, url: client.copy(self._address(name), url))
+            return
+        copy = self.path / f"{name}.copy"
+        copy.unlink(missing_ok=True)
+        try:
+            copy.hardlink_to(self.path / name)
+        except OSError:
+            shutil.copyfile(self.path / name, copy)
+        (target.path / name).parent.mkdir(parents=True, exist_ok=True)
+        copy.replace(target.path / name)
 
     def abort_uploads(self, is_ours: Callable[[str], bool] = lambda name: True) -> None:
         """Free the parts that stopped uploads have left below the folder, which a store would go on billing."""

@@ -8,26 +8,29 @@ from functools import cached_property
 import numpy as np
 from msgspec import structs
 
+from ..conversations.spec import Chat
+from ..conversations.template import find_template
 from ..corpus.batch import Batch
 from ..corpus.chunks import Chunk
-from ..corpus.held_out import without_held_out
 from ..corpus.inputs import SourcePlan
 from ..corpus.spec import Files, Source
 from ..corpus.split import hash_documents, wide_hashes
-from ..encoding.duplicates import deduplicate
 from ..encoding.encode import Encoder, Numbered
 from ..encoding.origins import FileTable
+from ..encoding.overlaps import load_index
 from ..encoding.packing import pack
 from ..encoding.select import Selector
 from ..encoding.shuffle import shuffle
-from ..encoding.stream import EncodedCorpus
+from ..encoding.stream import EncodedCorpus, without_unwanted
 from ..executors.base import Advance, Executor
+from ..formats.reading import TokenFolder
 from ..kernels.decode import Spellings
 from ..kernels.ragged import Array, Ragged
-from ..storage.manifests import EncodedSource, Selection, TokenManifest
+from ..storage.manifests import EncodedSource, Packing, Selection, TokenManifest
 from ..storage.store import Store
 from ..tokenizer.reference import encode_by_reference
 from ..tokenizer.tokenizer import Tokenizer
+from .meta import copied_settings
 
 # Of every eighth batch, the reference encodes some documents again: about this much, or one that is not too long.
 REFERENCE_BYTES = 1 << 12
@@ -136,30 +139,45 @@ def selection_of(plan: SourcePlan, record: EncodedSource | None, manifest: Token
 
 
 def replay(
-    plans: list[SourcePlan],
+    installments: list[list[SourcePlan]],
     selectors: dict[str, Selector],
     encoder: CheckingEncoder,
-    manifest: TokenManifest,
+    files: FileTable,
     scratch: Store,
     executor: Executor,
 ) -> Iterator[Batch]:
-    """Yield the documents that the token files should hold, in their order, with `file` as `FileTable` numbers it."""
-    files = FileTable(plans)
+    """Yield the documents that the token files should hold, in their order. `files` lists the first installment's."""
+    manifest = encoder.spec
     files.has_epochs &= bool(manifest.settings)
-    if manifest.deduplicate:
-        plans = deduplicate(plans, scratch, executor)
-    elif manifest.settings:
-        plans = without_held_out(plans, executor)
     is_read_once = all(
         each.selection == Selection(held_out_by=each.selection.held_out_by) for each in selectors.values()
     )
+    seen = scratch.local_scratch()
     with executor.progress(
-        "Encoding the corpus again", sum(source.bytes for source in manifest.sources.values())
+        "Encoding the corpus again", sum(each.bytes for each in manifest.sources.values())
     ) as progress:
-        corpus = EncodedCorpus(plans, encoder, executor, scratch / "parts", progress, needs_parts=not is_read_once)
-        with contextlib.closing(corpus.select_all(selectors, files.number)) as chosen:
-            batches: Iterator[Batch] = chosen if files.has_epochs else (batch.without("epoch") for batch in chosen)
-            if manifest.shuffle_seed is not None:
-                batches = shuffle(batches, manifest.shuffle_seed, scratch, executor)
-            batches = (batch.without("ids") for batch in batches)
-            yield from pack(batches, manifest.packing.length) if manifest.packing else batches
+        for number, plans in enumerate(installments):
+            if number:
+                files.add(plans)
+            if manifest.deduplicate or manifest.settings:
+                plans = without_unwanted(plans, manifest, scratch, executor, seen, is_appended=number > 0)
+            own = scratch / f"installment-{number}"
+            corpus = EncodedCorpus(plans, encoder, executor, own / "parts", progress, needs_parts=not is_read_once)
+            with contextlib.closing(corpus.select_all(selectors, files.number)) as chosen:
+                batches: Iterator[Batch] = chosen if files.has_epochs else (batch.without("epoch") for batch in chosen)
+                if manifest.shuffle_seed is not None:
+                    batches = shuffle(batches, manifest.shuffle_seed, own, executor)
+                batches = (batch.without("ids") for batch in batches)
+                yield from pack(batches, manifest.packing.length) if manifest.packing else batches
+    load_index.cache_clear()
+
+
+def checking_encoder(stored: TokenFolder, tokenizer: Tokenizer) -> CheckingEncoder:
+    """Return an encoder that does as the token files' own did."""
+    manifest = stored.manifest
+    spec = structs.replace(manifest, splits={}, inputs={})  # workers get a copy
+    if manifest.packing:  # the first releases recorded these with the sources alone
+        actions = {each.is_conversations: each.overlong.action for each in manifest.sources.values() if each.overlong}
+        spec.packing = Packing(manifest.packing.length, 0, actions.get(False, "split"), actions.get(True, "drop"))
+    chat = Chat(template=find_template(copied_settings(stored)), loss_on=manifest.loss_on) if manifest.loss_on else None
+    return CheckingEncoder(tokenizer, spec, chat, joins_pieces=bool(manifest.settings))

@@ -5,13 +5,15 @@ from collections import Counter
 
 import msgspec
 
+from ..conversations.template import find_template
+from ..errors import TokenmillError
 from ..formats.reading import TokenFolder
-from ..storage.manifests import SPLITS, Amount, EncodedSource, RecordedBudget, TokenManifest
+from ..storage.manifests import SPLITS, Amount, Budget, EncodedSource, TokenManifest
+from ..tokenizer.files import TokenizerFiles
 from ..tokenizer.names import TOKENIZER_FILE
 from ..tokenizer.settings import named_roles
 from ..tokenizer.tokenizer import Tokenizer
 from .checks import verify
-from .recorded import copied_settings
 
 
 def check_figures(stored: TokenFolder) -> str:
@@ -117,7 +119,7 @@ def _check_source(name: str, source: EncodedSource, manifest: TokenManifest) -> 
     )
 
 
-def _check_budget(budget: RecordedBudget, manifest: TokenManifest) -> None:
+def _check_budget(budget: Budget, manifest: TokenManifest) -> None:
     """The quotas must add up to the budget. That each source has met its own is for the corpus to show."""
     for split, wanted in (("train", budget.train_tokens), ("val", budget.val_tokens)):
         quotas = [getattr(source, f"{split}_quota") for source in manifest.sources.values()]
@@ -137,3 +139,24 @@ def _check_budget(budget: RecordedBudget, manifest: TokenManifest) -> None:
                 met == wanted or (met < wanted <= sum(quotas) and budget.allow_short_corpus),
                 f"in meta.json, the {split} budget is {wanted:,} tokens, and the sources meet {met:,} of it",
             )
+
+
+def holds_its_template(stored: TokenFolder) -> bool:
+    try:
+        return bool(find_template(copied_settings(stored)))
+    except TokenmillError:
+        return False
+
+
+def holds_file(stored: TokenFolder, name: str) -> bool:
+    """Say whether a file that meta.json lists is as it was written."""
+    digest = stored.manifest.checksums().get(name)
+    return bool(digest) and stored.folder.is_file(name) and stored.folder.sha256(name) == digest
+
+
+def copied_settings(stored: TokenFolder) -> TokenizerFiles:
+    """Return the files of the tokenizer's copy that are as they were written, but for the large one."""
+    names = [file.path for file in stored.manifest.tokenizer_files if file.path != TOKENIZER_FILE]
+    return TokenizerFiles(
+        str(stored.folder), None, {name: stored.folder.read_bytes(name) for name in names if holds_file(stored, name)}
+    )

@@ -8,7 +8,9 @@ import numpy as np
 
 from ..corpus.inputs import SourcePlan
 from ..corpus.split import hash_documents
+from ..encoding.appending import installments_of
 from ..encoding.origins import FileTable
+from ..encoding.overlaps import WORDS_FILE
 from ..encoding.overlong import overlong_of
 from ..encoding.select import Selected, Selector
 from ..executors.base import Executor
@@ -22,16 +24,15 @@ from .expected import (
     DOES_NOT_DECODE,
     IS_CUT,
     RE_ENCODED,
-    CheckingEncoder,
+    checking_encoder,
     decodes_exactly,
     record_of,
     replay,
     selection_of,
 )
 from .hashes import EXPECTED, FOUND, Records, among, differences, first_mismatch
-from .meta import check_figures, check_tokenizer
+from .meta import check_figures, check_tokenizer, holds_file, holds_its_template
 from .origins import check_origins, has_same_inputs
-from .recorded import holds_its_template, recorded_encoding
 from .rows import check_rows
 from .token_files import Findings, check_checksums, check_sizes, has_delimiters_throughout, scan
 
@@ -52,13 +53,18 @@ class Proof:
     checks: list[Check] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     learned_tokens: int | None = None  # where there is a mask
+    unseen_ids: list[int] = field(default_factory=list)  # that the train split lacks
 
     def __post_init__(self) -> None:
         manifest = self.stored.manifest
         self._local = self.scratch.local_scratch().path
         self._found = {split: Records(self._local / f"found-{split}", FOUND) for split in SPLITS}
         self._expected: dict[str, Records] = {}  # once the corpus has been read
-        self._files = FileTable(self.plans)
+        # Without the files that were appended, the order cannot be known.
+        self._installments = (
+            installments_of(self.plans, manifest, self.stored.folder) if manifest.appended_after else [self.plans]
+        )
+        self._files = FileTable((self._installments or [self.plans])[0])
         self._records = {
             plan.source.name: record_of(plan.source.name, len(self.plans), manifest) for plan in self.plans
         }
@@ -83,6 +89,7 @@ class Proof:
             self.not_checked.append("the ids and documents in the token files, since their sizes are wrong")
             return
         found = scan(stored, self.tokenizer, self._found, self.executor)
+        self.unseen_ids = np.flatnonzero(np.logical_not(found.in_train)).tolist()
         self._check("token_id_range", lambda: self._id_range(found))
         if not self._check("document_index", lambda: self._index(found, sum(map(len, self._found.values())))):
             self.not_checked.append("the documents in the token files, since their index is wrong")
@@ -113,8 +120,12 @@ class Proof:
         if self._check("documents_in_corpus", self._same_documents):
             if self.stored.manifest.has_mask:
                 self._check("masks_of_corpus", self._same_masks)
-            if self._check("document_order", self._same_order) and self.stored.manifest.origins:
-                if has_same_inputs(self.stored, self.plans, self._files):
+            if not self._installments:
+                self.not_checked.append(
+                    "the order and the origins, since the corpus is not in the files that were appended"
+                )
+            elif self._check("document_order", self._same_order) and self.stored.manifest.origins:
+                if len(self._installments) > 1 or has_same_inputs(self.stored, self.plans, self._files):
                     expected = {split: self._expected[split] for split in self._proven_splits}
                     self._check("origins", lambda: check_origins(self.stored, expected, self._files))
                 else:
@@ -145,6 +156,10 @@ class Proof:
             return "they were not made from conversations"
         if manifest.loss_on and not holds_its_template(self.stored):
             return "their copy of the chat template is damaged"
+        if manifest.decontaminate_words and not (
+            manifest.decontaminate_words > 1 and holds_file(self.stored, WORDS_FILE)
+        ):
+            return "their record of the evaluation data is damaged"
         return None
 
     @property
@@ -158,15 +173,19 @@ class Proof:
 
     def _read_corpus(self) -> None:
         manifest = self.stored.manifest
-        plans = [
-            replace(plan, validation=replace(plan.validation, chunks=()))
-            if self._selectors[plan.source.name].selection.held_out_by == "hash"
-            else plan
-            for plan in self.plans
+        by_hash = {name for name, selector in self._selectors.items() if selector.selection.held_out_by == "hash"}
+        installments = [
+            [
+                replace(plan, validation=replace(plan.validation, chunks=())) if plan.source.name in by_hash else plan
+                for plan in plans
+            ]
+            for plans in self._installments or [self.plans]
         ]
-        encoder = CheckingEncoder(self.tokenizer, recorded_encoding(self.stored), joins_pieces=bool(manifest.settings))
+        encoder = checking_encoder(self.stored, self.tokenizer)
+        if manifest.decontaminate_words:
+            self.scratch.write_bytes(WORDS_FILE, self.stored.folder.read_bytes(WORDS_FILE))
         self._expected = {split: Records(self._local / f"expected-{split}", EXPECTED) for split in SPLITS}
-        for batch in replay(plans, self._selectors, encoder, manifest, self.scratch, self.executor):
+        for batch in replay(installments, self._selectors, encoder, self._files, self.scratch, self.executor):
             ids = hash_documents(batch["id"], 0) if "id" in batch.columns else np.zeros(len(batch), np.uint64)
             self._expected[batch.split].append({**batch.columns, "id_hash": ids})
 
@@ -256,6 +275,11 @@ class Proof:
                 f"{name} gives {split} {found.documents:,} documents of {found.bytes:,} bytes and {found.tokens:,} "
                 f"tokens, and meta.json says {recorded.documents:,}, {recorded.bytes:,} and {recorded.tokens:,}",
             )
+        left_out = self._selectors[name].so_far.tally["contaminated"]
+        verify(
+            left_out == (record.left_out or {}).get("contaminated", 0),
+            f"meta.json miscounts the documents of {name} that overlap with evaluation data",
+        )
         if record.overlong and splits == SPLITS and record.train_quota is None and record.val_quota is None:
             overlong = overlong_of(self._selectors[name].so_far.tally, record.overlong.action)
             verify(overlong == record.overlong, f"meta.json miscounts the overlong documents of {name}")

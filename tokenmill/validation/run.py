@@ -1,29 +1,31 @@
 """The validation job, from the tokenizer, the token files and the corpus to the report."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from ..arguments.checks import as_list
+from ..arguments.scripts import ValidateArguments
+from ..arguments.sources import source_specs
 from ..corpus.inputs import SourcePlan, require_inputs_unchanged
 from ..corpus.plan import plan_corpus
 from ..corpus.spec import Source
 from ..errors import TokenmillError
 from ..executors.base import Executor
+from ..executors.launching import run_job
 from ..formats import FORMATS
 from ..formats.bin import DamagedFileError
 from ..formats.reading import META_FILE, TokenFolder, read_token_folder
+from ..jobs import destination_of, output_folder, require_arguments, tokens_folder, workers_of
 from ..report.figures import describe_token_files, gather, load_others, names_of
 from ..report.fine_tuning import describe_mask, describe_packing
 from ..report.pieces import token_text
-from ..storage.job import Destination, scratch_folder
-from ..storage.manifests import SPLITS, TrainingManifest
+from ..storage.job import scratch_folder
+from ..storage.manifests import SPLITS, TokenManifest, TrainingManifest
 from ..storage.publishing import committed
 from ..storage.spec import fingerprint
 from ..storage.store import CHUNK_BYTES, Store
-from ..tokenizer.files import BrokenTokenizerError
+from ..tokenizer.files import BrokenTokenizerError, Engine
 from ..tokenizer.finding import find_files
-from ..tokenizer.recognise import Engine
 from ..tokenizer.samples import EXAMPLE
 from ..tokenizer.tokenizer import Tokenizer
 from .checks import Check, not_applicable, run_check
@@ -34,47 +36,73 @@ from .report import JSON_FILE, Domain, ValidateResult, remove_report, write_repo
 from .round_trip import Quirk, RoundTrip
 from .vocabulary import StoredVocabulary, check_vocabulary
 
-
-@dataclass(frozen=True)
-class ValidateJob:
-    sources: tuple[Source, ...]  # none to check the tokenizer and the token files alone
-    tokenizer_name: str | Path
-    tokens: Store
-    evaluation: Evaluation
-    compare_with: tuple[str, ...]
-    engine: Engine
-    cache_dir: str | None
-    destination: Destination
+MAX_UNSEEN_SHOWN = 100
 
 
-def run_validation(job: ValidateJob, executor: Executor) -> ValidateResult:
-    folder = job.destination.folder
-    with scratch_folder(job.destination, "validate", is_shared=not executor.is_local) as scratch:
-        remove_report(folder, overwrite=job.destination.overwrite)
-        files = find_files(job.tokenizer_name, job.cache_dir, "--tokenizer_name")
-        meta_version = job.tokens.version(META_FILE)
-        stored = _open_token_files(committed(job.tokens, META_FILE).snapshot())
-        sources = as_encoded(job.sources, stored.manifest) if isinstance(stored, TokenFolder) else job.sources
+def validate(arguments: ValidateArguments, *, dataset: Any = None) -> ValidateResult:
+    """Check a tokenizer, and its token files if there are any. A failed check is in the result, not raised.
+
+    `dataset` takes the place of `train_file`: a `Dataset`, an `IterableDataset` or any iterable of str.
+    """
+    require_arguments(arguments, ValidateArguments, "validate")
+    sources = source_specs(arguments, dataset)
+    return run_job(workers_of(arguments), lambda executor: _validate(arguments, sources, executor))
+
+
+def _validate(arguments: ValidateArguments, sources: tuple[Source, ...], executor: Executor) -> ValidateResult:
+    folder = output_folder(arguments)
+    destination = destination_of(arguments, folder)
+    tokens = _token_files(arguments)
+    with scratch_folder(destination, "validate", is_shared=not executor.is_local) as scratch:
+        remove_report(folder, overwrite=destination.overwrite)
+        files = find_files(arguments.tokenizer_name or folder.location, arguments.cache_dir, "--tokenizer_name")
+        meta_version = tokens.version(META_FILE)
+        stored = _open_token_files(committed(tokens, META_FILE).snapshot())
+        sources = as_encoded(sources, stored.manifest) if isinstance(stored, TokenFolder) else sources
         plans = plan_corpus(
             sources, folder.location, scratch=scratch, show_progress=executor.draws_bars, max_chunk_bytes=CHUNK_BYTES
         )
         executor.begin(scratch, sum(plan.train.size for plan in plans))
         try:
-            result = _check(job, Tokenizer(files, engine=job.engine), stored, plans, scratch, executor)
+            result = _check(arguments, Tokenizer(files, engine=_engine_of(arguments)), stored, plans, scratch, executor)
         except BrokenTokenizerError as error:
             checks = [Check("tokenizer_loads", False, str(error))]
             not_checked = ["anything else, since the tokenizer cannot be loaded"]
             result = ValidateResult((folder / JSON_FILE).location, checks, {}, {}, not_checked=not_checked)
         require_inputs_unchanged(plans)
-        if job.tokens.version(META_FILE) != meta_version:
-            raise TokenmillError(f"{job.tokens} was encoded again during the validation. Validate it once more.")
-        subject = fingerprint([files.digest, job.tokens.read_json(META_FILE)])
+        if tokens.version(META_FILE) != meta_version:
+            raise TokenmillError(f"{tokens} was encoded again during the validation. Validate it once more.")
+        subject = fingerprint([files.digest, tokens.read_json(META_FILE)])
         inputs = [
             [plan.source.name, plan.source.reading, plan.train.content_hashes, plan.validation.content_hashes]
             for plan in plans
         ]
-        write_report(result, folder, subject=subject, fingerprint=fingerprint([subject, job.evaluation, inputs]))
+        write_report(
+            result, folder, subject=subject, fingerprint=fingerprint([subject, _evaluation_of(arguments), inputs])
+        )
     return result
+
+
+def _token_files(arguments: ValidateArguments) -> Store:
+    """As for `load_tokens`, the token files' folder and the one above it are both understood."""
+    expected = tokens_folder(arguments)
+    meant = expected / "tokens" if arguments.tokens_dir else output_folder(arguments)
+    if not expected.is_file(TokenManifest.file_name) and TokenManifest.read(meant):
+        return meant
+    return expected
+
+
+def _engine_of(arguments: ValidateArguments) -> Engine:
+    return "tokenizers" if arguments.engine == "tokenizers" else "auto"
+
+
+def _evaluation_of(arguments: ValidateArguments) -> Evaluation:
+    return Evaluation(
+        max_documents=arguments.max_eval_documents,
+        val_fraction=arguments.val_fraction,
+        split_seed=arguments.split_seed,
+        seed=arguments.seed,
+    )
 
 
 def _open_token_files(folder: Store) -> TokenFolder | Check | None:
@@ -91,28 +119,28 @@ def _open_token_files(folder: Store) -> TokenFolder | Check | None:
 
 
 def _check(
-    job: ValidateJob,
+    arguments: ValidateArguments,
     tokenizer: Tokenizer,
     stored: TokenFolder | Check | None,
     plans: list[SourcePlan],
     scratch: Store,
     executor: Executor,
 ) -> ValidateResult:
-    path = (job.destination.folder / JSON_FILE).location
+    path = (output_folder(arguments) / JSON_FILE).location
     vocabulary = StoredVocabulary.of(tokenizer)
     if not vocabulary.can_be_run:
         not_checked = ["anything else, since a tokenizer with such ids cannot be run"]
         return ValidateResult(path, [vocabulary.check_ids()], {}, {}, not_checked=not_checked)
-    others = load_others(tokenizer, job.compare_with, job.cache_dir, job.engine)
+    others = load_others(tokenizer, tuple(as_list(arguments.compare_with)), arguments.cache_dir, _engine_of(arguments))
     tokenizer.log_engine()
     training = TrainingManifest.read(Store(tokenizer.folder)) if tokenizer.folder else None
-    chosen = {plan.source.name: choose_documents(plan, job.evaluation, training, executor) for plan in plans}
+    chosen = {plan.source.name: choose_documents(plan, _evaluation_of(arguments), training, executor) for plan in plans}
     corpus = {name: each.texts for name, each in chosen.items()}
     documents = [text for texts in corpus.values() for text in texts]
     checks = check_vocabulary(
         tokenizer, vocabulary, documents, stored.manifest if isinstance(stored, TokenFolder) else None
     )
-    round_trip = RoundTrip(tokenizer, documents, seed=job.evaluation.seed, cache_dir=job.cache_dir)
+    round_trip = RoundTrip(tokenizer, documents, seed=arguments.seed, cache_dir=arguments.cache_dir)
     round_trip.load_libraries()
     proof = None
     with ThreadPoolExecutor(1) as beside_proof:  # these two take seconds of one core
@@ -147,6 +175,11 @@ def _describe_files(proof: Proof, tokenizer: Tokenizer) -> dict[str, Any] | None
     if not all(check.passed for check in proof.checks if check.name.startswith(("token_", "document_index"))):
         return None
     return describe_token_files(proof.stored) | {
+        "unseen_ids": proof.unseen_ids,
+        "unseen_examples": [
+            {"id": each, "text": token_text(tokenizer, each)}
+            for each in sorted(proof.unseen_ids, key=lambda each: -len(tokenizer.token_bytes(each)))[:MAX_UNSEEN_SHOWN]
+        ],
         "loss_mask": describe_mask(proof.stored, tokenizer, proof.learned_tokens),
         "packing": describe_packing(proof.stored),
     }

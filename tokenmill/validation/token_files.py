@@ -37,6 +37,7 @@ class Findings:
     index_fault: str = ""
     mask_fault: str = ""
     learned_tokens: int = 0
+    in_train: Array | bool = False  # whether the train split has each id
     hashes: list[dict[str, Array]] = field(default_factory=list)  # the columns of `FOUND`
 
 
@@ -86,6 +87,7 @@ def scan(stored: TokenFolder, tokenizer: Tokenizer, hashes: dict[str, Records], 
             total.index_fault = total.index_fault or found.index_fault
             total.mask_fault = total.mask_fault or found.mask_fault
             total.learned_tokens += found.learned_tokens
+            total.in_train |= found.in_train
             for columns in found.hashes:
                 hashes[part.split].append(columns)
     return total
@@ -126,6 +128,8 @@ def _scan_range(rules: _Rules, part: DocumentRange, advance: Advance) -> Finding
             found.highest_id = max(found.highest_id, int(documents.values.max(initial=0)))
             if not found.id_fault and (found.highest_id >= rules.vocab_size or documents.values.min(initial=0) < 0):
                 found.id_fault = _describe_stray_id(documents, rules.vocab_size, part.shard, first)
+            if part.split == "train" and not found.id_fault:
+                found.in_train |= np.bincount(documents.values, minlength=rules.vocab_size) > 0
             found.index_fault = found.index_fault or _delimiter_fault(documents, rules, part.shard, first)
             high, low = wide_hashes(documents)
             found.hashes.append({"high": high, "low": low, "mask_hash": np.zeros(len(high), np.uint64)})

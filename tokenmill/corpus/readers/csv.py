@@ -6,6 +6,8 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from msgspec import structs
+
 from ...errors import Remedy, Setting, TokenmillError
 from .. import builder
 from ..batch import Batch
@@ -13,8 +15,18 @@ from ..builder import ENCODING_REMEDY, BatchBuilder, Id, repair, too_large
 from ..extraction import Extractor
 from ..fields import UnreadableError, match_name
 from ..filesystem import InputFile, RecordTooLargeError, blocks
-from ..spec import Reading
-from .csv_layout import MAX_TITLE_LINES, Layout, Row, depends_on_guess, find_header, later_header, quotes_are_syntax
+from ..spec import FIELD_END, Reading
+from .csv_layout import (
+    MAX_TITLE_LINES,
+    Layout,
+    Row,
+    are_values,
+    depends_on_guess,
+    find_header,
+    later_header,
+    quotes_are_syntax,
+    widest_row,
+)
 
 logger = logging.getLogger(__name__)
 _NO_QUOTING = Setting("quoting", "none", "if quotes are plain text in this file")
@@ -30,9 +42,13 @@ def read(file: InputFile, out: BatchBuilder) -> Iterator[Batch]:
     head = list(itertools.islice(_lines(file), MAX_TITLE_LINES + 2))
     if len(head) < MAX_TITLE_LINES + 2 and not "".join(head).strip():
         return
+    if reading.all_fields:  # any column will do to find the header by
+        reading = structs.replace(reading, text_column=widest_row(head, reading)[-1])
     layout = find_header(file, head, reading)
     if titles := sum(bool(line.strip()) for line in head[: layout.header_line]):
         logger.info("%s: skipped %d line(s) above the header.", file.path, titles)
+    if reading.all_fields and are_values(layout.names):  # there is no header
+        yield from out.add(FIELD_END.join(layout.names).encode(errors="replace"), layout.header_line + 1)
     yield from _Table(file, reading, layout, head[layout.header_line]).read(out)
 
 
@@ -69,7 +85,8 @@ class _Table:
             if names.count(name) > 1:
                 raise TokenmillError(f'{self._file.place(0, header_line)}: two columns are named "{name}". Rename one.')
             columns[field] = names.index(name)
-        return columns | {field: names.index(field) for field in self._extractor.optional_fields if field in names}
+        optional = names if self._reading.all_fields else self._extractor.optional_fields
+        return columns | {field: names.index(field) for field in optional if field in names}
 
     def _rows(self, *, has_quotes: bool) -> Iterator[Row]:
         return _parse(itertools.islice(_lines(self._file), self._line, None), self._layout, has_quotes)

@@ -75,7 +75,7 @@ def _no_header(file: InputFile, lines: list[str], delimiters: str, reading: Read
     splits = [(number, split_line(line, delimiter)) for number, line in enumerate(lines) for delimiter in delimiters]
     usual_width = max(_filled(cells) for number, cells in splits if number < 5)
     number, cells = next(split for split in splits if _filled(split[1]) >= min(usual_width, 2))
-    if _are_values(cells):
+    if are_values(cells):
         return TokenmillError(
             f'{file.place(0, number)}: the first row seems to be data, so there is no "{reading.text_column}" column',
             "Add a header row that names the columns",
@@ -86,7 +86,7 @@ def _no_header(file: InputFile, lines: list[str], delimiters: str, reading: Read
     return TokenmillError(f"{file.place(0, number)}: {problem}", remedy, recut)
 
 
-def _are_values(cells: list[str]) -> bool:
+def are_values(cells: list[str]) -> bool:
     """Whether a row has a sentence or a number, as no header does. pandas numbers unnamed columns from 0."""
     if cells[-2:] in ([str(len(cells) - 2), str(len(cells) - 1)], [str(len(cells) - 3), str(len(cells) - 2)]):
         return False
@@ -157,3 +157,9 @@ def depends_on_guess(text: str, lines: list[str], layout: Layout, *, has_quotes:
 
 def _quoted(cell: str) -> str:
     return '"' + cell.replace('"', '""') + '"'
+
+
+def widest_row(head: list[str], reading: Reading) -> list[str]:
+    """Return the cells of the first line with any text, cut by whichever delimiter gives most."""
+    line = next(line for line in head if line.strip())
+    return max((split_line(line, delimiter) for delimiter in reading.delimiter or DELIMITERS), key=len)

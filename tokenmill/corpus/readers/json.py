@@ -78,7 +78,7 @@ class _Reader:
         self._takes_strings = not (
             self._is_lines or reading.text_template or reading.filters or reading.is_conversations
         )
-        self._fields = (*self._extractor.flags, *self._extractor.optional_fields)
+        self._fields = () if reading.all_fields else (*self._extractor.flags, *self._extractor.optional_fields)
         self.line = 0  # how many lie behind
         self._is_first = start == 0
         self._may_be_table = is_whole_file and not reading.json_field
@@ -198,7 +198,7 @@ class _Reader:
         reading = self._out.reading
         if record is None or (self._takes_strings and isinstance(record, str)):
             return to_utf8(record or "", reading.encoding_errors), b""
-        if not isinstance(record, dict):
+        if not isinstance(record, dict) and not reading.all_fields:
             remedy = 'Write each as an object, as to_json(orient="records") does, not as "values" does'
             raise UnreadableError(f"the record is {value_name(record)}, not an object", remedy)
         if reading.missing_is_null and not self._is_first:
@@ -211,9 +211,9 @@ class _Reader:
 
 @functools.lru_cache(maxsize=64)
 def _decoder(fields: tuple[str, ...]) -> "msgspec.json.Decoder[Any]":
-    """Return a decoder that gives a dict of only those top-level keys that can lead to the fields."""
+    """Return a decoder that gives a dict of only those top-level keys that can lead to the fields, if any."""
     keys = {prefix for field in fields for prefix in itertools.accumulate(field.split("."), "{}.{}".format)}
-    if not all(key.isprintable() and not {'"', "\\"} & set(key) for key in keys):  # msgspec cannot name it
+    if not keys or not all(key.isprintable() and not {'"', "\\"} & set(key) for key in keys):  # msgspec cannot name it
         return msgspec.json.Decoder(dict)
     make_type: Any = TypedDict
     return msgspec.json.Decoder(make_type("Fields", dict.fromkeys(keys, Any), total=False))

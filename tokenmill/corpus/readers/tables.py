@@ -31,6 +31,8 @@ class TableReader:
         self.paths: dict[str, list[str]] = {}  # for each field, the names that lead to it: ["meta", "body"]
         self._types: dict[str, pa.DataType] = {}
         optional = [name for name in self.extractor.optional_fields if name in schema.names]
+        if reading.all_fields:
+            optional = schema.names
         self.content_fields = [*self.extractor.text_fields, *optional]
         for field in (*self.extractor.flags, *optional):
             self.paths[field], self._types[field] = self._find(schema, field)
@@ -104,8 +106,8 @@ class TableReader:
         filtered = ~self._kept(batch) if self.extractor.filters else None
         id_column = self._reading.id_column
         ids = [as_id(value, id_column) for value in self._array(batch, id_column).to_pylist()] if id_column else None
-        if self._reading.is_conversations:
-            yield from self._read_conversations(batch, out, row, filtered, ids)
+        if self._reading.is_conversations or self._reading.all_fields:
+            yield from self._read_nested(batch, out, row, filtered, ids)
             return
         rows = slice(0, 0)
         for texts in self._texts(batch):
@@ -126,7 +128,7 @@ class TableReader:
     def _place(self, row: int) -> str:
         return f"{self._where}, row {row:,}"
 
-    def _read_conversations(
+    def _read_nested(
         self, batch: pa.RecordBatch, out: BatchBuilder, row: int, filtered: Array | None, ids: list[Id] | None
     ) -> Iterator[Batch]:
         columns = [values_of(self._array(batch, field)) for field in self.content_fields]
@@ -137,7 +139,7 @@ class TableReader:
                 continue
             try:
                 require_valid(values)
-                text = self.extractor.conversation(dict(zip(self.content_fields, values, strict=True)))
+                text = self.extractor.nested(dict(zip(self.content_fields, values, strict=True)))
             except UnreadableError as error:
                 yield from out.reject(functools.partial(self._place, line), *error.args)
                 continue

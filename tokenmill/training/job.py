@@ -9,6 +9,7 @@ from ..arguments.sources import recorded_arguments, settings_of
 from ..arguments.vocabulary import adds_only_special_tokens, base_argument, resolve_vocabulary
 from ..corpus.spec import Source
 from ..executors.launching import run_job
+from ..jobs import corpus_of, destination_of, output_folder, require_arguments, workers_of
 from ..publishing.hub import Repository
 from ..publishing.tiktoken import tiktoken_pattern
 from ..storage.locations import Location
@@ -21,7 +22,6 @@ from ..training.base import Base, Retraining
 from ..training.learning import CutByReference
 from ..training.run import TrainJob, TrainResult, train
 from ..training.spec import TrainSpec
-from .common import corpus_of, destination_of, output_folder, require_arguments, workers_of
 
 
 def train_tokenizer(arguments: TrainArguments, *, dataset: Any = None) -> TrainResult:

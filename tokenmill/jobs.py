@@ -3,16 +3,16 @@
 import logging
 from typing import Any
 
-from ..arguments.data import resolve_sources
-from ..arguments.scripts import RunArguments
-from ..arguments.sources import source_specs
-from ..corpus.spec import Source
-from ..errors import TokenmillError
-from ..executors.environment import launched_rank
-from ..executors.launching import Workers
-from ..storage.job import Destination
-from ..storage.locations import is_web, locate
-from ..storage.store import Store
+from .arguments.data import resolve_sources
+from .arguments.scripts import RunArguments
+from .arguments.sources import source_specs
+from .corpus.spec import Source
+from .errors import TokenmillError
+from .executors.environment import launched_rank
+from .executors.launching import Workers
+from .storage.job import Destination
+from .storage.locations import is_web, locate
+from .storage.store import Store
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,139 @@
+"""Tell the files that an output holds from the new ones. The files of one run are an *installment*."""
+
+import itertools
+import re
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+from msgspec import structs
+
+from ..corpus.inputs import SourcePlan, input_digests, input_prefix
+from ..corpus.spec import Files
+from ..errors import TokenmillError
+from ..storage.job import Key, some_of
+from ..storage.manifests import SPLITS, EncodedSource, Selection, TokenManifest
+from ..storage.store import Store
+from .shards import files_of, full_shards
+
+LAYOUT = "the layout of plain text"  # among the settings, where it was judged
+
+
+def require_appendable(plans: list[SourcePlan], spec: TokenManifest) -> None:
+    """Stop unless adding files gives each split the documents that a fresh run would."""
+    obstacles = {
+        "a token budget": spec.budget and (spec.budget.train_tokens or spec.budget.val_tokens),
+        "weights": len(plans) > 1 and plans[0].source.weight,
+        "a part of an epoch": any((plan.source.epochs or 1) % 1 for plan in plans),
+        "--max_documents": any(plan.source.reading.max_documents for plan in plans),
+    }
+    for name, applies in obstacles.items():
+        if applies:
+            raise TokenmillError(
+                f"--append cannot go with {name}, since new files would change which old documents are taken. "
+                "Encode everything, and choose with TokenDataset's weights; or encode afresh without --append."
+            )
+    if not all(isinstance(plan.source.train, Files) for plan in plans):
+        raise TokenmillError("--append tells new data from old by its files. Pass --train_file, and not a dataset.")
+
+
+def new_installment(plans: list[SourcePlan], key: Key, earlier: TokenManifest, folder: Store) -> list[SourcePlan]:
+    """Return plans for the files that the output lacks. Stop if anything else differs from the run that wrote it."""
+    remedy = "Undo that, or encode afresh with --overwrite_output_dir in place of --append."
+    recorded = earlier.read_inputs(folder)
+    if not earlier.settings or recorded is None:
+        raise TokenmillError(
+            f"{folder} does not record which files it holds, so nothing can be appended to it. "
+            "Encode afresh, with --overwrite_output_dir in place of --append."
+        )
+    # Plain text may be new to a source.
+    settings = {
+        name: value for name, value in key.settings.items() if name in earlier.settings or not name.startswith(LAYOUT)
+    }
+    names = _present_names(recorded, key.inputs)
+    found = Key("", settings=settings).differences(structs.replace(earlier, inputs={}, inputs_file=None), folder)
+    found += [f"{name} {_fate(recorded[name], key.inputs.get(name))}" for name in recorded if name not in names]
+    new = {name: name for name in key.inputs.keys() - names.values()}
+    held_out = {input_prefix(plans, plan, "val") + name for plan in plans for name in plan.validation.stamp_names}
+    found += [f"{name} is new, and the old training documents may have copies of it" for name in held_out & new.keys()]
+    found += [f"{name} is new, under the name that another file had" for name in new if name in names]
+    if found:
+        raise TokenmillError(f"--append cannot add to {folder}: {some_of(found)}. {remedy}")
+    kept = kept_files(earlier)
+    for name, digest in earlier.checksums().items():
+        if not folder.is_file(name) or (name not in kept and folder.sha256(name) != digest):
+            raise TokenmillError(f"--append cannot add to {folder}: {name} is missing or damaged. {remedy}")
+    return _installment(plans, {name: name for name in key.inputs if name in new})
+
+
+def installments_of(plans: list[SourcePlan], manifest: TokenManifest, folder: Store) -> list[list[SourcePlan]] | None:
+    """Return plans for each run that added to the output, or None if the corpus is not in the files that it was."""
+    recorded = {name: digest.partition("/")[0] for name, digest in (manifest.read_inputs(folder) or {}).items()}
+    now = {name: digest.partition("/")[0] for name, digest in input_digests(plans).items()}
+    names = list(_present_names(recorded, now).items())
+    if not len(names) == len(recorded) == len(now):
+        return None
+    return [
+        _installment(plans, dict(names[start:stop]))
+        for start, stop in itertools.pairwise([0, *manifest.appended_after, len(names)])
+    ]
+
+
+def kept_files(earlier: TokenManifest) -> set[str]:
+    """Return the names of the files that appending leaves as they are."""
+    return {name for split in SPLITS for shard in full_shards(earlier, split) for name in files_of(shard)}
+
+
+def _fate(recorded: str, now: str | None) -> str:
+    if now is None:
+        return "is gone or has changed"
+    # The digest of a large file covers only samples of it.
+    return "has changed" + ", to judge by its time" * (recorded.partition("/")[0] == now.partition("/")[0])
+
+
+def _present_names(recorded: dict[str, str], now: dict[str, str]) -> dict[str, str]:
+    """Return the present name of each recorded file that is unchanged.
+
+    Names start at the folder that all files share, so a new file elsewhere gives each old name more folders.
+    """
+    renamed: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for name, digest in now.items():
+        if recorded.get(name) != digest:
+            renamed[_base_name(name), digest].append(name)
+    names = {}
+    for name, digest in recorded.items():
+        if now.get(name) == digest:
+            names[name] = name
+        elif candidates := renamed[_base_name(name), digest]:
+            names[name] = candidates.pop(0)
+    return names
+
+
+def _base_name(name: str) -> str:
+    """Return a name without its folders: "web: 2024/a.jsonl" -> "web: a.jsonl"."""
+    return re.sub(r"^((?:[^/]*?: )?(?:held-out )?).*/", r"\1", name)
+
+
+def _installment(plans: list[SourcePlan], names: dict[str, str]) -> list[SourcePlan]:
+    """Plan these training files alone. `names` has each one's present name, by the name that it is to have."""
+    narrowed = []
+    for plan in plans:
+        prefix = input_prefix(plans, plan, "train")
+        own = {prefix + name for name in plan.train.stamp_names}
+        chosen = {now.removeprefix(prefix): name.removeprefix(prefix) for name, now in names.items() if now in own}
+        narrowed.append(replace(plan, train=plan.train.only(chosen)))
+    return narrowed
+
+
+def added_up(earlier: EncodedSource, new: EncodedSource) -> EncodedSource:
+    """Return a source's figures with those of its earlier documents. The counts of files are of all files already."""
+
+    def add(old: Any, value: Any, name: str) -> Any:
+        if name.endswith(("files", "links")) or name in Selection.__struct_fields__:
+            return value
+        if isinstance(value, dict):
+            return {key: add(old.get(key, 0), value.get(key, 0), key) for key in value | old}
+        return old + value if type(value) is int else value
+
+    return msgspec.convert(add(msgspec.to_builtins(earlier), msgspec.to_builtins(new), ""), EncodedSource)
