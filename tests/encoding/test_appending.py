@@ -121,7 +121,10 @@ def test_conversations_are_appended_to_one_of_two_sources(tmp_path, chat_model, 
     [
         (lambda folder: write_jsonl(folder / "data/m/m.jsonl", DOCUMENTS[:9]) and {}, "m.jsonl has changed"),
         (lambda folder: (folder / "data/m/m.jsonl").unlink(), "m.jsonl is gone"),
-        (lambda folder: {"validation_file": write_jsonl(folder / "held.jsonl", ["x"])}, "held.jsonl is new"),
+        (
+            lambda folder: {"validation_file": write_jsonl(folder / "held.jsonl", ["x"]), "val_fraction": None},
+            "held.jsonl is new",
+        ),
         (lambda folder: (folder / "out/tokens/train.bin").write_bytes(b"12") and {}, "train.bin is missing or damaged"),
         (lambda folder: edit_json(folder / "out/tokens/meta.json", lambda meta: meta.pop("settings")), "not record"),
         (lambda folder: {"tokenizer_name": train(folder / "t", DOCUMENTS, vocab_size=300).output_dir}, "SHA-256"),
