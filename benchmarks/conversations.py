@@ -48,7 +48,7 @@ def conversations(bench: Bench) -> list[Panel]:
     corpora["Short messages"] = _write(bench.folder / "short.jsonl", real)
 
     def waste(path: Path, length: int) -> str:
-        _encode(bench, path, pack_length=length)
+        _encode(bench, path, pack_length=length, on_overlong="drop")
         train = bench.read("encoded/tokens/meta.json")["splits"]["train"]
         return f"{1 - train['num_tokens'] / (length * train['files'][0]['num_rows']):.3%}"
 

@@ -1,10 +1,10 @@
-"""Encode one conversation in memory, under any template."""
+"""Encode a few conversations under any template, through the public API."""
 
-from chat_samples import assistant, calling, result, system, user
+import tempfile
+from pathlib import Path
 
-from tokenmill.conversations.encoding import ChatEncoder
-from tokenmill.conversations.spec import Chat, ChatTemplate
-from tokenmill.corpus.conversations import conversation_of
+from chat_samples import assistant, calling, masked_documents, result, system, user
+from helpers import encoded
 
 ROLES = {"bos_token": "<s>", "eos_token": "</s>"}
 CHATML = "{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}"
@@ -23,14 +23,19 @@ def each_turn(body, after=""):
     return "{% for m in messages %}" + body + "{% endfor %}" + after
 
 
-def encoder_of(tokenizer, template, loss_on="assistant", roles=ROLES):
-    return ChatEncoder(tokenizer, Chat(template=ChatTemplate(default=template, special_tokens=roles), loss_on=loss_on))
+def encode_records(model, template, records, **options):
+    """Return the ids and the mask of each document. `model` is a folder or a Hub id, and `template` is Jinja."""
+    options = {"messages_column": None if "completion_column" in options else "messages", "val_fraction": 0} | options
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if template:
+            options["chat_template"] = folder / "a.jinja"
+            options["chat_template"].write_text(template, "utf-8")
+        return masked_documents(encoded(folder, dataset=records, tokenizer_name=model, num_workers=1, **options).train)
 
 
-def encode_one(encoder, messages, tools=None, **variables):
-    """Ids and mask from the kernels, which must be those from the reference's offsets too."""
-    rendered = encoder.render(conversation_of({"messages": messages}, tools, variables))
-    encoded = encoder.encode([rendered])
-    ids, mask = encoded.ids[0].tolist(), encoded.mask[0].tolist()
-    assert [ids, mask] == [each.tolist() for each in encoder.by_reference(rendered)]
-    return ids, mask
+def encode_one(model, template, messages, tools=None, variables=None, **options):
+    """Return the ids and the mask of one conversation."""
+    record = {"messages": messages, "tools": tools, "chat_template_kwargs": variables}
+    (document,) = encode_records(model, template, [record], **options)
+    return document

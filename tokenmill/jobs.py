@@ -57,7 +57,7 @@ def workers_of(arguments: RunArguments) -> Workers:
         logger.info(
             "Working on this rank alone. To share the work, call this on every rank with executor='accelerate'."
         )
-    holds_gil = any(each.messages_column or each.prompt_column for each in (arguments, *resolve_sources(arguments)))
+    holds_gil = any(each.messages_column or each.completion_column for each in (arguments, *resolve_sources(arguments)))
     return Workers(name, arguments.num_workers, arguments.ray_address, arguments.show_progress, holds_gil)
 
 

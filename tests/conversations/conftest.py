@@ -3,13 +3,7 @@ import datetime
 import pytest
 from transformers import AutoTokenizer
 
-from tokenmill.conversations.sandbox import TODAY
-from tokenmill.tokenizer.tokenizer import Tokenizer
-
-
-@pytest.fixture(scope="module")
-def tokenizer(chat_model):
-    return Tokenizer.from_pretrained(chat_model)
+from tokenmill.conversations.template import TODAY
 
 
 @pytest.fixture(scope="module")

@@ -11,10 +11,8 @@ from chat_samples import (
     SPECIAL,
     TEMPLATES,
     assistant,
-    calling,
     learned_texts,
     masked_documents,
-    result,
     user,
     write_chats,
 )
@@ -74,7 +72,9 @@ def test_conversations_mix_with_text(tmp_path, chat_options, corpus):
         {"name": "chat", "train_file": str(chat_options["train_file"]), "messages_column": "messages", "weight": 2},
     ]
     shared = {"tokenizer_name": chat_options["tokenizer_name"], "sources": sources, "val_fraction": 0.1}
-    tokens = encoded(tmp_path, shuffle=True, deduplicate=True, max_train_tokens=15_000, pack_length=300, **shared)
+    tokens = encoded(
+        tmp_path, shuffle=True, deduplicate=True, max_train_tokens=15_000, pack_length=300, on_overlong="drop", **shared
+    )
     for number, (ids, mask) in enumerate(masked_documents(tokens.train)):
         is_text = tokens.train.origin(number).source == "text"
         assert all(mask) == is_text and any(mask)
@@ -146,15 +146,6 @@ def test_an_uncertain_mask_stops_the_run_and_is_never_skipped(tmp_path, chat_opt
     with pytest.raises(TokenmillError, match=r"chats.jsonl, line 1: .* certainty: for message \d.*generation"):
         encode(tmp_path, chat_template=tmp_path / "a.jinja", on_bad_record="skip", **chat_options)
     assert not (tmp_path / "tokens/meta.json").exists()
-
-
-def test_warnings_of_what_a_template_lacks(tmp_path, chat_options, caplog):
-    (tmp_path / "a.jinja").write_text("{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}")
-    path = write_chats(tmp_path / "a.jsonl", [[user("</s>"), calling(city="Oslo"), result("Wet"), assistant("Yes")]])
-    options = chat_options | {"train_file": path, "val_fraction": 0}
-    figures = encode(tmp_path, chat_template=tmp_path / "a.jinja", **options).sources["default"]
-    assert figures["emptied_turns"] == figures["special_tokens_as_text"] == 1
-    assert "will not learn to stop" in caplog.text and "prints nothing of 1 assistant turn" in caplog.text
 
 
 def test_the_template_for_tools_is_found_in_the_settings(tmp_path, chat_options):

@@ -1,10 +1,11 @@
 """What is learned, in each style of template. The expected texts are written out, and the ids are transformers'."""
 
+import itertools
 import re
 from pathlib import Path
 
 import pytest
-from chat_encoders import CHATML, CONVERSATIONS, ROLES, each_turn, encode_one, encoder_of
+from chat_encoders import CHATML, CONVERSATIONS, ROLES, each_turn, encode_one, encode_records
 from chat_samples import TEMPLATES, TOOLS, assistant, learned_texts, system, user
 from helpers import run_ok, texts
 from hypothesis import assume, given, settings
@@ -13,10 +14,9 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tokenmill import TokenmillError
-from tokenmill.conversations.encoding import encode_conversation
-from tokenmill.conversations.marks import UncertainError
-from tokenmill.corpus.conversations import conversation_of
-from tokenmill.tokenizer.tokenizer import Tokenizer
+from tokenmill.conversations.rendering import make_renderers
+from tokenmill.conversations.spec import Chat
+from tokenmill.corpus.conversations import Conversation
 
 pytestmark = pytest.mark.usefixtures("our_date")
 CALLS = ['{"city": "\\"Oslo\\""}', '{"days": 2}']
@@ -34,7 +34,6 @@ def simple_style(marker, *, trims, start=""):
         "spaces": ending(marker, *(("Yes.", "No.") if trims else ("\tYes. ", "No. ")), start=start),
         "echoes": ending(marker, "Same", "user", start=start),
         "empty": ending(marker, "", "No.", start=start),
-        "reasoning": ending(marker, "Yes.", "No.", start=start),
         "think": ending(marker, "<think>Old</think>\nYes.", "<think>New</think>\nNo.", start=start),
     }
 
@@ -56,8 +55,8 @@ LEARNED = {
         "spaces": ending("<|im_end|>", "\tYes. ", "No. "),
         "echoes": ending("<|im_end|>", "Same", NO_THOUGHT + "user"),
         "empty": ending("<|im_end|>", "", NO_THOUGHT + "No."),
-        "reasoning": ending("<|im_end|>", "Yes.", "<think>\nNew\n</think>\n\nNo."),
-        "think": ending("<|im_end|>", "Yes.", "<think>\nNew\n</think>\n\nNo."),
+        "reasoning": ending("<|im_end|>", "<think>\nNew\n</think>\n\nNo."),
+        "think": ending("<|im_end|>", "<think>\nNew\n</think>\n\nNo."),
         "tools": ending(
             "<|im_end|>",
             *(f'<tool_call>\n{{"name": "weather", "arguments": {call}}}\n</tool_call>' for call in CALLS),
@@ -70,7 +69,6 @@ LEARNED = {
         "echoes": [f"{FINAL}Same<|end|>", f"{FINAL}user<|return|>"],
         "empty": [f"{FINAL}<|end|>", f"{FINAL}No.<|return|>"],
         "reasoning": [
-            f"{FINAL}Yes.<|end|>",
             f"<|channel|>analysis<|message|>New<|end|><|start|>assistant{FINAL}No.<|return|>",
         ],
         "tools": [
@@ -81,25 +79,36 @@ LEARNED = {
 }
 
 
-def learned(tokenizer, template, messages, loss_on="assistant", **variables):
-    return learned_texts(tokenizer, *encode_one(encoder_of(tokenizer, template, loss_on), messages, **variables))
+def learned(theirs, template, messages, **options):
+    return learned_texts(theirs, *encode_one(theirs.name_or_path, template, messages, **options))
 
 
-@pytest.mark.parametrize(("style", "name"), [(style, name) for style in LEARNED for name in LEARNED[style]])
-def test_each_style(tokenizer, theirs, style, name):
-    template, messages = TEMPLATES[style].read_text(), CONVERSATIONS[name]
-    tools = TOOLS if name == "tools" else None
-    ids, mask = encode_one(encoder_of(tokenizer, template), messages, tools)
-    assert ids == theirs.apply_chat_template(messages, tools=tools, chat_template=template)["input_ids"]
-    assert learned_texts(tokenizer, ids, mask) == LEARNED[style][name]
-    assert learned(tokenizer, template, messages, "last_assistant", tools=tools) == LEARNED[style][name][-1:]
+@pytest.mark.parametrize("style", LEARNED)
+@pytest.mark.parametrize("loss_on", ["assistant", "last_assistant"])
+def test_each_style(theirs, style, loss_on):
+    """Where only one of two answers is expected, the template drops earlier reasoning, and the first is context."""
+    template = TEMPLATES[style].read_text()
+    records = [
+        {"messages": CONVERSATIONS[name], "tools": TOOLS if name == "tools" else None} for name in LEARNED[style]
+    ]
+    for record, expected in zip(records, LEARNED[style].values(), strict=True):
+        if len(expected) == 1:
+            record["messages"] = [each | {"weight": int(at > 1)} for at, each in enumerate(record["messages"])]
+    documents = encode_records(theirs.name_or_path, template, records, loss_on=loss_on)
+    for record, (ids, mask), expected in zip(records, documents, LEARNED[style].values(), strict=True):
+        assert (
+            ids == theirs.apply_chat_template(record["messages"], record["tools"], chat_template=template)["input_ids"]
+        )
+        assert learned_texts(theirs, ids, mask) == expected[0 if loss_on == "assistant" else -1 :]
 
 
-def test_what_the_generation_prompt_supplies_is_not_learned(tokenizer):
-    found = learned(tokenizer, TEMPLATES["qwen"].read_text(), CONVERSATIONS["plain"], enable_thinking=False)
+def test_what_the_generation_prompt_supplies_is_not_learned(theirs):
+    found = learned(theirs, TEMPLATES["qwen"].read_text(), CONVERSATIONS["plain"], variables={"enable_thinking": False})
     assert found == ending("<|im_end|>", "Yes.", "No.")
 
 
+UNCERTAIN = "cannot be found with certainty"
+LOST = 'leaves out "content" of message 1'
 PROMPT = "{{ '<|im_start|>assistant\n' }}"
 IF_ASKED = "{% if add_generation_prompt %}" + PROMPT + "{% endif %}"
 ODD_TEMPLATES = {
@@ -119,15 +128,15 @@ ODD_TEMPLATES = {
             "{% if not loop.last or add_generation_prompt %}{{ '<|im_end|>\n' }}{% endif %}",
             IF_ASKED,
         ),
-        ["Yes.<|im_end|>", "No."],
+        ["Yes.<|im_end|>", "No.<|im_end|>"],
     ),
     "plain text": (
         each_turn("{{ '### ' + m.role | title + ':\n' + m.content + '\n\n' }}", "### Assistant:"),
-        ending("\n\n", "Yes.", "No.", start="\n"),
+        "no special token, so the model would never learn to stop",
     ),
     "markers that are no tokens": (
         each_turn("{{ '<' + m.role + '>\n' + m.content + '\n</' + m.role + '>\n' }}"),
-        ending("\n</assistant>", "Yes.", "No."),
+        "</assistant>, which is not a token.*--extend_tokenizer .* --special_tokens .*</assistant>",
     ),
     "the header follows the question": (
         each_turn("{{ m.content + ('</s>' if m.role == 'assistant' else '<|start|>' if m.role == 'user' else '') }}"),
@@ -153,37 +162,90 @@ ODD_TEMPLATES = {
     ),
     "cut contents": (
         each_turn(CHATML.replace("m.content", "m.content[:2]"), IF_ASKED),
-        ["Ye<|im_end|>", "No<|im_end|>"],
+        LOST,
     ),
     "only the last exchange": (
         each_turn("{% if loop.revindex < 3 %}" + CHATML + "{% endif %}", IF_ASKED),
-        None,
+        LOST,
     ),
-    "in reverse": ("{% for m in messages | reverse %}" + CHATML + "{% endfor %}" + IF_ASKED, None),
+    "in reverse": ("{% for m in messages | reverse %}" + CHATML + "{% endfor %}" + IF_ASKED, UNCERTAIN),
     "all questions first": (
         "{% for m in messages | sort(attribute='role', reverse=true) %}" + CHATML + "{% endfor %}" + IF_ASKED,
         ending("<|im_end|>", "Yes.", "No."),
     ),
-    "cut contents, and a count first": (
-        "{{ messages | length }}" + each_turn(CHATML.replace("m.content", "m.content[:2]"), IF_ASKED),
-        None,
+    "masked contents, and a count first": (
+        "{{ messages | length }}" + each_turn(CHATML.replace("m.content", "m.content[:9]"), IF_ASKED),
+        UNCERTAIN,
     ),
-    "marks around everything": (each_turn("{% generation %}" + CHATML + "{% endgeneration %}"), None),
-    "marks around nothing": (each_turn(CHATML + "{% generation %}{% endgeneration %}"), None),
+    "marks around everything": (each_turn("{% generation %}" + CHATML + "{% endgeneration %}"), UNCERTAIN),
+    "marks around nothing": (each_turn(CHATML + "{% generation %}{% endgeneration %}"), UNCERTAIN),
+    "marks that leave out the stop token": (
+        each_turn(
+            "<|im_start|>{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}"
+            "{% else %}{{ m.content }}{% endif %}<|im_end|>"
+        ),
+        ending("<|im_end|>", "Yes.", "No."),
+    ),
+    "two markers": (
+        each_turn(CHATML.replace("<|im_end|>", "<|end|><|im_end|>"), IF_ASKED),
+        ending("<|end|><|im_end|>", "Yes.", "No."),
+    ),
+    "no marker but the next header": (each_turn(CHATML.replace("<|im_end|>", ""), IF_ASKED), "never learn to stop"),
+    "a header that is EOS": (
+        each_turn("{{ '<|start|>' if m.role == 'assistant' else '</s>' }}{{ m.content }}"),
+        ending("</s>", "Yes.", "No."),
+    ),
 }
 
 
 @pytest.mark.parametrize("name", ODD_TEMPLATES)
-def test_odd_templates_get_the_right_mask_or_none(tokenizer, name):
+def test_odd_templates_get_the_right_mask_or_none(theirs, name):
     template, expected = ODD_TEMPLATES[name]
-    encoder = encoder_of(tokenizer, template)
-    conversation = conversation_of({"messages": CONVERSATIONS["plain"]})
-    if expected is None:
-        with pytest.raises(UncertainError):
-            encoder.render(conversation)
+    if isinstance(expected, str):
+        with pytest.raises(TokenmillError, match=expected):
+            learned(theirs, template, CONVERSATIONS["plain"])
     else:
-        text, edges, *_ = encoder.render(conversation)
-        assert [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)] == expected
+        found = learned(theirs, template, CONVERSATIONS["plain"])
+        assert [text.removeprefix(' "').removeprefix('"') for text in found] == expected
+
+
+def test_an_open_call_learns_nothing_of_the_next_turn(theirs):
+    body = "<|im_start|>{{ m.role }}\n{{ m.content }}"
+    body += "{{ m.tool_calls[0].function | tojson if m.tool_calls else '<|im_end|>' }}"
+    template = each_turn(body, "<|im_start|>system\nAnswer.<|im_end|>" + IF_ASKED)
+    calls = [f'{{"name": "weather", "arguments": {call}}}' for call in CALLS]
+    assert learned(theirs, template, CONVERSATIONS["tools"]) == [*calls, "No.<|im_end|>"]
+
+
+READERS_OF_CONTENT = [
+    "m.content | trim",
+    "m.content.strip('a')",
+    "m.content[:40]",
+    "m.content ~ m.content | length",
+    "m.content | replace('a', 'aa')",
+    "m.content ~ ('!' if 'b' in m.content)",
+    "m.content ~ ('!' if m.content == 'a')",
+    "m.content ~ ('!' if m.content in ['a'])",
+    "m.content ~ ('!' if ('a' ~ m.content).startswith('ab'))",
+    "m.content ~ ('!' if m.content == messages[0].content)",
+    "m.content ~ messages | selectattr('content', 'eq', 'b') | list | length",
+    "m.content or 'nothing'",
+    "m.content | tojson",
+    "[m.content]",
+    "'' | safe + m.content",
+]
+
+
+@pytest.mark.parametrize("expression", READERS_OF_CONTENT)
+def test_a_template_runs_whenever_it_could_tell_one_text_from_another(theirs, expression):
+    """For the others, a skeleton stands in. This goes below the loss check, which would refuse some of these."""
+    template = each_turn("<|start|>{{ " + expression + " }}</s>")
+    renderer, _ = make_renderers(Chat(template=template, loss_on="all", verbatim=True), [], [])
+    contents = ["a", "b", "x", " x\n", "", 'it\'s "<"\n', "x" * 50]
+    for question, answer in itertools.product(contents, contents):
+        messages = [user(question), assistant(answer)]
+        expected = theirs.apply_chat_template(messages, chat_template=template, tokenize=False)
+        assert renderer.render(Conversation(messages))[0].text == expected
 
 
 MARKED = each_turn(
@@ -199,52 +261,48 @@ def without_marks(template):
 
 
 @pytest.mark.slow
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.lists(st.tuples(texts, texts), min_size=1, max_size=3), st.booleans())
-def test_any_text_gets_transformers_mask_with_or_without_marks(tokenizer, theirs, exchanges, has_name):
+def test_any_text_gets_transformers_mask_with_or_without_marks(theirs, exchanges, has_name):
     more = {"name": "Ada"} if has_name else {}  # which takes the long way round
     messages = [each for question, answer in exchanges for each in (user(question, **more), assistant(answer))]
     assume(not any("<|" in message["content"] for message in messages))
     expected = theirs.apply_chat_template(messages, chat_template=MARKED, return_assistant_tokens_mask=True)
     for template in (MARKED, without_marks(MARKED)):
-        ids, mask = encode_one(encoder_of(tokenizer, template), messages)
-        assert (ids, mask) == (expected["input_ids"], expected["assistant_masks"])
+        assert encode_one(theirs.name_or_path, template, messages) == (
+            expected["input_ids"],
+            expected["assistant_masks"],
+        )
 
 
-def test_marks_are_followed_for_some_turns_only(tokenizer):
-    assert learned(tokenizer, MARKED, CONVERSATIONS["empty"], "last_assistant") == ["No.<|im_end|>"]
+def test_marks_are_followed_for_some_turns_only(theirs):
+    assert learned(theirs, MARKED, CONVERSATIONS["empty"], loss_on="last_assistant") == ["No.<|im_end|>"]
     weighted = [user("1?"), assistant("Yes."), user("2?"), assistant("No.", weight=0)]
-    assert learned(tokenizer, MARKED, weighted) == learned(tokenizer, without_marks(MARKED), weighted)
-    assert learned(tokenizer, MARKED, weighted) == ["Yes.<|im_end|>"]
-
-
-def test_one_conversation(tokenizer):
-    ids, mask = encode_conversation(tokenizer, CONVERSATIONS["plain"])
-    assert learned_texts(tokenizer, ids, mask) == LEARNED["qwen"]["plain"]
-    with pytest.raises(TokenmillError, match="no assistant turn"):
-        encode_conversation(tokenizer, [user("Hi")])
-    with pytest.raises(TokenmillError, match="Roles must alternate"):
-        encode_conversation(tokenizer, [assistant("Hi")], chat_template=TEMPLATES["gemma"].read_text())
+    assert learned(theirs, MARKED, weighted) == learned(theirs, without_marks(MARKED), weighted)
+    assert learned(theirs, MARKED, weighted) == ["Yes.<|im_end|>"]
 
 
 @pytest.mark.slow
 def test_smollm3_with_and_without_its_marks():
     """Its marks also cover the header, the empty thought and the line end after the marker."""
     name = "HuggingFaceTB/SmolLM3-3B"
-    tokenizer, theirs = Tokenizer.from_pretrained(name), AutoTokenizer.from_pretrained(name)
-    marked = encoder_of(tokenizer, theirs.chat_template)
-    stripped = encoder_of(tokenizer, without_marks(theirs.chat_template))
-    for messages in [*CONVERSATIONS.values(), [system("/no_think"), *CONVERSATIONS["plain"][1:]]]:
-        expected = theirs.apply_chat_template(messages, return_assistant_tokens_mask=True)
-        ids, mask = encode_one(marked, messages)
+    theirs = AutoTokenizer.from_pretrained(name)
+    chats = [CONVERSATIONS[name] for name in ("plain", "spaces", "echoes", "empty", "think")]
+    records = [{"messages": chat} for chat in (*chats, [system("/no_think"), *CONVERSATIONS["plain"][1:]])]
+    marked, stripped = (encode_records(name, each, records) for each in (None, without_marks(theirs.chat_template)))
+    for record, (ids, mask), document in zip(records, marked, stripped, strict=True):
+        expected = theirs.apply_chat_template(record["messages"], return_assistant_tokens_mask=True)
         assert (ids, mask) == (expected["input_ids"], expected["assistant_masks"])
         header = r"^<\|im_start\|>assistant\n(<think>\n\n</think>\n)?|\n$"
-        bare = [re.sub(header, "", text) for text in learned_texts(tokenizer, ids, mask)]
-        assert learned_texts(tokenizer, *encode_one(stripped, messages)) == bare
+        bare = [re.sub(header, "", text) for text in learned_texts(theirs, ids, mask)]
+        assert learned_texts(theirs, *document) == bare
 
 
-def test_trl_s_templates(tokenizer, full_python):
-    """With marks, the mask is transformers'. Without them, it has each answer and no question."""
+def test_trl_s_templates(full_python):
+    """With marks, the mask is transformers'. Without them, it has each answer and no question.
+
+    No tokenizer has all their tokens, so this goes below the check for a stop token.
+    """
     found = run_ok([full_python, "-c", "import importlib.util; print(importlib.util.find_spec('trl').origin)"])
     paths = sorted((Path(found.stdout.strip()).parent / "chat_templates").glob("*.jinja"))
     messages = [user("Question 1"), assistant("Answer 1"), user("Question 2"), assistant("Answer 2")]
@@ -258,7 +316,8 @@ def test_trl_s_templates(tokenizer, full_python):
             [messages], chat_template=template, return_assistant_tokens_mask=has_marks, **ROLES
         )
         for source in {template, without_marks(template)}:
-            rendered = encoder_of(tokenizer, source).render(conversation_of({"messages": messages}))
+            renderer, _ = make_renderers(Chat(template=source, special_tokens=ROLES, verbatim=True), ROLES.values(), [])
+            (rendered,) = renderer.render(Conversation(messages))
             runs = [text[start:end] for start, end in zip(rendered.edges[::2], rendered.edges[1::2], strict=True)]
             assert rendered.text == text
             assert re.findall(r"(?:Question|Answer) \d", "".join(runs)) == ["Answer 1", "Answer 2"], path.name

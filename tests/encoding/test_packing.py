@@ -121,14 +121,14 @@ def test_overlong_conversations(tmp_path, chat_options):
     )
     options = chat_options | {"train_file": path, "val_fraction": 0}
     shaping = {"pack_length": 64, "chat_template": TEMPLATES["gemma"], "overwrite_output_dir": True}
-    for action, counts in ((None, (0, 0, 2)), ("truncate", (0, 1, 1)), ("split", (2, 0, 0))):
+    for action, counts in (("drop", (0, 0, 2)), ("truncate", (0, 1, 1)), ("split", (2, 0, 0))):
         tokens = encoded(tmp_path, on_overlong=action, **options, **shaping)
         overlong = tokens.meta["sources"]["default"]["overlong"]
         assert (overlong["split"], overlong["truncated"], overlong["dropped"]) == counts
         assert all(any(mask) for _, mask in masked_documents(tokens.train)) == (action != "split")
         assert not failed_checks(tmp_path, max_eval_documents=5, **options)
     with pytest.raises(TokenmillError, match="all 3 are longer than --pack_length 4"):
-        encode(tmp_path, **options, **shaping | {"pack_length": 4})
+        encode(tmp_path, on_overlong="drop", **options, **shaping | {"pack_length": 4})
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

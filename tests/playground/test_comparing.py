@@ -86,6 +86,9 @@ def test_a_conversation_is_rendered_with_its_learned_tokens_marked(visitor, trai
     assert "".join(page.locator("#right .learned").all_text_contents()) == "No 東京.<|im_end|>"
     expect(page.locator("#left")).to_have_text(re.compile(f"^\\s*{trained.name} has no chat template[^-]*$"))
     expect(page.locator("#legend")).to_contain_text("learns the underlined tokens")
+    page.get_by_label("Messages, as JSON").fill(json.dumps({"instruction": "Say", "input": "yes", "output": "Yes."}))
+    turns = [{"role": "user", "content": "Say\nyes"}, {"role": "assistant", "content": "Yes."}]
+    expect_ids(page, "right", reference.apply_chat_template(turns, return_dict=False))
     for typed, problem in (
         ("[", "not JSON"),
         ('{"text": 1}', "no messages"),

@@ -115,7 +115,7 @@ def test_wrong_rows(tmp_path, chat_options, failures, change, detail):
 
 
 def test_a_wrong_count_of_overlong_documents(tmp_path, chat_options, failures):
-    encode(tmp_path, pack_length=200, **chat_options)
+    encode(tmp_path, pack_length=200, on_overlong="drop", **chat_options)
     edit_json(tmp_path / "tokens/meta.json", lambda meta: meta["sources"]["default"]["overlong"].update(dropped=0))
     assert "miscounts the overlong documents" in failures()["documents_in_corpus"]
 
@@ -153,7 +153,7 @@ def test_the_report_shows_what_is_learned_and_wasted(tmp_path, chat_options):
         tmp_path / "a.jsonl", [[user("<b>Hi</b>"), assistant("Hello")], [user("a " * 99), assistant("b")]]
     )
     options = chat_options | {"train_file": path, "val_fraction": 0}
-    split = encoded(tmp_path, chat_template=TEMPLATES["gemma"], pack_length=80, **options).train
+    split = encoded(tmp_path, chat_template=TEMPLATES["gemma"], pack_length=80, on_overlong="drop", **options).train
     figures = validate(tmp_path, **options).figures["token_files"]
     (sample,) = figures["loss_mask"]["samples"]
     assert "".join(piece["text"] for piece in sample["pieces"] if piece["learned"]) == "Hello<end_of_turn>"

@@ -63,7 +63,12 @@ class ReadingArguments:
         None, "The source is conversations, and this field holds each one's messages: role and content, or ShareGPT's."
     )
     prompt_column: str | None = option(None, "The source is conversations, and this field holds each one's prompt.")
-    completion_column: str | None = option(None, "The field that holds the assistant's answer to --prompt_column.")
+    completion_column: str | None = option(
+        None, "The field that holds the assistant's answer to --prompt_column or --text_template."
+    )
+    drop_fields: Texts = option(
+        None, "Fields of a conversation to leave out on purpose, such as tools, reasoning_content or input."
+    )
     filters: str | None | list[Any] = option(
         None, 'Keep only the records that pass, as JSON and as in pyarrow: [["score", ">", 3]].'
     )
@@ -115,7 +120,7 @@ class ReadingArguments:
         if len(given) > 1:
             raise TokenmillError(f"Pass --{given[0]} or --{given[1]}, not both.")
         require(
-            bool(self.prompt_column) == bool(self.completion_column),
+            bool(self.prompt_column or (self.text_template and self.completion_column)) == bool(self.completion_column),
             "--prompt_column and --completion_column go together. Pass both, or --messages_column.",
         )
         require(

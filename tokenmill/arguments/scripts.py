@@ -113,12 +113,14 @@ class EncodeArguments(RunArguments):
         None, "Start a new file after the document that brings one to this many tokens. (default: one file)"
     )
     chat_template: str | None = option(None, "A Jinja file that renders conversations. (default: the tokenizer's)")
-    loss_on: Literal["assistant", "last_assistant", "all"] | None = option(
-        None, "Which tokens of a conversation are learned. 'all' writes no mask. (default: assistant)"
+    loss_on: Literal["assistant", "each_assistant", "last_assistant", "all"] | None = option(
+        None,
+        "Which tokens of a conversation are learned. 'each_assistant' makes a document for each answer, and 'all' "
+        "writes no mask. (default: assistant)",
     )
     pack_length: int | None = option(None, "Pack whole documents into rows of at most this many tokens.")
     on_overlong: Literal["split", "truncate", "drop"] | None = option(
-        None, "What becomes of a document over --pack_length. (default: split for text, drop for conversations)"
+        None, "What becomes of a document over --pack_length. (default: split text, stop at a conversation)"
     )
     deduplicate: bool = option(False, "Keep only the first of equal documents.")
     decontaminate: list[str | dict[str, Any]] | None | str = option(

@@ -86,6 +86,7 @@ def evaluation_sources(arguments: EncodeArguments) -> tuple[Source, ...]:
 def _reading_spec(given: SourceArguments) -> Reading:
     values: dict[str, Any] = {name: getattr(given, name, None) for name in Reading.__struct_fields__}
     values["filters"] = parse_filters(given.filters) if given.filters else None
+    values["drop_fields"] = tuple(sorted({name for each in as_list(given.drop_fields) for name in each.split(",")}))
     for name in ("text_template", "document_separator"):
         if values[name]:  # a shell passes \n as two characters
             values[name] = re.sub(r"\\([nrt\\])", lambda escape: _ESCAPES[escape[1]], values[name])

@@ -1,6 +1,5 @@
-"""From a conversation to ids and a loss mask.
+"""These modules turn a conversation into ids and a loss mask, or refuse it if the template would lose some of it.
 
-`template.py` renders it, in `sandbox.py`. `rendering.py` says which of that text is learned: `marks.py` finds the
-messages in it, and then `generation.py` follows the template's own marks, or `turns.py` finds each turn's edges by
-`probes.py`. `encoding.py` makes ids and mask, and `literals.py` keeps a message's special tokens as text.
+`template.py` runs a chat template. `marks.py` finds the messages in its output, and what is missing there. `turns.py`
+finds where each answer starts and ends. `rendering.py` puts those together, and `encoding.py` makes ids of the result.
 """

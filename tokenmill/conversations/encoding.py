@@ -1,56 +1,76 @@
-"""Conversations to ids and masks. A token is learned if any of its text is."""
+"""Turn rendered conversations into ids and masks. A token is learned if any of its text is."""
 
+import bisect
+import itertools
 import re
-from collections.abc import Sequence
+import secrets
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import tokenizers
 
 from ..cores import return_freed_memory
-from ..corpus.conversations import Conversation, conversation_of, decode_conversation, stored_form
-from ..corpus.fields import UnreadableError
+from ..corpus.conversations import Conversation, decode_conversation
+from ..corpus.extraction import Extractor
+from ..corpus.fields import USUAL_MESSAGES_NAMES, UnreadableError
+from ..corpus.spec import Reading
 from ..errors import Setting, TokenmillError
+from ..kernels.encode import encode_words
 from ..kernels.masks import Aligner
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..tokenizer.alphabet import to_bytes
 from ..tokenizer.files import TokenizerFiles
-from ..tokenizer.reference import library_errors
+from ..tokenizer.reference import library_errors, load_model, sharing_model, without_tokens
+from ..tokenizer.steps import AddedTokens, Pieces, PreTokenizer, Step
 from ..tokenizer.tokenizer import Tokenizer
-from .literals import LiteralEncoder
 from .marks import UncertainError
-from .rendering import Rendered, Renderer
-from .spec import Chat, LossOn
-from .template import RefusedError, find_template
+from .rendering import Rendered, make_renderers
+from .spec import Chat
+from .template import COMPLETION_TEMPLATE, RefusedError, find_chat, template_sources
 
 UNCERTAIN_REMEDY = (
     Setting("chat_template", clause="with {% generation %} and {% endgeneration %} around what is learned"),
     Setting("loss_on", "all"),
 )
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+_SECRET = f"{secrets.randbelow(10**18):018d}"
+_BREAK = 0xFF  # which UTF-8 never holds
+_COLUMN_PAIRS = (("prompt", "completion"), ("instruction", "output"), ("instruction", "response"))
 
 
-class Encoded(NamedTuple):
-    texts: Ragged
-    ids: Ragged
-    mask: Ragged  # a byte for each id
-    literals: Array  # how many special tokens each conversation has as text
+def completion_template(tokenizer: Tokenizer, prepend_bos: bool | None = None) -> str | None:
+    """Return the template for prompts and completions if the tokenizer has none of its own, or else None.
+
+    By default it starts with BOS where the tokenizer's post-processor would.
+    """
+    if template_sources(tokenizer.files):
+        return None
+    if prepend_bos is None and tokenizer.post_processor:
+        added = tokenizer.post_processor.process(tokenizer.reference.encode("a"))
+        prepend_bos = added.tokens[:1] == [tokenizer.roles.get("bos_token")]
+    return "{{ bos_token }}" * bool(prepend_bos) + COMPLETION_TEMPLATE
 
 
-def encode_conversation(
-    tokenizer: Tokenizer,
-    messages: Sequence[dict[str, Any]],
-    *,
-    tools: Any = None,
-    chat_template: str | None = None,
-    loss_on: LossOn = "assistant",
-) -> tuple[list[int], list[bool]]:
-    """The ids and the mask of one conversation. `chat_template` is Jinja. Bad input raises `TokenmillError`."""
-    files = TokenizerFiles(tokenizer.name, None, tokenizer.copy_files(chat_template=chat_template))
-    encoder = ChatEncoder(tokenizer, Chat(template=find_template(files), loss_on=loss_on))
+def encode_record(tokenizer: Tokenizer, record: Mapping[str, Any]) -> tuple[list[int], list[bool]]:
+    """Return the ids and the mask that encoding gives a record whose fields have the usual names.
+
+    Bad input raises `TokenmillError`.
+    """
+    column = next((name for name in USUAL_MESSAGES_NAMES if record.get(name)), None)
+    prompt, completion = next((pair for pair in _COLUMN_PAIRS if not column and record.keys() >= {*pair}), (None, None))
+    if not column and not prompt:
+        raise TokenmillError("The conversation has no messages", 'Give it "messages", or "prompt" and "completion"')
+    template = completion_template(tokenizer) if prompt else None
+    files = TokenizerFiles(tokenizer.name, None, tokenizer.copy_files(chat_template=template))
+    encoder = ChatEncoder(tokenizer, find_chat(files))
     try:
-        stored = stored_form(conversation_of({"messages": messages or []}, tools), "strict")
-        ids, mask = encoder.by_reference(encoder.render(decode_conversation(stored)))
+        reading = Reading(messages_column=column, prompt_column=prompt, completion_column=completion)
+        stored, _ = Extractor(reading).take(record)
+        if not stored:
+            raise UnreadableError("the conversation is empty")
+        ids, mask = encoder.by_reference(encoder.render(decode_conversation(stored))[0])
     except (UnreadableError, RefusedError) as error:
         problem, *remedy = error.args
         raise TokenmillError(f"{problem[0].upper()}{problem[1:]}", *remedy or ["Mend it"]) from None
@@ -59,68 +79,78 @@ def encode_conversation(
     return ids.tolist(), mask.astype(np.bool_).tolist()
 
 
-def ends_its_turns(chat: Chat, tokenizer: Tokenizer) -> bool:
-    """False if nothing is learned after a plain answer."""
-    added = [token["content"] for token in tokenizer.config["added_tokens"]]
-    messages = [{"role": role, "content": role.upper()} for role in ("user", "assistant", "user")]
-    try:
-        rendered = Renderer(chat, chat.template.default, added, []).render(Conversation(messages))
-    except (RefusedError, UncertainError):  # real conversations will tell
-        return True
-    return not rendered.text[: rendered.edges[-1]].endswith("ASSISTANT")
+class _RemoveBreaks(Step, frozen=True):
+    """This step removes the bytes that kept a message's special tokens from being cut out by the step before it."""
+
+    def apply(self, pieces: Pieces) -> Pieces:
+        texts = pieces.texts
+        breaks = np.flatnonzero(texts.values == _BREAK)
+        offsets = texts.offsets - breaks.searchsorted(texts.offsets)
+        return pieces._replace(texts=Ragged(np.delete(texts.values, breaks), offsets))
 
 
 class ChatEncoder:
-    """Threads may share it."""
+    """This renders and encodes conversations for one tokenizer and template. Threads may share it."""
 
     def __init__(self, tokenizer: Tokenizer, chat: Chat) -> None:
         self._tokenizer = tokenizer
-        self._chat = chat
+        self.chat = chat
         self.parser = tokenizer.special_token_parser  # it encodes a template's output
         self._added = {token["id"]: token for token in self.parser.config["added_tokens"]}
+        self._specials = {token_id: token for token_id, token in self._added.items() if token["special"]}
         added = [token["content"] for token in self._added.values()]
         literal = [] if tokenizer.parse_special_tokens else self.parser.special_tokens
-        self._renderer = Renderer(chat, chat.template.default, added, literal)
-        tool_use = chat.template.tool_use
-        self._tool_renderer = Renderer(chat, tool_use, added, literal) if tool_use else self._renderer
+        self._renderers = make_renderers(chat, added, literal, tokenizer.name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ChatEncoder, (self._tokenizer, self._chat)
+        return ChatEncoder, (self._tokenizer, self.chat)
 
-    def render(self, conversation: Conversation) -> Rendered:
-        """Raises `RefusedError` or `UncertainError`."""
-        rendered = (self._tool_renderer if conversation.tools else self._renderer).render(conversation)
-        if rendered.edges[::2] == rendered.edges[1::2]:
-            raise RefusedError("the chat template leaves nothing of the conversation to learn")
-        return rendered
+    def render(self, conversation: Conversation) -> list[Rendered]:
+        """Return a conversation's documents, of which there is one unless the loss is on `each_assistant`."""
+        return self._renderers[bool(conversation.tools)].render(conversation)
 
-    def encode(self, conversations: list[Rendered]) -> Encoded:
-        texts = Ragged.from_bytes([each.text.encode(errors="replace") for each in conversations])
-        ids = self.parser.encode_documents(texts)
-        edge_counts = np.array([len(each.edges) for each in conversations], np.int64)
-        edges = np.array([edge for each in conversations for edge in each.edges], np.int64)
+    def encode(self, documents: list[Rendered]) -> dict[str, Any]:
+        """Return a batch's columns: `text`, `ids`, `mask`, and as `literals` the count of quoted special tokens."""
+        texts = Ragged.from_bytes([each.text.encode(errors="replace") for each in documents])
+        literals = np.array([len(each.literals) for each in documents], np.int64)
+        is_done = literals == 0
+        if not is_done.all() and self._literal_steps and not self.parser.is_small_work(encode_words, len(texts.values)):
+            pieces = self._literal_steps.apply(Ragged.from_bytes(list(map(_with_breaks, documents))))
+            model = self.parser if self.parser.is_byte_level else self._tokenizer  # whose merges make no special token
+            ids = pieces.join(model.bpe().encode(pieces.texts, pieces.first_pieces))
+            is_done[:] = True
+        else:
+            ids = self.parser.encode_documents(texts)
+        edge_counts = np.array([len(each.edges) for each in documents], np.int64)
+        edges = np.array([edge for each in documents for edge in each.edges], np.int64)
         mask, is_aligned = self._aligner.mask(ids, texts, Ragged(edges, offsets_of(edge_counts)))
-        literals = np.array([len(each.literals) for each in conversations], np.int64)
-        others = np.flatnonzero(~is_aligned | (literals > 0)).tolist()
-        if not others:
-            return Encoded(texts, ids, mask, literals)
-        id_rows = [ids[row] for row in range(len(ids))]
-        mask_rows = [mask[row] for row in range(len(ids))]
-        for row in others:
-            id_rows[row], mask_rows[row] = self.by_reference(conversations[row])
-        offsets = offsets_of(np.array(list(map(len, id_rows))))
-        return Encoded(
-            texts, Ragged(np.concatenate(id_rows), offsets), Ragged(np.concatenate(mask_rows), offsets), literals
-        )
+        if others := np.flatnonzero(~(is_aligned & is_done)).tolist():
+            id_rows = [ids[row] for row in range(len(ids))]
+            mask_rows = [mask[row] for row in range(len(ids))]
+            for row in others:
+                id_rows[row], mask_rows[row] = self.by_reference(documents[row])
+            offsets = offsets_of(np.array(list(map(len, id_rows))))
+            ids, mask = Ragged(np.concatenate(id_rows), offsets), Ragged(np.concatenate(mask_rows), offsets)
+        return {"text": texts, "ids": ids, "mask": mask, "literals": literals}
+
+    @cached_property
+    def _literal_steps(self) -> PreTokenizer | None:
+        """Return the kernels' steps for text with breaks, or None unless their first cuts out every special token."""
+        steps = self.parser.pre_tokenizer
+        if not steps or not steps.steps or not isinstance(first := steps.steps[0], AddedTokens):
+            return None
+        if self._specials.keys() - {token.id for token in first.tokens if len(token.text.decode()) > 1}:
+            return None
+        return PreTokenizer((first, _RemoveBreaks(), *steps.steps[1:]), steps.yields_bytes)
 
     def by_reference(self, rendered: Rendered) -> tuple[Array, Array]:
-        """Ids and mask from the `tokenizers` library and its offsets, for tokens that do not spell the text."""
+        """Return ids and mask from the `tokenizers` library and its offsets, for tokens that do not spell the text."""
         text = rendered.text
         with library_errors(f"{self.parser.name} cannot encode this text", "Use another tokenizer."):
             encoding = self.parser.reference.encode(text, add_special_tokens=False)
             ids, offsets = encoding.ids, encoding.offsets
             if rendered.literals:
-                ids, offsets = self._literal_encoder.encode(text, encoding, rendered.literals)
+                ids, offsets = self._with_aliases(text, encoding, rendered.literals)
         for place, token_id in enumerate(ids):
             if token_id in self._added:  # the white space that it swallows is not its own
                 token = self._added[token_id]["content"]
@@ -132,9 +162,53 @@ class ChatEncoder:
         following = np.append(edges[:, 0], len(text) + 1)[edges[:, 1].searchsorted(starts, "right")]
         return np.array(ids, self.parser.dtype), (following < np.maximum(ends, starts + 1)).astype(np.uint8)
 
+    def _with_aliases(
+        self, text: str, parsed: tokenizers.Encoding, literals: list[int]
+    ) -> tuple[list[int], list[tuple[int, int]]]:
+        """Return ids and offsets where the `literals` stay text. `parsed` is the text with all its special tokens read.
+
+        The others are replaced by aliases, which are added tokens with the same settings, in a reference that reads no
+        special token. So the text around them is cut, stripped and prefixed exactly as it would have been.
+        """
+        reference, real_ids = self._alias_reference
+        parts = []
+        alias_ends = [0]  # in the text with aliases
+        shifts = [0]  # how much longer that text is, from each of those on
+        done = 0
+        is_literal = set(literals).__contains__
+        for token_id, (start, end) in zip(parsed.ids, parsed.offsets, strict=True):
+            token = self._specials[token_id]["content"] if token_id in self._specials else ""
+            start = text.find(token, start, end) if token else -1
+            if start >= 0 and not is_literal(start):
+                parts += [text[done:start], f"<{_SECRET}{token_id}>"]
+                done = start + len(token)
+                shifts.append(shifts[-1] + len(parts[-1]) - len(token))
+                alias_ends.append(done + shifts[-1])
+        encoding = reference.encode("".join([*parts, text[done:]]), add_special_tokens=False)
+        tokens = zip(encoding.ids, encoding.tokens, strict=True)
+        ids = [real_ids[token_id] if _SECRET in token else token_id for token_id, token in tokens]
+
+        def in_text(at: int) -> int:
+            return at - shifts[bisect.bisect_right(alias_ends, at) - 1]
+
+        return ids, [(in_text(start), in_text(end)) for start, end in encoding.offsets]
+
     @cached_property
-    def _literal_encoder(self) -> LiteralEncoder:
-        return LiteralEncoder(self.parser)
+    def _alias_reference(self) -> tuple[tokenizers.Tokenizer, dict[Any, int]]:
+        """Return the reference that has the aliases, and the special token's id for each one's."""
+        parser = self.parser
+        reference = sharing_model(parser.reference)
+        settings = ("single_word", "lstrip", "rstrip", "normalized")
+        aliases = {
+            token_id: tokenizers.AddedToken(f"<{_SECRET}{token_id}>", **{name: token[name] for name in settings})
+            for token_id, token in self._specials.items()
+        }
+        reference.add_tokens(list(aliases.values()))
+        real_ids = {reference.token_to_id(alias.content): token_id for token_id, alias in aliases.items()}
+        if not parser.is_byte_level:
+            reference.model = load_model(without_tokens(parser.config["model"], parser.special_tokens))
+        reference.encode_special_tokens = True
+        return reference, real_ids
 
     @cached_property
     def _aligner(self) -> Aligner:
@@ -148,7 +222,13 @@ class ChatEncoder:
         return aligner
 
 
+def _with_breaks(document: Rendered) -> bytes:
+    """Return a document's UTF-8, with a break after the first character of each special token that stays text."""
+    cuts = itertools.pairwise([0, *(start + 1 for start in document.literals), None])
+    return bytes([_BREAK]).join([document.text[start:end].encode(errors="replace") for start, end in cuts])
+
+
 def _spell_characters(token: str) -> bytes:
-    """A token of a SentencePiece vocabulary."""
+    """Return the bytes of a token of a SentencePiece vocabulary."""
     byte = _BYTE_TOKEN.fullmatch(token)
     return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()

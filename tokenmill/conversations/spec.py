@@ -1,18 +1,18 @@
-"""What decides a conversation's ids and mask, beside the tokenizer."""
+"""These settings decide a conversation's ids and mask, beside the tokenizer. They need no Jinja to be imported."""
 
 from typing import Literal
 
 from ..storage.spec import Spec
 
-LossOn = Literal["assistant", "last_assistant", "all"]
-
-
-class ChatTemplate(Spec, frozen=True, kw_only=True):
-    default: str  # Jinja
-    tool_use: str | None = None  # takes its place for conversations with tools
-    special_tokens: dict[str, str] = {}  # noqa: RUF012  # the template's variables: {"bos_token": "<s>", ...}
+LossOn = Literal["assistant", "each_assistant", "last_assistant", "all"]
 
 
 class Chat(Spec, frozen=True, kw_only=True):
-    template: ChatTemplate
-    loss_on: LossOn
+    """A tokenizer's chat template, and which of its output is learned."""
+
+    template: str  # Jinja
+    tool_template: str | None = None  # takes its place for conversations with tools
+    special_tokens: dict[str, str] = {}  # noqa: RUF012  # the template's variables: {"bos_token": "<s>", ...}
+    loss_on: LossOn = "assistant"
+    # To validate the files of releases that gave a template each record as it stood, and checked nothing that came out.
+    verbatim: bool = False

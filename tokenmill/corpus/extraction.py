@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import Remedy
 from .builder import Id, to_utf8
-from .conversations import OPTIONAL_FIELDS, conversation_of, stored_form
+from .conversations import conversation_of, optional_fields, stored_form
 from .fields import UnreadableError, find_field, no_such_field, not_text, parse_template, value_name
 from .filters import Condition
 from .spec import FIELD_END, Reading
@@ -26,8 +26,8 @@ class Extractor:
         self.flags |= dict.fromkeys(self.text_fields, "text_template" if self.template else "text_column")
         self.optional_fields: tuple[str, ...] = ()  # read where a record has them
         if reading.is_conversations:
-            self.text_fields = tuple(reading.conversation_fields.values())
-            self.optional_fields = tuple(name for name in OPTIONAL_FIELDS if name not in self.text_fields)
+            self.text_fields = (*(self.template.fields if self.template else ()), *reading.conversation_fields.values())
+            self.optional_fields = tuple(name for name in optional_fields(reading) if name not in self.text_fields)
             self.flags |= {field: flag for flag, field in reading.conversation_fields.items()}
         if reading.all_fields:
             self.text_fields = ()
@@ -63,8 +63,12 @@ class Extractor:
         if self.reading.all_fields:
             return to_utf8(FIELD_END.join(_texts_in(record)), self.reading.encoding_errors)
         fields = {field: self._value(record, field) for field in self.text_fields}
-        optional = [record.get(name) if name in self.optional_fields else None for name in OPTIONAL_FIELDS]
-        return stored_form(conversation_of(fields, *optional), self.reading.encoding_errors)
+        if self.template:  # it makes the prompt
+            prompt = self.template.fill([self._text(field, fields[field]) for field in self.template.fields])
+            completion = self.text_fields[-1]
+            fields = {"text_template": prompt, completion: fields[completion]}
+        beside = {name: record[name] for name in self.optional_fields if name in record}
+        return stored_form(conversation_of(fields, beside, self.reading), self.reading.encoding_errors)
 
     def _holds(self, condition: Condition, record: Mapping[str, Any], are_cells: bool) -> bool:
         value = self._value(record, condition.field)

@@ -18,6 +18,8 @@ class Reading(Spec, frozen=True, kw_only=True):
     messages_column: str | None = None
     prompt_column: str | None = None
     completion_column: str | None = None
+    drop_fields: tuple[str, ...] = ()
+    verbatim_messages: bool = False  # to validate the files of releases that gave a template each message as it stood
     filters: tuple[tuple[tuple[str, str, Any], ...], ...] | None = None  # see `filters.Filters`
     id_column: str | None = None
     file_type: FileType | None = None
@@ -53,7 +55,7 @@ class Reading(Spec, frozen=True, kw_only=True):
 
     @property
     def is_conversations(self) -> bool:
-        return bool(self.messages_column or self.prompt_column)
+        return bool(self.messages_column or self.completion_column)
 
 
 class DatasetSplit(Spec, frozen=True, kw_only=True):

@@ -12,12 +12,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..conversations.spec import Chat
 from ..corpus.batch import Batch
 from ..corpus.chunks import Chunk
+from ..corpus.held_out import Compared
 from ..corpus.inputs import SourcePlan
+from ..corpus.spec import Reading
 from ..corpus.split import wide_hashes
 from ..executors.base import Advance, Executor
-from ..kernels.ragged import Array
+from ..kernels.ragged import Array, Ragged
 from ..storage.buckets import Buckets, bucket_by_hash, group_equal, read_blocks
 from ..storage.spec import fingerprint
 from ..storage.store import Store, unique_name
@@ -29,6 +32,15 @@ HASHES_FILE = ".document-hashes"  # kept with the token files, for `append`
 HASH = np.dtype([("high", "<u8"), ("low", "<u8")])
 NUMBER = np.dtype("<i8")
 NUMBERS_PER_FILE = 1 << 20  # of the files that list the duplicates
+
+
+def compared_texts(chat: Chat | None, reading: Reading, texts: Ragged) -> Ragged:
+    """Return the texts by which two documents count as the same. For conversations, those are what is rendered."""
+    if chat is None or chat.verbatim or not reading.is_conversations:
+        return texts
+    from ..conversations.rendering import rendered_texts  # Jinja is slow to import
+
+    return rendered_texts(chat, texts)
 
 
 def _without_duplicates(
@@ -52,7 +64,9 @@ def _without_duplicates(
         )
 
 
-def deduplicate(plans: list[SourcePlan], scratch: Store, executor: Executor, seen: Store) -> list[SourcePlan]:
+def deduplicate(
+    plans: list[SourcePlan], scratch: Store, executor: Executor, seen: Store, compared: Compared
+) -> list[SourcePlan]:
     """Return the same plans, with chunks that leave out their duplicates as they are read.
 
     `seen` is a local folder, whose `HASHES_FILE` has the documents that came before these. Theirs are added to it.
@@ -67,7 +81,7 @@ def deduplicate(plans: list[SourcePlan], scratch: Store, executor: Executor, see
     inputs = [plan.validation for plan in plans] + [plan.train for plan in plans]
     chunks = [list(each.chunks) for each in inputs]
     with executor.progress("Finding duplicates") as progress:
-        results = executor.map(functools.partial(_hash_chunk, scratch), itertools.chain(*chunks), progress)
+        results = executor.map(functools.partial(_hash_chunk, scratch, compared), itertools.chain(*chunks), progress)
         names, counts = zip(*(result for _, result in results), ("", 0), strict=True)
     *firsts, documents = [0, *itertools.accumulate(counts[:-1])]
 
@@ -94,14 +108,14 @@ def deduplicate(plans: list[SourcePlan], scratch: Store, executor: Executor, see
     ]
 
 
-def _hash_chunk(scratch: Store, chunk: Chunk, advance: Advance) -> tuple[str, int]:
+def _hash_chunk(scratch: Store, compared: Compared, chunk: Chunk, advance: Advance) -> tuple[str, int]:
     """A file of the chunk's records, numbered from 0, and how many they are."""
     count = 0
     name = unique_name()
     with scratch.writing(name) as file:
         for batch in chunk.read():
             records = np.empty(len(batch), HASHED)
-            records["high"], records["low"] = wide_hashes(batch["text"])
+            records["high"], records["low"] = wide_hashes(compared(chunk.reading, batch["text"]))
             records["number"] = np.arange(count, count + len(batch))
             file.write(records.tobytes())
             count += len(batch)

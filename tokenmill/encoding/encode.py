@@ -77,10 +77,14 @@ class Encoder:
 
     def _encode_conversations(self, chunk: Chunk, number: int, batch: Batch) -> Batch:
         """They get no delimiters but their template's."""
-        from .conversations import encode_conversations
+        from .conversations import encode_conversations, require_fit
 
         encoder = self.chat_encoder
-        batch = encode_conversations(batch, encoder, chunk)
+        batch = encode_conversations(
+            batch, encoder, chunk, None if self.spec.val_fraction == 0 else self.spec.split_seed
+        )
+        if self.spec.packing and self.spec.packing.overlong_conversations == "error":
+            require_fit(batch, self.spec.packing.length, chunk)
         batch = self.check(chunk, number, _with_surprises(batch, encoder.parser), encoder.parser)
         batch = batch.counting(special_tokens_as_text=int(batch["literals"].sum()))
         ids = Ragged(batch["ids"].values.astype(self.spec.dtype, copy=False), batch["ids"].offsets)

@@ -45,12 +45,6 @@ def describe_source(
     """Return a source's entry in meta.json, and log what it left out."""
     name = plan.source.name
     tally = selected.tally
-    if tally["emptied_turns"]:
-        logger.warning(
-            "%s: the chat template prints nothing of %s assistant turn(s), which so teach an empty answer. "
-            "If they are tool calls or lists of parts, pass a --chat_template that knows those.",
-            *(name, f"{tally['emptied_turns']:,}"),
-        )
     left_out = {reason: count for reason, count in sorted(tally.left_out.items()) if count and reason != "unread"}
     for reason in left_out.keys() & _REASONS.keys():
         logger.info("%s: left out %s %s.", name, f"{left_out[reason]:,}", _REASONS[reason])
@@ -67,7 +61,6 @@ def describe_source(
         **surprises,
         duplicates=tally["duplicates"],
         is_conversations=plan.source.reading.is_conversations,
-        emptied_turns=tally["emptied_turns"],
         overlong=_describe_overlong(plan, tally, packing) if packing else None,
         left_out=left_out,
         **msgspec.structs.asdict(selection),
@@ -88,7 +81,7 @@ def _describe_overlong(plan: SourcePlan, tally: Tally, packing: Packing) -> Over
         counts = {"truncated": overlong.truncated, "dropped": overlong.dropped}
         done = " and ".join(f"{verb} {count:,}" for verb, count in counts.items() if count)
         message = "%s: %s document(s) that are %s, which loses %s tokens. %s"
-        logger.warning(message, name, done, longer, f"{overlong.lost_tokens:,}", remedy)
+        logger.info(message, name, done, longer, f"{overlong.lost_tokens:,}", remedy)
     return overlong
 
 

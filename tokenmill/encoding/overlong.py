@@ -67,6 +67,7 @@ def _cut(batch: Batch, pieces: Array, length: int, tally: Tally) -> Batch:
     by_token = [name for name in ("ids", "mask") if name in batch.columns]
     cut = batch.without(*by_token).take(rows)
     columns: dict[str, Any] = {name: Ragged.from_ranges(batch[name].values, starts, lengths) for name in by_token}
-    columns["is_piece"] = skipped > 0
+    documents = np.cumsum(~batch["is_piece"])[rows] if "is_piece" in batch.columns else rows
+    columns["is_piece"] = np.diff(documents, prepend=-1) == 0
     columns["bytes"] = cut["bytes"] * (skipped == 0)
     return replace(batch, columns={**batch.columns, **cut.columns, **columns}, tally=batch.tally + tally)

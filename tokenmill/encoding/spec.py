@@ -40,7 +40,7 @@ def encoder_of(arguments: EncodeArguments, sources: tuple[Source, ...]) -> tuple
     if tokenizer.files.lie_in(folder.location) and not folder.exists(TokenManifest.file_name):
         raise TokenmillError(f"--tokens_dir {folder} is the tokenizer's own folder. Give the token files another.")
     roles = {role: token for role in ("eos_token", "bos_token") if (token := getattr(arguments, role))}
-    files = tokenizer.copy_files(roles, read_chat_template(arguments))
+    files = tokenizer.copy_files(roles, read_chat_template(arguments, sources, tokenizer))
     chat = chat_of(arguments, sources, tokenizer, files)
     spec = _spec_of(arguments, sources, tokenizer)
     spec.loss_on = chat.loss_on if chat else None
@@ -138,14 +138,20 @@ def _packing_of(arguments: EncodeArguments, tokenizer: Tokenizer) -> Packing | N
         length=arguments.pack_length,
         pad_id=next((tokenizer.vocab[token] for token in candidates if token in tokenizer.vocab), 0),
         overlong_text=arguments.on_overlong or "split",
-        overlong_conversations=arguments.on_overlong or "drop",
+        overlong_conversations=arguments.on_overlong or "error",
     )
 
 
-def read_chat_template(arguments: EncodeArguments) -> str | None:
+def read_chat_template(arguments: EncodeArguments, sources: tuple[Source, ...], tokenizer: Tokenizer) -> str | None:
+    """Return the template that goes with the token files, or None for the tokenizer's own."""
     given = arguments.chat_template
     if given is None:
-        return None
+        readings = [source.reading for source in sources]
+        if any(each.messages_column for each in readings) or not any(each.is_conversations for each in readings):
+            return None
+        from ..conversations.encoding import completion_template
+
+        return completion_template(tokenizer, arguments.prepend_bos)
     from ..conversations.template import require_valid  # Jinja is slow to import
 
     if "{%" in given or "{{" in given:
@@ -174,22 +180,14 @@ def chat_of(
             flag = "--chat_template" if arguments.chat_template else "--loss_on"
             raise TokenmillError(f"{flag} is for conversations. Pass --messages_column too, or leave it out.")
         return None
-    from ..conversations.encoding import ends_its_turns
-    from ..conversations.template import find_template
+    from ..conversations.template import find_chat
 
-    chat = Chat(
-        template=find_template(TokenizerFiles(tokenizer.name, None, copy)), loss_on=arguments.loss_on or "assistant"
-    )
+    chat = find_chat(TokenizerFiles(tokenizer.name, None, copy), arguments.loss_on or "assistant")
     if chat.loss_on != "all" and not FORMATS[arguments.output_format].holds_mask and not arguments.count_only:
         holders = ", ".join(name for name, kind in FORMATS.items() if kind.holds_mask)
         raise TokenmillError(
             f"The {arguments.output_format} format cannot hold a loss mask. "
             f"Pass --loss_on all to learn every token, or another --output_format: {holders}."
-        )
-    if chat.loss_on != "all" and not ends_its_turns(chat, tokenizer):
-        logger.warning(
-            "The chat template has no marker that ends an assistant's turn, so the model will not learn to stop. "
-            "Pass a --chat_template that has one, or whose {% generation %} marks cover the token to stop at."
         )
     if all(are_conversations) and (arguments.append_eos or arguments.prepend_bos):
         logger.info("--append_eos and --prepend_bos are for text. Conversations get only their template's.")

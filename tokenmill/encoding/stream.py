@@ -22,11 +22,11 @@ from ..corpus.held_out import without_held_out
 from ..corpus.inputs import Input, SourcePlan
 from ..executors.base import Advance, Executor
 from ..progress import Progress
-from ..storage.manifests import SPLITS, Selection, TokenManifest
+from ..storage.manifests import SPLITS, Selection
 from ..storage.store import Store
 from ..storage.threads import prefetch_first
 from ..storage.work import WorkFile, count_finished, open_work
-from .duplicates import deduplicate
+from .duplicates import compared_texts, deduplicate
 from .encode import Encoder, Numbered
 from .overlaps import with_overlaps
 from .select import Batches, Selected, Selector, first_documents
@@ -233,7 +233,7 @@ class EncodedCorpus:
 
 def without_unwanted(
     plans: list[SourcePlan],
-    spec: TokenManifest,
+    encoder: Encoder,
     scratch: Store,
     executor: Executor,
     seen: Store,
@@ -244,7 +244,12 @@ def without_unwanted(
 
     `scratch` has the evaluation data's words. An installment that `is_appended` brings no held-out input again.
     """
-    plans = deduplicate(plans, scratch, executor, seen) if spec.deduplicate else without_held_out(plans, executor)
+    spec = encoder.spec
+    compared = functools.partial(compared_texts, encoder.chat)
+    if spec.deduplicate:
+        plans = deduplicate(plans, scratch, executor, seen, compared)
+    else:
+        plans = without_held_out(plans, executor, compared)
     if spec.decontaminate_words:
         plans = with_overlaps(plans, scratch, spec.decontaminate_words)
     return [replace(plan, validation=replace(plan.validation, chunks=())) if is_appended else plan for plan in plans]

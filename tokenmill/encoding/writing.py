@@ -49,7 +49,7 @@ def write_corpus(
         if spec.decontaminate_words
         else None
     )
-    new = without_unwanted(new, spec, job.scratch, executor, seen, is_appended=bool(earlier))
+    new = without_unwanted(new, encoder, job.scratch, executor, seen, is_appended=bool(earlier))
     with _open_corpus(new, encoder, job.work, executor) as corpus:
         selections, val_fraction = choose_selections(corpus, spec)
         if spec.shuffle_seed is not None:
@@ -96,7 +96,7 @@ def count_corpus(
     spec = encoder.spec
     if spec.decontaminate_words:
         EvaluationData(evaluation, spec.decontaminate_words, scratch, executor)
-    kept = without_unwanted(plans, spec, scratch, executor, scratch.local_scratch())
+    kept = without_unwanted(plans, encoder, scratch, executor, scratch.local_scratch())
     with _open_corpus(kept, encoder, scratch / "work", executor) as corpus:
         selections, val_fraction = choose_selections(corpus, spec)
         selectors = {

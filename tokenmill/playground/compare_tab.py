@@ -6,7 +6,7 @@ from typing import Any
 import gradio as gr
 
 from ..arguments.checks import require
-from ..conversations.encoding import encode_conversation
+from ..conversations.encoding import encode_record
 from ..errors import TokenmillError
 from ..report.pieces import marked_pieces, pieces_of
 from ..tokenizer.tokenizer import Tokenizer
@@ -102,19 +102,15 @@ def text_panel(tokenizer: Tokenizer, text: str, origin: str | None) -> str:
 
 def conversation_panel(tokenizer: Tokenizer, typed: str) -> str:
     """Render a conversation by its chat template, with the tokens that fine-tuning learns marked."""
-    record = _parse(typed)
-    ids, mask = encode_conversation(tokenizer, record["messages"], tools=record.get("tools"))
+    ids, mask = encode_record(tokenizer, _parse(typed))
     return html("conversation_panel", marked_pieces(tokenizer, ids, mask), learned=sum(mask))
 
 
 def _parse(typed: str) -> dict[str, Any]:
-    """Parse a list of messages, or a dataset's record that has one."""
+    """Parse a list of messages, or a dataset's record of a conversation."""
     require(len(typed) <= MAX_TEXT_CHARS, f"A conversation may have at most {MAX_TEXT_CHARS:,} characters here.")
     try:
         value = json.loads(typed)
     except (ValueError, RecursionError) as error:
         raise TokenmillError(f"The conversation is not JSON ({error})", _MESSAGES) from None
-    record = value if isinstance(value, dict) else {"messages": value}
-    if not (record.get("messages") and isinstance(record["messages"], list)):
-        raise TokenmillError("The conversation has no messages", _MESSAGES)
-    return record
+    return value if isinstance(value, dict) else {"messages": value}

@@ -14,7 +14,8 @@ from .pieces import marked_pieces
 SAMPLES = 3
 SAMPLES_TRIED = 200  # in a corpus that is mostly text
 SAMPLE_TOKENS = 400
-CONTEXT_TOKENS = 150  # shown before the first token that is learned
+CONTEXT_TOKENS = 40  # shown before the first token that is learned, which must lie above a sample's fold
+CONTEXT_LINES = 5
 LENGTH_BINS = 8
 
 
@@ -42,7 +43,10 @@ def _samples(split: TokenSplit, tokenizer: Tokenizer, numbers: list[int]) -> Ite
         mask = split.loss_mask[first : first + len(ids)]
         if mask.all():
             continue
-        start = max(int(mask.argmax()) - CONTEXT_TOKENS, 0)
+        learned = int(mask.argmax())
+        start = max(learned - CONTEXT_TOKENS, 0)
+        while b"".join(map(tokenizer.token_bytes, ids[start:learned].tolist())).count(b"\n") > CONTEXT_LINES:
+            start += 1
         shown = slice(start, start + SAMPLE_TOKENS)
         yield {
             "document": number,

@@ -19,7 +19,7 @@ COUNTS_FOLDER = "word_counts"
 COUNTS_FILE = re.compile(r"counts-[0-9a-f]{12}-[0-9a-f]{20}\.parquet")
 SWEEP_FOLDER = "sweep"
 SPLITS = ("train", "val")
-OnOverlong = Literal["split", "truncate", "drop"]
+OnOverlong = Literal["split", "truncate", "drop", "error"]
 FORMAT_VERSION = 1
 MAX_LISTED_INPUTS = 200  # more go in a file of their own, so that a manifest stays small
 
@@ -200,7 +200,7 @@ class EncodedSource(Selection, kw_only=True):
     special_tokens_as_text: int = 0
     duplicates: int = 0
     is_conversations: bool = False
-    emptied_turns: int = 0  # learned turns of which the chat template prints nothing
+    emptied_turns: int = 0  # only in the files of releases that did not refuse such turns
     overlong: Overlong | None = None  # where the documents are packed
     max_documents: int | None = None
 
@@ -264,7 +264,7 @@ class TokenManifest(Manifest, kw_only=True):
     deduplicate: bool = False
     decontaminate_words: int | None = None
     shard_tokens: int | None = None
-    loss_on: Literal["assistant", "last_assistant", "all"] | None = None  # None where no source is conversations
+    loss_on: Literal["assistant", "each_assistant", "last_assistant", "all"] | None = None  # None for only text
     packing: Packing | None = None
     tokenizer_sha256: str = ""
     tokenizer_files: list[ListedFile] = []

@@ -8,8 +8,7 @@ from functools import cached_property
 import numpy as np
 from msgspec import structs
 
-from ..conversations.spec import Chat
-from ..conversations.template import find_template
+from ..conversations.template import find_chat
 from ..corpus.batch import Batch
 from ..corpus.chunks import Chunk
 from ..corpus.inputs import SourcePlan
@@ -40,7 +39,7 @@ REFERENCE_EVERY_BATCHES = 8
 RE_ENCODED = 1
 DIFFERS_FROM_REFERENCE = 2
 DOES_NOT_DECODE = 4
-IS_CUT = 8  # to fit a packed row, so that two documents that differ may well have a piece in common
+IS_CUT = 8  # to fit a packed row, or after an answer, so two documents that differ may well have a piece in common
 
 
 def decodes_exactly(tokenizer: Tokenizer) -> bool:
@@ -79,6 +78,8 @@ class CheckingEncoder(Encoder):
             for place, row in enumerate(rows.tolist()):
                 is_same = np.array_equal(ids[row], expected[place])
                 findings[row] |= RE_ENCODED if is_same else RE_ENCODED | DIFFERS_FROM_REFERENCE
+        if "is_piece" in batch.columns:  # all but a conversation's last document are only its start
+            findings[np.roll(batch["is_piece"], -1)] |= IS_CUT
         if self.spec.packing:
             delimiters = 0 if chunk.reading.is_conversations else self.spec.delimiters.count
             findings[ids.lengths + delimiters > self.spec.packing.length] |= IS_CUT
@@ -116,6 +117,7 @@ def as_encoded(sources: tuple[Source, ...], manifest: TokenManifest) -> tuple[So
         )
         if not manifest.settings:  # those releases read all plain text by line, and every file as training data
             reading = reading if reading.names_layout else structs.replace(reading, sample_by="line")
+            reading = structs.replace(reading, verbatim_messages=True)
             if isinstance(source.train, Files):
                 source = structs.replace(source, train=structs.replace(source.train, ignore_splits=True))
         completed.append(structs.replace(source, reading=reading, epochs=record and record.epochs))
@@ -160,7 +162,7 @@ def replay(
             if number:
                 files.add(plans)
             if manifest.deduplicate or manifest.settings:
-                plans = without_unwanted(plans, manifest, scratch, executor, seen, is_appended=number > 0)
+                plans = without_unwanted(plans, encoder, scratch, executor, seen, is_appended=number > 0)
             own = scratch / f"installment-{number}"
             corpus = EncodedCorpus(plans, encoder, executor, own / "parts", progress, needs_parts=not is_read_once)
             with contextlib.closing(corpus.select_all(selectors, files.number)) as chosen:
@@ -179,5 +181,9 @@ def checking_encoder(stored: TokenFolder, tokenizer: Tokenizer) -> CheckingEncod
     if manifest.packing:  # the first releases recorded these with the sources alone
         actions = {each.is_conversations: each.overlong.action for each in manifest.sources.values() if each.overlong}
         spec.packing = Packing(manifest.packing.length, 0, actions.get(False, "split"), actions.get(True, "drop"))
-    chat = Chat(template=find_template(copied_settings(stored)), loss_on=manifest.loss_on) if manifest.loss_on else None
+    chat = (
+        find_chat(copied_settings(stored), manifest.loss_on, verbatim=not manifest.settings)
+        if manifest.loss_on
+        else None
+    )
     return CheckingEncoder(tokenizer, spec, chat, joins_pieces=bool(manifest.settings))

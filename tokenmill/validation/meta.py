@@ -5,7 +5,7 @@ from collections import Counter
 
 import msgspec
 
-from ..conversations.template import find_template
+from ..conversations.template import find_chat
 from ..errors import TokenmillError
 from ..formats.reading import TokenFolder
 from ..storage.manifests import SPLITS, Amount, Budget, EncodedSource, TokenManifest
@@ -143,7 +143,7 @@ def _check_budget(budget: Budget, manifest: TokenManifest) -> None:
 
 def holds_its_template(stored: TokenFolder) -> bool:
     try:
-        return bool(find_template(copied_settings(stored)))
+        return bool(find_chat(copied_settings(stored)))
     except TokenmillError:
         return False
 

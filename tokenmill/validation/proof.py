@@ -217,7 +217,11 @@ class Proof:
         count, first = self._found["train"].find(among(val))
         if not count:
             return Check("splits_disjoint", True, "no document is in both splits")
-        if not self._expected and any(source.cut_documents for source in self.stored.manifest.sources.values()):
+        manifest = self.stored.manifest
+        has_pieces = manifest.loss_on == "each_assistant" or any(
+            each.cut_documents for each in manifest.sources.values()
+        )
+        if not self._expected and has_pieces:
             return not_applicable("splits_disjoint", "without the corpus, a cut document's piece cannot be told apart")
         detail = (
             f"{count:,} train document(s) have the same ids as one in val, such as {self._name_found('train', first)}"
