@@ -1,4 +1,4 @@
-"""Check that ids spell a text, from the vocabulary alone. It shares nothing with the kernels that encode."""
+"""Spell ids out as bytes, from the vocabulary alone. This shares nothing with the kernels that encode."""
 
 import numpy as np
 
@@ -23,6 +23,30 @@ class Spellings:
         spelled = np.empty(len(texts.values) + SHORT_BYTES, np.uint8)
         _spell(self._spellings, self._starts, ids.values, ids.offsets, texts.values, texts.offsets, spelled, same)
         return same
+
+    def decode(self, ids: Ragged) -> Ragged:
+        """Return the bytes of each row of ids, which must all be in the vocabulary."""
+        offsets = np.zeros(len(ids) + 1, np.int64)
+        return Ragged(_decode(self._spellings, self._starts, ids.values, ids.offsets, offsets), offsets)
+
+
+@kernel
+def _decode(spellings: Array, starts: Array, ids: Array, id_ends: Array, text_ends: Array) -> Array:
+    size = 0
+    for token in ids:
+        size += starts[np.uint64(token) + np.uint64(1)] - starts[np.uint64(token)]
+    text = np.empty(size + SHORT_BYTES, np.uint8)
+    at = 0
+    for row in range(len(id_ends) - 1):
+        for token in ids[id_ends[row] : id_ends[row + 1]]:
+            start = starts[np.uint64(token)]
+            length = starts[np.uint64(token) + np.uint64(1)] - start
+            copy(text, at, spellings, start, SHORT_BYTES)
+            if length > SHORT_BYTES:
+                copy(text, at, spellings, start, length)
+            at += length
+        text_ends[row + 1] = at
+    return text[:at]
 
 
 @kernel

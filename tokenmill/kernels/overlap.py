@@ -109,7 +109,7 @@ class OverlapIndex:
         self._anchors = anchors[: _list_anchors(words, self._width, step, anchors)]
         self._anchors.sort()
         bits = min(max((FILTER_BITS_PER_ANCHOR * len(self._anchors)).bit_length(), 16), 28)
-        self._filter = np.zeros(1 << (bits - 3), np.uint8)
+        self._filter = np.zeros(1 << (bits - 6), np.uint64)
         _fill_filter(self._anchors, self._filter)
 
     def find(self, texts: Ragged) -> Array:
@@ -131,6 +131,18 @@ def _short(key: int) -> int:
     return ((np.uint64(key) ^ np.uint64(key) >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)) >> np.uint64(32)
 
 
+@inline
+def _filter_bits(short: int) -> int:
+    """Return the three bits that an anchor sets in its word of the Bloom filter."""
+    mixed = np.uint64(short) * np.uint64(0x9E3779B97F4A7C15)
+    one, place = np.uint64(1), np.uint64(63)
+    return (
+        one << (mixed >> np.uint64(58))
+        | one << (mixed >> np.uint64(52) & place)
+        | one << (mixed >> np.uint64(46) & place)
+    )
+
+
 @kernel
 def _list_anchors(words: Array, width: int, step: int, anchors: Array) -> int:
     """Each anchor is its hash above the place of its last word."""
@@ -149,8 +161,8 @@ def _list_anchors(words: Array, width: int, step: int, anchors: Array) -> int:
 @kernel
 def _fill_filter(anchors: Array, bits: Array) -> None:
     for anchor in anchors:
-        bit = np.int64(anchor >> np.uint64(32)) & (8 * len(bits) - 1)
-        bits[bit >> 3] |= 1 << (bit & 7)
+        short = anchor >> np.uint64(32)
+        bits[short & np.uint64(len(bits) - 1)] |= _filter_bits(short)
 
 
 @kernel
@@ -162,8 +174,7 @@ def _find(
         for at in range(offsets[row], offsets[row + 1] - 1):
             key = _rolled(key, own[np.uint64(at)], width)
             short = _short(key)
-            bit = short & np.uint64(8 * len(bits) - 1)
-            if bits[bit >> np.uint64(3)] >> (bit & np.uint64(7)) & np.uint64(1):
+            if not _filter_bits(short) & ~bits[short & np.uint64(len(bits) - 1)]:
                 found[row] = _overlap_at(own, at, words, anchors, short, length)
                 if found[row] >= 0:
                     break
