@@ -27,26 +27,23 @@ class Spellings:
     def decode(self, ids: Ragged) -> Ragged:
         """Return the bytes of each row of ids, which must all be in the vocabulary."""
         offsets = np.zeros(len(ids) + 1, np.int64)
-        return Ragged(_decode(self._spellings, self._starts, ids.values, ids.offsets, offsets), offsets)
+        text = np.empty(int(np.diff(self._starts).take(ids.values).sum()) + SHORT_BYTES, np.uint8)
+        _decode(self._spellings, self._starts, ids.values, ids.offsets, text, offsets)
+        return Ragged(text[: offsets[-1]], offsets)
 
 
 @kernel
-def _decode(spellings: Array, starts: Array, ids: Array, id_ends: Array, text_ends: Array) -> Array:
-    size = 0
-    for token in ids:
-        size += starts[np.uint64(token) + np.uint64(1)] - starts[np.uint64(token)]
-    text = np.empty(size + SHORT_BYTES, np.uint8)
+def _decode(spellings: Array, starts: Array, ids: Array, id_ends: Array, text: Array, text_ends: Array) -> None:
     at = 0
     for row in range(len(id_ends) - 1):
-        for token in ids[id_ends[row] : id_ends[row + 1]]:
-            start = starts[np.uint64(token)]
-            length = starts[np.uint64(token) + np.uint64(1)] - start
+        for place in range(np.uint64(id_ends[row]), np.uint64(id_ends[row + 1])):
+            start = starts[np.uint64(ids[place])]
+            length = starts[np.uint64(ids[place]) + np.uint64(1)] - start
             copy(text, at, spellings, start, SHORT_BYTES)
             if length > SHORT_BYTES:
                 copy(text, at, spellings, start, length)
             at += length
         text_ends[row + 1] = at
-    return text[:at]
 
 
 @kernel
