@@ -21,7 +21,7 @@ def lines(draw):
 @given(st.lists(lines(), max_size=4), st.sampled_from([b"\n", b"\r\n", b"\n \n"]), st.booleans())
 def test_ordinary_lines_give_what_json_gives(records, line_end, ends_the_last):
     block = line_end.join(records) + line_end * ends_the_last
-    found, newlines = extract_field(block, b"text")
+    found, _, newlines = extract_field(block, b"text")
     assert (found.to_strings(), newlines) == ([json.loads(line)["text"] for line in records], block.count(b"\n"))
 
 

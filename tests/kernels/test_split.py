@@ -92,3 +92,5 @@ def test_utf8_check_agrees_with_python(rows):
     rows += [b"a" * before + row + b"a" * 64 for row in rows for before in range(50, 65)]  # across a window's edge
     expected = [row.decode(errors="ignore").encode() != row for row in rows]
     assert invalid_rows(Ragged.from_bytes(rows)).tolist() == expected
+    valid_together = [b"a", b"\xc3", b"", b"\xa9b", b"c", b"\xc3\xa9"]
+    assert invalid_rows(Ragged.from_bytes(valid_together)).tolist() == [False, True, False, True, False, False]

@@ -11,6 +11,7 @@ writes, and cannot go on after a bad record.
 
 import numpy as np
 
+from .intrinsics import WINDOW, copy, equal, first_bit
 from .jit import kernel
 from .ragged import Array
 
@@ -53,7 +54,19 @@ def _rewrite(chunk: Array, state: Array, lines: Array, one_array: bool) -> tuple
     escaped = state[ESCAPED]
     size = 0
     taken = 0
-    for byte in chunk:
+    while taken < len(chunk):
+        if in_string and not escaped and taken + WINDOW < len(chunk):
+            # A backslash matters only where it may escape a quote.
+            may_escape = equal(chunk, taken + 1, QUOTE) | equal(chunk, taken + 1, BACKSLASH)
+            plain = first_bit(
+                equal(chunk, taken, QUOTE) | equal(chunk, taken, LF) | equal(chunk, taken, BACKSLASH) & may_escape
+            )
+            copy(lines, size, chunk, taken, WINDOW)
+            size += plain
+            taken += plain
+            if plain == WINDOW:
+                continue
+        byte = chunk[taken]
         lines[size] = byte
         if byte == LF:
             lines[size] = CR

@@ -26,18 +26,19 @@ _HEX = np.array([int(chr(byte), 16) if byte in b"0123456789abcdefABCDEF" else -1
 _TRUE, _FALSE, _NULL = (np.frombuffer(word, np.uint8) for word in (b"true", b"false", b"null"))
 
 
-def extract_field(block: bytes | bytearray, name: bytes) -> tuple[Ragged, int] | None:
-    """Return each line's field `name` and the number of newlines, or None for a block that is not ordinary."""
+def extract_field(block: bytes | bytearray, name: bytes) -> tuple[Ragged, Array, int] | None:
+    """Return each record's field `name`, where each starts, and the number of newlines. None if any is not ordinary."""
     if is_small_work(read_lines, len(block)):
         return None
     text = read_only(np.frombuffer(block, np.uint8))
     key = read_only(np.frombuffer(name, np.uint8))
     output = np.empty(len(text) + WINDOW, np.uint8)
     offsets = np.empty(len(text) // SHORTEST_LINE + 2, np.int64)
-    rows, newlines = read_lines(text, key, output, offsets)
+    starts = np.empty(len(offsets), np.int64)
+    rows, newlines = read_lines(text, key, output, offsets, starts)
     if rows == GIVE_UP:
         return None
-    return Ragged(output[: offsets[rows]], offsets[: rows + 1]), newlines
+    return Ragged(output[: offsets[rows]], offsets[: rows + 1]), starts[:rows], newlines
 
 
 @inline
@@ -190,7 +191,7 @@ def _read_record(text: Array, at: int, key: Array, output: Array, out: int) -> t
 
 
 @kernel
-def read_lines(text: Array, key: Array, output: Array, offsets: Array) -> tuple[int, int]:
+def read_lines(text: Array, key: Array, output: Array, offsets: Array, starts: Array) -> tuple[int, int]:
     at = np.int64(0)
     rows = np.int64(0)
     newlines = np.int64(0)
@@ -198,7 +199,7 @@ def read_lines(text: Array, key: Array, output: Array, offsets: Array) -> tuple[
     while at < len(text):
         at = _skip_blanks(text, at)
         if _peek(text, at) == OPEN_OBJECT:
-            start = at
+            start = starts[rows] = at
             at, out = _read_record(text, at, key, output, offsets[rows])
             if at == GIVE_UP or not is_utf8(text, start, at):
                 return GIVE_UP, 0

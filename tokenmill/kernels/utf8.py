@@ -59,5 +59,10 @@ def is_utf8(text: Array, at: int, end: int) -> bool:
 
 @kernel
 def _invalid_rows(text: Array, offsets: Array, invalid: Array) -> None:
+    """Short rows are much quicker to check together. In valid text, a row is valid if it cuts no character."""
+    is_valid_together = is_utf8(text, offsets[0], offsets[-1])
     for row in range(len(invalid)):
-        invalid[row] = not is_utf8(text, offsets[row], offsets[row + 1])
+        start = offsets[row]
+        end = offsets[row + 1]
+        is_whole = end < len(text) and byte_at(text, start) & 0xC0 != 0x80 and byte_at(text, end) & 0xC0 != 0x80
+        invalid[row] = not (is_valid_together and is_whole) and not is_utf8(text, start, end)

@@ -3,21 +3,24 @@
 import csv
 import itertools
 import logging
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec import structs
 
 from ...errors import Remedy, Setting, TokenmillError
+from ...kernels.csv_rows import QUOTES_ARE_TEXT, QUOTES_ENCLOSE, QUOTES_STOP, Dialect, extract_column
 from .. import builder
 from ..batch import Batch
 from ..builder import ENCODING_REMEDY, BatchBuilder, Id, repair, too_large
 from ..extraction import Extractor
 from ..fields import UnreadableError, match_name
-from ..filesystem import InputFile, RecordTooLargeError, blocks
+from ..filesystem import Block, InputFile, RecordTooLargeError, blocks
 from ..spec import FIELD_END, Reading
 from .csv_layout import (
     MAX_TITLE_LINES,
+    NO_DELIMITER,
     Layout,
     Row,
     are_values,
@@ -31,6 +34,8 @@ from .csv_layout import (
 logger = logging.getLogger(__name__)
 _NO_QUOTING = Setting("quoting", "none", "if quotes are plain text in this file")
 _BOM = "\ufeff"
+_SPACES = r"(?:[^\S\n]|\ufeff)*+"
+_SPLIT_BYTES = 1 << 12  # are cut into lines at a time, since the kernel may take the rest
 _MAX_CELL_LINES = 200  # how far to look for the end of a cell that a misplaced quote has broken
 
 
@@ -39,7 +44,7 @@ def read(file: InputFile, out: BatchBuilder) -> Iterator[Batch]:
     reading = out.reading
     # The csv module's limit is global, so it is only ever raised. Reaching ours takes a quote that never closes.
     csv.field_size_limit(max(csv.field_size_limit(), builder.MAX_DOCUMENT_BYTES))
-    head = list(itertools.islice(_lines(file), MAX_TITLE_LINES + 2))
+    head = list(itertools.islice(_Lines(file), MAX_TITLE_LINES + 2))
     if len(head) < MAX_TITLE_LINES + 2 and not "".join(head).strip():
         return
     if reading.all_fields:  # any column will do to find the header by
@@ -69,7 +74,7 @@ class _Table:
         is_tabbed = layout.delimiter == "\t" or file.kind == "tsv"
         self._is_guessed = is_tabbed and not reading.quoting and '"' not in header
         if self._is_guessed:
-            self._has_quotes = quotes_are_syntax(self._rows(has_quotes=True), layout)
+            self._has_quotes = quotes_are_syntax(_parse(self._lines_below_header(), layout, has_quotes=True), layout)
         else:
             self._has_quotes = reading.quoting != "none"
 
@@ -88,20 +93,50 @@ class _Table:
         optional = names if self._reading.all_fields else self._extractor.optional_fields
         return columns | {field: names.index(field) for field in optional if field in names}
 
-    def _rows(self, *, has_quotes: bool) -> Iterator[Row]:
-        return _parse(itertools.islice(_lines(self._file), self._line, None), self._layout, has_quotes)
+    def _lines_below_header(self) -> "_Lines":
+        lines = _Lines(self._file)
+        list(itertools.islice(lines, self._line))
+        return lines
 
     def _place(self) -> str:
         return self._file.place(0, self._line)
 
     def read(self, out: BatchBuilder) -> Iterator[Batch]:
-        """Take each ordinary row at once, and look closely at any other."""
-        for row in self._rows(has_quotes=self._has_quotes):
-            if (text := self._ordinary_text(row)) is not None:
-                yield from out.add(text, self._line + 1)
-            else:
-                yield from self._read_closely(row, out)
-            self._line += len(row[1])
+        """Give each block to the kernel first. Of the rows that it leaves, look closely at any that is not ordinary."""
+        lines = self._lines_below_header()
+        block = None
+        while block is not lines.block:
+            block = lines.block
+            yield from self._read_by_kernel(lines, out)
+            for row in _parse(lines, self._layout, self._has_quotes):
+                if (text := self._ordinary_text(row)) is not None:
+                    yield from out.add(text, self._line + 1)
+                else:
+                    yield from self._read_closely(row, out)
+                self._line += len(row[1])
+                if block is not lines.block:
+                    break
+
+    def _read_by_kernel(self, lines: "_Lines", out: BatchBuilder) -> Iterator[Batch]:
+        layout = self._layout
+        if not self._extractor.is_text_only or layout.is_spaced or self._open_quote_line is not None:
+            return
+        if not layout.delimiter.isascii() and layout.delimiter != NO_DELIMITER:
+            return
+        dialect = Dialect(
+            delimiter=ord(layout.delimiter) if layout.delimiter.isascii() else 0xFF,  # which UTF-8 never holds
+            quotes=QUOTES_STOP if self._is_guessed else QUOTES_ENCLOSE if self._has_quotes else QUOTES_ARE_TEXT,
+            width=layout.width,
+            column=layout.column,
+            short_bytes=4 * (len(self._name) + 16),
+        )
+        rows = extract_column(memoryview(lines.block)[lines.at :], dialect)
+        # A cell that is the text column's name may belong to a later header.
+        name_cell = rf"\n{_SPACES}{re.escape(self._name)}{_SPACES}\n"
+        if rows and not re.search(name_cell, "\n" + rows.short_cells.decode().casefold()):
+            yield from out.add_many(rows.texts, rows.lines[:-1] + self._line + 1)
+            self._line += int(rows.lines[-1])
+            lines.skip(rows.size, int(rows.lines[-1]))
 
     def _ordinary_text(self, row: Row) -> bytes | None:
         cells, lines = row
@@ -227,15 +262,38 @@ def _after_last_line_end(data: bytearray, new_from: int) -> int:
     return max(data.rfind(b"\n", new_from), data.rfind(b"\r", new_from, -1)) + 1
 
 
-def _lines(file: InputFile) -> Iterator[str]:
-    count = 0
-    try:
-        for block in blocks(file.text(), _after_last_line_end):
-            for line in block.splitlines(keepends=True):
+class _Lines:
+    """This gives a file's lines. Iterating again goes on where the last iteration stopped."""
+
+    def __init__(self, file: InputFile) -> None:
+        self._file = file
+        self._blocks = blocks(file.text(), _after_last_line_end)
+        self._count = 0
+        self.block: Block = b""
+        self.at = 0  # where the next line starts in `block`
+
+    def __iter__(self) -> Iterator[str]:
+        while self.at < len(self.block) or self._next_block():
+            end = self.block.find(b"\n", self.at + _SPLIT_BYTES) + 1 or len(self.block)
+            for line in self.block[self.at : end].splitlines(keepends=True):
+                self.at += len(line)
+                self._count += 1
                 yield line.decode(errors="surrogateescape")
-                count += 1
-    except RecordTooLargeError:
-        raise too_large(file.place(0, count)) from None
+
+    def skip(self, size: int, count: int) -> None:
+        """Move past `count` lines of the block, which have `size` bytes."""
+        self.at += size
+        self._count += count
+
+    def _next_block(self) -> bool:
+        try:
+            block = next(self._blocks, None)
+        except RecordTooLargeError:
+            raise too_large(self._file.place(0, self._count)) from None
+        if block:
+            self.block = block
+            self.at = 0
+        return bool(block)
 
 
 def _parse(lines: Iterable[str], layout: Layout, has_quotes: bool) -> Iterator[Row]:

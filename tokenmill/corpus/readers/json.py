@@ -17,7 +17,7 @@ import numpy as np
 from ...errors import Remedy, TokenmillError
 from ...kernels.json_array import ArrayToLines
 from ...kernels.json_lines import extract_field
-from ...kernels.ragged import Array
+from ...kernels.ragged import Array, Ragged
 from ..batch import Batch
 from ..builder import ENCODING_REMEDY, BatchBuilder, Id, to_utf8, too_large
 from ..extraction import Extractor
@@ -88,12 +88,8 @@ class _Reader:
         return self._file.place(self._start, self.line)
 
     def read_block(self, block: Block) -> Iterator[Batch]:
-        is_plain = self._is_lines and not self._held and self._extractor.is_text_only
-        if is_plain and (
-            extracted := extract_field(block, self._out.reading.text_column.encode(errors="surrogateescape"))
-        ):
-            texts, newlines = extracted
-            yield from self._out.add_many(texts, self._pass_lines(block, len(texts), newlines))
+        if not self._held and self._extractor.is_text_only and (extracted := self._extract(block)):
+            yield from self._out.add_many(*extracted)
             return
         if not self._held and self._is_lines and (taken := self._take_ordinary(block)):
             lines = self._pass_lines(block, len(taken), block.count(b"\n"))
@@ -107,6 +103,22 @@ class _Reader:
             if space < len(record):
                 yield from self._read_record(record[space:])
                 self.line += record.count(self._line_end, space)
+
+    def _extract(self, block: Block) -> tuple[Ragged, range | Array] | None:
+        """Return the texts of a block and their lines, unless the kernel leaves it to the parsers."""
+        name = self._out.reading.text_column.encode(errors="surrogateescape")
+        # In an array, CR stands for a line end. To JSON a tab is the same: a space, and not allowed in a string.
+        extracted = extract_field(block if self._is_lines else block.replace(b"\r", b"\t"), name)
+        if not extracted:
+            return None
+        texts, starts, newlines = extracted
+        if self._is_lines:
+            return texts, self._pass_lines(block, len(texts), newlines)
+        line_ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord(self._line_end))
+        first = self.line + 1
+        self.line += len(line_ends)
+        self._is_first &= not len(texts)
+        return texts, first + line_ends.searchsorted(starts)
 
     def _take_ordinary(self, block: Block) -> list[tuple[bytes | None, Id]] | None:
         """Take a whole block at once, or return None unless every line is a sound record."""
