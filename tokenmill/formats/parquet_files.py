@@ -16,7 +16,8 @@ from .bin import IGNORED, INDEX_DTYPE, DamagedFileError, Shard
 
 ROW_GROUP_TOKENS = 1 << 18  # which take a few milliseconds to decode
 MAGIC = b"PAR1"  # which a file starts and ends with
-MAX_PADDING_BYTES = 1 << 28  # of memory that is never touched
+PADDING_BYTES = 1 << 28  # of memory that is never touched
+STAND_IN_PLACE = 1 << 35  # where a row group is encoded to be, before its real place is known
 CACHED_ROW_GROUPS = 4
 CACHED_FILES = 8
 SIZES_KEY = "tokenmill.row_groups"  # in the footer: [tokens, documents, rows] of each row group
@@ -35,9 +36,9 @@ def _schema(shard: Shard) -> pa.Schema:
 
 
 def encode_row_group(
-    shard: Shard, place: int, ids: np.ndarray, mask: np.ndarray, ends: np.ndarray, row_ends: np.ndarray
+    shard: Shard, ids: np.ndarray, mask: np.ndarray, ends: np.ndarray, row_ends: np.ndarray
 ) -> tuple[bytes, bytes]:
-    """Return a row group as it will stand at byte `place` of a shard, and the footer of a file with it alone.
+    """Return a row group and the footer of a file that has it alone, for `moved_footer`.
 
     `ends` and `row_ends` count from the group's first token. Without packing they are the same.
     """
@@ -53,15 +54,35 @@ def encode_row_group(
     sink = _Sink()
     with pa.PythonFile(sink, "w") as stream, _writer(stream, shard) as writer:
         # A footer holds places in the file, which pyarrow takes from its stream, so the stream is moved on.
-        padding = np.empty(min(place, MAX_PADDING_BYTES), np.uint8)
-        while stream.tell() < place:
-            stream.write(padding[: place - stream.tell()])
+        padding = np.empty(PADDING_BYTES, np.uint8)
+        while stream.tell() < STAND_IN_PLACE:
+            stream.write(padding[: STAND_IN_PLACE - stream.tell()])
         sink.parts = []
         batch = pa.RecordBatch.from_arrays([columns[name] for name in schema.names], schema=schema)
         writer.write_batch(batch, row_group_size=len(batch))
     data = b"".join(sink.parts)
     footer_start = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
     return data[:footer_start], data[footer_start:]
+
+
+def moved_footer(footer: bytes, place: int) -> bytes:
+    """Return the footer of a row group from `encode_row_group`, once that is to stand at byte `place`.
+
+    pyarrow cannot change a footer. Its places are Thrift integers, far larger than any other number in it.
+    """
+    group = pq.read_metadata(pa.BufferReader(MAGIC + footer)).row_group(0)
+    body = footer[:-8]
+    for column in map(group.column, range(group.num_columns)):
+        for old in (column.file_offset, column.dictionary_page_offset, column.data_page_offset):
+            if old:
+                body = body.replace(_thrift_integer(old), _thrift_integer(old - STAND_IN_PLACE + place))
+    return body + len(body).to_bytes(4, "little") + MAGIC
+
+
+def _thrift_integer(value: int) -> bytes:
+    """Spell a positive number in Thrift's compact protocol: doubled, then seven bits a byte. 200 -> 90 03."""
+    *low, top = (2 * value >> shift & 0x7F for shift in range(0, (2 * value).bit_length(), 7))
+    return bytes([*(bits | 0x80 for bits in low), top])
 
 
 def join_footers(shard: Shard, groups: list[tuple[list[int], bytes]]) -> bytes:

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import struct
-from collections.abc import Callable
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from ..cores import usable_cores
 from ..kernels.ragged import Array, Ragged
 from ..storage.manifests import ListedFile, ListedShard
 from ..storage.store import CHUNK_BYTES
@@ -21,27 +22,31 @@ from .bin import INDEX_DTYPE, BinFormat, Shard
 from .parquet import ParquetFormat
 
 SYNC_STEP_BYTES = 1 << 25
+HASHED_BEHIND = 16  # appends that may still be waiting to be hashed
 _GROUP_HEAD = struct.Struct("<4q")  # a Parquet row group's tokens, documents and rows, and the size of its footer
 
 
 class GrowingFile:
-    """A growing file is appended to, and keeps a quick digest of all that follows its header."""
+    """A growing file is appended to, and keeps a digest of all that follows its header.
 
-    def __init__(
-        self, path: Path, size: int, *, header_bytes: int = 0, on_data: Callable[[memoryview], None] | None = None
-    ) -> None:
-        """Anything past `size` bytes after the header is cut off. `on_data` gets those bytes, and all that follow."""
+    That is a quick one, or a SHA-256, which a second thread takes while the caller makes the next batch.
+    """
+
+    def __init__(self, path: Path, size: int, *, header_bytes: int = 0, has_sha256: bool = False) -> None:
+        """Anything past `size` bytes after the header is cut off."""
         path.parent.mkdir(exist_ok=True)
         path.touch()
         self.size = 0
         self._file = path.open("r+b")
-        self._digest = xxhash.xxh3_64()
-        self._on_data = on_data
+        self._digest: Any = hashlib.sha256() if has_sha256 else xxhash.xxh3_64()
+        self._hasher = ThreadPoolExecutor(1) if has_sha256 else None
+        self._hashing: deque[Future[None]] = deque()
         self._synced_bytes = 0
         self._file.truncate(header_bytes + size)
         self._file.seek(header_bytes)
         while chunk := self._file.read(CHUNK_BYTES):
             self._note(memoryview(chunk))
+            self._wait_for_hashes(1)
 
     def append(self, data: memoryview) -> None:
         self._note(data)
@@ -52,14 +57,21 @@ class GrowingFile:
             self._synced_bytes = self.size
 
     def _note(self, data: memoryview) -> None:
-        if self._on_data:
-            self._on_data(data)
-        self._digest.update(data)
         self.size += data.nbytes
+        if self._hasher:
+            self._hashing.append(self._hasher.submit(self._digest.update, data))
+            self._wait_for_hashes(HASHED_BEHIND)
+        else:
+            self._digest.update(data)
+
+    def _wait_for_hashes(self, until_left: int) -> None:
+        while len(self._hashing) > until_left:
+            self._hashing.popleft().result()
 
     def flush(self) -> str:
         """Return the digest, once the file holds that much even if the process is killed."""
         self._file.flush()
+        self._wait_for_hashes(0)
         return self._digest.hexdigest()
 
     def write_header(self, header: bytes) -> None:
@@ -69,6 +81,8 @@ class GrowingFile:
         self._file.flush()
 
     def close(self) -> None:
+        if self._hasher:
+            self._hasher.shutdown()
         self._file.close()
 
 
@@ -87,21 +101,21 @@ class Position(msgspec.Struct, frozen=True):
 class ShardWriter:
     """This writer appends documents to a shard, after those that `shard` says it has. Anything past those is cut off.
 
-    Use it as a context manager. A second thread takes the checksum while the caller makes the next batch.
+    Use it as a context manager.
     """
 
     def __init__(self, kind: BinFormat, shard: Shard) -> None:
         self._kind = kind
         self._shard = shard
         self._header_bytes = len(kind.header(shard.dtype, 0))
-        self._sha256 = hashlib.sha256()
-        self._hasher = ThreadPoolExecutor(1)
-        self._hashing: Future[None] | None = None
         self.files: dict[str, GrowingFile] = {}  # by name, whether they are published or not
         for name, size in self._sizes().items():
             path = shard.folder.path / name
             if name == shard.name:
-                self.files[name] = GrowingFile(path, size, header_bytes=self._header_bytes, on_data=self._hash)
+                # A header is known last, so `finish` must read a file that has one again.
+                self.files[name] = GrowingFile(
+                    path, size, header_bytes=self._header_bytes, has_sha256=not self._header_bytes
+                )
             else:
                 self.files[name] = GrowingFile(path, size)
 
@@ -109,7 +123,6 @@ class ShardWriter:
         return self
 
     def __exit__(self, *details: object) -> None:
-        self._hasher.shutdown()
         with contextlib.ExitStack() as stack:
             for file in self.files.values():
                 stack.callback(file.close)
@@ -149,13 +162,6 @@ class ShardWriter:
         for name, file in self.files.items():
             file.append(columns[name].data)
 
-    def _hash(self, data: memoryview) -> None:
-        if self._header_bytes:  # a header is known last, so `finish` reads the file again
-            return
-        if self._hashing:
-            self._hashing.result()
-        self._hashing = self._hasher.submit(self._sha256.update, data)
-
     def position(self) -> Position:
         """Return the position, once the files hold that much even if the process is killed."""
         digest = "".join(file.flush() for file in self.files.values())
@@ -166,14 +172,13 @@ class ShardWriter:
         shard = self._shard
         self.files[shard.name].write_header(self._kind.header(shard.dtype, shard.num_tokens))
         self.position()
-        self._hasher.shutdown()
         self._kind.write_companions(shard, tokenizer_name)
         return ListedShard(
             path=shard.name,
             num_tokens=shard.num_tokens,
             num_documents=shard.num_documents,
             num_rows=shard.num_rows,
-            sha256=shard.folder.sha256(shard.name) if self._header_bytes else self._sha256.hexdigest(),
+            sha256=shard.folder.sha256(shard.name) if self._header_bytes else self.files[shard.name].flush(),
             companions=[ListedFile(name, shard.folder.sha256(name)) for name in self._kind.companions(shard)],
         )
 
@@ -181,7 +186,7 @@ class ShardWriter:
 class ParquetShardWriter(ShardWriter):
     """This writer appends each row group once it is full, so no id is on the disk twice.
 
-    Each group's own footer waits in a second file, until `finish` joins them into the shard's.
+    Groups are encoded on all cores. Each one's own footer waits in a second file, until `finish` joins them.
     """
 
     def __init__(self, kind: BinFormat, shard: Shard, position: Position) -> None:
@@ -189,7 +194,14 @@ class ParquetShardWriter(ShardWriter):
         self._footers_name = f"{shard.name}.footers"
         dtypes: tuple[Any, ...] = (shard.dtype, np.uint8, INDEX_DTYPE, INDEX_DTYPE)
         self._waiting = [np.frombuffer(data, dtype) for data, dtype in zip(position.waiting, dtypes, strict=True)]
+        self._threads = usable_cores()
+        self._encoders = ThreadPoolExecutor(self._threads)
+        self._encoding: deque[tuple[tuple[int, int, int], Future[tuple[bytes, bytes]]]] = deque()
         super().__init__(kind, shard)
+
+    def __exit__(self, *details: object) -> None:
+        self._encoders.shutdown(cancel_futures=True)
+        super().__exit__(*details)
 
     def _sizes(self) -> dict[str, int]:
         return dict(zip((self._shard.name, self._footers_name), self._start.sizes, strict=True))
@@ -201,27 +213,36 @@ class ParquetShardWriter(ShardWriter):
         self._waiting = [np.concatenate(pair) for pair in zip(self._waiting, new, strict=True)]
         while len(self._waiting[0]) >= ROW_GROUP_TOKENS:
             start = self._shard.num_tokens - len(self._waiting[0])
-            self._write_row_group(int(self._waiting[3].searchsorted(start + ROW_GROUP_TOKENS)) + 1)
+            self._start_row_group(int(self._waiting[3].searchsorted(start + ROW_GROUP_TOKENS)) + 1)
 
-    def _write_row_group(self, rows: int) -> None:
-        from .parquet_files import MAGIC, encode_row_group
+    def _start_row_group(self, rows: int) -> None:
+        from .parquet_files import encode_row_group
 
         ids, mask, ends, row_ends = self._waiting
         start = self._shard.num_tokens - len(ids)
         tokens = int(row_ends[rows - 1]) - start
         documents = rows if self._shard.num_rows is None else int(ends.searchsorted(start + tokens, "right"))
-        file = self.files[self._shard.name]
-        if not file.size:
-            file.append(memoryview(MAGIC))
         group = (ids[:tokens], mask[:tokens], ends[:documents] - start, row_ends[:rows] - start)
-        data, footer = encode_row_group(self._shard, file.size, *group)
-        file.append(memoryview(data))
-        self.files[self._footers_name].append(
-            memoryview(_GROUP_HEAD.pack(tokens, documents, rows, len(footer)) + footer)
-        )
+        self._encoding.append(((tokens, documents, rows), self._encoders.submit(encode_row_group, self._shard, *group)))
         self._waiting = [ids[tokens:], mask[tokens:], ends[documents:], row_ends[rows:]]
+        self._append_row_groups(2 * self._threads)
+
+    def _append_row_groups(self, left: int) -> None:
+        """Wait for the row groups that are being encoded, but for the last `left`, and append them."""
+        from .parquet_files import MAGIC, moved_footer
+
+        file = self.files[self._shard.name]
+        while len(self._encoding) > left:
+            sizes, encoding = self._encoding.popleft()
+            data, footer = encoding.result()
+            if not file.size:
+                file.append(memoryview(MAGIC))
+            footer = moved_footer(footer, file.size)
+            file.append(memoryview(data))
+            self.files[self._footers_name].append(memoryview(_GROUP_HEAD.pack(*sizes, len(footer)) + footer))
 
     def position(self) -> Position:
+        self._append_row_groups(0)
         sizes = tuple(file.size for file in self.files.values())
         waiting = tuple(column.tobytes() for column in self._waiting)
         return msgspec.structs.replace(super().position(), sizes=sizes, waiting=waiting)
@@ -230,7 +251,7 @@ class ParquetShardWriter(ShardWriter):
         from .parquet_files import join_footers
 
         if rows := len(self._waiting[3]):
-            self._write_row_group(rows)
+            self._start_row_group(rows)
         self.position()
         groups = []
         with self._shard.folder.open(self._footers_name) as file:
