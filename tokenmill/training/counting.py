@@ -5,14 +5,16 @@ A word's group follows from its hash, so groups add up side by side, and their s
 
 import contextlib
 import functools
+from itertools import pairwise
 from typing import IO, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from ..corpus.batch import Tally
 from ..executors.base import Advance, Executor
 from ..kernels.count import WordCounter, WordCounts
-from ..kernels.ragged import Array, Ragged, offsets_of
+from ..kernels.ragged import Ragged, offsets_of
 from ..storage.store import Store
 from ..storage.work import WorkFile
 from ..tokenizer.steps import PreTokenizer
@@ -24,33 +26,40 @@ MAX_GROUPS = 256
 CHECK_MEMORY_EVERY = 1 << 26  # bytes of one chunk, which only an archive has so many of
 
 
-class CountFiles(NamedTuple):
-    """Where one source's chunks keep their counts."""
+class ChunkCounts(Struct):
+    """This describes a chunk's work file. For each group in turn, that has the words' counts, lengths and bytes."""
+
+    tally: Tally
+    words: list[int]  # in each group
+    edges: list[int]  # where each group starts in the file, and the last ends
+
+
+class Group(NamedTuple):
+    """One group of one source's words."""
 
     folder: Store
-    chunks: int
-    groups: int
+    places: list[tuple[int, int, int]]  # for each chunk: its words, and their start and end in its work file
 
 
 def count_words(
     samples: list[Sample], folders: list[Store], pre_tokenizer: PreTokenizer, executor: Executor
 ) -> list[tuple[WordCounts, SourceFigures]]:
     """Each sample's words. `folders` has a work folder for each."""
-    files = [
-        CountFiles(folder, len(each.chunks), _groups_for(each)) for each, folder in zip(samples, folders, strict=True)
-    ]
+    groups = dict(zip(folders, map(_groups_for, samples), strict=True))
     items = (
-        (item.fetching() if executor.shares_memory else item, WorkFile(own.folder, number), own.groups)
-        for each, own in zip(samples, files, strict=True)
+        (item.fetching() if executor.shares_memory else item, WorkFile(folder, number), groups[folder])
+        for each, folder in zip(samples, folders, strict=True)
         for number, item in enumerate(each.chunks)
     )
-    tallies: dict[Store, list[Tally]] = {folder: [] for folder in folders}
+    chunks: dict[Store, list[ChunkCounts]] = {folder: [] for folder in folders}
     with executor.progress("Counting words", text_bytes(samples)) as progress:
-        for (item, file, _), tally in executor.map(functools.partial(_count_chunk, pre_tokenizer), items, progress):
-            progress.correct(expected=item.chunk.size, found=tally.bytes)
-            tallies[file.folder].append(tally)
-    figures = [each.figures(tallies[folder]) for each, folder in zip(samples, folders, strict=True)]
-    return list(zip(_add_up(files, executor), figures, strict=True))
+        for (item, file, _), counts in executor.map(functools.partial(_count_chunk, pre_tokenizer), items, progress):
+            progress.correct(expected=item.chunk.size, found=counts.tally.bytes)
+            chunks[file.folder].append(counts)
+    figures = [
+        each.figures([counts.tally for counts in chunks[folder]]) for each, folder in zip(samples, folders, strict=True)
+    ]
+    return list(zip(_add_up(chunks, groups, executor), figures, strict=True))
 
 
 def _groups_for(sample: Sample) -> int:
@@ -58,10 +67,12 @@ def _groups_for(sample: Sample) -> int:
     return min(1 << (min(size, sample.budget or size) // TEXT_BYTES_PER_GROUP).bit_length(), MAX_GROUPS)
 
 
-def _count_chunk(pre_tokenizer: PreTokenizer, item: tuple[TrainingChunk, WorkFile, int], advance: Advance) -> Tally:
+def _count_chunk(
+    pre_tokenizer: PreTokenizer, item: tuple[TrainingChunk, WorkFile, int], advance: Advance
+) -> ChunkCounts:
     training_chunk, file, groups = item
-    if stored := file.load(Tally):
-        advance(stored.bytes)
+    if stored := file.load(ChunkCounts):
+        advance(stored.tally.bytes)
         return stored
     expected_words = training_chunk.chunk.size // 32 if training_chunk.chosen is None else 1 << 12
     counter = WordCounter(slot_bits=min(max(expected_words, 1).bit_length(), 19))
@@ -74,59 +85,47 @@ def _count_chunk(pre_tokenizer: PreTokenizer, item: tuple[TrainingChunk, WorkFil
             require_memory(len(counter), counter.long_word_bytes)
             next_check += CHECK_MEMORY_EVERY
 
-    def write(data: IO[bytes]) -> Tally:
-        _write_groups(data, *counter.export_groups(groups))
-        return tally
+    def write(data: IO[bytes]) -> ChunkCounts:
+        (words, counts), firsts = counter.export_groups(groups)
+        lengths = words.lengths.astype(np.uint32)
+        places = words.offsets[firsts]
+        parts = []
+        for (first, last), (start, end) in zip(pairwise(firsts), pairwise(places), strict=True):
+            parts += [counts[first:last].data, lengths[first:last].data, words.values[start:end].data]
+        data.write(b"".join(parts))
+        return ChunkCounts(tally, np.diff(firsts).tolist(), (12 * firsts + places).tolist())
 
     return file.store(write)
 
 
-def _add_up(files: list[CountFiles], executor: Executor) -> list[WordCounts]:
-    totals: dict[CountFiles, list[WordCounts]] = {own: [] for own in files}
-    groups = [(own, group) for own in files for group in range(own.groups)]
-    with contextlib.closing(executor.map(_add_up_group, groups, lead=2)) as results:
-        for (own, _), total in results:
-            totals[own].append(total)
-            words = [each.words for each in totals[own]]
+def _add_up(chunks: dict[Store, list[ChunkCounts]], groups: dict[Store, int], executor: Executor) -> list[WordCounts]:
+    items = (
+        Group(folder, [(each.words[group], each.edges[group], each.edges[group + 1]) for each in own])
+        for folder, own in chunks.items()
+        for group in range(groups[folder])
+    )
+    totals: dict[Store, list[WordCounts]] = {folder: [] for folder in chunks}
+    with contextlib.closing(executor.map(_add_up_group, items, lead=2)) as results:
+        for group, total in results:
+            totals[group.folder].append(total)
+            words = [each.words for each in totals[group.folder]]
             require_memory(sum(map(len, words)), sum(len(each.values) for each in words))
-    return [_join(totals.pop(own)) for own in files]
+    return [_join(totals.pop(folder)) for folder in chunks]
 
 
 def _join(groups: list[WordCounts]) -> WordCounts:
     return WordCounts(Ragged.join([words for words, _ in groups]), np.concatenate([counts for _, counts in groups]))
 
 
-def _add_up_group(item: tuple[CountFiles, int], advance: Advance) -> WordCounts:
-    files, group = item
-    counter = WordCounter(slot_bits=19 if files.groups > 1 else 16)
-    names = (WorkFile(files.folder, number).name for number in range(files.chunks))
-    for counted in files.folder.overlapped(lambda name: _read_group(files.folder, name, group, files.groups), names):
+def _add_up_group(group: Group, advance: Advance) -> WordCounts:
+    def read(number: int) -> WordCounts:
+        words, start, end = group.places[number]
+        data = np.frombuffer(group.folder.read_range(WorkFile(group.folder, number).name, start, end), np.uint8)
+        counts, lengths, text = np.split(data, [8 * words, 12 * words])
+        return WordCounts(Ragged(text, offsets_of(lengths.view(np.uint32))), counts.view(np.int64))
+
+    counter = WordCounter(slot_bits=min(sum(words for words, _, _ in group.places).bit_length() + 1, 19))
+    for counted in group.folder.overlapped(read, range(len(group.places))):
         counter.update(counted)
         advance(0)  # a chance to be stopped
     return counter.export()
-
-
-def _write_groups(file: IO[bytes], counted: WordCounts, firsts: Array) -> None:
-    """A file of counts has where each group starts, in words and in bytes; then all counts, lengths and bytes."""
-    words = counted.words
-    for array in (firsts, words.offsets[firsts], counted.counts, words.lengths.astype(np.uint32), words.values):
-        file.write(array.data)
-
-
-def _read_group(folder: Store, name: str, group: int, groups: int) -> WordCounts:
-    end = 0
-
-    def read(dtype: type, count: int, *, skipped_bytes: int) -> Array:
-        nonlocal end
-        start = end + skipped_bytes
-        end = start + count * np.dtype(dtype).itemsize
-        return np.frombuffer(folder.read_range(name, start, end), dtype)
-
-    firsts, places = read(np.int64, 2 * (groups + 1), skipped_bytes=0).reshape(2, -1).tolist()
-    before = firsts[group]
-    count = firsts[group + 1] - before
-    after = firsts[-1] - before - count
-    counts = read(np.int64, count, skipped_bytes=8 * before)
-    lengths = read(np.uint32, count, skipped_bytes=8 * after + 4 * before)
-    text = read(np.uint8, places[group + 1] - places[group], skipped_bytes=4 * after + places[group])
-    return WordCounts(Ragged(text, offsets_of(lengths)), counts)
