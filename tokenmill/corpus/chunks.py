@@ -88,7 +88,8 @@ class FileChunk(Chunk):
         return _in_turns(batches) if len(self.files) > MANY_FILES else batches
 
     def _read_files(self, out: BatchBuilder) -> Iterator[Batch]:
-        for out.file, file in enumerate(self._fetched_ahead(), self.first_file):
+        files = self._fetched_ahead() if any(file.stamp.is_remote for file in self.files) else self.files
+        for out.file, file in enumerate(files, self.first_file):
             read = reader_of(file.kind).read
             is_small = file.size <= min(HEAD_BYTES, builder.BATCH_BYTES) and not (self.part or file.stamp.is_remote)
             if is_small and file.is_seekable and not READERS[file.kind].is_binary:

@@ -55,7 +55,7 @@ class Walker:
 
     def walk(self, wildcards: Parts = ()) -> list[tuple[Parts, str]]:
         """Return the sorted paths and kinds of the files that a glob's parts match, or that lie in such folders."""
-        found: set[tuple[Parts, str]] = set()
+        found: dict[tuple[Parts, str], None] = {}  # keeps each listing's order, which leaves little to sort
         level: list[tuple[Parts, Parts]] = [((), wildcards)]  # folders, each with what is left of the glob
         while level:
             self._list(list({folder for folder, _ in level}.difference(self._listings)))
@@ -65,10 +65,12 @@ class Walker:
                 if wanted == "**" and rest:
                     below[folder, rest] = None
                 for name, kind in self._listings[folder]:
-                    if _fits(name.lstrip("/"), wanted) and kind == "folder":
+                    if not _fits(name.lstrip("/"), wanted):
+                        continue
+                    if kind == "folder":
                         below[(*folder, name), left if wanted == "**" else rest] = None
-                    elif _fits(name.lstrip("/"), wanted) and not rest:
-                        found.add(((*folder, name), kind))
+                    elif not rest:
+                        found[(*folder, name), kind] = None
             level = list(below)
         return sorted(found)
 
@@ -76,7 +78,7 @@ class Walker:
         if any(len(folder) > MAX_DEPTH for folder in folders):
             raise TokenmillError(f"{shown(self.name_of(()))} has folders more than {MAX_DEPTH} deep. Name the files.")
         for folder, listing in zip(folders, self.each(self.list_folder, folders), strict=True):
-            self._listings[folder] = self.data_in(folder, listing)
+            self._listings[folder] = sorted(self.data_in(folder, listing))
 
     def data_in(self, folder: Parts, listing: Listing) -> Listing:
         """Return the entries of a folder that may be data."""
@@ -216,12 +218,14 @@ def _expand(pattern: str, walker_at: Callable[[str], Walker]) -> list[Found]:
         return []
     walker = walker_at(root)
     real_folder = functools.cache(lambda folder: os.path.join(os.path.realpath(walker.name_of(folder)), ""))
+    is_local = not is_url(root)
+    shown_root = shown(root)
     found = []
     for parts, kind in walker.walk(wildcards):
         path = real_path = walker.name_of(parts)
-        if not is_url(root):
+        if is_local:
             real_path = os.path.realpath(path) if kind == "link" else real_folder(parts[:-1]) + parts[-1]
-        found.append(Found(path, real_path, shown(root)))
+        found.append(Found(path, real_path, shown_root))
     return found
 
 

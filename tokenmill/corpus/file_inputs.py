@@ -1,11 +1,12 @@
 """Plan a source's files: inspect them, give each its role and layout, and cut them into chunks."""
 
+import functools
 import heapq
 import logging
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -46,6 +47,9 @@ class _Stored(NamedTuple):
     def files(self) -> list[InputFile]:
         return list(files_in(self.members)) if self.file.kind in ARCHIVE_KINDS else [self.file]
 
+    def holds_any(self, keys: Container[tuple[str, str]]) -> bool:
+        return self.file.key in keys or any(file.key in keys for file in files_in(self.members))
+
 
 def plan_files(source: Source, train: list[Found], val: list[Found], chunk_bytes: ChunkBytes) -> dict[str, Input]:
     """Return the input of each split, from the files that `train_file` and `validation_file` name."""
@@ -64,7 +68,7 @@ def plan_files(source: Source, train: list[Found], val: list[Found], chunk_bytes
     for split, location in zip(SPLITS, (source.train, source.validation or source.train), strict=True):
         files = {file.key: _with_layout(file, reading, layout) for file in chosen[split]}
         _log_files(source.name + " (held out)" * (split == "val"), list(files.values()), reading)
-        used = [each for each in stored[split] if any(file.key in files for file in each.files)]
+        used = [each for each in stored[split] if each.holds_any(files)] if files else []
         names = map(storable, origin_names([each.file.stamp.path for each in used], patterns_of(location)))
         inputs[split] = _cut(dict(zip(names, used, strict=True)), files, reading, chunk_bytes)
         inputs[split].layout = layout if any(map(_needs_judging, chosen[split])) else None
@@ -76,10 +80,11 @@ def plan_files(source: Source, train: list[Found], val: list[Found], chunk_bytes
 
 
 def _inspect(found: list[Found], reading: Reading) -> list[_Stored]:
-    folder = os.getcwd()
+    absolute_folder = functools.cache(lambda folder: os.path.join(os.path.abspath(folder), ""))
 
     def inspect(each: Found) -> _Stored:
-        absolute = each.path if is_url(each.path) else os.path.normpath(os.path.join(folder, each.path))
+        folder, separator, name = each.path.rpartition(os.sep)
+        absolute = each.path if is_url(each.path) else absolute_folder(folder + separator) + name
         file = inspect_file(each.path, reading, absolute)
         return (
             _Stored(*list_archive(file, reading), each.root)
@@ -96,8 +101,11 @@ def _map_for(paths: Iterable[str]) -> Callable[..., Iterator[Any]]:
 
 
 def _by_role(stored: list[_Stored], reading: Reading, *, has_splits: bool) -> dict[str, list[InputFile]]:
-    files = [file for each in stored for file in each.files]
-    roots = [each.root for each in stored for _ in each.files]
+    files: list[InputFile] = []
+    roots: list[str] = []
+    for each in stored:
+        files += each.files
+        roots += [each.root] * (len(files) - len(roots))
     by_role = defaultdict(list)
     for file, role in assign_roles(files, roots, reading, has_splits=has_splits):
         by_role[role].append(file)
@@ -174,14 +182,13 @@ def _cut(
     stored: dict[str, _Stored], files: dict[tuple[str, str], InputFile], reading: Reading, chunk_bytes: ChunkBytes
 ) -> Input:
     """Make an input of the stored files, by their names. `files` has those of their contents that belong to it."""
-    files = {file.key: files[file.key] for each in stored.values() for file in each.files if file.key in files}
     readable = {key: file for key, file in files.items() if file.kind in READERS}
     size = chunk_bytes(sum(file.size for file in readable.values()))
     chunks: list[Chunk] = []
     names: list[str] = []
     plain: dict[int, InputFile] = {}
     for name, each in stored.items():
-        if members := with_files(each.members, readable):
+        if each.members and (members := with_files(each.members, readable)):
             chunks += cut_archive(each.file, members, len(names), reading, size)
             names += (storable(name + file.path.removeprefix(each.file.path)) for file in files_in(members))
         elif file := readable.get(each.file.key):
@@ -193,12 +200,18 @@ def _cut(
         {file.layout for file in readable.values() if file.kind == "text" and not reading.names_layout} - {"line"}
     )
     has_part_of_archive = sum(len(each.files) for each in stored.values()) > len(files)
+
+    def only(new_names: dict[str, str]) -> Input:
+        kept = {new: stored[old] for old, new in new_names.items()}
+        own = {file.key: files[file.key] for each in kept.values() for file in each.files if file.key in files}
+        return _cut(kept, own, reading, chunk_bytes)
+
     return Input(
         chunks=chunks,
         size=sum(chunk.size for chunk in chunks),
         stamps=[each.file.stamp for each in stored.values()],
         stamp_names=list(stored),
-        only=lambda names: _cut({new: stored[old] for old, new in names.items()}, files, reading, chunk_bytes),
+        only=only,
         depends_on=[*layouts, *([names] if has_part_of_archive else [])],
         file_names=names,
         file_kinds=Counter(file.kind for file in files.values()),

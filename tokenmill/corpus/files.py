@@ -21,7 +21,9 @@ from .spec import Reading
 
 MAX_COMPRESSIONS = 3  # a download is sometimes compressed twice; a file that holds itself would never end
 ARCHIVE_KINDS = ("tar", "zip")
-_ARCHIVE_SUFFIXES = {".zip": "zip"} | dict.fromkeys((".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst"), "tar")
+_NAMED_KINDS = (
+    KIND_BY_SUFFIX | {".zip": "zip"} | dict.fromkeys((".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst"), "tar")
+)
 _AS_TEXT = Setting("file_type", "text", "to read the file as it stands")
 _PROSE_SUFFIXES = (".txt", ".text", ".md", ".rst")
 _SIGNATURE = re.compile(
@@ -86,8 +88,8 @@ def identify(file: InputFile, head: bytes, reading: Reading) -> InputFile:
 
 def split_suffixes(path: str) -> tuple[str, str]:
     """Return the suffix of the format, and those of compressions: "a.JSONL.gz" -> (".jsonl", ".gz")."""
-    name = path.rpartition(os.sep)[2]
-    return _split_ending(name[name.find(".", 1) :] if "." in name[1:] else "")
+    dot = path.find(".", path.rfind(os.sep) + 2)
+    return _split_ending(path[dot:] if dot > 0 else "")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -102,8 +104,7 @@ def _split_ending(ending: str) -> tuple[str, str]:
 
 def named_kind(path: str) -> str | None:
     """Return the kind of file that a name promises, if any."""
-    suffix, _ = split_suffixes(path)
-    return KIND_BY_SUFFIX.get(suffix) or _ARCHIVE_SUFFIXES.get(suffix)
+    return _NAMED_KINDS.get(split_suffixes(path)[0])
 
 
 def _with_kind(file: InputFile, head: bytes, reading: Reading) -> InputFile:
@@ -120,7 +121,7 @@ def _with_kind(file: InputFile, head: bytes, reading: Reading) -> InputFile:
             f"{path} is cut off, or is not the archive that its name says. Fetch it again, or rename it."
         )
     is_whole = reading.sample_by == "document"
-    named = named_kind(path)
+    named = _NAMED_KINDS.get(suffix)
     kind = reading.file_type or ("text" if is_whole else named or "text")
     if named in ARCHIVE_KINDS:
         kind = named  # the oldest tar format has no signature

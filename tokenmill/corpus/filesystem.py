@@ -221,8 +221,9 @@ def _read_start(path: str, size: int) -> bytes:
     """Read up to `HEAD_BYTES` with three system calls, which counts where there are many small files."""
     descriptor = os.open(path, _READ_ONLY)
     try:
-        data = b""
-        while len(data) < min(size, HEAD_BYTES) and (more := os.read(descriptor, min(size, HEAD_BYTES) - len(data))):
+        size = min(size, HEAD_BYTES)
+        data = os.read(descriptor, size)
+        while len(data) < size and (more := os.read(descriptor, size - len(data))):
             data += more
         return data
     finally:

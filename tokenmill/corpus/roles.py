@@ -36,10 +36,26 @@ def assign_roles(
 
     `roots` has the folder in which each was found. Without `has_splits`, every file is in train.
     """
-    is_free = not (reading.names_layout or reading.file_type or reading.names_fields)
+    roles = ["train"] * len(files)
+    if reading.sample_by != "document":
+        files, corpus = _find_corpus(files, reading)
+        if has_splits and corpus is not None:
+            roles = _split_roles(files, roots, {file.path for file in corpus})
+    if reading.all_fields:  # all splits of evaluation data count
+        roles = ["train" if role in ("val", "test") else role for role in roles]
+    for file, role in zip(files, roles, strict=True):
+        if file.objection and role in ("train", "val"):
+            raise TokenmillError(*file.objection)
+    return list(zip(files, roles, strict=True))
+
+
+def _find_corpus(files: list[InputFile], reading: Reading) -> tuple[list[InputFile], list[InputFile] | None]:
+    """Return the files as they are to be read, and those that may be splits: None in a tree that is mostly code."""
     code = [file for file in files if is_code(file) and not file.objection and not _is_about_data(file)]
-    data = [file for file in files if _may_be_data(file)]
-    is_tree = is_free and bool(code) and (len(code) > len(data) or _size(code) > _size(data))
+    is_tree = bool(code) and not (reading.names_layout or reading.file_type or reading.names_fields)
+    if is_tree:
+        data = list(filter(_may_be_data, files))
+        is_tree = len(code) > len(data) or _size(code) > _size(data)
     if is_tree:
         files = [file if _is_corpus(file) else _as_document(file) for file in files]
     corpus = [
@@ -50,15 +66,7 @@ def assign_roles(
         and not is_code(file)
         and not _is_about_data(file)
     ]
-    roles = ["train"] * len(files)
-    if has_splits and reading.sample_by != "document" and (not is_tree or _size(corpus) > _size(code)):
-        roles = _split_roles(files, roots, {file.path for file in corpus})
-    if reading.all_fields:  # all splits of evaluation data count
-        roles = ["train" if role in ("val", "test") else role for role in roles]
-    for file, role in zip(files, roles, strict=True):
-        if file.objection and role in ("train", "val"):
-            raise TokenmillError(*file.objection)
-    return list(zip(files, roles, strict=True))
+    return files, None if is_tree and _size(corpus) <= _size(code) else corpus
 
 
 def _split_roles(files: list[InputFile], roots: list[str], corpus: set[str]) -> list[str]:
@@ -98,8 +106,7 @@ def _split_named(name: str) -> str | None:
 
 def is_code(file: InputFile) -> bool:
     """Whether a file is text whose name says that it is source code, Markdown or the like."""
-    suffix, _ = split_suffixes(file.path)
-    if file.kind != "text" or suffix == ".txt":
+    if file.kind != "text" or (suffix := split_suffixes(file.path)[0]) == ".txt":
         return False
     return f"*{suffix}" in _code_names() or os.path.basename(file.path).lower() in _code_names()
 
@@ -114,7 +121,7 @@ def _code_names() -> set[str]:
 
 
 def _is_about_data(file: InputFile) -> bool:
-    return file.kind == "text" and bool(_ABOUT_DATA.fullmatch(os.path.basename(file.path)))
+    return file.kind == "text" and bool(_ABOUT_DATA.fullmatch(file.path.rpartition(os.sep)[2]))
 
 
 def _may_be_data(file: InputFile) -> bool:
