@@ -72,7 +72,7 @@ class RoundTrip:
         self._texts = [text for group in self._groups.values() for text in group]
 
     def load_libraries(self) -> None:
-        """Import transformers before other work runs beside `checks`: `datasets` fails if it is half imported."""
+        """Import transformers now. `datasets` fails if it runs beside `checks` while that is half imported."""
         with contextlib.suppress(CheckFailedError):  # the checks will say so
             _ = self._auto
 

@@ -1,5 +1,6 @@
 """The validation job, from the tokenizer, the token files and the corpus to the report."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -141,7 +142,8 @@ def _check(
         tokenizer, vocabulary, documents, stored.manifest if isinstance(stored, TokenFolder) else None
     )
     round_trip = RoundTrip(tokenizer, documents, seed=arguments.seed, cache_dir=arguments.cache_dir)
-    round_trip.load_libraries()
+    if "datasets" in sys.modules:
+        round_trip.load_libraries()
     proof = None
     with ThreadPoolExecutor(1) as beside_proof:  # these two take seconds of one core
         round_trip_checks = beside_proof.submit(round_trip.checks)
