@@ -38,13 +38,17 @@ def _run_jobs(folder: Path) -> None:
     (folder / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
     (folder / "a.json").write_text(json.dumps(records))
     (folder / "a.txt").write_text("A line of text\n")
+    (folder / "a.csv").write_text("text\nA cell\n")
+    (folder / "a.log").write_text(" ".join(map(str, range(20_000))))
     (folder / "a.jinja").write_text(TEMPLATE)
     shared: dict[str, Any] = {"show_progress": False, "overwrite_output_dir": True, "executor": "local"}
     shared |= {"num_workers": 1, "output_dir": folder / "out"}
-    text: dict[str, Any] = shared | {"train_file": [folder / name for name in ("a.jsonl", "a.json", "a.txt")]}
+    text: dict[str, Any] = shared | {"train_file": [folder / name for name in ("a.jsonl", "a.json", "a.txt", "a.csv")]}
     chats: dict[str, Any] = shared | {"train_file": folder / "a.jsonl", "messages_column": "messages"}
     own_pattern: dict[str, Any] = text | {"output_dir": folder / "pattern", "split_pattern": r"\w+|\W"}
     tokenmill.train_tokenizer(tokenmill.TrainArguments(**own_pattern, vocab_size=300))
+    wide: dict[str, Any] = shared | {"train_file": folder / "a.log", "vocab_size": 1 << 17}  # merges in 32-bit cells
+    tokenmill.train_tokenizer(tokenmill.TrainArguments(**wide))
     tokenmill.train_tokenizer(tokenmill.TrainArguments(**text, vocab_size=320, superword_fraction=0.05))
     for dtype in ("uint32", "uint16"):
         tokenmill.encode_corpus(tokenmill.EncodeArguments(**chats, dtype=dtype, chat_template=str(folder / "a.jinja")))

@@ -11,6 +11,7 @@ from ..tokenizer.tokenizer import Tokenizer
 # The reference is some hundred times slower, so checking this much adds a few percent.
 CHECKED_BYTES = 1 << 11
 CHECK_EVERY_BATCHES = 8
+MAX_CANDIDATES = 512  # of a batch's documents are hashed, since short ones come by the ten thousand
 
 
 def cross_check(tokenizer: Tokenizer, documents: Ragged, ids: Ragged, *, source: str) -> None:
@@ -20,7 +21,8 @@ def cross_check(tokenizer: Tokenizer, documents: Ragged, ids: Ragged, *, source:
     """
     if tokenizer.pre_tokenizer is None or not len(documents):
         return
-    order = np.argsort(hash_documents(documents, 0))
+    candidates = np.arange(0, len(documents), len(documents) // MAX_CANDIDATES + 1)
+    order = candidates[np.argsort(hash_documents(documents.take(candidates), 0))]
     chosen = order[np.cumsum(documents.lengths[order]) <= CHECKED_BYTES]
     if len(chosen):
         sample = documents.take(chosen)

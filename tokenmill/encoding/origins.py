@@ -152,7 +152,8 @@ def _are_integers(rows: Array, ids: Ragged) -> bool:
 
 
 def _columns(split: str, first: int, rows: Array, table: FileTable) -> list[Any]:
-    files, places = np.unique(rows["file"], return_inverse=True)
+    files = np.flatnonzero(np.bincount(rows["file"]))
+    places = files.searchsorted(rows["file"])
     sources, source_places = np.unique([table.source_numbers[file] for file in files], return_inverse=True)
     return [
         _dictionary([split], np.zeros(len(rows), np.intp)),

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import time
 import logging
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -37,6 +38,9 @@ State = TypeVar("State", bound=msgspec.Struct)
 Placed = tuple[int, Batch]  # a shard's number, and documents for it
 Listing = dict[str, list[ListedShard]]  # by split
 JOURNAL_FILE = "shards.jsonl"  # a line for each finished shard, so that a checkpoint's cost does not grow with them
+# A checkpoint takes milliseconds, and on many cores so does a chunk. Past its first chunks, a job makes few.
+ALWAYS_NOTED_CHUNKS = 32
+CHECKPOINT_SECONDS = 0.5
 MAX_SENDING = 3  # finished shards on their way to a bucket; the writer waits with the next
 
 
@@ -91,6 +95,7 @@ class Writer(Generic[State]):
     ) -> None:
         self.chunks = start.chunks
         self.state = state
+        self._next_checkpoint = 0.0
         self._job = job
         self._key = key
         self._layout = layout
@@ -132,7 +137,10 @@ class Writer(Generic[State]):
     def checkpoint(self) -> None:
         """Note that one more chunk is written. All of its batches, and none of the next, must have reached `write`."""
         self.chunks += 1
+        if self.chunks > ALWAYS_NOTED_CHUNKS and time.monotonic() < self._next_checkpoint:
+            return
         write_sealed(self._job.staging, CHECKPOINT_FILE, self._position(), self._key)
+        self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
         self._resumable = {split: len(self._finished[split]) for split in self._open}
         self._send()
 

@@ -62,6 +62,8 @@ _RUNNING_CUTS = (re.compile(rb"\n[^\S\n]*\n(?=[^\S\n]*\S)"), re.compile(rb"\n(?=
 # From the start of a line with text, through all such lines that follow; `.` stops at LF only.
 _PARAGRAPH = re.compile(rb"^[^\S\n]*\S.*(?:\n[^\S\n]*\S.*)*", re.MULTILINE)
 _BOMS = rb"(?:\xef\xbb\xbf)+"
+# A pattern that starts with fixed bytes is searched for many times as fast.
+_BOMS_AT_LINE_START = re.compile(rb"\xef\xbb\xbf(?<![^\n]\xef\xbb\xbf)(?:\xef\xbb\xbf)*")
 
 
 def cut(file: InputFile, reading: Reading, size: int) -> list[tuple[range, int]]:
@@ -221,7 +223,11 @@ def _cut_running(parts: Iterable[bytes], start: int, stop: float) -> Iterator[by
 
 def _without_boms(block: Block, boundary: Boundary) -> Block:
     """Joining files with `cat` leaves a byte order mark at each seam: where a line or a document starts."""
-    if b"\xef" not in block or codecs.BOM_UTF8 not in block:  # looking for one byte is far quicker
+    if b"\xef" not in block:  # looking for one byte is far quicker
+        return block
+    if boundary is LINE_END:
+        return _BOMS_AT_LINE_START.sub(b"", block)
+    if codecs.BOM_UTF8 not in block:
         return block
     return re.sub(rb"(\A|\n|%b)%b" % (boundary.pattern.pattern, _BOMS), rb"\1", block)
 
