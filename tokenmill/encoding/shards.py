@@ -8,8 +8,8 @@ import collections
 import contextlib
 import functools
 import itertools
-import time
 import logging
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, NamedTuple, TypeVar
