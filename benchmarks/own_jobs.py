@@ -76,7 +76,7 @@ def read(*files: str) -> float:
     import pyarrow
 
     from tokenmill.corpus.plan import plan_corpus
-    from tokenmill.corpus.spec import Files, Source
+    from tokenmill.corpus.source import Files, Source
 
     pyarrow.set_cpu_count(1)
     (plan,) = plan_corpus([Source(name="", train=Files(patterns=files))], Path(), show_progress=False)
@@ -103,7 +103,7 @@ def origins_share(tokenizer: str, output: str, *files: str) -> list[float]:
     """The CPU seconds that an encoding spends on origins, with their imports, and in all."""
     import tokenmill
     from tokenmill.corpus.chunks import LineCounter
-    from tokenmill.encoding.origins import FileTable, OriginWriter
+    from tokenmill.encoding.origin_writer import FileTable, OriginWriter
 
     seconds = []
 

@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from .formats.reading import Tokens, load_tokens
     from .formats.split import TokenSplit
     from .tokenizer.public import Tokenizer
-    from .training.job import train_tokenizer
-    from .training.run import TrainResult
+    from .training.run import TrainResult, train_tokenizer
     from .validation.report import ValidateResult
     from .validation.run import validate
 
@@ -40,14 +39,13 @@ __all__ = [
 ]
 _MODULES = {
     "arguments": ("EncodeArguments", "TrainArguments", "ValidateArguments"),
-    "training.job": ("train_tokenizer",),
     "encoding.run": ("EncodeResult", "encode_corpus"),
     "errors": ("TokenmillError",),
     "formats.dataset": ("TokenDataset",),
     "formats.reading": ("Tokens", "load_tokens"),
     "formats.split": ("TokenSplit",),
     "tokenizer.public": ("Tokenizer",),
-    "training.run": ("TrainResult",),
+    "training.run": ("TrainResult", "train_tokenizer"),
     "validation.report": ("ValidateResult",),
     "validation.run": ("validate",),
 }

@@ -6,9 +6,9 @@ from typing import Any
 from .arguments.data import resolve_sources
 from .arguments.scripts import RunArguments
 from .arguments.sources import source_specs
-from .corpus.spec import Source
+from .cores import launched_rank
+from .corpus.source import Source
 from .errors import TokenmillError
-from .executors.environment import launched_rank
 from .executors.launching import Workers
 from .storage.job import Destination
 from .storage.locations import is_web, locate

@@ -15,7 +15,7 @@ from tokenmill.cli.commands import run_command
 @pytest.fixture
 def mixture(tmp_path, monkeypatch, small_chunks):
     """Sources, and each text's (source, file, line, id)."""
-    monkeypatch.setattr("tokenmill.encoding.origins.ROW_GROUP_DOCUMENTS", 16)
+    monkeypatch.setattr("tokenmill.encoding.origin_writer.ROW_GROUP_DOCUMENTS", 16)
     expected = {}
     for seed, name in enumerate(("a.jsonl", "b.jsonl")):
         lines = []

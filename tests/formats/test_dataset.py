@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from tokenmill import TokenDataset, TokenmillError, load_tokens
 from tokenmill.formats import FORMATS
-from tokenmill.formats.blending import Blend, permuted
+from tokenmill.formats.windows import Blend, permuted
 
 
 @pytest.fixture(scope="module")

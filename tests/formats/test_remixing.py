@@ -23,7 +23,7 @@ def folder(request, tmp_path_factory, trained):
     root = tmp_path_factory.mktemp("mix")
     sources = [{"name": name, "train_file": str(root / name)} for name in LATE]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenmill.encoding.origins.ROW_GROUP_DOCUMENTS", 50)
+        patch.setattr("tokenmill.encoding.origin_writer.ROW_GROUP_DOCUMENTS", 50)
         for part in range(1 + (request.param == "appended")):
             for seed, name in enumerate(LATE):
                 write_jsonl(root / name / f"{part}.jsonl", make_documents(80, seed + 3 * part))

@@ -49,6 +49,6 @@ def test_normalizing(form):
 
 
 def test_the_byte_alphabet_is_the_reference_s():
-    from tokenmill.tokenizer.alphabet import BYTE_OF
+    from tokenmill.tokenizer.vocabulary import BYTE_OF
 
     assert list(BYTE_OF) == sorted(pre_tokenizers.ByteLevel.alphabet())

@@ -14,10 +14,10 @@ from tokenmill.kernels.chars import blank_rows
 from tokenmill.kernels.ragged import Ragged
 from tokenmill.kernels.split import split_words
 from tokenmill.kernels.utf8 import invalid_rows
-from tokenmill.tokenizer.alphabet import to_bytes
 from tokenmill.tokenizer.building import untrained_tokenizer
 from tokenmill.tokenizer.patterns import GPT2_PATTERN, cl100k_pattern
 from tokenmill.tokenizer.recognise import recognise
+from tokenmill.tokenizer.vocabulary import to_bytes
 
 RESPELLED = [{"split_pattern": cl100k_pattern(digits)} for digits in (r"\p{N}", r"\p{N}{1,2}")]
 RESPELLED += [{"superword_fraction": 0.2, **options} for options in PIPELINES[:4]]

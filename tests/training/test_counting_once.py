@@ -11,7 +11,7 @@ from tokenizers import ByteLevelBPETokenizer, pre_tokenizers
 
 from tokenmill import TokenmillError, TrainArguments
 from tokenmill.corpus.chunks import FileChunk
-from tokenmill.tokenizer.alphabet import to_bytes
+from tokenmill.tokenizer.vocabulary import to_bytes
 from tokenmill.training import memory
 
 

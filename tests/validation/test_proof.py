@@ -202,7 +202,7 @@ def test_a_fault_in_the_native_engine_cannot_vouch_for_itself(tmp_path, options,
         return Ragged(np.array([each for row in rows for each in row], np.uint16), np.cumsum([0, *map(len, rows)]))
 
     monkeypatch.setattr(JobTokenizer, "encode_documents", wrong)
-    monkeypatch.setattr("tokenmill.encoding.encode.cross_check", lambda *args, **more: None)
+    monkeypatch.setattr("tokenmill.encoding.encoder.cross_check", lambda *args, **more: None)
     monkeypatch.setattr("tokenmill.validation.round_trip.RoundTrip.compare_engines", lambda self: 0)
     encode(tmp_path, **options)
     assert failures(tmp_path, **options).keys() == expected

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from ..corpus.fields import parse_template
 from ..corpus.filters import parse_filters
-from ..corpus.spec import EncodingErrors, FileType
+from ..corpus.source import EncodingErrors, FileType
 from ..errors import TokenmillError
 from ..storage.locations import is_url, shown
 from .checks import Texts, as_flags_read, as_list, check_types, option, require, require_range, suggest

@@ -11,7 +11,7 @@ from msgspec import structs
 from ..corpus.fields import parse_template
 from ..corpus.filters import parse_filters
 from ..corpus.python_data import require_documents_in
-from ..corpus.spec import DatasetSplit, Files, InputSpec, PythonData, Reading, Source
+from ..corpus.source import DatasetSplit, Files, InputSpec, PythonData, Reading, Source
 from ..storage.locations import is_url, shown
 from .checks import Texts, as_list, require
 from .data import FILE_FIELDS, DataArguments, SourceArguments, default_source, parse_sources, resolve_sources, source_of

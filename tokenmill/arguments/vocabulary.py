@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..errors import TokenmillError
-from ..tokenizer.alphabet import to_bytes
-from ..tokenizer.vocabulary import MAX_VOCAB_SIZE, USUAL_NAMES, Vocabulary
+from ..tokenizer.vocabulary import MAX_VOCAB_SIZE, USUAL_NAMES, Vocabulary, to_bytes
 from .checks import Texts, as_list, option, require, require_range
 
 DEFAULT_VOCAB_SIZE = 50257

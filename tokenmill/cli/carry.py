@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TokenmillError
-from ..tokenizer.names import NEW_TOKENS_FILE, OLD_IDS_FILE
+from ..tokenizer.files import NEW_TOKENS_FILE, OLD_IDS_FILE
 from ..tokenizer.samples import probe_texts
 from ..tokenizer.tokenizer import Tokenizer
 

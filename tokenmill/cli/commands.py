@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import tokenmill
 
 from ..arguments import EncodeArguments, TrainArguments, ValidateArguments
+from ..cores import MainRankError, launched_rank
 from ..errors import TokenmillError, counted, printable
-from ..executors.environment import MainRankError, launched_rank
 
 DONE, CHECK_FAILED, BAD_INPUT = range(3)
 

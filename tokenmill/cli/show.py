@@ -123,7 +123,7 @@ def _batch(given: argparse.Namespace, split: TokenSplit, tokenizer: Tokenizer) -
 
 
 def _found(text: str, stored: TokenFolder, splits: Sequence[str], tokenizer: Tokenizer) -> Iterator[str]:
-    from .finding import find_text  # numba is slow to import
+    from .search import find_text  # numba is slow to import
 
     count = 0
     for name in splits:

@@ -15,16 +15,16 @@ from ..cores import return_freed_memory
 from ..corpus.conversations import Conversation, decode_conversation
 from ..corpus.extraction import Extractor
 from ..corpus.fields import USUAL_MESSAGES_NAMES, UnreadableError
-from ..corpus.spec import Reading
+from ..corpus.source import Reading
 from ..errors import Setting, TokenmillError
 from ..kernels.encode import encode_words
 from ..kernels.masks import Aligner
 from ..kernels.ragged import Array, Ragged, offsets_of
-from ..tokenizer.alphabet import to_bytes
 from ..tokenizer.files import TokenizerFiles
 from ..tokenizer.reference import library_errors, load_model, sharing_model, without_tokens
 from ..tokenizer.steps import AddedTokens, Pieces, PreTokenizer, Step
 from ..tokenizer.tokenizer import Tokenizer
+from ..tokenizer.vocabulary import to_bytes
 from .marks import UncertainError
 from .rendering import Rendered, make_renderers
 from .spec import Chat

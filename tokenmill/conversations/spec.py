@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ..storage.spec import Spec
+from ..storage.fingerprints import Spec
 
 LossOn = Literal["assistant", "each_assistant", "last_assistant", "all"]
 

@@ -14,11 +14,11 @@ from .bookkeeping import Parts
 from .builder import BatchBuilder
 from .chunks import Chunk
 from .containers import Entry, Tar, Zip, open_container, opener_of
+from .detection import ARCHIVE_KINDS, identify, named_kind, split_suffixes
 from .discovery import Walker
-from .files import ARCHIVE_KINDS, identify, named_kind, split_suffixes
-from .filesystem import HEAD_BYTES, SKIPPED_KINDS, InputFile, group_sizes, unchanged
+from .input_file import HEAD_BYTES, SKIPPED_KINDS, InputFile, group_sizes, unchanged
 from .readers import reader_of
-from .spec import Reading
+from .source import Reading
 
 logger = logging.getLogger(__name__)
 MAX_DEPTH = 3  # of archives in archives

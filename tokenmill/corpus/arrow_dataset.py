@@ -13,10 +13,10 @@ from datasets.table import MemoryMappedTable
 from .batch import Batch
 from .builder import BatchBuilder
 from .chunks import Chunk, ChunkBytes
-from .filesystem import Stamp, stamp_file
+from .input_file import Stamp, stamp_file
 from .inputs import Input
 from .readers.tables import TableReader
-from .spec import Reading
+from .source import Reading
 
 BATCH_ROWS = 1000
 

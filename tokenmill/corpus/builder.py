@@ -12,7 +12,7 @@ from ..kernels.ragged import Array, Ragged
 from ..kernels.utf8 import invalid_rows
 from .batch import Batch, Tally
 from .fields import UnreadableError
-from .spec import EncodingErrors, Reading
+from .source import EncodingErrors, Reading
 
 MAX_DOCUMENT_BYTES = 300_000_000  # as stored: a JSON record's escapes and other fields count too
 BATCH_BYTES = 1 << 20

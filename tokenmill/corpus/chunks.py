@@ -16,10 +16,10 @@ from ..storage.threads import MAX_REQUESTS, thread_map
 from . import builder
 from .batch import Batch
 from .builder import BatchBuilder
-from .filesystem import HEAD_BYTES, SEARCH_BYTES, InputFile, group_sizes, read_stamped, unchanged
+from .hashing import random_keys
+from .input_file import HEAD_BYTES, SEARCH_BYTES, InputFile, group_sizes, read_stamped, unchanged
 from .readers import READERS, reader_of
-from .spec import Reading
-from .split import random_keys
+from .source import Reading
 
 MANY_FILES = 256
 MAX_COUNTED_BYTES = 1 << 33  # whose newlines take a few seconds to count

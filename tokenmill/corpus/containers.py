@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 from ..errors import TokenmillError
 from .compression import damaged, zstd
-from .filesystem import InputFile, Opener
+from .input_file import InputFile, Opener
 
 HELD_BYTES = 1 << 27  # how much of an archive a worker may hold in memory
 _REWIND_BYTES = 1 << 22  # a reader may look this far into a larger member and go back, at no cost

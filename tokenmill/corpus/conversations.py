@@ -22,7 +22,7 @@ from ..kernels.ragged import Ragged
 from .batch import Batch
 from .builder import to_utf8
 from .fields import UnreadableError, value_name
-from .spec import EncodingErrors, Reading
+from .source import EncodingErrors, Reading
 
 Message = dict[str, Any]
 ROLES = frozenset(("system", "developer", "user", "assistant", "tool", "ipython"))

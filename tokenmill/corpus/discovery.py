@@ -18,7 +18,7 @@ from ..storage.manifests import COUNTS_FILE, REPORT_FILES, TokenManifest, Traini
 from ..storage.store import Store
 from ..storage.threads import thread_map
 from .bookkeeping import Parts, delta_files, find_bookkeeping
-from .filesystem import unreadable
+from .input_file import unreadable
 
 logger = logging.getLogger(__name__)
 MAX_DEPTH = 128  # a web server's folders may lead round in a circle

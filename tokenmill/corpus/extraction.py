@@ -9,7 +9,7 @@ from .builder import Id, to_utf8
 from .conversations import conversation_of, optional_fields, stored_form
 from .fields import UnreadableError, find_field, no_such_field, not_text, parse_template, value_name
 from .filters import Condition
-from .spec import FIELD_END, Reading
+from .source import FIELD_END, Reading
 
 
 class Extractor:

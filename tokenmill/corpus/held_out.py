@@ -10,9 +10,9 @@ from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array, Ragged
 from .batch import Batch
 from .chunks import Chunk
+from .hashing import hash_documents
 from .inputs import SourcePlan
-from .spec import Reading
-from .split import hash_documents
+from .source import Reading
 
 Compared = Callable[[Reading, Ragged], Ragged]  # gives the texts by which documents count as the same
 

@@ -22,16 +22,16 @@ from huggingface_hub import HfApi, get_session
 from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
 
 from ..errors import TokenmillError
-from ..storage.hub import PINNED, TIMEOUT_SECONDS
+from ..storage.fingerprints import fingerprint
+from ..storage.hub_client import PINNED, TIMEOUT_SECONDS
 from ..storage.locations import is_url, shown
 from ..storage.retries import TRANSIENT_STATUSES, causes, is_transient, kinds_of, with_retries
-from ..storage.spec import fingerprint
 from ..storage.store import Store, unique_name
 from ..storage.threads import thread_map
 from .file_inputs import origin_names, storable
-from .filesystem import Stamp, stamp_file
+from .input_file import Stamp, stamp_file
 from .sniffing import refuse_pointer
-from .spec import DatasetSplit
+from .source import DatasetSplit
 
 logger = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"(?:hf://datasets/)?((?!buckets/)\w[\w.-]*(?:/\w[\w.-]*)?)")

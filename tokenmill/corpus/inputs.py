@@ -2,21 +2,21 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from ..errors import Setting, TokenmillError
+from ..storage.fingerprints import fingerprint
 from ..storage.locations import shown
 from ..storage.manifests import SPLITS
-from ..storage.spec import fingerprint
 from ..storage.threads import thread_map
 from .batch import Tally
 from .chunks import Chunk, ReadStep
-from .filesystem import Stamp, require_unchanged
+from .input_file import Stamp, require_unchanged
 from .readers import READERS
-from .spec import DatasetSplit, Files, InputSpec, PythonData, Source
+from .source import DatasetSplit, Files, InputSpec, PythonData, Source
 
 logger = logging.getLogger(__name__)
 _RARER_SKIPS = {"link": "links", "test": "test_files", "val": "validation_files", "description": "description_files"}
@@ -42,7 +42,7 @@ class Input:
     size_is_of_text: bool = False
     layout: str | None = None  # of its plain text, where that was judged
     # Plans some of its files alone. It takes the name that each is to have, by its name in `stamp_names`.
-    only: Callable[[Mapping[str, str]], "Input"] = lambda names: Input()
+    only: Callable[[dict[str, str]], "Input"] = lambda names: Input()
 
     def estimate_text_bytes(self, measure: Callable[[Chunk], int]) -> int:
         """Estimate from its size, and unless that says enough, from what `measure` finds in its first chunk."""

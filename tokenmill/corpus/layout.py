@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..errors import Setting, TokenmillError
-from .filesystem import InputFile
+from .input_file import InputFile
 from .readers.text import EOS_LINES, EOS_TOKEN
 
 SAMPLED_FILES = 32

@@ -17,7 +17,7 @@ from .file_inputs import plan_files
 from .inputs import Input, LazyChunks, SourcePlan, map_chunks, patterns_of
 from .python_data import plan_python_data
 from .readers import READERS, RECORD_ARGUMENTS
-from .spec import DatasetSplit, PythonData, Reading, Source
+from .source import DatasetSplit, PythonData, Reading, Source
 
 logger = logging.getLogger(__name__)
 # Enough chunks to keep many workers busy to the end, each large enough that its work files cost little.
@@ -50,7 +50,7 @@ def plan_corpus(
         inputs = plan_files(source, train_files, val_files, chunk_bytes)
         for split, location in zip(SPLITS, (source.train, source.validation), strict=True):
             if isinstance(location, DatasetSplit):
-                from .hub import plan_dataset  # `datasets` is slow to import
+                from .hub_plan import plan_dataset  # `datasets` is slow to import
 
                 flag = "validation_split" if split == "val" else "dataset_split"
                 inputs[split] = plan_dataset(location, source.reading, chunk_bytes, flag, show_progress=show_progress)

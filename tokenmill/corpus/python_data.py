@@ -25,7 +25,7 @@ from .chunks import Chunk, ChunkBytes
 from .extraction import Extractor
 from .fields import UnreadableError, value_name
 from .inputs import Input, LazyChunks
-from .spec import Reading
+from .source import Reading
 
 NAME = "dataset="  # in messages
 FILE_NAME = "dataset"  # as a document's origin

@@ -10,10 +10,10 @@ import re
 from msgspec import structs
 
 from ..errors import TokenmillError
-from .files import named_kind, split_suffixes
-from .filesystem import SKIPPED_KINDS, InputFile
+from .detection import named_kind, split_suffixes
+from .input_file import SKIPPED_KINDS, InputFile
 from .readers import KIND_BY_SUFFIX, READERS
-from .spec import Reading
+from .source import Reading
 
 SMALL_BYTES = 1 << 20  # in a source tree, a larger file of text or records is a corpus in its own right
 # As `datasets` knows them, between the characters that it takes for separators.

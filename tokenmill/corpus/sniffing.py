@@ -8,8 +8,8 @@ import re
 
 from ..errors import Setting, TokenmillError
 from .fields import USUAL_TEXT_NAMES, match_name, plain_name
-from .filesystem import HEAD_BYTES
-from .spec import Reading
+from .input_file import HEAD_BYTES
+from .source import Reading
 
 DELIMITERS = ",;\t|"
 LATER_JSON_LINE = b'\n{"'

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import structs
 
 from ..corpus.inputs import SourcePlan, input_digests, input_prefix
-from ..corpus.spec import Files
+from ..corpus.source import Files
 from ..errors import TokenmillError
 from ..storage.job import Key, some_of
 from ..storage.manifests import SPLITS, EncodedSource, Selection, TokenManifest

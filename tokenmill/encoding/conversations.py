@@ -11,7 +11,7 @@ from ..corpus.batch import Batch
 from ..corpus.builder import bad_record
 from ..corpus.chunks import Chunk
 from ..corpus.conversations import decode_conversation
-from ..corpus.split import hash_documents
+from ..corpus.hashing import hash_documents
 from ..errors import Setting, TokenmillError
 
 _REMEDY = "Mend it, use another --chat_template"

@@ -15,14 +15,14 @@ import numpy as np
 from ..conversations.spec import Chat
 from ..corpus.batch import Batch
 from ..corpus.chunks import Chunk
+from ..corpus.hashing import wide_hashes
 from ..corpus.held_out import Compared
 from ..corpus.inputs import SourcePlan
-from ..corpus.spec import Reading
-from ..corpus.split import wide_hashes
+from ..corpus.source import Reading
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array, Ragged
 from ..storage.buckets import Buckets, bucket_by_hash, group_equal, read_blocks
-from ..storage.spec import fingerprint
+from ..storage.fingerprints import fingerprint
 from ..storage.store import Store, unique_name
 from ..storage.threads import prefetch_first
 

@@ -10,7 +10,7 @@ from ..corpus.inputs import SourcePlan
 from ..errors import TokenmillError
 from ..storage.manifests import EncodedSource, ListedSplit, Overlong, Packing, Selection, TokenManifest
 from ..tokenizer.surprises import Surprises
-from .overlong import overlong_of
+from .packing import overlong_of
 from .select import Selected
 from .shards import Written
 

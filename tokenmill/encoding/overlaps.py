@@ -18,7 +18,7 @@ from ..corpus.batch import Batch, Tally
 from ..corpus.chunks import Chunk, LineCounter
 from ..corpus.conversations import as_plain_text
 from ..corpus.inputs import SourcePlan
-from ..corpus.spec import FIELD_END
+from ..corpus.source import FIELD_END
 from ..errors import TokenmillError
 from ..executors.base import Advance, Executor
 from ..formats.writing import GrowingFile
@@ -26,7 +26,7 @@ from ..kernels.overlap import ANCHOR_WORDS, OverlapIndex, hash_words
 from ..kernels.ragged import Ragged
 from ..storage.manifests import EvaluationSet
 from ..storage.store import Store
-from .origins import FileTable
+from .origin_writer import FileTable
 
 logger = logging.getLogger(__name__)
 MATCHES_FILE = "decontamination.jsonl"

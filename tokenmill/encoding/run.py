@@ -14,25 +14,25 @@ from ..arguments.scripts import EncodeArguments
 from ..arguments.sources import evaluation_sources, settings_of
 from ..corpus.inputs import Input, SourcePlan, input_digests, require_inputs_unchanged
 from ..corpus.plan import plan_corpus
-from ..corpus.spec import Source
+from ..corpus.source import Source
 from ..errors import TokenmillError
 from ..executors.base import Executor
 from ..executors.launching import run_job
 from ..formats import FORMATS
-from ..formats.origins import ORIGINS_FILE
+from ..formats.split import ORIGINS_FILE
 from ..jobs import corpus_of, destination_of, output_folder, require_arguments, tokens_folder, workers_of
+from ..storage.fingerprints import fingerprint
 from ..storage.job import Key, open_job, scratch_folder
 from ..storage.locations import Location
 from ..storage.manifests import SPLITS, EncodedSource, TokenManifest
-from ..storage.spec import fingerprint
 from ..storage.store import Store, is_inside
 from ..tokenizer.compiling import ENCODING, prepare_kernels
 from .appending import LAYOUT, kept_files, new_installment, require_appendable
-from .encode import Encoder
+from .encoder import Encoder
+from .pipeline import count_corpus, write_corpus
 from .shards import Layout
 from .spec import encoder_of
 from .stream import CHUNK_BYTES
-from .writing import count_corpus, write_corpus
 
 logger = logging.getLogger(__name__)
 MANY_WORKERS = 16  # more than one file's writer keeps up with

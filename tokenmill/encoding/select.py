@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from ..corpus.batch import Batch, Tally
-from ..corpus.split import held_out, random_keys
+from ..corpus.hashing import held_out, random_keys
 from ..kernels.ragged import Array
 from ..storage.manifests import SPLITS, Amount, Selection
 

@@ -30,7 +30,7 @@ from ..storage.manifests import SPLITS, ListedFile, ListedShard, TokenManifest
 from ..storage.publishing import Inbox
 from ..storage.store import Store
 from ..storage.work import read_sealed, write_sealed
-from .origins import FileTable, OriginWriter
+from .origin_writer import FileTable, OriginWriter
 from .spill import Spilled, ids_bytes, load
 
 logger = logging.getLogger(__name__)

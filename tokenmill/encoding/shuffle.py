@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..corpus.batch import Batch
-from ..corpus.split import random_keys
+from ..corpus.hashing import random_keys
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
 from ..progress import Progress

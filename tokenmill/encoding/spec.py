@@ -10,17 +10,16 @@ import msgspec
 
 from ..arguments.scripts import DEFAULT_OVERLAP_WORDS, EncodeArguments
 from ..conversations.spec import Chat
-from ..corpus.spec import Source
+from ..corpus.source import Source
 from ..errors import TokenmillError
 from ..formats import FORMATS
 from ..jobs import output_folder, tokens_folder
 from ..storage.locations import local_path
 from ..storage.manifests import Budget, Delimiters, ListedFile, Packing, TokenManifest
-from ..tokenizer.files import TokenizerFiles
-from ..tokenizer.names import TOKENIZER_FILE
+from ..tokenizer.files import TOKENIZER_FILE, TokenizerFiles
 from ..tokenizer.settings import named_roles
 from ..tokenizer.tokenizer import Tokenizer
-from .encode import Encoder
+from .encoder import Encoder
 
 logger = logging.getLogger(__name__)
 DEFAULT_VAL_FRACTION = 0.001

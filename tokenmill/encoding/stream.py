@@ -27,7 +27,7 @@ from ..storage.store import Store
 from ..storage.threads import prefetch_first
 from ..storage.work import WorkFile, count_finished, open_work
 from .duplicates import compared_texts, deduplicate
-from .encode import Encoder, Numbered
+from .encoder import Encoder, Numbered
 from .overlaps import with_overlaps
 from .select import Batches, Selected, Selector, first_documents
 from .spill import read_spilled, write_batches

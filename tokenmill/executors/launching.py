@@ -4,10 +4,9 @@ import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..cores import usable_cores
+from ..cores import launched_rank, usable_cores
 from ..errors import TokenmillError
 from .base import Executor, Result
-from .environment import launched_rank
 from .local import Local
 
 _EXTRAS = {"accelerate": "distributed", "ray": "ray"}

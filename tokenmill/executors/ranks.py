@@ -15,12 +15,11 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from accelerate import PartialState
 
-from ..cores import usable_cores
+from ..cores import MainRankError, launched_rank, usable_cores
 from ..errors import TokenmillError
 from ..progress import Progress
 from ..storage.store import Store
 from .base import Advance, Executor, Item, Result, Task
-from .environment import MainRankError, launched_rank
 from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
 
 # The others wait while the main rank merges or downloads, for however long. A rank that dies is noticed at

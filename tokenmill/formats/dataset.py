@@ -14,11 +14,9 @@ from ..errors import TokenmillError
 from ..storage.locations import shown
 from ..storage.manifests import SPLITS, TokenManifest
 from .bin import IGNORED
-from .blending import Blend, permuted
-from .origins import Origin
 from .reading import open_token_folder
-from .split import TokenSplit
-from .windows import Blocks, ScatteredWindows, Windows
+from .split import Origin, TokenSplit
+from .windows import Blend, Blocks, ScatteredWindows, Windows, permuted
 
 DEFAULT_SEQ_LEN = 2048
 MAX_MAPPED_IN_BLEND = 48  # shards of all folders together, which hold two to four file descriptors each

@@ -21,8 +21,7 @@ from ..storage.retries import BadReplyError, StoreError
 from ..storage.store import Store, is_inside
 from . import FORMATS
 from .bin import BinFormat, DamagedFileError, Shard, chunks_of
-from .origins import Origins
-from .split import TokenSplit
+from .split import Origins, TokenSplit
 
 META_FILE = TokenManifest.file_name
 TOKENIZER_FILE = "tokenizer.json"

@@ -17,17 +17,16 @@ from typing import Any, NamedTuple
 from ..arguments import TrainArguments, ValidateArguments
 from ..arguments.checks import require
 from ..corpus.compression import compression_of
-from ..corpus.files import inspect_file
-from ..corpus.filesystem import HEAD_BYTES
-from ..corpus.spec import Reading
+from ..corpus.detection import inspect_file
+from ..corpus.input_file import HEAD_BYTES
+from ..corpus.source import Reading
 from ..errors import TokenmillError
 from ..report.page import render_report
 from ..storage.manifests import TrainingManifest
 from ..storage.store import Store
-from ..tokenizer.files import TokenizerFiles
+from ..tokenizer.files import TOKENIZER_FILE, TOKENIZER_FILES, TokenizerFiles
 from ..tokenizer.finding import find_files
-from ..tokenizer.names import TOKENIZER_FILE, TOKENIZER_FILES
-from ..training.job import train_tokenizer
+from ..training.run import train_tokenizer
 from ..validation.report import JSON_FILE, PAGE_FILE
 from ..validation.run import validate
 from .shelf import YOURS, Choice, Shelf

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .. import __version__
-from ..corpus.spec import DatasetSplit, Source
+from ..corpus.source import DatasetSplit, Source
 from ..errors import TokenmillError, printable
 from ..storage.manifests import SWEEP_FOLDER, TrainingManifest
 from ..storage.store import Store
-from ..tokenizer.names import (
+from ..tokenizer.files import (
     BASE_FILE,
     NEW_TOKENS_FILE,
     OLD_IDS_FILE,

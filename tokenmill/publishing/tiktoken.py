@@ -7,13 +7,13 @@ from pathlib import Path
 from ..errors import TokenmillError
 from ..kernels.split import GPT2, GPT2_PHRASES, Splitter
 from ..storage.store import Store
-from ..tokenizer.alphabet import SYMBOLS, to_bytes
 from ..tokenizer.files import Json
 from ..tokenizer.patterns import dialect_warnings
 from ..tokenizer.recognise import NotNativeError, missing_bytes, recognise
 from ..tokenizer.samples import EDGE_CASES
 from ..tokenizer.steps import SCANNERS, Normalize, Prepend, Replace, Scan, Split
 from ..tokenizer.tokenizer import Tokenizer
+from ..tokenizer.vocabulary import SYMBOLS, to_bytes
 
 TIKTOKEN_FILES = RANKS_FILE, SETTINGS_FILE = "tokenizer.tiktoken", "tokenizer.tiktoken.json"
 TOKENS_PER_TEXT = 50

@@ -379,7 +379,7 @@ def client_for(scheme: str, process: int, settings: object) -> Client:
     if is_web(f"{scheme}://"):
         return WebClient()
     if scheme == "hf":
-        from .hub import HubFiles
+        from .hub_client import HubFiles
 
         return Client(HubFiles())
     try:

@@ -21,12 +21,12 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from ..errors import TokenmillError
+from .fingerprints import fingerprint
 from .locations import cache_home, is_repository
 from .lock import leased, locked
 from .manifests import Manifest, TokenManifest, own_reports
 from .publishing import Inbox, Publisher
 from .retries import StoreError
-from .spec import fingerprint
 from .store import Store, unique_name
 from .threads import for_each
 from .work import count_finished

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from .cache import cached_file
 from .clients import read_range
-from .spec import fingerprint
+from .fingerprints import fingerprint
 from .threads import background
 
 SPAN_BYTES = 1 << 22  # of one request

@@ -13,7 +13,7 @@ from typing import IO, TypeVar
 import msgspec
 import xxhash
 
-from .spec import fingerprint
+from .fingerprints import fingerprint
 from .store import Store, unique_name
 
 logger = logging.getLogger(__name__)

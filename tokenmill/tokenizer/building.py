@@ -10,10 +10,8 @@ from tokenizers.implementations.base_tokenizer import BaseTokenizer
 from ..errors import TokenmillError
 from ..storage.store import Store
 from . import patterns
-from .alphabet import BYTE_OF
-from .files import Json
-from .names import CONFIG_FILE, TOKENIZER_FILE
-from .vocabulary import Vocabulary
+from .files import CONFIG_FILE, TOKENIZER_FILE, Json
+from .vocabulary import BYTE_OF, Vocabulary
 
 Merges = list[tuple[str, str]]
 logger = logging.getLogger(__name__)

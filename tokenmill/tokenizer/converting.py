@@ -11,12 +11,11 @@ import msgspec
 import tokenizers
 
 from ..errors import TokenmillError
-from .alphabet import BYTE_OF
-from .files import BrokenTokenizerError, Json, TokenizerFiles, flatten
-from .names import CONFIG_FILE, SENTENCEPIECE_FILE, TOKENIZER_FILE
+from .files import CONFIG_FILE, SENTENCEPIECE_FILE, TOKENIZER_FILE, BrokenTokenizerError, Json, TokenizerFiles, flatten
 from .patterns import GPT2_PATTERN, to_oniguruma
 from .reference import library_errors
 from .settings import ALL_ROLES
+from .vocabulary import BYTE_OF
 
 logger = logging.getLogger(__name__)
 _BRACKETED = re.compile(r"<.+>|\[.+\]")  # how special tokens are spelled

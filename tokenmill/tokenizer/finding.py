@@ -1,16 +1,24 @@
 """Find a tokenizer's files and read them: from a folder, a lone file, a URL or the Hub. No remote code is run."""
 
+import hashlib
 import logging
+import operator
 import os
 import re
 from dataclasses import replace
 from pathlib import Path
 
 from ..errors import TokenmillError
-from ..storage.locations import locate, parent, shown
+from ..storage.cache import cached_file
+from ..storage.fingerprints import fingerprint
+from ..storage.locations import cache_home, is_web, locate, parent, shown
+from ..storage.manifests import TrainingManifest
+from ..storage.publishing import read_committed
+from ..storage.store import Store, is_inside
+from ..storage.threads import thread_map
 from . import converting
-from .files import TokenizerFiles, read_file
-from .names import (
+from .files import (
+    BASE_FILE,
     CONFIG_FILE,
     OLDER_FILES,
     SENTENCEPIECE_FILE,
@@ -18,6 +26,9 @@ from .names import (
     TEMPLATE_FILE,
     TEMPLATE_FOLDER,
     TOKENIZER_FILE,
+    TOKENIZER_FILES,
+    TokenizerFiles,
+    read_file,
 )
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -30,8 +41,6 @@ def find_files(name: str | os.PathLike[str], cache_dir: str | None = None, flag:
         raise TokenmillError(f"{flag} must be a folder, a {TOKENIZER_FILE} or a Hub id, not {name!r:.60}.")
     location = locate(name, flag)
     if isinstance(location, str):
-        from .remote import copy_to_cache
-
         copy = copy_to_cache(location, flag)
         files = find_files(copy, cache_dir, flag)
         url = parent(location) if files.folder and copy.is_file() else location
@@ -151,3 +160,56 @@ def _fetch(repository: str, name: str, cache_dir: str | None) -> Path | None:
         if constants.HF_HUB_OFFLINE and name != CONFIG_FILE:
             return None
         raise
+
+
+# Copy a tokenizer from behind a URL into the user's cache, where it is read like any local one.
+
+
+_USUAL_FILES = {*TOKENIZER_FILES, *SETTINGS_FILES, *OLDER_FILES, TEMPLATE_FILE}
+_MANIFEST = TrainingManifest.file_name
+
+
+def copy_to_cache(url: str, flag: str) -> Path:
+    """Return the copy of the folder or of the file. One of a tokenizer's usual files comes with its neighbours."""
+    try:
+        given = Store(url).pinned()
+        info = given.info()
+        is_file = info is not None and not info.is_folder
+        name = given.name if is_file else ""
+        contents = {name: given.read_bytes("")} if is_file else {}
+        is_signed = shown(url) != url  # for that one file
+        if not is_file or (name in _USUAL_FILES and not is_signed):
+            contents |= read_committed(given.parent if is_file else given, _MANIFEST, _read_files)
+    except FileNotFoundError:
+        contents = {}
+    if not contents:
+        raise TokenmillError(
+            f"There is no tokenizer at {shown(url)}. Train one into that folder first, or pass {flag} with another."
+        )
+    digests = {each: hashlib.sha256(content).hexdigest() for each, content in sorted(contents.items())}
+    copy = cache_home() / "tokenizers" / fingerprint(digests)[:32]
+    try:
+        for each, content in contents.items():
+            cached_file(copy / each, operator.methodcaller("write", content), digests[each])
+    except OSError as error:
+        raise TokenmillError(
+            f"{shown(url)} cannot be copied to {copy} ({error.strerror}). Set XDG_CACHE_HOME."
+        ) from None
+    return copy / name
+
+
+def _read_files(folder: Store) -> dict[str, bytes]:
+    def read(name: str) -> bytes | None:
+        try:
+            return folder.read_bytes(name)
+        except FileNotFoundError:
+            return None
+
+    folder = folder.snapshot()
+    manifest = TrainingManifest.read(folder)
+    names = {*_USUAL_FILES, BASE_FILE, _MANIFEST}
+    names.update(manifest.checksums() if manifest else ())
+    if not is_web(str(folder)):
+        names.update(name for name in folder.files() if name.startswith(f"{TEMPLATE_FOLDER}/") and is_inside(name))
+    found = zip(names, thread_map(read, names), strict=True)
+    return {name: content for name, content in found if content is not None}

@@ -13,13 +13,12 @@ import msgspec
 import tokenizers
 
 from ..errors import TokenmillError
-from .alphabet import to_bytes
-from .files import Engine, Json, flatten
+from .files import CONFIG_FILE, TOKENIZER_FILE, Engine, Json, flatten
 from .finding import find_files
-from .names import CONFIG_FILE, TOKENIZER_FILE
 from .reference import utf8_of
 from .tokenizer import Tokenizer as Loaded
 from .tokenizer import as_python, whole_numbers
+from .vocabulary import to_bytes
 
 if TYPE_CHECKING:
     import pyarrow as pa

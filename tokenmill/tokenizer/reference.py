@@ -10,8 +10,7 @@ import msgspec
 import tokenizers
 
 from ..errors import TokenmillError
-from .files import BrokenTokenizerError, Json, TokenizerFiles
-from .names import TOKENIZER_FILE
+from .files import TOKENIZER_FILE, BrokenTokenizerError, Json, TokenizerFiles
 from .vocabulary import MAX_VOCAB_SIZE
 
 if TYPE_CHECKING:

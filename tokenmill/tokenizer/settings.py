@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from .files import Json, TokenizerFiles, flatten
-from .names import CONFIG_FILE
+from .files import CONFIG_FILE, Json, TokenizerFiles, flatten
 from .vocabulary import USUAL_NAMES
 
 ALL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")

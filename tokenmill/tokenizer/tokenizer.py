@@ -16,10 +16,8 @@ import tokenizers
 
 from ..cores import return_freed_memory, usable_cores
 from ..errors import TokenmillError
-from .alphabet import to_bytes
-from .files import Engine, Json, TokenizerFiles, is_byte_level
+from .files import CONFIG_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Engine, Json, TokenizerFiles, is_byte_level
 from .finding import find_files
-from .names import CONFIG_FILE, TEMPLATE_FILE, TOKENIZER_FILE
 from .reference import (
     describe,
     describe_steps,
@@ -32,6 +30,7 @@ from .reference import (
     without_tokens,
 )
 from .settings import ALL_ROLES, find_roles, named_roles, portable_settings, transformers_config
+from .vocabulary import to_bytes
 
 if TYPE_CHECKING:
     import numpy as np

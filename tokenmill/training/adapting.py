@@ -19,8 +19,7 @@ from ..errors import TokenmillError
 from ..storage.locations import Location
 from ..storage.store import Store
 from ..tokenizer.building import Merges
-from ..tokenizer.files import Json
-from ..tokenizer.names import NEW_TOKENS_FILE, OLD_IDS_FILE
+from ..tokenizer.files import NEW_TOKENS_FILE, OLD_IDS_FILE, Json
 from ..tokenizer.recognise import missing_bytes
 from ..tokenizer.vocabulary import Vocabulary
 from .base import Base, Change

@@ -14,15 +14,13 @@ from tokenizers.implementations.base_tokenizer import BaseTokenizer
 
 from ..errors import TokenmillError
 from ..storage.locations import Location, shown
-from ..tokenizer.alphabet import BYTE_OF, FALLBACK_TOKENS, SPACE_MARK
 from ..tokenizer.building import Merges, save_tokenizer
-from ..tokenizer.files import Json, flatten
-from ..tokenizer.names import BASE_FILE, CONFIG_FILE, TOKENIZER_FILE
+from ..tokenizer.files import BASE_FILE, CONFIG_FILE, TOKENIZER_FILE, Json, flatten
 from ..tokenizer.patterns import SENTENCEPIECE_WORDS
 from ..tokenizer.recognise import NotNativeError, require_adaptable
 from ..tokenizer.settings import ALL_ROLES, named_roles, portable_settings, transformers_config
 from ..tokenizer.tokenizer import Tokenizer
-from ..tokenizer.vocabulary import Vocabulary
+from ..tokenizer.vocabulary import BYTE_OF, FALLBACK_TOKENS, SPACE_MARK, Vocabulary
 from .merging import CutWords, Mixture, continue_merges, frequent_characters
 
 logger = logging.getLogger(__name__)

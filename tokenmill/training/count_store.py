@@ -17,9 +17,9 @@ import xxhash
 
 from ..kernels.count import WordCounts
 from ..kernels.ragged import Ragged
+from ..storage.fingerprints import fingerprint
 from ..storage.locations import cache_home
 from ..storage.manifests import COUNTS_FILE, COUNTS_FOLDER
-from ..storage.spec import fingerprint
 from ..storage.store import Store, unique_name
 from .documents import SourceFigures
 

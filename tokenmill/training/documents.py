@@ -10,8 +10,8 @@ import numpy as np
 from ..corpus.batch import Batch, Tally
 from ..corpus.chunks import Chunk
 from ..corpus.conversations import as_plain_text
+from ..corpus.hashing import hash_documents, held_out
 from ..corpus.inputs import SourcePlan
-from ..corpus.split import hash_documents, held_out
 from ..executors.base import Advance
 from ..kernels.ragged import Array, Ragged
 from .spec import TrainingText

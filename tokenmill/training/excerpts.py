@@ -11,9 +11,9 @@ import numpy as np
 
 from ..corpus.batch import Batch, Tally
 from ..corpus.chunks import Chunk
+from ..corpus.hashing import seeded_order
 from ..corpus.python_data import SpooledChunk
-from ..corpus.spec import Reading
-from ..corpus.split import seeded_order
+from ..corpus.source import Reading
 from ..executors.base import Advance, Executor
 from ..progress import Progress
 from ..storage.store import Store

@@ -18,13 +18,12 @@ from ..kernels.merge import BYTE_TOKENS, merge_pairs
 from ..kernels.ragged import Ragged, offsets_of
 from ..storage.job import Job
 from ..storage.manifests import TrainedSource
-from ..tokenizer.alphabet import BYTE_OF, SYMBOLS
 from ..tokenizer.building import Merges, trained_tokenizer, untrained_config
 from ..tokenizer.compiling import TRAINING, prepare_kernels
 from ..tokenizer.files import Json, is_byte_level
 from ..tokenizer.recognise import recognise
 from ..tokenizer.steps import Pieces, PreTokenizer, Step
-from ..tokenizer.vocabulary import Vocabulary
+from ..tokenizer.vocabulary import BYTE_OF, SYMBOLS, Vocabulary
 from .adapting import Adaptation
 from .base import Base, Change
 from .documents import Sample, SourceFigures, read_training_text, text_bytes

@@ -13,11 +13,10 @@ from ..kernels.count import WordCounter, WordCounts
 from ..kernels.merge import BYTE_TOKENS, learn_merges
 from ..kernels.pair_index import Words, lay_out
 from ..kernels.ragged import Ragged
-from ..tokenizer.alphabet import BYTE_OF, FALLBACK_TOKENS, SPACE_MARK, SYMBOLS
 from ..tokenizer.building import Merges
 from ..tokenizer.files import Json
 from ..tokenizer.model import BPE, CharacterBPE
-from ..tokenizer.vocabulary import Vocabulary
+from ..tokenizer.vocabulary import BYTE_OF, FALLBACK_TOKENS, SPACE_MARK, SYMBOLS, Vocabulary
 from .documents import SourceFigures
 
 BATCH_BYTES = 1 << 22

@@ -7,26 +7,33 @@ from typing import Any
 
 import msgspec
 
+from ..arguments.scripts import TrainArguments
+from ..arguments.sources import recorded_arguments, settings_of
+from ..arguments.vocabulary import adds_only_special_tokens, base_argument, resolve_vocabulary
 from ..corpus.held_out import without_held_out
 from ..corpus.inputs import SourcePlan, input_digests, require_inputs_unchanged
 from ..corpus.plan import plan_corpus
-from ..corpus.spec import Source
+from ..corpus.source import Source
 from ..executors.base import Executor
+from ..executors.launching import run_job
+from ..jobs import corpus_of, destination_of, output_folder, require_arguments, workers_of
 from ..publishing.hub import Repository
-from ..publishing.tiktoken import TIKTOKEN_FILES, export_tiktoken
+from ..publishing.tiktoken import TIKTOKEN_FILES, export_tiktoken, tiktoken_pattern
+from ..storage.fingerprints import fingerprint
 from ..storage.job import Destination, Key, open_job
 from ..storage.locations import Location
 from ..storage.manifests import SWEEP_FOLDER, BaseTokenizer, TrainingManifest
-from ..storage.spec import fingerprint
 from ..storage.store import Store
-from ..tokenizer.alphabet import SYMBOLS
-from ..tokenizer.building import save_tokenizer, trained_tokenizer, untrained_config
-from ..tokenizer.names import SENTENCEPIECE_FILE, TOKENIZER_FILES
+from ..tokenizer.building import save_tokenizer, trained_tokenizer, untrained_config, warn_about_dialect
+from ..tokenizer.files import SENTENCEPIECE_FILE, TOKENIZER_FILES
+from ..tokenizer.recognise import choose_engine, log_engine
 from ..tokenizer.settings import transformers_config
 from ..tokenizer.steps import PreTokenizer
-from .base import Base
+from ..tokenizer.vocabulary import SYMBOLS, Vocabulary
+from .adapting import Extension, Pruning, Replacement
+from .base import Base, Retraining
 from .count_store import adopt_counts
-from .learning import Learned, learn_by_reference, learn_natively
+from .learning import CutByReference, Learned, learn_by_reference, learn_natively
 from .spec import TrainSpec
 
 logger = logging.getLogger(__name__)
@@ -53,6 +60,16 @@ class TrainResult:
     engine: str
     up_to_date: bool  # the folder already held this tokenizer, so no training was done
     hub_url: str | None = None  # with push_to_hub
+
+
+def train_tokenizer(arguments: TrainArguments, *, dataset: Any = None) -> TrainResult:
+    """Train a byte-level BPE tokenizer into `arguments.output_dir`. Bad input raises `TokenmillError`.
+
+    `dataset` takes the place of `train_file`: a `Dataset`, an `IterableDataset` or any iterable of str.
+    """
+    require_arguments(arguments, TrainArguments, "train_tokenizer")
+    sources = () if adds_only_special_tokens(arguments) else corpus_of(arguments, dataset)
+    return run_job(workers_of(arguments), lambda executor: train(_job_of(arguments, sources), executor))
 
 
 def train(job: TrainJob, executor: Executor) -> TrainResult:
@@ -166,3 +183,74 @@ def _write_tokenizer(
         vocabulary=msgspec.to_builtins(vocabulary),
         files={name: Store(folder).sha256(name) for name in names},
     )
+
+
+# Every fault that can be found before any text is read is found below.
+
+
+def _job_of(arguments: TrainArguments, sources: tuple[Source, ...]) -> TrainJob:
+    folder = output_folder(arguments)
+    vocabulary = resolve_vocabulary(arguments)
+    sweep = tuple(resolve_vocabulary(arguments, size) for size in sorted(set(arguments.sweep_vocab_sizes or ())))
+    base = _base_of(arguments, vocabulary.roles, folder.location)
+    if base:
+        vocabulary = base.complete(vocabulary)
+        sweep = tuple(map(base.complete, sweep))
+    pre_tokenizer = _choose_engine(arguments, vocabulary, base)
+    if arguments.export_tiktoken:
+        outline = base and base.pipeline | {"added_tokens": base.tokenizer.config["added_tokens"]}
+        tiktoken_pattern(outline or untrained_config(vocabulary))
+    repository = None
+    if arguments.push_to_hub:
+        folder_name = folder.name if folder.is_remote else folder.path.resolve().name
+        name = arguments.hub_model_id or folder_name
+        repository = Repository(name, private=arguments.hub_private_repo, overwrite=arguments.overwrite_output_dir)
+    draws_sample = arguments.max_train_bytes or arguments.superword_fraction
+    spec = TrainSpec(
+        vocabulary=vocabulary,
+        sweep=sweep,
+        base_digest=base.tokenizer.files.digest if base else None,
+        base_argument=base_argument(arguments) or "extend_tokenizer",
+        replace_tokens=arguments.replace_tokens,
+        val_fraction=arguments.val_fraction or 0,
+        split_seed=arguments.split_seed if arguments.val_fraction else 0,
+        max_train_bytes=arguments.max_train_bytes,
+        sample_seed=arguments.seed if draws_sample else 0,
+        export_tiktoken=arguments.export_tiktoken,
+    )
+    return TrainJob(
+        sources=sources,
+        spec=spec,
+        pre_tokenizer=pre_tokenizer,
+        base=base,
+        destination=destination_of(arguments, folder),
+        repository=repository,
+        recorded_arguments=recorded_arguments(arguments),
+        settings=settings_of(arguments),
+    )
+
+
+def _base_of(arguments: TrainArguments, roles: dict[str, str], folder: Location) -> Base | None:
+    cache_dir = arguments.cache_dir
+    if arguments.extend_tokenizer and arguments.replace_tokens:
+        return Replacement(
+            arguments.extend_tokenizer, roles, folder, cache_dir=cache_dir, how_many=arguments.replace_tokens
+        )
+    if arguments.extend_tokenizer:
+        return Extension(arguments.extend_tokenizer, roles, folder, cache_dir=cache_dir)
+    if arguments.prune_tokenizer:
+        return Pruning(arguments.prune_tokenizer, roles, folder, cache_dir=cache_dir)
+    if arguments.pipeline_from:
+        return Retraining(arguments.pipeline_from, roles, folder, cache_dir=cache_dir)
+    return None
+
+
+def _choose_engine(arguments: TrainArguments, vocabulary: Vocabulary, base: Base | None) -> PreTokenizer | None:
+    """The steps that cut text into words, or None to train on the reference."""
+    config = base.pipeline if base else untrained_config(msgspec.structs.replace(vocabulary, superword_fraction=None))
+    pre_tokenizer = choose_engine(config, arguments.engine)
+    log_engine(config, arguments.engine, fallback="native, on words that tokenizers cuts")
+    warn_about_dialect(vocabulary.split_pattern or "")
+    if pre_tokenizer is None and arguments.engine == "auto":
+        return PreTokenizer((CutByReference.of(config),))  # the kernels still count and merge
+    return pre_tokenizer

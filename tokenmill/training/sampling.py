@@ -18,8 +18,8 @@ import numpy as np
 
 from ..corpus.batch import Tally
 from ..corpus.chunks import Chunk
+from ..corpus.hashing import random_keys
 from ..corpus.inputs import SourcePlan
-from ..corpus.split import random_keys
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
 from ..progress import Progress

@@ -3,8 +3,8 @@
 import msgspec
 
 from ..corpus.inputs import SourcePlan
-from ..corpus.spec import Reading
-from ..storage.spec import Spec
+from ..corpus.source import Reading
+from ..storage.fingerprints import Spec
 from ..tokenizer.vocabulary import Vocabulary
 
 

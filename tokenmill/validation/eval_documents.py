@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from ..corpus.batch import Tally
 from ..corpus.chunks import Chunk
 from ..corpus.conversations import as_plain_text
+from ..corpus.hashing import hash_documents, held_out, seeded_order
 from ..corpus.inputs import Input, SourcePlan
-from ..corpus.spec import DatasetSplit
-from ..corpus.split import hash_documents, held_out, seeded_order
+from ..corpus.source import DatasetSplit
 from ..executors.base import Advance, Executor
+from ..storage.fingerprints import Spec
 from ..storage.manifests import TrainingManifest
-from ..storage.spec import Spec
 
 MAX_EVAL_BYTES = 1 << 20  # of one document
 

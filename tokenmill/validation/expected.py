@@ -11,11 +11,11 @@ from msgspec import structs
 from ..conversations.template import find_chat
 from ..corpus.batch import Batch
 from ..corpus.chunks import Chunk
+from ..corpus.hashing import hash_documents, wide_hashes
 from ..corpus.inputs import SourcePlan
-from ..corpus.spec import Files, Source
-from ..corpus.split import hash_documents, wide_hashes
-from ..encoding.encode import Encoder, Numbered
-from ..encoding.origins import FileTable
+from ..corpus.source import Files, Source
+from ..encoding.encoder import Encoder, Numbered
+from ..encoding.origin_writer import FileTable
 from ..encoding.overlaps import load_index
 from ..encoding.packing import pack
 from ..encoding.select import Selector

@@ -9,11 +9,10 @@ from ..conversations.template import find_chat
 from ..errors import TokenmillError
 from ..formats.reading import TokenFolder
 from ..storage.manifests import SPLITS, Amount, Budget, EncodedSource, TokenManifest
-from ..tokenizer.files import TokenizerFiles
-from ..tokenizer.names import TOKENIZER_FILE
+from ..tokenizer.files import TOKENIZER_FILE, TokenizerFiles
 from ..tokenizer.settings import named_roles
 from ..tokenizer.tokenizer import Tokenizer
-from .checks import verify
+from .report import verify
 
 
 def check_figures(stored: TokenFolder) -> str:

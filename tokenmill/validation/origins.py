@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from ..corpus.hashing import hash_documents
 from ..corpus.inputs import SourcePlan, input_digests
-from ..corpus.split import hash_documents
-from ..encoding.origins import FileTable
+from ..encoding.origin_writer import FileTable
 from ..formats.reading import TokenFolder
 from ..kernels.ragged import Array, Ragged
 from ..storage.manifests import SPLITS
-from .checks import CheckFailedError, verify
 from .hashes import Records
+from .report import CheckFailedError, verify
 
 ROWS_AT_ONCE = 1 << 16
 

@@ -6,19 +6,18 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ..corpus.hashing import hash_documents
 from ..corpus.inputs import SourcePlan
-from ..corpus.split import hash_documents
 from ..encoding.appending import installments_of
-from ..encoding.origins import FileTable
+from ..encoding.origin_writer import FileTable
 from ..encoding.overlaps import WORDS_FILE
-from ..encoding.overlong import overlong_of
+from ..encoding.packing import overlong_of
 from ..encoding.select import Selected, Selector
 from ..executors.base import Executor
 from ..formats.reading import TokenFolder
 from ..storage.manifests import SPLITS
 from ..storage.store import Store
 from ..tokenizer.tokenizer import Tokenizer
-from .checks import Check, CheckFailedError, not_applicable, run_check, verify
 from .expected import (
     DIFFERS_FROM_REFERENCE,
     DOES_NOT_DECODE,
@@ -33,8 +32,8 @@ from .expected import (
 from .hashes import EXPECTED, FOUND, Records, among, differences, first_mismatch
 from .meta import check_figures, check_tokenizer, holds_file, holds_its_template
 from .origins import check_origins, has_same_inputs
-from .rows import check_rows
-from .token_files import Findings, check_checksums, check_sizes, has_delimiters_throughout, scan
+from .report import Check, CheckFailedError, not_applicable, run_check, verify
+from .token_files import Findings, check_checksums, check_rows, check_sizes, has_delimiters_throughout, scan
 
 SAME_ARGUMENTS = "if the files are sound, pass the corpus and the reading arguments that were encoded"
 QUOTED_CHARS = 80

@@ -1,5 +1,6 @@
-"""The result of a validation is written to report.json and report.html."""
+"""The checks of a validation and its result, which is written to report.json and report.html."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -7,8 +8,47 @@ from ..errors import TokenmillError
 from ..report.page import render_report
 from ..storage.locations import Location
 from ..storage.manifests import REPORT_FILES, own_reports
+from ..storage.retries import StoreError
 from ..storage.store import Store
-from .checks import Check
+
+
+class CheckFailedError(Exception):
+    """Its message is the failed check's detail."""
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool  # it did not fail
+    detail: str
+    applies: bool = True
+
+    @property
+    def status(self) -> str:
+        if not self.applies:
+            return "not_applicable"
+        return "pass" if self.passed else "fail"
+
+
+def run_check(name: str, check: Callable[[], str], *, moot_because: str | None = None) -> Check:
+    """`check` returns what it found, or raises. With `moot_because`, what it found is only a figure."""
+    try:
+        result = Check(name, True, check())
+    except StoreError:  # which says nothing about the files
+        raise
+    except (CheckFailedError, TokenmillError) as failure:
+        result = Check(name, False, str(failure))
+    return not_applicable(name, f"{moot_because}: {result.detail}") if moot_because else result
+
+
+def not_applicable(name: str, reason: str) -> Check:
+    return Check(name, True, reason, applies=False)
+
+
+def verify(condition: object, failure: str) -> None:
+    if not condition:
+        raise CheckFailedError(failure)
+
 
 FORMAT_VERSION = 1
 JSON_FILE, PAGE_FILE = REPORT_FILES

@@ -11,13 +11,13 @@ from ..kernels.ragged import Ragged
 from ..report.advice import Advice, describe_advice
 from ..storage.manifests import TrainingManifest
 from ..storage.store import Store
-from ..tokenizer.alphabet import SPACE_MARK
 from ..tokenizer.files import flatten
 from ..tokenizer.recognise import missing_bytes
 from ..tokenizer.reference import library_errors, load_reference
 from ..tokenizer.samples import edge_cases, random_texts
 from ..tokenizer.tokenizer import Tokenizer
-from .checks import Check, CheckFailedError, run_check, verify
+from ..tokenizer.vocabulary import SPACE_MARK
+from .report import Check, CheckFailedError, run_check, verify
 
 LOSSY = "this tokenizer is lossy by design"
 QUIRK = "advice only, as a quirk of a published tokenizer: "

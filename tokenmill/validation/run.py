@@ -9,7 +9,7 @@ from ..arguments.scripts import ValidateArguments
 from ..arguments.sources import source_specs
 from ..corpus.inputs import SourcePlan, require_inputs_unchanged
 from ..corpus.plan import plan_corpus
-from ..corpus.spec import Source
+from ..corpus.source import Source
 from ..errors import TokenmillError
 from ..executors.base import Executor
 from ..executors.launching import run_job
@@ -17,23 +17,21 @@ from ..formats import FORMATS
 from ..formats.bin import DamagedFileError
 from ..formats.reading import META_FILE, TokenFolder, read_token_folder
 from ..jobs import destination_of, output_folder, require_arguments, tokens_folder, workers_of
-from ..report.figures import describe_token_files, gather, load_others, names_of
-from ..report.fine_tuning import describe_mask, describe_packing
+from ..report.figures import describe_mask, describe_packing, describe_token_files, gather, load_others, names_of
 from ..report.pieces import token_text
+from ..storage.fingerprints import fingerprint
 from ..storage.job import scratch_folder
 from ..storage.manifests import SPLITS, TokenManifest, TrainingManifest
 from ..storage.publishing import committed
-from ..storage.spec import fingerprint
 from ..storage.store import CHUNK_BYTES, Store
 from ..tokenizer.files import BrokenTokenizerError, Engine
 from ..tokenizer.finding import find_files
 from ..tokenizer.samples import EXAMPLE
 from ..tokenizer.tokenizer import Tokenizer
-from .checks import Check, not_applicable, run_check
 from .eval_documents import EvalDocuments, Evaluation, choose_documents
 from .expected import as_encoded
 from .proof import Proof
-from .report import JSON_FILE, Domain, ValidateResult, remove_report, write_report
+from .report import JSON_FILE, Check, Domain, ValidateResult, not_applicable, remove_report, run_check, write_report
 from .round_trip import Quirk, RoundTrip
 from .vocabulary import StoredVocabulary, check_vocabulary
 

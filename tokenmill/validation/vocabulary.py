@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 from ..storage.manifests import SWEEP_FOLDER, TokenManifest, TrainingManifest
 from ..storage.store import Store
-from ..tokenizer.alphabet import BYTE_OF, SYMBOLS
-from ..tokenizer.files import Json, flatten
-from ..tokenizer.names import BASE_FILE, CONFIG_FILE, NEW_TOKENS_FILE, OLD_IDS_FILE, TOKENIZER_FILE
+from ..tokenizer.files import BASE_FILE, CONFIG_FILE, NEW_TOKENS_FILE, OLD_IDS_FILE, TOKENIZER_FILE, Json, flatten
 from ..tokenizer.recognise import missing_bytes
 from ..tokenizer.reference import load_reference
 from ..tokenizer.samples import EDGE_CASES
 from ..tokenizer.tokenizer import Tokenizer
-from .checks import Check, CheckFailedError, run_check, verify
+from ..tokenizer.vocabulary import BYTE_OF, SYMBOLS
+from .report import Check, CheckFailedError, run_check, verify
 from .round_trip import LOSSY, as_advice, has_byte_fallback, training_of
 
 MAX_IDS_FOR_EACH_TOKEN = 16

@@ -12,8 +12,8 @@ import pyarrow as pa
 from ...errors import TokenmillError
 from ..batch import Batch
 from ..builder import BatchBuilder
-from ..filesystem import InputFile
-from ..spec import Reading
+from ..input_file import InputFile
+from ..source import Reading
 from .tables import TableReader
 from .text import equal_ranges
 

@@ -16,8 +16,8 @@ from ..batch import Batch
 from ..builder import ENCODING_REMEDY, BatchBuilder, Id, repair, too_large
 from ..extraction import Extractor
 from ..fields import UnreadableError, match_name
-from ..filesystem import Block, InputFile, RecordTooLargeError, blocks
-from ..spec import FIELD_END, Reading
+from ..input_file import Block, InputFile, RecordTooLargeError, blocks
+from ..source import FIELD_END, Reading
 from .csv_layout import (
     MAX_TITLE_LINES,
     NO_DELIMITER,

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from ...errors import Setting, TokenmillError
 from ..extraction import Extractor
 from ..fields import match_name, plain_name
-from ..filesystem import InputFile
+from ..input_file import InputFile
 from ..sniffing import DELIMITERS
-from ..spec import Reading
+from ..source import Reading
 
 NO_DELIMITER = "\udc00"  # for a file of one column; no decoded text holds it
 MAX_TITLE_LINES = 20

@@ -22,8 +22,8 @@ from ..batch import Batch
 from ..builder import ENCODING_REMEDY, BatchBuilder, Id, to_utf8, too_large
 from ..extraction import Extractor
 from ..fields import UnreadableError, match_path, value_name
-from ..filesystem import Block, InputFile, RecordTooLargeError, blocks
-from ..spec import Reading
+from ..input_file import Block, InputFile, RecordTooLargeError, blocks
+from ..source import Reading
 from .json_layouts import Unwrapper, describe_layout
 from .text import LINE_END, equal_ranges, whole_records
 

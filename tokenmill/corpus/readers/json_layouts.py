@@ -9,7 +9,7 @@ from ...errors import Remedy, Setting, TokenmillError
 from ...kernels.json_array import ArrayToLines
 from .. import builder
 from ..fields import are_messages, match_name, match_path
-from ..filesystem import RecordTooLargeError
+from ..input_file import RecordTooLargeError
 
 _PANDAS_REMEDY = 'Write it again with to_json(orient="records", lines=True)'
 # A string, with its colon if it is a key; a bracket; or the quote of a string that has not ended yet.

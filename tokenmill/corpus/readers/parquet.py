@@ -16,9 +16,9 @@ from ...storage.ranges import MIN_SPAN_BYTES
 from .. import builder
 from ..batch import Batch
 from ..builder import BatchBuilder
-from ..filesystem import InputFile, group_sizes
 from ..filters import COMPARISONS, Condition, is_same_kind
-from ..spec import Reading
+from ..input_file import InputFile, group_sizes
+from ..source import Reading
 from .arrow import opened, refuse_joined
 from .tables import MAX_BATCH_ROWS, TableReader
 

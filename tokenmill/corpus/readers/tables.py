@@ -15,7 +15,7 @@ from ..builder import REPAIR_REMEDY, BatchBuilder, Id, too_large
 from ..extraction import Extractor, as_id
 from ..fields import Template, UnreadableError, match_path, value_name
 from ..filters import MEMBERSHIPS, Condition
-from ..spec import Reading
+from ..source import Reading
 from .columns import holds_text, require_valid, texts_of, value_type, values_of
 
 MAX_BATCH_ROWS = 16384

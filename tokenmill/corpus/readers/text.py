@@ -22,8 +22,8 @@ from ...kernels.ragged import Ragged
 from .. import builder
 from ..batch import Batch
 from ..builder import ENCODING_REMEDY, BatchBuilder, repair, too_large
-from ..filesystem import SEARCH_BYTES, Block, InputFile, RecordTooLargeError, after_last_newline, blocks
-from ..spec import Reading
+from ..input_file import SEARCH_BYTES, Block, InputFile, RecordTooLargeError, after_last_newline, blocks
+from ..source import Reading
 
 CR, LF = b"\r\n"
 RUNNING_BYTES = 1 << 16  # about 16,000 tokens, which is more than most training contexts

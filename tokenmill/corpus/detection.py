@@ -15,9 +15,9 @@ from ..errors import Setting, TokenmillError
 from ..storage.locations import is_url, shown
 from . import sniffing
 from .compression import SUFFIXES, compression_of
-from .filesystem import HEAD_BYTES, InputFile, stamp_file, transcode, unreadable
+from .input_file import HEAD_BYTES, InputFile, stamp_file, transcode, unreadable
 from .readers import KIND_BY_SUFFIX, READERS
-from .spec import Reading
+from .source import Reading
 
 MAX_COMPRESSIONS = 3  # a download is sometimes compressed twice; a file that holds itself would never end
 ARCHIVE_KINDS = ("tar", "zip")

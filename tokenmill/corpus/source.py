@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from ..storage.spec import Spec
+from ..storage.fingerprints import Spec
 
 FIELD_END = "\x1f"
 FileType = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]

@@ -27,18 +27,17 @@ from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from msgspec import structs
 
 from ..errors import TokenmillError
+from ..storage.fingerprints import fingerprint
 from ..storage.ranges import fetch_ranges
 from ..storage.retries import BadReplyError, with_retries
-from ..storage.spec import fingerprint
 from ..storage.threads import thread_map
 from .arrow_dataset import BATCH_ROWS, plan_rows
 from .batch import Batch
 from .builder import BatchBuilder
 from .chunks import Chunk, ChunkBytes
 from .compression import SUFFIXES, compression_of, decompressed
+from .detection import ARCHIVE_KINDS, identify, split_suffixes
 from .extraction import Extractor
-from .files import ARCHIVE_KINDS, identify, split_suffixes
-from .filesystem import HEAD_BYTES, SEARCH_BYTES, InputFile, Stamp, stamp_file, unchanged
 from .hub_listing import (
     DataFile,
     DatasetListing,
@@ -51,13 +50,14 @@ from .hub_listing import (
     require_split,
     split_names,
 )
+from .input_file import HEAD_BYTES, SEARCH_BYTES, InputFile, Stamp, stamp_file, unchanged
 from .inputs import Input
 from .readers import reader_of
 from .readers.arrow import require_end_mark
 from .readers.parquet import row_groups, stored_ranges
 from .readers.tables import TableReader
 from .sniffing import refuse_pointer
-from .spec import DatasetSplit, FileType, Reading
+from .source import DatasetSplit, FileType, Reading
 
 logger = logging.getLogger(__name__)
 DOWNLOADS_AT_ONCE = 8

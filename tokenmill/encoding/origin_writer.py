@@ -12,7 +12,7 @@ import numpy as np
 
 from ..corpus.batch import Batch
 from ..corpus.inputs import SourcePlan
-from ..formats.origins import ORIGINS_FILE
+from ..formats.split import ORIGINS_FILE
 from ..formats.writing import GrowingFile
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..storage.manifests import SPLITS, ListedFile, TokenManifest

@@ -9,16 +9,16 @@ from collections.abc import Iterator
 from ..corpus.batch import Batch
 from ..corpus.inputs import SourcePlan
 from ..executors.base import Executor
+from ..storage.fingerprints import fingerprint
 from ..storage.job import Job
 from ..storage.manifests import EncodedSource, ListedFile, TokenManifest
-from ..storage.spec import fingerprint
 from ..storage.store import Store
 from .appending import added_up
 from .budgets import choose_selections, has_quotas
 from .duplicates import HASHES_FILE
-from .encode import Encoder
+from .encoder import Encoder
 from .manifest import describe_output, describe_source
-from .origins import FileTable
+from .origin_writer import FileTable
 from .overlaps import MATCHES_FILE, WORDS_FILE, EvaluationData, load_index
 from .packing import pack
 from .select import Selected, Selector
