@@ -181,3 +181,15 @@ def test_a_bucket_gets_the_same_files_as_a_disk(tmp_path, options, bucket):
         encode(tmp_path / "out", **options)
         encode(f"{bucket.url}/out", **options)
     assert bucket.snapshot("out") == snapshot(tmp_path / "out")
+
+
+def test_new_files_may_not_change_how_an_old_one_is_read(tmp_path, trained):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/a.txt").write_text(
+        "".join(f"This is sentence number {number}, on a line of its own.\n" for number in range(30))
+    )
+    options = {"train_file": tmp_path / "data", "tokenizer_name": trained, "append": True}
+    encode(tmp_path / "out", **options)
+    (tmp_path / "data/b.txt").write_text("Once upon a time\nthere was a mill.\n<|endoftext|>\n" * 3000)
+    with pytest.raises(TokenmillError, match=r"a\.txt was read as text by line"):
+        encode(tmp_path / "out", **options)

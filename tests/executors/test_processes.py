@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, encode, run_ok, snapshot, train, validate
+from helpers import ROOT, encode, run_ok, snapshot, train, validate, write_jsonl
 
 from tokenmill import TokenmillError
 from tokenmill.executors import local, remote
@@ -64,3 +64,18 @@ def test_worker_processes_end_quietly_and_never_outlive_their_parent(tmp_path, t
             time.sleep(0.01)
         process.kill()
         process.communicate(timeout=60)  # the pipe closes only once every worker has gone
+
+
+@pytest.mark.slow
+def test_processes_append_and_decontaminate_as_threads_do(tmp_path, trained, documents, processes):
+    evaluation = write_jsonl(tmp_path / "quiz.jsonl", documents[::40])
+    options = {"train_file": tmp_path / "data", "tokenizer_name": trained, "decontaminate": evaluation}
+    options |= {"append": True, "deduplicate": True, "shard_tokens": 5000}
+    for part in (0, 1):
+        write_jsonl(tmp_path / f"data/{part}.jsonl", documents[part * 100 :][:200])
+        for workers in (1, 2):
+            result = encode(tmp_path / str(workers), num_workers=workers, **options)
+    assert snapshot(tmp_path / "1") == snapshot(tmp_path / "2")
+    assert processes
+    assert result.sources["default"]["left_out"].keys() == {"contaminated", "duplicates"}
+    assert validate(tmp_path / "2", train_file=tmp_path / "data", tokenizer_name=trained, num_workers=2).passed

@@ -71,7 +71,6 @@ def plan_files(source: Source, train: list[Found], val: list[Found], chunk_bytes
         used = [each for each in stored[split] if each.holds_any(files)] if files else []
         names = map(storable, origin_names([each.file.stamp.path for each in used], patterns_of(location)))
         inputs[split] = _cut(dict(zip(names, used, strict=True)), files, reading, chunk_bytes)
-        inputs[split].layout = layout if any(map(_needs_judging, chosen[split])) else None
     for role, unread in by_role.items():
         message = "%s: left out %s file(s) %s, such as %s. --dataset_split all reads every file."
         logger.info(message, source.name, f"{len(unread):,}", _LEFT_OUT[role], unread[0].path)
@@ -211,6 +210,7 @@ def _cut(
         size=sum(chunk.size for chunk in chunks),
         stamps=[each.file.stamp for each in stored.values()],
         stamp_names=list(stored),
+        read_as=[_read_as(files[file.key] for file in each.files if file.key in files) for each in stored.values()],
         only=only,
         depends_on=[*layouts, *([names] if has_part_of_archive else [])],
         file_names=names,
@@ -253,3 +253,7 @@ def _as_path(url: str) -> str:
 def storable(name: str) -> str:
     """Escape the bytes of a file's name that are not UTF-8."""
     return name if name.isascii() else name.encode(errors="backslashreplace").decode()
+
+
+def _read_as(files: Iterable[InputFile]) -> str:
+    return " and ".join(sorted({f"text by {file.layout}" if file.kind == "text" else file.kind for file in files}))

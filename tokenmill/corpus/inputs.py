@@ -40,7 +40,7 @@ class Input:
     is_stream: bool = False  # a streamed `dataset_name`
     needs_download: bool = False  # that, or one on the Hub: under a budget, it is never read whole
     size_is_of_text: bool = False
-    layout: str | None = None  # of its plain text, where that was judged
+    read_as: list[str] = field(default_factory=list)  # how each of `stamp_names` is read, which other files may decide
     # Plans some of its files alone. It takes the name that each is to have, by its name in `stamp_names`.
     only: Callable[[dict[str, str]], "Input"] = lambda names: Input()
 
@@ -167,13 +167,13 @@ def patterns_of(location: InputSpec | None) -> tuple[str, ...]:
 
 
 def input_digests(plans: list[SourcePlan]) -> dict[str, str]:
-    """Return "CONTENT/TIME" for each input file, by a name that a manifest can hold. A dataset has one entry."""
+    """Return "CONTENT/TIME/KIND" for each input file, by a name that a manifest can hold. A dataset has one entry."""
     digests = {}
     for plan in plans:
         for split, data in zip(SPLITS, (plan.train, plan.validation), strict=True):
             prefix = input_prefix(plans, plan, split)
-            for name, stamp in zip(data.stamp_names, data.key_stamps, strict=False):
-                digests[prefix + name] = f"{stamp.digest}-{stamp.size}/{stamp.modified_ns}"
+            for name, stamp, read_as in zip(data.stamp_names, data.key_stamps, data.read_as, strict=False):
+                digests[prefix + name] = f"{stamp.digest}-{stamp.size}/{stamp.modified_ns}/{read_as}"
             if data.remote is not None:
                 digests[f"{prefix}the dataset"] = f"{data.content_hashes[0]}/"
     return digests

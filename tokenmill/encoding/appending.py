@@ -17,8 +17,6 @@ from ..storage.manifests import SPLITS, EncodedSource, Selection, TokenManifest
 from ..storage.store import Store
 from .shards import files_of, full_shards
 
-LAYOUT = "the layout of plain text"  # among the settings, where it was judged
-
 
 def require_appendable(plans: list[SourcePlan], spec: TokenManifest) -> None:
     """Stop unless adding files gives each split the documents that a fresh run would."""
@@ -47,12 +45,8 @@ def new_installment(plans: list[SourcePlan], key: Key, earlier: TokenManifest, f
             f"{folder} does not record which files it holds, so nothing can be appended to it. "
             "Encode afresh, with --overwrite_output_dir in place of --append."
         )
-    # Plain text may be new to a source.
-    settings = {
-        name: value for name, value in key.settings.items() if name in earlier.settings or not name.startswith(LAYOUT)
-    }
     names = _present_names(recorded, key.inputs)
-    found = Key("", settings=settings).differences(structs.replace(earlier, inputs={}, inputs_file=None), folder)
+    found = replace(key, inputs={}).differences(structs.replace(earlier, inputs={}, inputs_file=None), folder)
     found += [f"{name} {_fate(recorded[name], key.inputs.get(name))}" for name in recorded if name not in names]
     new = {name: name for name in key.inputs.keys() - names.values()}
     held_out = {input_prefix(plans, plan, "val") + name for plan in plans for name in plan.validation.stamp_names}
@@ -88,8 +82,10 @@ def kept_files(earlier: TokenManifest) -> set[str]:
 def _fate(recorded: str, now: str | None) -> str:
     if now is None:
         return "is gone or has changed"
-    # The digest of a large file covers only samples of it.
-    return "has changed" + ", to judge by its time" * (recorded.partition("/")[0] == now.partition("/")[0])
+    (content, _, old_kind), (new_content, _, kind) = recorded.split("/"), now.split("/")
+    if content == new_content and old_kind != kind:
+        return f"was read as {old_kind}, and among the new files is {kind}"
+    return "has changed" + ", to judge by its time" * (content == new_content)  # a large file's digest is of samples
 
 
 def _present_names(recorded: dict[str, str], now: dict[str, str]) -> dict[str, str]:

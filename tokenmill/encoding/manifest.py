@@ -49,7 +49,10 @@ def describe_source(
     for reason in left_out.keys() & _REASONS.keys():
         logger.info("%s: left out %s %s.", name, f"{left_out[reason]:,}", _REASONS[reason])
     surprises: dict[str, Any] = {field: tally[field] for field in Surprises.__struct_fields__}
-    Surprises(**surprises).warn(name)
+    # In a conversation, the template marks the structure, so a special token in a message is only quoted.
+    Surprises(**surprises | {"special_tokens_as_text": 0} if plan.source.reading.is_conversations else surprises).warn(
+        name
+    )
     return EncodedSource(
         documents=selected.train.documents + selected.val.documents,
         bytes=selected.train.bytes + selected.val.bytes,

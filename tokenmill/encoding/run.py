@@ -27,7 +27,7 @@ from ..storage.locations import Location
 from ..storage.manifests import SPLITS, EncodedSource, TokenManifest
 from ..storage.store import Store, is_inside
 from ..tokenizer.compiling import ENCODING, prepare_kernels
-from .appending import LAYOUT, kept_files, new_installment, require_appendable
+from .appending import kept_files, new_installment, require_appendable
 from .encoder import Encoder
 from .pipeline import count_corpus, write_corpus
 from .shards import Layout
@@ -159,7 +159,6 @@ def _key_of(
         "the tokenizer's SHA-256": encoder.tokenizer.sha256[:12],
         "the digest of the tokenizer's files": fingerprint(encoder.spec.tokenizer_files)[:12],
     }
-    settings |= {f"{LAYOUT} in {plan.source.name}": plan.train.layout for plan in plans.values() if plan.train.layout}
     for plan in evaluation:
         hashes = [plan.source.reading, plan.train.content_hashes, plan.validation.content_hashes]
         settings[f"the digest of the evaluation set {plan.source.name}"] = fingerprint(hashes)[:12]

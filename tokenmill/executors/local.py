@@ -25,7 +25,7 @@ from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
 MAX_THREADS = 8
 # A process takes about a second to start, which less text than this would not win back.
 MIN_BYTES_FOR_PROCESSES = 1 << 30
-MIN_PYTHON_BYTES_FOR_PROCESSES = 1 << 25  # where Python goes through all of it, as it does through conversations
+MIN_PYTHON_BYTES_FOR_PROCESSES = 1 << 28  # times the further workers, where tasks are Python, as for conversations
 
 
 class Local(Executor):
@@ -48,7 +48,7 @@ class Local(Executor):
 
     def _is_worth_processes(self, input_bytes: int) -> bool:
         if self._holds_gil:
-            return self.workers > 1 and input_bytes >= MIN_PYTHON_BYTES_FOR_PROCESSES
+            return input_bytes * (self.workers - 1) > MIN_PYTHON_BYTES_FOR_PROCESSES
         return self.workers > MAX_THREADS and input_bytes >= MIN_BYTES_FOR_PROCESSES
 
     def _starter(self, task: Task[Item, Result], advance: Advance) -> Callable[[Item], Any]:
