@@ -40,7 +40,7 @@ class Run(NamedTuple):
         return json.loads(self.said.splitlines()[-1])
 
     def __str__(self) -> str:
-        return f"{self.seconds:.1f} s | {self.peak_gb:.2f} GB"
+        return f"{self.seconds:.2f} s | {self.peak_gb:.2f} GB"
 
 
 @dataclass
@@ -50,6 +50,8 @@ class Bench:
     folder: Path
     repeats: int
     quick: bool
+    has_peers: bool
+    cores: int  # that each process may use
     disagreements: list[str] = field(default_factory=list)
 
     def run(self, words: Sequence[object], reads: Sequence[Path] = (), **environment: str) -> Run:
@@ -60,7 +62,7 @@ class Bench:
                 while file.read(1 << 24):
                     pass
         with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
-            launch = [sys.executable, "-S", Path(__file__).with_name("timed.py"), *words]
+            launch = [sys.executable, "-S", Path(__file__).with_name("timed.py"), self.cores, *words]
             code = subprocess.call(list(map(str, launch)), stdout=out, stderr=errors, env=os.environ | environment)
             out.seek(0)
             errors.seek(0)
@@ -75,7 +77,8 @@ class Bench:
         if fresh:
             shutil.rmtree(self.folder / name, ignore_errors=True)
         options |= {"output_dir": self.folder / name, "show_progress": False}
-        options |= {} if "sources" in options else {"train_file": list(files)}
+        options.setdefault("cache_dir", self.folder / name / "cache")  # or training would find an earlier run's counts
+        options |= {} if options.keys() & {"sources", "dataset_name"} else {"train_file": list(files)}
         flags = [word for key, value in options.items() for word in (f"--{key}", *_as_list(value))]
         return self.run([sys.executable, "-m", "tokenmill", script, *flags], files)
 
@@ -85,6 +88,9 @@ class Bench:
     def encode(self, files: Sequence[Path], name: str = "encoded", **options: Any) -> Run:
         options = dict[str, Any](tokenizer_name=self.tokenizer, val_fraction=0) | options
         return self.ours("encode", files, name, **options)
+
+    def validate(self, files: Sequence[Path], name: str) -> Run:
+        return self.ours("validate", files, name, fresh=False, tokenizer_name=self.tokenizer)
 
     def job(self, name: str, *words: object, files: Sequence[Path], peer: bool = False, **environment: str) -> Run:
         """Run a function of peer_jobs.py or own_jobs.py."""
@@ -99,8 +105,8 @@ class Bench:
     def tokenizer(self) -> Path:
         """Trained on first use, which also compiles the kernels."""
         if not (self.folder / "tokenizer").exists():
+            self.run([sys.executable, "-m", "tokenmill", "compile"])
             self.train(self.files, "tokenizer")
-            self.encode([self.part(self.files, 1e6)])
         return self.folder / "tokenizer/tokenizer.json"
 
     def take_turns(self, runs: Mapping[str, Callable[[], Run]]) -> dict[str, list[Run]]:
@@ -135,6 +141,9 @@ class Bench:
 
     def read(self, name: str) -> Any:
         return json.loads((self.folder / name).read_bytes())
+
+    def digest(self, name: str = "encoded") -> str:
+        return sha256_of(self.folder / name / "tokens/train.bin")
 
     def text_mb(self, name: str = "encoded") -> float:
         return sum(source["bytes"] for source in self.read(f"{name}/tokens/meta.json")["sources"].values()) / 1e6

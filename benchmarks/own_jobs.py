@@ -1,14 +1,11 @@
 """Jobs that time a part of tokenmill, or the reference, in a process of their own: `own_jobs JOB ARGUMENT ...`."""
 
-import functools
 import hashlib
 import json
 import os
-import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -71,21 +68,6 @@ def time_map(tool: str, tokenizer: str, *files: str) -> dict[str, Any]:
     return {"mb_per_second": data.data.nbytes / 1e6 / seconds, "ids": hashlib.sha256(ids.data).hexdigest()}
 
 
-def read(*files: str) -> float:
-    """MB of text a second, on one core. The second pass is timed, once the kernels are loaded."""
-    import pyarrow
-
-    from tokenmill.corpus.plan import plan_corpus
-    from tokenmill.corpus.source import Files, Source
-
-    pyarrow.set_cpu_count(1)
-    (plan,) = plan_corpus([Source(name="", train=Files(patterns=files))], Path(), show_progress=False)
-    for _ in range(2):
-        started = time.perf_counter()
-        size = sum(batch.tally.bytes for chunk in plan.train.chunks for batch in chunk.read())
-    return size / 1e6 / (time.perf_counter() - started)
-
-
 def write_and_hash(token_file: str) -> list[float]:
     """The seconds to write and sync a copy of a file that is in memory, and to take its SHA-256."""
     data = Path(token_file).read_bytes()
@@ -97,81 +79,6 @@ def write_and_hash(token_file: str) -> list[float]:
         written = time.perf_counter()
         hashlib.sha256(data)
         return [written - started, time.perf_counter() - written]
-
-
-def origins_share(tokenizer: str, output: str, *files: str) -> list[float]:
-    """The CPU seconds that an encoding spends on origins, with their imports, and in all."""
-    import tokenmill
-    from tokenmill.corpus.chunks import LineCounter
-    from tokenmill.encoding.origin_writer import FileTable, OriginWriter
-
-    seconds = []
-
-    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            started = time.thread_time()
-            result = function(*args)
-            seconds.append(time.thread_time() - started)
-            return result
-
-        return call
-
-    for owner, name in [
-        (LineCounter, "apply"),
-        (FileTable, "number"),
-        (OriginWriter, "record"),
-        (OriginWriter, "finish"),
-    ]:
-        setattr(owner, name, timed(getattr(owner, name)))
-    shutil.rmtree(output, ignore_errors=True)
-    tokenmill.encode_corpus(
-        tokenmill.EncodeArguments(train_file=list(files), tokenizer_name=tokenizer, output_dir=output)
-    )
-    return [sum(seconds), time.process_time()]
-
-
-def _timed_part(script: str, output: str, options: dict[str, Any], clock: Callable[[], float]) -> float:
-    """A whole encoding, or the counting in a training run, once imports are done and kernels loaded."""
-    import tokenmill
-    from tokenmill.training import word_counts
-
-    seconds = []
-
-    def timed(function: Callable[..., Any], *args: Any, **named: Any) -> Any:
-        started = clock()
-        result = function(*args, **named)
-        seconds.append(clock() - started)
-        return result
-
-    vars(word_counts)["count_words"] = functools.partial(timed, vars(word_counts)["count_words"])
-    options |= {"output_dir": output, "show_progress": False}
-    for limit in (10, None):
-        shutil.rmtree(output, ignore_errors=True)
-        if script == "encode":
-            timed(tokenmill.encode_corpus, tokenmill.EncodeArguments(**options, max_documents=limit))
-        else:
-            tokenmill.train_tokenizer(tokenmill.TrainArguments(**options, max_documents=limit, vocab_size=288))
-    return seconds[-1]
-
-
-def work(script: str, output: str, options: str, *files: str) -> float:
-    """The process is held to as many cores as it has workers, so that no helper thread has one for free."""
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: json.loads(options)["num_workers"]])
-    return _timed_part(script, output, json.loads(options) | {"train_file": list(files)}, time.perf_counter)
-
-
-def driver_share(script: str, output: str, options: str, *files: str) -> list[float]:
-    """With worker processes, as on a machine with many cores: the CPU seconds of their parent, and theirs."""
-    import resource
-
-    from tokenmill.executors import local
-
-    local.MAX_THREADS, local.MIN_BYTES_FOR_PROCESSES = 0, 1 << 24
-    settings = json.loads(options) | {"train_file": list(files)}
-    own = _timed_part(script, output, settings, time.process_time)
-    children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return [own, children.ru_utime + children.ru_stime]
 
 
 def documents_read(options: str) -> int:

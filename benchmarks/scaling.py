@@ -1,36 +1,43 @@
-"""How time and memory follow workers, text, vocabulary and text that never repeats."""
+"""How time and memory follow cores, text, vocabulary and text that never repeats."""
 
 import functools
-import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from tokenmill.cores import usable_cores
+
 from .chart import Panel
-from .harness import Bench, table
+from .harness import Bench, Run, table
 
 UNREPEATING_MB = (10, 100)
 
 
-def workers(bench: Bench) -> list[Panel]:
-    encode: dict[str, object] = {"tokenizer_name": str(bench.tokenizer)}
-    sharded = encode | {"shard_tokens": 20_000_000}
-    cases = [("Counting", "train", {}), ("Encoding", "encode", encode), ("Encoding into shards", "encode", sharded)]
+def cores(bench: Bench) -> list[Panel]:
+    """Time whole jobs on 1, 2, 4 ... cores. The serial share is the one that gives that speed-up by Amdahl's law."""
+    counts = [1 << power for power in range(usable_cores().bit_length())]
+    files = bench.large
+    theirs = bench.folder / "theirs.bin"
+    jobs: dict[str, Callable[[Bench], Run]] = {
+        "Training": lambda held: held.train(files),
+        "Encoding into shards": lambda held: held.encode(files, shard_tokens=50_000_000),
+        "Encoding into one file": lambda held: held.encode(files),
+        "Validating that": lambda held: held.validate(files, "encoded"),
+    }
+    if bench.has_peers:
+        jobs["gigatoken"] = lambda held: held.job("encode_gigatoken", held.tokenizer, theirs, files=files, peer=True)
 
-    def job(name: str, script: str, options: dict[str, object], count: int) -> functools.partial:
-        settings = json.dumps(options | {"num_workers": count})
-        return functools.partial(bench.job, name, script, bench.folder / "part", settings, files=bench.large)
+    def row(name: str) -> str:
+        runs = bench.compare({str(n): functools.partial(jobs[name], replace(bench, cores=n)) for n in counts})
+        seconds = [run.seconds for run in runs.values()]
+        share = (counts[-1] * seconds[-1] / seconds[0] - 1) / max(counts[-1] - 1, 1)
+        return " | ".join([name, *(f"{each:.1f} s" for each in seconds), f"{share:.0%}"])
 
-    def speedups() -> Iterator[str]:
-        for label, script, options in cases:
-            runs = bench.compare({str(n): job("work", script, options, n) for n in (1, 2)}, by=lambda run: run.answer)
-            one, two = (run.answer for run in runs.values())
-            own, children = job("driver_share", script, options, 2)().answer
-            yield f"{label} | {one:.1f} s | {two:.1f} s | {one / two:.2f}x | {own:.2f} s of {own + children:.1f} s"
-
-    table("Workers", "Job | One | Two | Speed-up | Serial CPU time, with processes", speedups())
+    size = sum(path.stat().st_size for path in files) / 1e6
+    table(f"{size:,.0f} MB on more cores", " | ".join(["Cores", *map(str, counts), "Serial share"]), map(row, jobs))
     return []
 
 

@@ -60,9 +60,8 @@ def counting_once(bench: Bench) -> list[Panel]:
         "Run | Time | Peak | Ratio",
         (f"{k} | {run} | {run.seconds / first:.2f}x" for k, run in runs.items()),
     )
-    flags = json.dumps(
-        {"sources": mixture(5), "output_dir": str(bench.folder / "trained"), "overwrite_output_dir": True}
-    )
+    folders = {"output_dir": str(bench.folder / "trained"), "cache_dir": str(bench.folder / "trained/cache")}
+    flags = json.dumps({"sources": mixture(5), "overwrite_output_dir": True, **folders})
     print(f"\nDocuments read for a third mixture: {bench.job('documents_read', flags, files=[]).answer}.")
     return []
 

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -200,7 +200,7 @@ def _cut(
     )
     has_part_of_archive = sum(len(each.files) for each in stored.values()) > len(files)
 
-    def only(new_names: dict[str, str]) -> Input:
+    def only(new_names: Mapping[str, str]) -> Input:
         kept = {new: stored[old] for old, new in new_names.items()}
         own = {file.key: files[file.key] for each in kept.values() for file in each.files if file.key in files}
         return _cut(kept, own, reading, chunk_bytes)
