@@ -160,6 +160,8 @@ def test_roles_take_usual_names_and_named_ones_are_added_before_the_reserved():
     ("words", "message"),
     [
         (["--vocab", "5"], "Did you mean --vocab_size"),
+        (["--decontaminated"], "not an argument. See --help"),
+        (["--learning_rate", "1"], "not an argument. See --help"),
         (["--shuffle"], "another script"),
         (["--vocab_size", "many"], "--vocab_size"),
         ([], "No corpus"),
@@ -177,6 +179,8 @@ def test_a_bad_command_line_gets_one_line_and_exit_2(words, message, capsys):
 def test_every_field_is_in_the_help_and_the_docs(name, capsys):
     assert run_command(name, ["--help"], "test") == 0
     shown, manual = capsys.readouterr().out, (ROOT / "docs" / "arguments.md").read_text("utf-8")
+    first = re.findall(r"^  --(\w+)", shown.partition("Common arguments:")[2].partition("\n\n")[0], re.MULTILINE)
+    assert (sorted(first), shown.count(":\n", 0, shown.index("Common"))) == (sorted(KINDS[name].common), 1)
     for field in dataclasses.fields(KINDS[name]):
         assert f"--{field.name} " in shown
         assert f"`{field.name}`" in manual

@@ -39,8 +39,10 @@ def require_range(arguments: object, low: int, *names: str, high: int = 2**63 - 
 
 
 def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
-    """Return ' Did you mean vocab_size?', or nothing where no name is near."""
-    nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
+    """Return ' Did you mean vocab_size?' for a slip of the finger, or for the start of just one name; else nothing."""
+    name, names = name.lower(), list(known)
+    longer = [each for each in names if each.startswith(f"{name}_")]
+    nearest = longer if len(longer) == 1 else difflib.get_close_matches(name, names, n=1, cutoff=0.8)
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
 
 

@@ -108,9 +108,10 @@ class _Parser(HfArgumentParser):
 
     def __init__(self, kind: type[RunArguments], *, prog: str, description: str) -> None:
         # Each dataclass that declares fields becomes a section of the help, titled by its docstring.
+        # The common fields are taken out of theirs, and come first.
         self._owners = {name: owner for owner in kind.__mro__ for name in inspect.get_annotations(owner)}
-        self._unused = kind.unused
-        self._sections: dict[type, Any] = {}
+        self._unused, self._common = kind.unused, kind.common
+        self._sections: dict[type | None, Any] = {}
         super().__init__(
             [kind],  # type: ignore[list-item]
             prog=prog,
@@ -126,7 +127,11 @@ class _Parser(HfArgumentParser):
         owner = self._owners.get(name)
         if owner is None:
             return super().add_argument(*flags, **options)
-        if owner not in self._sections:
+        if not self._sections:
+            self._sections[None] = self.add_argument_group("Common arguments")
+        if name in self._common:
+            owner = None
+        elif owner not in self._sections:
             self._sections[owner] = self.add_argument_group((owner.__doc__ or "").partition("\n")[0])
         default = options.pop("default", None)
         options.pop("required", None)

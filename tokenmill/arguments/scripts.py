@@ -13,6 +13,7 @@ from .data import DataArguments, resolve_sources
 from .vocabulary import VocabularyArguments, check_vocabulary
 
 DEFAULT_OVERLAP_WORDS = 13  # as for GPT-3
+_COMMON = ("train_file", "dataset_name", "text_column", "val_fraction", "output_dir", "overwrite_output_dir")
 
 
 @dataclass(kw_only=True)
@@ -21,6 +22,7 @@ class RunArguments(DataArguments):
 
     # Fields that the script has no use for. They may come from a shared JSON file or dict, but not as flags.
     unused: ClassVar[tuple[str, ...]] = ()
+    common: ClassVar[tuple[str, ...]] = ()  # the fields that most people need, with which --help starts
 
     output_dir: str = option(".", "The folder or URL for the tokenizer, the token files and the report.")
     tokenizer_name: str | None = option(
@@ -62,6 +64,7 @@ class TrainArguments(VocabularyArguments, RunArguments):
     """Sampling and publishing"""
 
     unused = ("tokenizer_name", "tokens_dir", "epochs")
+    common = (*_COMMON, "vocab_size", "pre_tokenizer", "special_tokens", "max_train_bytes", "extend_tokenizer")
 
     max_train_bytes: int | None = option(
         None, "Train on a seeded sample of at most this many bytes of text, shared by the sources' weights."
@@ -95,6 +98,7 @@ class EncodeArguments(RunArguments):
     """Token files"""
 
     unused = ("max_document_chars",)
+    common = (*_COMMON, "tokenizer_name", "messages_column", "output_format", "shuffle", "max_train_tokens")
 
     eos_token: str | None = option(None, "The token that ends a document. (default: the tokenizer's)")
     bos_token: str | None = option(None, "The token that begins a document. (default: the tokenizer's)")
@@ -169,6 +173,7 @@ class ValidateArguments(RunArguments):
     """Validation"""
 
     unused = ("max_document_chars", "epochs")
+    common = (*_COMMON, "tokenizer_name", "messages_column", "compare_with")
 
     compare_with: Texts = option(None, "Other tokenizers to measure on the same documents: folders or Hub ids.")
     max_eval_documents: int = option(1000, "Check and measure at most this many held-out documents of each source.")
