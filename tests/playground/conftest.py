@@ -1,5 +1,6 @@
 """The playground as a Space runs it: from its own folder, with no tokenmill installed, in a real browser."""
 
+import contextlib
 import os
 import re
 import signal
@@ -37,12 +38,27 @@ def space(tmp_path_factory, space_python, trained, hub):
     environment |= {"PYTHONUNBUFFERED": "1", "TMPDIR": str(root / "tmp")}
     environment |= {"HF_ENDPOINT": hub.url, "HF_TOKEN": "read", "HF_HUB_CACHE": str(root / "hub")}
     options = {"cwd": root / "space", "env": environment, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([space_python, "app.py"], **options) as server:
-        try:
-            url = next(found for line in server.stdout if (found := re.search(r"http://\S+", line))).group()
-            yield SimpleNamespace(url=url, folder=root / "space", tmp=root / "tmp")
-        finally:
-            server.send_signal(signal.SIGKILL)
+
+    @contextlib.contextmanager
+    def serve(*flags):
+        with subprocess.Popen([space_python, "app.py", *flags], **options) as server:
+            try:
+                yield next(found for line in server.stdout if (found := re.search(r"http://\S+", line))).group()
+            finally:
+                server.send_signal(signal.SIGKILL)
+
+    with contextlib.ExitStack() as running:
+        url = running.enter_context(serve())
+
+        @contextlib.contextmanager
+        def stopped():
+            running.close()
+            try:
+                yield
+            finally:
+                running.enter_context(serve("--port", url.rstrip("/").rpartition(":")[2]))
+
+        yield SimpleNamespace(url=url, folder=root / "space", tmp=root / "tmp", stopped=stopped)
 
 
 @pytest.fixture

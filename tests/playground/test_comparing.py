@@ -85,10 +85,20 @@ def test_a_conversation_is_rendered_with_its_learned_tokens_marked(visitor, trai
     expect_ids(page, "right", reference.apply_chat_template(messages, return_dict=False))
     assert "".join(page.locator("#right .learned").all_text_contents()) == "No 東京.<|im_end|>"
     expect(page.locator("#left")).to_have_text(re.compile(f"^\\s*{trained.name} has no chat template[^-]*$"))
+    expect(page.locator("#left [role=alert]")).to_have_count(0)  # it is a hint
     expect(page.locator("#legend")).to_contain_text("learns the underlined tokens")
     page.get_by_label("Messages, as JSON").fill(json.dumps({"instruction": "Say", "input": "yes", "output": "Yes."}))
     turns = [{"role": "user", "content": "Say\nyes"}, {"role": "assistant", "content": "Yes."}]
     expect_ids(page, "right", reference.apply_chat_template(turns, return_dict=False))
+    sharegpt = [{"from": "human", "value": "Say"}, {"from": "gpt", "value": "Yes."}]
+    page.get_by_label("Messages, as JSON").fill(json.dumps({"conversations": sharegpt}))
+    turns[0]["content"] = "Say"
+    expect_ids(page, "right", reference.apply_chat_template(turns, return_dict=False))
+    record = {"messages": turns, "chat_template_kwargs": "[]"}
+    page.get_by_label("Messages, as JSON").fill(json.dumps(record))
+    expect(page.locator("#right [role=alert]")).to_contain_text("chat_template_kwargs")
+    page.get_by_label("Messages, as JSON").fill(json.dumps({"prompt": "Say", "completion": " yes"}))
+    expect(page.locator("#left .learned").last).to_have_text("<|endoftext|>")  # with no template
     for typed, problem in (
         ("[", "not JSON"),
         ('{"text": 1}', "no messages"),

@@ -71,11 +71,39 @@ def test_in_a_sandboxed_frame_of_another_origin(tmp_path, new_page, space):
         outer.shutdown()
 
 
+def test_typed_text_outlasts_the_network_and_the_server(tmp_path, visitor, space):
+    page = visitor()
+    notice, box = page.locator("#connection p:visible"), page.get_by_role("textbox", name="Text", exact=True)
+    upload(page, write_jsonl(tmp_path / "mine.jsonl", ["one"]))
+    page.get_by_label("Vocabulary size").fill("777")
+    page.context.set_offline(True)
+    type_text(page, "Hello")
+    expect(notice).to_contain_text("The server cannot be reached")
+    box.fill("Hello world")
+    page.context.set_offline(False)
+    expect_ids(page, "right", [15496, 995])
+    expect(notice).to_have_count(0)
+    page.get_by_role("tab", name="Train").click()
+    expect(page.locator("#received")).to_contain_text("mine.jsonl")
+    expect(page.get_by_label("Vocabulary size")).to_have_value("777")
+
+    page.get_by_role("tab", name="Compare").click()
+    page.get_by_role("radio", name="Conversation").check()
+    expect(page.get_by_label("Messages, as JSON")).to_be_visible()
+    with space.stopped():
+        page.get_by_label("Messages, as JSON").fill("[1")
+        expect(notice).to_contain_text("The server cannot be reached")
+    expect(notice).to_contain_text("The server has restarted. Your text is kept")
+    expect(page.get_by_label("Messages, as JSON")).to_have_value("[1")
+    page.get_by_role("radio", name="Text").check()
+    expect(box).to_have_value("Hello world")
+
+
 def test_no_request_can_name_a_file_of_the_server(tmp_path, visitor, space):
     upload(visitor(), write_jsonl(tmp_path / "mine.jsonl", ["private"]))
     (stored,) = (path for path in space.tmp.rglob("*") if path.is_file() and b"private" in path.read_bytes()[:20])
     assert request(f"{space.url}/gradio_api/file={stored}")[0] == 403
-    (cache,) = space.tmp.glob("tokenmill-uploads-*")
+    cache = max(space.tmp.glob("tokenmill-uploads-*"), key=os.path.getmtime)  # a killed server leaves its own
     for path in (stored, cache / ".." / stored.relative_to(space.tmp), space.folder / "README.md", space.url):
         status, said = call(space, "receive", None, event_data={"name": "a.txt", "size": 1, "path": str(path)})
         assert status == 500 or "a.txt did not arrive" in said  # Gradio refuses some itself

@@ -6,7 +6,7 @@ import time
 import zipfile
 
 import pytest
-from helpers import make_documents, write_jsonl
+from helpers import is_held_out, make_documents, write_jsonl
 from playwright.sync_api import expect
 from tokenizers import Tokenizer
 from visiting import ATTACK, choose, download, expect_ids, report_of, start, train_on, type_text, upload
@@ -99,6 +99,7 @@ def test_a_remedy_names_a_control_that_works(visitor, mine):
     upload(page, mine)
     start(page)
     expect(page.locator("#problem")).to_contain_text("Fill in “Text column” with body")
+    expect(page.locator("#problem")).not_to_contain_text("Skip")  # which would leave no record
     page.get_by_label("Text column").fill("body")
     start(page)
     expect(page.locator("#problem")).to_contain_text(re.compile("line 300: .* tick “Skip bad records”"))
@@ -137,12 +138,27 @@ def test_two_visitors_with_one_file_and_an_upload_while_training(tmp_path, visit
     expect(first.locator("#right")).to_contain_text("Train one in the other tab")
 
 
-def test_a_reload_while_training(tmp_path, visitor, space):
+def test_a_reload_while_training_or_waiting(tmp_path, visitor, space, mine):
+    first, second = visitor(), visitor()
+    corpora = {first: write_jsonl(tmp_path / "long.jsonl", make_documents(10_000)), second: mine}
+    for page, path in corpora.items():
+        upload(page, path)
+        page.get_by_label("Vocabulary size").fill("600")
+    for page in corpora:
+        start(page)
+        expect(page.get_by_role("button", name="Training, after")).to_be_disabled()
+    for page in (second, first):
+        page.reload(wait_until="commit")
+    for page, path in corpora.items():
+        page.get_by_role("tab", name="Train").click()
+        expect(page.locator("#status")).to_contain_text(f"Trained on {path.name}, with 600 ids")
+        expect(page.locator("#status")).not_to_contain_text("Out of date")
+        assert json.loads(download(page)["report.json"])["names"]["corpus"] == [path.name]
+
+
+def test_a_text_with_no_blank_line_is_learned(tmp_path, visitor):
+    texts = ("\n".join(["to be or not to be"] * 20 + [f"act {number}"]) for number in range(1000))
+    (tmp_path / "play.txt").write_text(next(text for text in texts if is_held_out(text, 0.05)))
     page = visitor()
-    upload(page, write_jsonl(tmp_path / "long.jsonl", make_documents(10_000)))
-    start(page)
-    wait_until(page, lambda: any(space.tmp.glob("tokenmill-training-*")))
-    page.reload()
-    page.get_by_role("tab", name="Train").click()
-    expect(page.locator("#status")).to_contain_text("Trained on long.jsonl")
-    assert json.loads(download(page)["report.json"])["names"]["corpus"] == ["long.jsonl"]
+    train_on(page, tmp_path / "play.txt")
+    assert "Ġnot" in json.loads(download(page)["vocab.json"])

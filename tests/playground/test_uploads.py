@@ -83,13 +83,13 @@ def test_the_size_limit_holds_for_what_a_file_unpacks_to(uploaded, pack, tmp_pat
         ("a.csv", b"id,line\n1,one\n", {}, "Fill in “Text column” with the one that holds the text"),
         ("a.csv", b'id,text\n1,"one"x\n', {}, "Double each quote"),
         ("a.csv", b'id,text\n1,"one\n2,two\n3,three\n', {}, "Close or double the quote, or save the table as JSON"),
-        ("a.tsv", b"id\ttext\n1\tone\ttwo\n", {}, "tick “Skip bad records”."),
+        ("a.tsv", b"id\ttext\n0\tnone\n1\tone\ttwo\n", {}, "tick “Skip bad records”."),
         ("a.jsonl", RECORDS[:-5], {}, "Mend it, or tick “Skip bad records”."),
         ("a.jsonl", RECORDS, {"text_column": " "}, "Fill in “Text column” with the field or column"),
         ("a.jsonl", b'{"text": 1}\n', {}, "is a number, not text. Fill in “Text column”"),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}\n', {}, "Give each record a field of plain text"),
         ("a.jsonl", b'{"text": null}\n', {}, "has no documents"),
-        ("a.jsonl", b'{"text": "\\ud800"}\n', {}, "Tick “Skip bad records”."),
+        ("a.jsonl", RECORDS + b'{"text": "\\ud800"}\n', {}, "Tick “Skip bad records”."),
         ("a.jsonl", b"{\n" * 3, {"skips_bad_records": True}, "a.jsonl"),
         ("a.jsonl", b"<html><title>404</title>", {}, "Download the file itself again."),
         ("a.json", b'{"data": [{"text": "one"}]}', {}, "Save those records alone, as JSON lines."),
@@ -104,6 +104,22 @@ def test_a_message_names_the_file_and_no_flag(uploaded, name, content, form, exp
     assert expected in message
     assert name in message or "held out" in message
     assert not re.search(r"--|tokenmill-", message)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "form", "useless"),
+    [
+        ("a.txt", b" \n\n", {}, "Text column"),
+        ("a.txt", "plain\n\ndéjà vu\n".encode("cp1252"), {}, "Skip"),
+        ("a.jsonl", b'{"body": "one"}\n' * 3, {}, "Skip"),
+        ("a.jsonl", b'{"text": 1}\n', {}, "Skip"),
+        ("a.jsonl", b"{\n" * 3, {"skips_bad_records": True}, "tick"),
+    ],
+)
+def test_no_remedy_is_offered_that_cannot_work(uploaded, name, content, form, useless):
+    with pytest.raises(TokenmillError) as raised:
+        train(uploaded(name, content), Form(**form), None)
+    assert useless not in explain(raised.value)
 
 
 def test_a_remedy_is_data_that_the_scripts_word_as_a_flag():
@@ -121,6 +137,7 @@ def test_the_report_speaks_of_controls_and_owns_up_to_training_text(uploaded):
     for expected in ("choose paragraph under", "Choose o200k under “Split pattern”", "Tick “Every digit on its own”"):
         assert expected in first.report
     assert "comes from training text" in first.report
+    assert "choose paragraph" not in train(uploaded("a.txt", b"one line\n\n" * 5), Form(), None).report
     assert not re.search("val_fraction|Not checked", first.report)
     assert train(corpus, Form(), first.choice).compared == "your previous tokenizer"
 
@@ -136,7 +153,8 @@ def test_a_visit_is_resumed_by_its_key_and_its_file_goes_with_it(uploaded):
     assert resume("key", Visit()).corpus is None
 
 
-def test_a_file_of_one_document_is_trained_on_even_if_its_hash_would_hold_it_out(tmp_path):
-    texts = ("\n".join(["to be or not to be"] * 20 + [f"act {number}"]) for number in range(1000))
-    (tmp_path / "play.txt").write_text(next(text for text in texts if is_held_out(text, 0.05)))
-    assert train(Corpus("play.txt", tmp_path / "play.txt"), Form(), None).vocab_size > 260
+def test_a_document_that_is_most_of_the_file_is_trained_on_even_if_its_hash_would_hold_it_out(uploaded):
+    texts = ("\n".join(["to be or not to be"] * 50 + [f"act {number}"]) for number in range(1000))
+    play = next(text for text in texts if is_held_out(text, 0.05))
+    trained = train(uploaded("play.txt", "\n\n".join([*map(str, range(40)), play]).encode()), Form(), None)
+    assert trained.vocab_size > 260

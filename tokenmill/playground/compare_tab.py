@@ -7,12 +7,13 @@ import gradio as gr
 
 from ..arguments.checks import require
 from ..conversations.encoding import encode_record
-from ..errors import TokenmillError
+from ..conversations.template import template_sources
+from ..errors import Setting, TokenmillError, with_remedies
 from ..report.pieces import marked_pieces, pieces_of
 from ..tokenizer.tokenizer import Tokenizer
 from .shelf import YOURS, Choice, Shelf
 from .training import Visit
-from .wording import AT_ONCE, MAX_TEXT_CHARS, explain, html
+from .wording import AT_ONCE, MAX_TEXT_CHARS, explain, html, kept
 
 TEXT = 'Tokenizers aren\'t magic: 1234567 naïve cafés, 東京, नमस्ते\n\ndef greet(name):\n    return f"Hello, {name}!"'
 CONVERSATION = """[
@@ -29,12 +30,19 @@ POLL_SECONDS = 0.5
 class CompareTab:
     def __init__(self, shelf: Shelf) -> None:
         self._shelf = shelf
-        self._kind = gr.Radio(list(KINDS), value=KINDS[0], label="Input", show_label=False, container=False)
+        self._kind = gr.Radio(
+            list(KINDS), value=KINDS[0], label="Input", show_label=False, container=False, **kept("kind")
+        )
         self._boxes = [
-            gr.Textbox(TEXT, label="Text", lines=4, max_lines=12, elem_id="text"),
-            gr.Textbox(CONVERSATION, label="Messages, as JSON", lines=6, max_lines=12, visible=False),
+            gr.Textbox(TEXT, label="Text", lines=4, max_lines=12, **kept("text")),
+            gr.Textbox(
+                CONVERSATION, label="Messages, as JSON", lines=6, max_lines=12, visible=False, **kept("messages")
+            ),
         ]
-        self._special_as_text = gr.Checkbox(label="Treat special tokens as text", container=False)
+        self._special_as_text = gr.Checkbox(
+            label="Treat special tokens as text", container=False, **kept("special_as_text")
+        )
+        self.typed = [self._kind, *self._boxes, self._special_as_text]
         choices = [*shelf.labels, YOURS]
         self.pickers = []
         self._panels = []
@@ -48,11 +56,10 @@ class CompareTab:
     def listen(self, visit: gr.State, triggers: list[Any]) -> None:
         """Connect the tab's events. `triggers` are those from outside it that call for new panels."""
         self._kind.change(switch, [self._kind], [*self._boxes, self._legend], **AT_ONCE)
-        typed = [self._kind, *self._boxes, self._special_as_text]
         for picker, panel in zip(self.pickers, self._panels, strict=True):
             timer = gr.Timer(POLL_SECONDS, active=False)
-            events = [*triggers, timer.tick, *(control.change for control in (picker, *typed))]
-            gr.on(events, self.show, [visit, picker, *typed], [panel, timer], **AT_ONCE)
+            events = [*triggers, timer.tick, *(control.change for control in (picker, *self.typed))]
+            gr.on(events, self.show, [visit, picker, *self.typed], [panel, timer], **AT_ONCE)
 
     def show(self, event: gr.EventData, visit: Visit, label: str, *typed: Any) -> tuple[str, gr.Timer]:
         """Return the panel, and its timer, which runs for as long as the tokenizer is loading."""
@@ -79,11 +86,17 @@ def _panel(choice: Choice, visit: Visit, kind: str, text: str, conversation: str
     try:
         if kind == "Text":
             return text_panel(tokenizer, text or "", origin)
-        return conversation_panel(tokenizer, conversation or "")
+        if not (conversation or "").strip():
+            return html("note", with_remedies("There is no conversation yet", [_MESSAGES]))
+        return conversation_panel(tokenizer, conversation)
     except TokenmillError as error:
+        needs_template = any(isinstance(each, Setting) and each.argument == "chat_template" for each in error.remedies)
+        if needs_template and not template_sources(choice.files):
+            return html("note", f"{choice.label} has no chat template. {_WITHOUT_TEMPLATE}")
         return html("problem", explain(error).replace(choice.files.name, choice.label))
 
 
+_WITHOUT_TEMPLATE = 'Choose the tokenizer of a chat model, or write {"prompt": "...", "completion": "..."}.'
 _MESSAGES = 'write a list of messages, such as [{"role": "user", "content": "Hi"}, ...]'
 
 

@@ -1,5 +1,6 @@
 """Build the page and its Train tab: upload a corpus, train on it, read the report and download the tokenizer."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +10,20 @@ from gradio.utils import get_upload_folder
 from ..errors import TokenmillError
 from .compare_tab import CompareTab
 from .shelf import YOURS, Shelf
-from .training import HELD_OUT, Corpus, Form, Visit, require_size, resume, train
+from .training import HELD_OUT, Corpus, Form, Visit, require_size, resume
 from .wording import (
     AT_ONCE,
     DOCUMENT_KINDS,
     FILE_TYPES,
     KEPT_SECONDS,
     LABELS,
-    MAX_JOBS,
     MAX_UPLOAD_BYTES,
     MAX_UPLOAD_MB,
     MAX_VOCAB_SIZE,
-    MAX_WAITING,
     MIN_VOCAB_SIZE,
     explain,
     html,
+    kept,
     script,
 )
 
@@ -35,8 +35,8 @@ LIMITS = (
 START = "Train the tokenizer"
 BUSY = "Training, after any visitors ahead of you…"
 MAX_NAME_CHARS = 100
-WAIT_SECONDS = 3  # for the tokenizer to compare with; others are waiting to train
-POLL_SECONDS = 1
+WAIT_SECONDS = 3  # for the tokenizer to compare with
+POLL_SECONDS = 0.5
 
 
 class TrainTab:
@@ -55,7 +55,7 @@ class TrainTab:
                 gr.HTML(html("note", LIMITS), elem_id="limits")
                 reading = _reading_controls(Form())
             with gr.Column():
-                self._form = [*reading, *_vocabulary_controls(Form())]
+                self.form = [*reading, *_vocabulary_controls(Form())]
         self._start = gr.Button(START, variant="primary")
         self._problem = gr.HTML(elem_id="problem")
         self._status = gr.HTML(elem_id="status")
@@ -64,69 +64,73 @@ class TrainTab:
     def listen(self, visit: gr.State, arrived: Any, left: gr.Dropdown, right: gr.Dropdown) -> None:
         """Connect the tab's events. `arrived` sets `visit`; `left` and `right` are the other tab's pickers."""
         timer = gr.Timer(POLL_SECONDS, active=False)
-        show_result = dict(AT_ONCE, fn=result_of, inputs=[visit], outputs=[self.result, timer])
-        show_status = dict(AT_ONCE, fn=status_of, inputs=[visit, *self._form], outputs=[self._status])
-        arrived.then(restore, [visit], [self._received, *self._form], **AT_ONCE).then(**show_result)
+        progress = [self._start, self._problem, timer]
+        show_status = dict(AT_ONCE, fn=status_of, inputs=[visit, *self.form], outputs=[self._status])
+        arrived.then(restore, [visit], [*progress, self.result, self._received, *self.form], **AT_ONCE)
         self._upload.upload(receive, [visit], [visit, self._received, self._problem], **AT_ONCE).then(**show_status)
-        started = self._start.click(lambda: gr.Button(BUSY, interactive=False), None, [self._start], **AT_ONCE)
-        ended = started.then(
-            self.train,
-            [visit, left, *self._form],
-            [visit, self._problem, self._status, right],
-            concurrency_limit=MAX_JOBS,
-            show_progress="hidden",
-        )
-        ended.then(lambda: gr.Button(START, interactive=True), None, [self._start], **AT_ONCE)
-        ended.then(**show_result)
-        timer.tick(**show_result)
-        gr.on([self.result.change, *(control.change for control in self._form)], **show_status)
+        self._start.click(self.start, [visit, left, *self.form], progress, **AT_ONCE)
+        timer.tick(poll, [visit], [*progress, self.result, right], **AT_ONCE).then(**show_status)
+        gr.on([self.result.change, *(control.change for control in self.form)], **show_status)
 
-    def train(self, visit: Visit, beside: str, *values: Any) -> tuple[Visit, str, str, Any]:
-        """Train on the visitor's file. A failure leaves the last result as it was."""
-        corpus = visit.corpus
-        if corpus is None:
-            return visit, html("problem", "Upload a corpus first."), status_of(visit, *values), gr.skip()
+    def start(self, visit: Visit, beside: str, *values: Any) -> list[Any]:
+        """Start to train on the visitor's file, and return the progress."""
         try:
             other = visit.choose(self._shelf, beside, wait=WAIT_SECONDS)
         except TokenmillError:
             other = None
-        visit.is_training = True
         try:
-            visit.trained = train(corpus, Form(*values), other)
+            visit.start(Form(*values), other)
         except TokenmillError as error:
-            return visit, html("problem", explain(error)), status_of(visit, *values), gr.skip()
-        finally:
-            visit.is_training = False
-        return visit, "", status_of(visit, *values), YOURS
+            return _progress(is_training=False, problem=explain(error))
+        return _progress(is_training=True)
+
+
+def _progress(*, is_training: bool, problem: str = "") -> list[Any]:
+    """Return the button, the problem, and a timer that runs until the training ends."""
+    button = gr.Button(BUSY if is_training else START, interactive=not is_training)
+    return [button, problem and html("problem", problem), gr.Timer(active=is_training)]
+
+
+def poll(visit: Visit) -> Any:
+    """Return the progress, the result and the tokenizer to show in Compare, once the training has ended."""
+    if visit.is_training:
+        return gr.skip()
+    made = [gr.skip()] * 2 if visit.problem else [html("result", visit.trained), YOURS]
+    return [*_progress(is_training=False, problem=visit.problem), *made]
+
+
+def _named(argument: str) -> dict[str, Any]:
+    return {"label": LABELS[argument], **kept(argument)}
 
 
 def _reading_controls(form: Form) -> list[Any]:
     return [
-        gr.Radio(list(DOCUMENT_KINDS), value=form.sample_by, label=LABELS["sample_by"]),
-        gr.Textbox(form.text_column, label=LABELS["text_column"], info="In JSON or CSV", max_lines=1),
-        gr.Checkbox(form.skips_bad_records, label=LABELS["on_bad_record"]),
+        gr.Radio(list(DOCUMENT_KINDS), value=form.sample_by, **_named("sample_by")),
+        gr.Textbox(form.text_column, info="In JSON or CSV", max_lines=1, **_named("text_column")),
+        gr.Checkbox(form.skips_bad_records, **_named("on_bad_record")),
     ]
 
 
 def _vocabulary_controls(form: Form) -> list[Any]:
     sizes = f"From {MIN_VOCAB_SIZE:,} to {MAX_VOCAB_SIZE:,} ids"
     return [
-        gr.Number(form.vocab_size, label=LABELS["vocab_size"], info=sizes),  # a slider would change it in silence
-        gr.Radio(PATTERNS, value=form.pre_tokenizer, label=LABELS["pre_tokenizer"]),
-        gr.Checkbox(form.individual_digits, label=LABELS["individual_digits"]),
-        gr.Textbox(form.special_tokens, label=LABELS["special_tokens"], info="With spaces between", max_lines=1),
+        gr.Number(form.vocab_size, info=sizes, **_named("vocab_size")),  # a slider would change it in silence
+        gr.Radio(PATTERNS, value=form.pre_tokenizer, **_named("pre_tokenizer")),
+        gr.Checkbox(form.individual_digits, **_named("individual_digits")),
+        gr.Textbox(form.special_tokens, info="With spaces between", max_lines=1, **_named("special_tokens")),
     ]
 
 
 def restore(visit: Visit) -> list[Any]:
-    """Return the file and the settings of the last result, for a page that was reloaded."""
-    settings = visit.trained.form if visit.trained else [gr.skip()] * len(Form())
-    return [html("received", visit.corpus), *settings]
+    """Return the progress, the result, the file and the last training's settings, for a page that was reloaded."""
+    progress = _progress(is_training=visit.is_training, problem=visit.problem)
+    settings = visit.form or [gr.skip()] * len(Form())
+    return [*progress, html("result", visit.trained), html("received", visit.corpus), *settings]
 
 
 def receive(visit: Visit, sent: gr.EventData) -> tuple[Visit, str, str]:
     """Take in an upload. upload.js sends its name and size, and its path in the server's cache if it got there."""
-    visit.corpus = None
+    visit.corpus, visit.problem = None, ""
     name = str(sent.name)[-MAX_NAME_CHARS:]
     upload = Path(str(sent.path)).resolve()
     try:
@@ -137,13 +141,6 @@ def receive(visit: Visit, sent: gr.EventData) -> tuple[Visit, str, str]:
     except TokenmillError as error:
         return visit, html("problem", explain(error)), ""
     return visit, html("received", visit.corpus), ""
-
-
-def result_of(visit: Visit) -> tuple[str, gr.Timer]:
-    """Return the result, and a timer that waits for a training that was begun before a reload."""
-    if visit.is_training:
-        return html("loading", "Still training") + html("result", visit.trained), gr.Timer(active=True)
-    return html("result", visit.trained), gr.Timer(active=False)
 
 
 def status_of(visit: Visit, *values: Any) -> str:
@@ -160,11 +157,16 @@ def build(shelf: Shelf) -> gr.Blocks:
         visit = gr.State(Visit())  # each session gets a copy
         key = gr.Textbox(visible=False)
         gr.Markdown("# tokenmill playground\nSee how tokenizers cut your text, or train one of your own.")
+        gr.HTML(html("connection"), js_on_load=script("connection.js"), elem_id="connection")
         with gr.Tab("Compare"):
             compare = CompareTab(shelf)
         with gr.Tab("Train"):
             train = TrainTab(shelf)
+        controls = [*compare.typed, *train.form]
+        names = json.dumps([control.elem_id for control in controls])
+        as_typed = f"(...values) => {names}.map((name, at) => history.state?.[name] ?? values[at])"
+        page.load(None, controls, controls, js=as_typed)
         arrived = page.load(resume, [key, visit], [visit], js=script("key.js"), queue=False)
         compare.listen(visit, [page.load, train.result.change])
         train.listen(visit, arrived, *compare.pickers)
-    return page.queue(max_size=MAX_WAITING, api_open=False)
+    return page.queue(api_open=False)

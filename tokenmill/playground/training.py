@@ -2,15 +2,19 @@
 
 import base64
 import contextlib
+import functools
 import io
 import json
+import logging
 import secrets
 import shutil
 import tempfile
+import threading
 import weakref
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +24,7 @@ from ..corpus.compression import compression_of
 from ..corpus.detection import inspect_file
 from ..corpus.input_file import HEAD_BYTES
 from ..corpus.source import Reading
-from ..errors import TokenmillError
+from ..errors import Setting, TokenmillError
 from ..report.page import render_report
 from ..storage.manifests import TrainingManifest
 from ..storage.store import Store
@@ -38,8 +42,10 @@ from .wording import (
     MAX_UPLOAD_BYTES,
     MAX_UPLOAD_MB,
     MAX_VOCAB_SIZE,
+    MAX_WAITING,
     MIN_VOCAB_SIZE,
     UPLOAD_TEXT,
+    explain,
     reword_report,
 )
 
@@ -99,6 +105,7 @@ HELD_OUT = 0.05
 MIN_DOCUMENTS_TO_HOLD_OUT = 20  # of fewer, the one that is held out may be most of the text
 EVAL_DOCUMENTS = 200
 _QUIETLY: dict[str, Any] = {"executor": "local", "show_progress": False}
+_TINY = _QUIETLY | {"vocab_size": 283, "min_frequency": 0}
 
 
 class Form(NamedTuple):
@@ -128,23 +135,52 @@ class Trained:
 
 def train(corpus: Corpus, form: Form, other: Choice | None) -> Trained:
     """Train and validate, with a report that compares with `other`. Bad input raises `TokenmillError`."""
+    try:
+        return _train(corpus, form, other)
+    except TokenmillError as error:
+        raise TokenmillError(error.problem, *(each for each in error.remedies if _helps(corpus, form, each))) from None
+
+
+def _helps(corpus: Corpus, form: Form, remedy: str | Setting) -> bool:
+    """Return whether a remedy applies to this kind of file, and would change the form."""
+    match remedy:
+        case Setting("sample_by", kind):
+            return corpus.is_plain_text and kind != form.sample_by
+        case Setting("text_column", column):
+            return not corpus.is_plain_text and column != form.text_column.strip()
+        case Setting("on_bad_record"):
+            return not corpus.is_plain_text and not form.skips_bad_records and _has_good_record(corpus, form)
+    return True
+
+
+def _has_good_record(corpus: Corpus, form: Form) -> bool:
+    """Return whether anything would be left to train on once the bad records are skipped."""
+    source = _source(corpus, form._replace(skips_bad_records=True))
+    with tempfile.TemporaryDirectory(prefix="tokenmill-training-") as scratch, contextlib.suppress(TokenmillError):
+        train_tokenizer(TrainArguments(sources=[source], output_dir=scratch, cache_dir=scratch, **_TINY))
+        return True
+    return False
+
+
+def _train(corpus: Corpus, form: Form, other: Choice | None) -> Trained:
     compared = other.label if other else None
     if compared == YOURS:
         compared = "your previous tokenizer"
     with tempfile.TemporaryDirectory(prefix="tokenmill-training-") as scratch, corpus.named_in_errors():
         output = Path(scratch, "output")
         shared: dict[str, Any] = {"sources": [_source(corpus, form)], "output_dir": output, "val_fraction": HELD_OUT}
-        shared |= _QUIETLY
+        shared |= _QUIETLY | {"cache_dir": scratch}  # the word counts hold the visitor's words, and go with the rest
         result = None
         with contextlib.suppress(TokenmillError):  # all text may be held out; any other fault comes again below
             result = train_tokenizer(TrainArguments(**shared, **_vocabulary(form)))
-        if result is None or result.num_documents < MIN_DOCUMENTS_TO_HOLD_OUT:
+        is_mostly_held_out = result and corpus.is_plain_text and result.num_bytes < corpus.size / 2
+        if result is None or result.num_documents < MIN_DOCUMENTS_TO_HOLD_OUT or is_mostly_held_out:
             shared |= {"val_fraction": 0, "overwrite_output_dir": True}
             result = train_tokenizer(TrainArguments(**shared, **_vocabulary(form)))
         beside = _copy(other, Path(scratch)) if other else None
         validate(ValidateArguments(**shared, compare_with=beside, max_eval_documents=EVAL_DOCUMENTS))
         report = json.loads((output / JSON_FILE).read_bytes())
-        reword_report(report, name=YOURS, compared=compared)
+        reword_report(report, name=YOURS, compared=compared, helps=functools.partial(_helps, corpus, form))
         page = render_report(report)
         Store(output).write_json(JSON_FILE, report)
         Store(output).write_bytes(PAGE_FILE, page.encode(errors="backslashreplace"))
@@ -216,8 +252,11 @@ def warm_up() -> None:
     """Compile the kernels, so that the first visitor to train does not wait for that."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "text.jsonl").write_text('{"text": "a few\\nwords"}')
-        options: dict[str, Any] = _QUIETLY | {"vocab_size": 289, "min_frequency": 0}
-        train_tokenizer(TrainArguments(train_file=f"{folder}/text.jsonl", output_dir=f"{folder}/out", **options))
+        train_tokenizer(TrainArguments(train_file=f"{folder}/text.jsonl", output_dir=f"{folder}/out", **_TINY))
+
+
+_trainer = functools.cache(lambda: ThreadPool(1))  # unlike an executor's, its thread does not delay the server's exit
+_places = threading.Semaphore(1 + MAX_WAITING)
 
 
 @dataclass(eq=False)
@@ -226,7 +265,32 @@ class Visit:
 
     corpus: Corpus | None = None  # the last upload, unless it was refused
     trained: Trained | None = None  # the last training that succeeded
-    is_training: bool = False
+    form: Form | None = None  # of the last training that was started
+    problem: str = ""  # why that one failed
+    is_training: bool = False  # or waiting to
+
+    def start(self, form: Form, other: Choice | None) -> None:
+        """Queue a training, which goes on whatever becomes of the page. A failure leaves the last result as it was."""
+        if self.is_training:
+            return
+        if self.corpus is None:
+            raise TokenmillError("Upload a corpus first.")
+        _vocabulary(form)  # so that nobody waits to hear of a wrong setting
+        require(_places.acquire(blocking=False), f"{MAX_WAITING} visitors are waiting to train. Try again in a minute.")
+        self.form, self.problem, self.is_training = form, "", True
+        _trainer().apply_async(self._run, (self.corpus, form, other))
+
+    def _run(self, corpus: Corpus, form: Form, other: Choice | None) -> None:
+        try:
+            self.trained = train(corpus, form, other)
+        except TokenmillError as error:
+            self.problem = explain(error)
+        except Exception:
+            logging.getLogger(__name__).exception("A training crashed.")
+            self.problem = "The training failed through a fault in tokenmill, which the server has logged."
+        finally:
+            self.is_training = False
+            _places.release()
 
     def choose(self, shelf: Shelf, label: str, *, wait: float, retry: bool = False) -> Choice | None:
         """Return a tokenizer by its label, or None for one that is still loading or not yet trained."""

@@ -1,7 +1,7 @@
 """State the playground's limits, and word errors and reports for a page that has controls in place of flags."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,8 @@ MAX_VOCAB_SIZE = 65_536
 MAX_SPECIAL_TOKENS = 32
 MAX_TOKEN_CHARS = 64
 MAX_TEXT_CHARS = 10_000
-MAX_JOBS = 1
 MAX_WAITING = 16
-# For every event but a training, so that nothing else waits in the queue or fills it.
+# No event waits in Gradio's queue, which drops a visitor's place at a reload. Trainings have a queue of their own.
 AT_ONCE: dict[str, Any] = {"queue": False, "show_progress": "hidden", "trigger_mode": "always_last"}
 MAX_SESSIONS = 1000  # Gradio keeps what it last sent to each, which may be a report and its download
 KEPT_SECONDS = 3600
@@ -49,6 +48,11 @@ _TO_THE_FILE = {
     "prompt_column": "give each record a field of plain text",
     "max_train_bytes": "upload a smaller file",
 }
+
+
+def kept(name: str) -> dict[str, Any]:
+    """Return the options of a control whose value connection.js keeps across a reload."""
+    return {"elem_id": name, "elem_classes": "mill-kept"}
 
 
 def explain(error: TokenmillError) -> str:
@@ -83,14 +87,15 @@ def _on_the_page(remedy: str | Setting) -> str | None:
     return _TO_THE_FILE.get(remedy.argument)
 
 
-def reword_report(report: dict[str, Any], *, name: str, compared: str | None) -> None:
+def reword_report(report: dict[str, Any], *, name: str, compared: str | None, helps: Callable[[Any], bool]) -> None:
     """Change report.json's content in place. It gets the tokenizers' names too, where it had this server's folders."""
     report["names"]["tokenizer"] = name
     if compared:
         report["tokenizers"][1]["name"] = compared
     report["not_checked"] = []  # only token files, which the playground does not make
     for advice in report["advice"]:
-        advice["text"] = _sentences(advice["problem"], msgspec.convert(advice["remedies"], list[str | Setting]))
+        remedies = msgspec.convert(advice["remedies"], list[str | Setting])
+        advice["text"] = _sentences(advice["problem"], filter(helps, remedies))
     for domain in report["domains"].values():
         too_few = "the file has too few documents to spare any, so this is training text"
         domain["held_out_detail"] = "held out from training" if domain["held_out"] else too_few
