@@ -211,6 +211,27 @@ def test_the_page_in_a_browser(full, browser, width, scheme):
     assert (brightness > 128) == (scheme == "light")
 
 
+def test_a_fine_tuning_report_on_a_phone(tmp_path, chat_options, browser):
+    chat = [{"role": "user", "content": "A line\n" * 80}, {"role": "assistant", "content": "Hello " * 60}]
+    options = chat_options | {"train_file": tmp_path / "long.jsonl", "val_fraction": 0}
+    options["train_file"].write_text(json.dumps({"messages": chat}))
+    evaluation = write_jsonl(tmp_path / f"{'an_evaluation_set_' * 4}.jsonl", ["one two three four five six seven"])
+    encode(tmp_path / "out", pack_length=131_072, decontaminate=str(evaluation), **options)
+    assert validate(tmp_path / "out", compare_with=BERT, **options).passed
+    page = browser.new_page(viewport={"width": 320, "height": 700})
+    page.goto((tmp_path / "out/report.html").as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320
+    assert page.locator(".scroll").evaluate_all("all => all.filter(each => each.scrollWidth > each.clientWidth)") == []
+    sample, learned = (page.locator(f"#loss-mask {part}").first.bounding_box() for part in (".sample", ".learned"))
+    assert learned["y"] + learned["height"] < sample["y"] + sample["height"]
+    assert page.locator("#compression .group").first.inner_text().startswith("long.jsonl")
+    assert page.locator("#compression p", has_text="‡").inner_text().startswith("‡")
+    assert (
+        page.locator("h3, th, .group", has_text="default").count(),
+        page.get_by_text("--pre_tokenizer").count(),
+    ) == (0, 0)
+
+
 @pytest.mark.parametrize("damaged", ["tokens/train.bin", "tokenizer.json"])
 def test_a_failure_comes_first(tmp_path, trained, corpus, browser, damaged):
     out = shutil.copytree(trained, tmp_path / "out")

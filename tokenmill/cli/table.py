@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..errors import printable
+from ..report.page import source_label
 from ..validation.report import ValidateResult
 
 _STATUSES = {
@@ -19,10 +20,14 @@ def _plain(text: str) -> Text:
     return Text(printable(text).replace("\n", "\\n"))
 
 
+def _label(source: str, result: ValidateResult) -> str:
+    return source_label(source, result.figures.get("names"))
+
+
 def _by_source(title: str, result: ValidateResult, rows: dict[str, list[float]]) -> Table:
     table = Table(title, box=box.SIMPLE_HEAD)
     for source in result.domains:
-        table.add_column(_plain(source), justify="right")
+        table.add_column(_plain(_label(source, result)), justify="right")
     for label, values in rows.items():
         table.add_row(_plain(label), *(f"{value:.3f}" for value in values))
     return table
@@ -48,7 +53,7 @@ def print_result(result: ValidateResult) -> None:
             counts = (f"{domain.documents:,}", f"{domain.tokens:,}")
             ratios = (f"{domain.tokens_per_word:.3f}", f"{domain.bytes_per_token:.3f}")
             held_out = f"{'yes' if domain.held_out else 'no'} ({domain.held_out_detail})"
-            domains.add_row(_plain(name), *counts, *ratios, _plain(held_out))
+            domains.add_row(_plain(_label(name, result)), *counts, *ratios, _plain(held_out))
         console.print(domains)
     compared = result.figures.get("tokenizers", [])
     sweep = result.figures.get("sweep", [])
@@ -56,9 +61,8 @@ def print_result(result: ValidateResult) -> None:
         rows = {each["name"]: [source["bytes_per_token"] for source in each["sources"].values()] for each in compared}
         console.print(_by_source("Bytes/token by tokenizer", result, rows))
     for source, change in result.figures.get("change_from_base", {}).items():
-        console.print(
-            _plain(f"{source} needs {abs(change):.1%} {'more' if change > 0 else 'fewer'} tokens than before.")
-        )
+        amount = f"{abs(change):.1%} {'more' if change > 0 else 'fewer'}"
+        console.print(_plain(f"{_label(source, result)} needs {amount} tokens than before."))
     if result.domains and sweep:
         rows = {f"{each['vocab_size']:,}": list(each["bytes_per_token"].values()) for each in sweep}
         console.print(_by_source("Bytes/token by size", result, rows))

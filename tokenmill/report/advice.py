@@ -66,8 +66,9 @@ def _on_text(corpus: Corpus, training: dict[str, Any], tokenizer: Tokenizer, aud
             chars = Counter("".join(text[:2000] for text in texts))
             marks = sum(count for char, count in chars.items() if unicodedata.category(char).startswith("M"))
             if marks > MIN_MARK_SHARE * chars.total():
+                where = name if len(corpus) > 1 else "the corpus"
                 problem = (
-                    f"{marks / chars.total():.0%} of the characters in {name} are combining marks, "
+                    f"{marks / chars.total():.0%} of the characters in {where} are combining marks, "
                     "which this pattern cuts from their letters"
                 )
                 yield Advice("marks", problem, [Setting("pre_tokenizer", "o200k")])

@@ -34,6 +34,14 @@ def _visible(text: str) -> Markup:
     return Markup().join(parts)
 
 
+def source_label(source: str, names: dict[str, Any] | None) -> str:
+    """Return what to call a source. One that was given no name goes by its files, from report.json's `names`."""
+    corpus = names["corpus"] if names else []
+    if source != "default" or source in corpus:
+        return source
+    return ", ".join(corpus[:3]) + ", ..." * (len(corpus) > 3) or "the corpus"
+
+
 def _with_flags(text: str) -> Markup:
     return Markup(re.sub(r"(?<= )--[a-z_]+", r"<code>\g<0></code>", str(escape(printable(text)))))
 
@@ -85,4 +93,5 @@ def templates() -> jinja2.Environment:
 
 
 def render_report(report: dict[str, Any]) -> str:
-    return templates().get_template("report.html").render(report, version=__version__)
+    label = functools.partial(source_label, names=report.get("names"))
+    return templates().get_template("report.html").render(report, label=label, version=__version__)
