@@ -25,7 +25,7 @@ def test_the_python_examples_run(tmp_path, corpus, documents, full_python):
 
 
 def pattern_of(printed):
-    """Numbers may differ, as may the spaces between words. `...` is any text, and so is the log before the first line."""
+    """Numbers and spaces may differ. `...` stands for any text, and a log may come before the first line."""
     pattern = r"\s*".join(map(re.escape, printed.split())).replace(re.escape("..."), ".*")
     return ".*" + re.sub(r"\d+(,\d+)*", lambda _: r"[\d,]+", pattern) + r"\s*"
 
