@@ -79,3 +79,10 @@ def _spell(
         for place in range(np.uint64(text_ends[row]), np.uint64(at)):
             difference = np.uint8(difference | spelled[place] ^ text[place])
         same[row] = fits and at == end and difference == 0
+
+
+@kernel
+def mark_ids(ids: Array, is_used: Array) -> None:
+    """Do `is_used[ids] = True`, without first widening the ids. They must all be in range."""
+    for token in ids:
+        is_used[np.uint64(token)] = True

@@ -12,6 +12,7 @@ from ..executors.base import Advance, Executor
 from ..formats.bin import BinFormat, DamagedFileError, Shard, chunks_of
 from ..formats.documents import read_documents
 from ..formats.reading import TokenFolder
+from ..kernels.decode import mark_ids
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..storage.manifests import SPLITS, Delimiters, TokenManifest
 from ..tokenizer.tokenizer import Tokenizer
@@ -129,7 +130,9 @@ def _scan_range(rules: _Rules, part: DocumentRange, advance: Advance) -> Finding
             if not found.id_fault and (found.highest_id >= rules.vocab_size or documents.values.min(initial=0) < 0):
                 found.id_fault = _describe_stray_id(documents, rules.vocab_size, part.shard, first)
             if part.split == "train" and not found.id_fault:
-                found.in_train |= np.bincount(documents.values, minlength=rules.vocab_size) > 0
+                is_used = np.zeros(rules.vocab_size, np.bool_)
+                mark_ids(documents.values, is_used)
+                found.in_train |= is_used
             found.index_fault = found.index_fault or _delimiter_fault(documents, rules, part.shard, first)
             high, low = wide_hashes(documents)
             found.hashes.append({"high": high, "low": low, "mask_hash": np.zeros(len(high), np.uint64)})
