@@ -28,7 +28,8 @@ from ..kernels.ragged import Ragged
 from ..storage.job import CHECKPOINT_FILE, Job
 from ..storage.manifests import SPLITS, ListedFile, ListedShard, TokenManifest
 from ..storage.publishing import Inbox
-from ..storage.store import Store
+from ..storage.store import OVERLAPPED_CALLS, Store
+from ..storage.threads import thread_map
 from ..storage.work import read_sealed, write_sealed
 from .origin_writer import FileTable, OriginWriter
 from .spill import Spilled, ids_bytes, load
@@ -123,7 +124,7 @@ class Writer(Generic[State]):
         del first
         on_workers = isinstance(ids, Spilled) and self._can_write_on_workers(executor)
         if isinstance(ids, Spilled) and not on_workers:
-            batches = ids.folder.overlapped(load, batches)
+            batches = thread_map(load, batches, OVERLAPPED_CALLS)  # which leaves this thread only the writing
         ends = {
             split: (len(listed), self._open[split].position().num_tokens if split in self._open else 0)
             for split, listed in self._finished.items()
