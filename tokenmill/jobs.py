@@ -1,20 +1,24 @@
-"""What the three functions share."""
+"""What the three jobs take from their arguments alike: the sources, the folders and the executor."""
 
+import importlib.util
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from .arguments.data import resolve_sources
 from .arguments.scripts import RunArguments
 from .arguments.sources import source_specs
-from .cores import launched_rank
+from .cores import launched_rank, usable_cores
 from .corpus.source import Source
 from .errors import TokenmillError
-from .executors.launching import Workers
+from .executors.base import Executor, Result
+from .executors.local import Local
 from .storage.job import Destination
 from .storage.locations import is_web, locate
 from .storage.store import Store
 
 logger = logging.getLogger(__name__)
+_EXTRAS = {"accelerate": "distributed", "ray": "ray"}
 
 
 def require_arguments(arguments: object, kind: type[RunArguments], function: str) -> None:
@@ -45,10 +49,11 @@ def tokens_folder(arguments: RunArguments) -> Store:
     return output_folder(arguments) / "tokens"
 
 
-def workers_of(arguments: RunArguments) -> Workers:
-    """A function cannot tell whether the other ranks of its caller's program will call it too.
+def run_job(arguments: RunArguments, job: Callable[[Executor], Result]) -> Result:
+    """Run a job on the executor that the arguments choose. Under accelerate, every rank returns the main rank's result.
 
-    So it shares the work with them only when told to, which the scripts do under a launcher.
+    A function cannot tell whether the other ranks of its caller's program will call it too. So it shares the work with
+    them only when told to, which the scripts do under a launcher.
     """
     name = arguments.executor
     if name == "auto":
@@ -57,8 +62,34 @@ def workers_of(arguments: RunArguments) -> Workers:
         logger.info(
             "Working on this rank alone. To share the work, call this on every rank with executor='accelerate'."
         )
+    _require_usable(name)
+
+    def run(executor: Executor) -> Result:
+        executor.show_progress = arguments.show_progress
+        return job(executor)
+
+    if name == "accelerate":
+        from .executors.ranks import Ranks
+
+        with Ranks(arguments.num_workers) as ranks:
+            return ranks.run(run)
+    if name == "ray":
+        from .executors.ray import RayCluster
+
+        with RayCluster(arguments.ray_address, arguments.num_workers) as cluster:
+            return run(cluster)
     holds_gil = any(each.messages_column or each.completion_column for each in (arguments, *resolve_sources(arguments)))
-    return Workers(name, arguments.num_workers, arguments.ray_address, arguments.show_progress, holds_gil)
+    with Local(arguments.num_workers or usable_cores(), holds_gil=holds_gil) as local:
+        return run(local)
+
+
+def _require_usable(name: str) -> None:
+    is_launched = launched_rank() is not None
+    if name == "ray" and is_launched:
+        raise TokenmillError("Ray starts its own workers. Run the script once, without torchrun or accelerate launch.")
+    if name in _EXTRAS and importlib.util.find_spec(name) is None:
+        cause = "Sharing the work between a launcher's ranks" if is_launched else f"--executor {name}"
+        raise TokenmillError(f"{cause} needs {name}. In tokenmill's folder, run: pip install '.[{_EXTRAS[name]}]'")
 
 
 def destination_of(arguments: RunArguments, folder: Store) -> Destination:

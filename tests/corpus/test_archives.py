@@ -66,7 +66,7 @@ MEMBERS = [(f"data/{name}", data) for name, data in CONTENTS.items()] + [
 @pytest.mark.parametrize("name", PACK)
 @pytest.mark.parametrize("held_bytes", [1 << 27, 150_000, 1000])
 def test_an_archive_reads_as_its_folder(tmp_path, file, monkeypatch, name, held_bytes):
-    monkeypatch.setattr("tokenmill.corpus.containers.HELD_BYTES", held_bytes)
+    monkeypatch.setattr("tokenmill.corpus.archives.HELD_BYTES", held_bytes)
     monkeypatch.setattr("tokenmill.corpus.archives.MAX_PASSES", 99)
     members = random.Random(0).sample(MEMBERS, len(MEMBERS))
     for member, data in members:
@@ -78,7 +78,7 @@ def test_an_archive_reads_as_its_folder(tmp_path, file, monkeypatch, name, held_
 
 
 def test_a_compressed_tar_that_is_too_large_to_sort_says_so(file, monkeypatch, caplog):
-    monkeypatch.setattr("tokenmill.corpus.containers.HELD_BYTES", 1)
+    monkeypatch.setattr("tokenmill.corpus.archives.HELD_BYTES", 1)
     names = [f"{number:02}" for number in range(20, 0, -1)]
     assert read(file(PACK["a.tgz"]([(name, name.encode()) for name in names]), "a.tgz")) == names
     assert "read as stored" in caplog.text
@@ -194,7 +194,7 @@ def test_nested_archives_share_the_limits(file, monkeypatch):
 @pytest.mark.parametrize("name", ["a.tgz", "a.ZIP"])
 def test_an_endless_line_in_a_member_is_refused_without_being_held(file, monkeypatch, name):
     monkeypatch.setattr("tokenmill.corpus.builder.MAX_DOCUMENT_BYTES", 2_000_000)
-    monkeypatch.setattr("tokenmill.corpus.containers.HELD_BYTES", 2_000_000)
+    monkeypatch.setattr("tokenmill.corpus.archives.HELD_BYTES", 2_000_000)
     path = file(PACK[name]([("a.txt", b"a" * 40_000_000)]), name)
     tracemalloc.start()
     with pytest.raises(TokenmillError, match="larger than the limit of 2 MB"):

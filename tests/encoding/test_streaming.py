@@ -2,13 +2,8 @@
 
 import gzip
 
-import numpy as np
-import pyarrow as pa
 import pytest
-from helpers import encode, ragged, snapshot, write_jsonl
-
-from tokenmill.corpus.batch import Batch
-from tokenmill.kernels.ragged import Ragged
+from helpers import encode, snapshot, write_jsonl
 
 
 def token_files(folder):
@@ -44,16 +39,3 @@ def test_chunks_with_no_document_are_counted(tmp_path, trained, documents, small
     corpus = write_jsonl(tmp_path / "a.jsonl", [""] * 300 + documents[:9] + [" "] * 300)
     folder = encode(tmp_path, tokenizer_name=trained, train_file=corpus, shuffle=shuffle).tokens_dir
     assert '"empty_documents": 600' in (folder / "meta.json").read_text()
-
-
-def test_a_batch_goes_to_arrow_and_back_without_a_copy():
-    ids = Ragged(np.array([1, 2, 3], np.uint16), np.array([0, 0, 3]))
-    batch = Batch({"text": ragged(["é", "b"]), "ids": ids, "hash": np.array([7, 2**63], np.uint64)})
-    table = batch.to_arrow()
-    table.validate(full=True)
-    assert table.to_pylist() == [
-        {"text": "é".encode(), "ids": [], "hash": 7},
-        {"text": b"b", "ids": [1, 2, 3], "hash": 2**63},
-    ]
-    assert table["ids"].type == pa.large_list(pa.uint16())
-    assert np.shares_memory(table["ids"].values.to_numpy(), ids.values)

@@ -164,15 +164,16 @@ def test_a_call_stops_its_gloo_threads_and_leaves_the_caller_s_group_working(ful
     program = """
 import contextlib, pathlib, time, torch.distributed as dist
 from tokenmill.executors.environment import MainRankError
-from tokenmill.executors.launching import Workers, run_job
+from tokenmill import EncodeArguments
+from tokenmill.jobs import run_job
 def gloo_threads():
     time.sleep(1)  # a thread names itself once it runs
     return [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")].count("pt_gloo_runloop\\n")
 dist.init_process_group("gloo")
 before = gloo_threads()
-assert run_job(Workers("accelerate", 1), lambda executor: gloo_threads()) > before
+assert run_job(EncodeArguments(executor="accelerate", num_workers=1), lambda executor: gloo_threads()) > before
 with contextlib.suppress(ZeroDivisionError, MainRankError):
-    run_job(Workers("accelerate", 1), lambda executor: 1 / 0)
+    run_job(EncodeArguments(executor="accelerate", num_workers=1), lambda executor: 1 / 0)
 assert gloo_threads() == before
 dist.barrier()
 dist.destroy_process_group()

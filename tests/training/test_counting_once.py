@@ -12,7 +12,7 @@ from tokenizers import ByteLevelBPETokenizer, pre_tokenizers
 from tokenmill import TokenmillError, TrainArguments
 from tokenmill.corpus.chunks import FileChunk
 from tokenmill.tokenizer.vocabulary import to_bytes
-from tokenmill.training import memory
+from tokenmill.training import merging
 
 
 @pytest.fixture
@@ -134,13 +134,13 @@ def test_training_says_what_to_do_before_memory_runs_out(tmp_path, corpus, monke
     caplog.set_level("INFO")
     train(tmp_path / "a", train_file=corpus, vocab_size=300)
     words = pq.read_table(counts_of(tmp_path / "a"))["word"].to_pylist()
-    needed = memory.needed_bytes(len(words), sum(map(len, words)))
+    needed = merging.needed_bytes(len(words), sum(map(len, words)))
     assert f"{needed // len(words)} bytes for each" in caplog.text
     assert "--max_train_bytes" not in caplog.text
-    monkeypatch.setattr(memory, "usable_memory", lambda: needed)
+    monkeypatch.setattr(merging, "usable_memory", lambda: needed)
     train(tmp_path / "b", train_file=corpus, vocab_size=300)
     assert "may be killed. Pass --max_train_bytes to train on a sample" in caplog.text
-    monkeypatch.setattr(memory, "usable_memory", lambda: needed / 3)
+    monkeypatch.setattr(merging, "usable_memory", lambda: needed / 3)
     with pytest.raises(TokenmillError, match=r"distinct words or more.*--max_train_bytes"):
         train(tmp_path / "c", train_file=corpus, vocab_size=300)
 
@@ -165,7 +165,7 @@ def test_the_cache_drops_the_counts_that_went_unused_longest(tmp_path, corpus, m
 
     assert reads_text("gpt2") and reads_text("cl100k")
     sizes = [file.stat().st_size for file in counts_of(tmp_path).iterdir()]
-    monkeypatch.setattr("tokenmill.training.count_store.MAX_CACHE_BYTES", 1.3 * sum(sizes))
+    monkeypatch.setattr("tokenmill.training.word_counts.MAX_CACHE_BYTES", 1.3 * sum(sizes))
     assert [reads_text(pattern) for pattern in ("gpt2", "o200k", "gpt2", "cl100k")] == [False, True, False, True]
 
 

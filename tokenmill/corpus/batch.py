@@ -2,16 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
 
 from ..errors import TokenmillError
 from ..kernels.ragged import Array, Ragged
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 
 class Tally(msgspec.Struct, kw_only=True):
@@ -128,26 +125,5 @@ class Batch:
             columns[name] = join([batch[name] for batch in batches])
         return cls(columns)
 
-    def to_arrow(self) -> "pa.RecordBatch":
-        """Return the columns as an Arrow batch, without a copy."""
-        import pyarrow as pa
-
-        return pa.RecordBatch.from_arrays([_to_arrow(column) for column in self.columns.values()], list(self.columns))
-
     def __repr__(self) -> str:
         return f"Batch({len(self):,} documents: {', '.join(self.columns)})"
-
-
-# This goes by buffers, because pyarrow's own conversion from NumPy imports pandas, which takes half a second.
-
-
-def _to_arrow(column: Array | Ragged) -> "pa.Array":
-    import pyarrow as pa
-
-    if not isinstance(column, Ragged):
-        return pa.Array.from_buffers(pa.from_numpy_dtype(column.dtype), len(column), [None, pa.py_buffer(column)])
-    offsets = pa.py_buffer(column.offsets)
-    if column.values.dtype == np.uint8:
-        return pa.Array.from_buffers(pa.large_binary(), len(column), [None, offsets, pa.py_buffer(column.values)])
-    values = _to_arrow(column.values)
-    return pa.Array.from_buffers(pa.large_list(values.type), len(column), [None, offsets], children=[values])

@@ -17,10 +17,9 @@ from ..corpus.plan import plan_corpus
 from ..corpus.source import Source
 from ..errors import TokenmillError
 from ..executors.base import Executor
-from ..executors.launching import run_job
 from ..formats import FORMATS
 from ..formats.split import ORIGINS_FILE
-from ..jobs import corpus_of, destination_of, output_folder, require_arguments, tokens_folder, workers_of
+from ..jobs import corpus_of, destination_of, output_folder, require_arguments, run_job, tokens_folder
 from ..storage.fingerprints import fingerprint
 from ..storage.job import Key, open_job, scratch_folder
 from ..storage.locations import Location
@@ -61,7 +60,7 @@ def encode_corpus(arguments: EncodeArguments, *, dataset: Any = None) -> EncodeR
     require_arguments(arguments, EncodeArguments, "encode_corpus")
     sources = corpus_of(arguments, dataset)
     run = _count if arguments.count_only else _encode
-    return run_job(workers_of(arguments), lambda executor: run(arguments, sources, executor))
+    return run_job(arguments, lambda executor: run(arguments, sources, executor))
 
 
 def _encode(arguments: EncodeArguments, sources: tuple[Source, ...], executor: Executor) -> EncodeResult:

@@ -13,7 +13,6 @@ from .. import __version__
 from ..errors import counted, printable
 
 TEMPLATES = Path(__file__).with_name("templates")
-GENERATOR = '<meta name="generator" content="tokenmill'
 _WHITESPACE = {" ": "space", "\t": "tab", "\n": "newline"}
 _INVISIBLE = re.compile("[\xa0\xad\u200b\u200e\u200f\u2060\ufeff]")
 _JOINERS = re.compile("[\u200c\u200d\ufe0e\ufe0f]+")  # which show only in what they do to their neighbours

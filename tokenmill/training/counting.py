@@ -19,7 +19,7 @@ from ..storage.store import Store
 from ..storage.work import WorkFile
 from ..tokenizer.steps import PreTokenizer
 from .documents import Sample, SourceFigures, TrainingChunk, read_training_text, text_bytes
-from .memory import require_memory
+from .merging import require_memory
 
 TEXT_BYTES_PER_GROUP = 1 << 26
 MAX_GROUPS = 256

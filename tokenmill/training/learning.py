@@ -28,8 +28,7 @@ from .adapting import Adaptation
 from .base import Base, Change
 from .documents import Sample, SourceFigures, read_training_text, text_bytes
 from .manifest import describe_sources
-from .memory import announce_memory
-from .merging import CutWords, Mixture, continue_merges, merge_words, mix, spell_words
+from .merging import CutWords, Mixture, announce_memory, continue_merges, merge_words, mix, spell_words
 from .sampling import sample
 from .spec import TrainSpec
 from .word_counts import CorpusCounts

@@ -15,8 +15,7 @@ from ..corpus.inputs import SourcePlan, input_digests, require_inputs_unchanged
 from ..corpus.plan import plan_corpus
 from ..corpus.source import Source
 from ..executors.base import Executor
-from ..executors.launching import run_job
-from ..jobs import corpus_of, destination_of, output_folder, require_arguments, workers_of
+from ..jobs import corpus_of, destination_of, output_folder, require_arguments, run_job
 from ..publishing.hub import Repository
 from ..publishing.tiktoken import TIKTOKEN_FILES, export_tiktoken, tiktoken_pattern
 from ..storage.fingerprints import fingerprint
@@ -32,9 +31,9 @@ from ..tokenizer.steps import PreTokenizer
 from ..tokenizer.vocabulary import SYMBOLS, Vocabulary
 from .adapting import Extension, Pruning, Replacement
 from .base import Base, Retraining
-from .count_store import adopt_counts
 from .learning import CutByReference, Learned, learn_by_reference, learn_natively
 from .spec import TrainSpec
+from .word_counts import adopt_counts
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +68,7 @@ def train_tokenizer(arguments: TrainArguments, *, dataset: Any = None) -> TrainR
     """
     require_arguments(arguments, TrainArguments, "train_tokenizer")
     sources = () if adds_only_special_tokens(arguments) else corpus_of(arguments, dataset)
-    return run_job(workers_of(arguments), lambda executor: train(_job_of(arguments, sources), executor))
+    return run_job(arguments, lambda executor: train(_job_of(arguments, sources), executor))
 
 
 def train(job: TrainJob, executor: Executor) -> TrainResult:

@@ -12,11 +12,10 @@ from ..corpus.plan import plan_corpus
 from ..corpus.source import Source
 from ..errors import TokenmillError
 from ..executors.base import Executor
-from ..executors.launching import run_job
 from ..formats import FORMATS
 from ..formats.bin import DamagedFileError
 from ..formats.reading import META_FILE, TokenFolder, read_token_folder
-from ..jobs import destination_of, output_folder, require_arguments, tokens_folder, workers_of
+from ..jobs import destination_of, output_folder, require_arguments, run_job, tokens_folder
 from ..report.figures import describe_mask, describe_packing, describe_token_files, gather, load_others, names_of
 from ..report.pieces import token_text
 from ..storage.fingerprints import fingerprint
@@ -45,7 +44,7 @@ def validate(arguments: ValidateArguments, *, dataset: Any = None) -> ValidateRe
     """
     require_arguments(arguments, ValidateArguments, "validate")
     sources = source_specs(arguments, dataset)
-    return run_job(workers_of(arguments), lambda executor: _validate(arguments, sources, executor))
+    return run_job(arguments, lambda executor: _validate(arguments, sources, executor))
 
 
 def _validate(arguments: ValidateArguments, sources: tuple[Source, ...], executor: Executor) -> ValidateResult:
