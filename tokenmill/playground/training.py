@@ -105,7 +105,7 @@ HELD_OUT = 0.05
 MIN_DOCUMENTS_TO_HOLD_OUT = 20  # of fewer, the one that is held out may be most of the text
 EVAL_DOCUMENTS = 200
 _QUIETLY: dict[str, Any] = {"executor": "local", "show_progress": False}
-_TINY = _QUIETLY | {"vocab_size": 283, "min_frequency": 0}
+_TINY: dict[str, Any] = _QUIETLY | {"vocab_size": 283, "min_frequency": 0}
 
 
 class Form(NamedTuple):
