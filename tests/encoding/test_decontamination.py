@@ -141,6 +141,7 @@ def test_appending_keeps_the_matches_and_needs_the_same_evaluation_data(tmp_path
     [
         ("nowhere.jsonl", "nowhere.jsonl"),
         ("short.jsonl", "no item of short.jsonl has a text of 6 words"),
+        ("records.txt", "as a key of the set's entry"),
         ("web", "names no training file"),
         ('{"name": "x", "dataset_name": "a/b"}', "name the split"),
         ('[{"name": "x"', "--decontaminate is not JSON"),
@@ -148,6 +149,7 @@ def test_appending_keeps_the_matches_and_needs_the_same_evaluation_data(tmp_path
 )
 def test_bad_evaluation_data_is_refused(tmp_path, options, value, message):
     write_jsonl(tmp_path / "short.jsonl", ["two words"])
+    write_jsonl(tmp_path / "records.txt", ["two words"] * 3)
     write_jsonl(tmp_path / "web/1.jsonl", FIELDS[1:9:2])
     finished = run(command_line("encode", decontaminate=value, output_dir="out", **options), cwd=tmp_path)
     assert (finished.returncode, message in finished.stderr) == (2, True), finished.stderr

@@ -56,7 +56,7 @@ def main(argv: Sequence[str], prog: str, description: str) -> None:
     for (name, text), bits in zip(texts.items(), before, strict=True):
         print(f"{name}: {bits:.3f} bits per byte before, and {_bits_per_byte(model, new, text):.3f} after.")
     if len(kept) < len(spellings):
-        print("Until it is trained further, the model is worse on text that has new tokens. --text shows by how much.")
+        print("Train the model next: until then, it is often worse on text that has new tokens.")
 
 
 def _read_spellings(old: Tokenizer, new: Tokenizer) -> tuple[Spellings, dict[int, int]]:

@@ -15,7 +15,7 @@ from ..arguments.sources import evaluation_sources, settings_of
 from ..corpus.inputs import Input, SourcePlan, input_digests, require_inputs_unchanged
 from ..corpus.plan import plan_corpus
 from ..corpus.source import Source
-from ..errors import TokenmillError
+from ..errors import Setting, TokenmillError
 from ..executors.base import Executor
 from ..formats import FORMATS
 from ..formats.split import ORIGINS_FILE
@@ -125,7 +125,10 @@ def _plan(
     try:
         return plans, plan_corpus(evaluation_sources(arguments), output_dir, **options)
     except TokenmillError as error:
-        raise TokenmillError(str(error).replace("--train_file", "--decontaminate")) from None
+        message = str(error).replace("--train_file", "--decontaminate")
+        if any(isinstance(remedy, Setting) for remedy in error.remedies):  # the flag itself would go to the corpus
+            message += """ Give that as a key of the set's entry: --decontaminate '{"name": ..., "train_file": ...}'."""
+        raise TokenmillError(message) from None
 
 
 def _layout_of(encoder: Encoder, folder: Store) -> Layout:
