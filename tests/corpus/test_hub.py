@@ -99,7 +99,9 @@ def test_a_budget_fetches_little_more_than_it_uses(tmp_path, hub, trained, kind,
         job(tmp_path / "out", cache_dir=tmp_path / f"cache-{len(hub.requests)}", overwrite_output_dir=True, **more)
         return hub.sent_bytes / len(stored[f"train-00.{kind}"])
 
-    assert shards_fetched_by(encode, tokenizer_name=trained, max_train_tokens=50_000, **options) < 1.5
+    assert shards_fetched_by(encode, tokenizer_name=trained, max_train_tokens=50_000, take_first=True, **options) < 1.5
+    # Each document is over 1% of this budget, so a thousand more are tried for one that fits.
+    assert shards_fetched_by(encode, tokenizer_name=trained, max_train_tokens=50_000, **options) < 4
     assert shards_fetched_by(encode, tokenizer_name=trained, max_documents=100, **options) < 1.5
     assert shards_fetched_by(train, vocab_size=300, max_train_bytes=100_000, **options) < 5
     assert 99_000 < read_json(tmp_path / "out/training.json")["sources"]["default"]["bytes"] <= 100_000

@@ -31,10 +31,10 @@ def overlapping(tmp_path, monkeypatch, small_chunks):
 def test_the_first_of_equal_documents_stays_and_a_held_out_one_wins(tmp_path, trained, overlapping):
     sources, texts = overlapping
     options = {"tokenizer_name": trained, "sources": sources, "val_fraction": 0}
-    tokens = encoded(tmp_path / "out", deduplicate=True, num_workers=3, **options)
+    tokens = encoded(tmp_path / "out", deduplicate=True, shuffle=False, num_workers=3, **options)
     assert (decoded(tokens.train, trained), decoded(tokens.val, trained)) == (texts[5:190], texts[:5] + texts[190:])
     assert [source["duplicates"] for source in tokens.meta["sources"].values()] == [35, 37]
-    encode(tmp_path / "alone", deduplicate=True, num_workers=1, **options)
+    encode(tmp_path / "alone", deduplicate=True, shuffle=False, num_workers=1, **options)
     assert snapshot(tmp_path / "alone") == snapshot(tmp_path / "out")
     assert validate(tmp_path / "out", **options).passed
 

@@ -120,7 +120,8 @@ def test_published_tokenizers(tmp_path, documents, caplog, name, engine, eos, pa
     )
     assert f"Engine: {engine}" in caplog.text
     assert ids_of(tokens.train) == [
-        [*ids, eos] for ids in reference_ids(hf_hub_download(name, "tokenizer.json"), texts, parse)
+        [*[0] * ("roberta" in name), *ids, eos]
+        for ids in reference_ids(hf_hub_download(name, "tokenizer.json"), texts, parse)
     ]
     assert ("have no token" in caplog.text) == ("SmolLM2" in name or engine == "tokenizers")
 

@@ -47,7 +47,7 @@ def test_two_ranks_share_a_validation(tmp_path, job, full_python):
     shutil.copytree(job[0].with_name("local"), tmp_path / "out")
     finished = run_ok([*torchrun(full_python), *script("validate", job, tmp_path / "out")], env=LOOPBACK)
     assert shares(finished.stderr).keys() == {"rank 0", "rank 1"}
-    assert finished.stdout.count("All 18 checks passed") == 1
+    assert finished.stdout.count("All 20 checks passed") == 1
 
 
 def test_ranks_with_no_shared_disk_work_through_a_bucket(tmp_path, job, full_python, bucket):
@@ -59,7 +59,9 @@ def test_ranks_with_no_shared_disk_work_through_a_bucket(tmp_path, job, full_pyt
         assert run_command(name, [str(tmp_path / "args.json"), "--output_dir", str(tmp_path / "out")], "test") == 0
         words = [ROOT / SCRIPTS[name], tmp_path / "args.json", "--output_dir", f"{bucket.url}/out"]
         folders = [tempfile.mkdtemp(dir=tmp_path) for _ in range(2)]
-        main, other = start_ranks(full_python, [*words, "--work_dir", "/proc/self/cwd/work"], folders)
+        main, other = start_ranks(
+            full_python, [*words, "--cache_dir", folders[0], "--work_dir", "/proc/self/cwd/work"], folders
+        )
         said = main.communicate(timeout=300)[1]
         assert (main.returncode, other.wait(timeout=60)) == (0, 0), said
         assert shares(said).keys() == {"rank 0", "rank 1"}
@@ -163,7 +165,7 @@ def test_a_call_stops_its_gloo_threads_and_leaves_the_caller_s_group_working(ful
     """One that is still at work as Python exits aborts the process."""
     program = """
 import contextlib, pathlib, time, torch.distributed as dist
-from tokenmill.executors.environment import MainRankError
+from tokenmill.cores import MainRankError
 from tokenmill import EncodeArguments
 from tokenmill.jobs import run_job
 def gloo_threads():

@@ -39,12 +39,16 @@ def ray_address(full_python, bucket):
 
 def test_two_ray_nodes_give_the_local_result(tmp_path, job, full_python, ray_address, bucket):
     for name in ("train", "encode"):
-        finished = run_ok([full_python, *script(name, job, tmp_path, "--ray_address", ray_address)], env=CLUSTER)
+        finished = run_ok(
+            [full_python, *script(name, job, tmp_path / "out", "--ray_address", ray_address)], env=CLUSTER
+        )
         assert len(shares(finished.stderr)) == 2
-    assert snapshot(tmp_path) == job[1]
-    words = script("encode", job, f"{bucket.url}/out", "--tokenizer_name", tmp_path, "--ray_address", ray_address)
+    assert snapshot(tmp_path / "out") == job[1]
+    words = script(
+        "encode", job, f"{bucket.url}/out", "--tokenizer_name", tmp_path / "out", "--ray_address", ray_address
+    )
     assert len(shares(run_ok([full_python, *words], env=CLUSTER | os.environ).stderr)) == 2
-    assert bucket.snapshot("out/tokens") == snapshot(tmp_path / "tokens")
+    assert bucket.snapshot("out/tokens") == snapshot(tmp_path / "out/tokens")
 
 
 def descendants(pid):
