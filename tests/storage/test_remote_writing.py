@@ -354,7 +354,7 @@ def test_work_dir_takes_the_work_of_a_local_output(tmp_path, bucket, options, mo
     encode(tmp_path / "usual", **options)
     options["work_dir"] = f"{bucket.url}/work" if is_remote else tmp_path / "work"
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("tokenmill.encoding.run.describe_output", lambda *args, **more: 1 / 0)
+        patch.setattr("tokenmill.encoding.pipeline.describe_output", lambda *args, **more: 1 / 0)
         encode(tmp_path / "out", **options)
     assert not files_in(tmp_path / "out")
     assert any(str(name).endswith("0.data") for name in bucket.names() + files_in(tmp_path / "work"))
