@@ -69,7 +69,7 @@ def test_appended_documents_follow_the_old_ones_and_match_a_fresh_run(tmp_path, 
     before = contents(encoded(folder, append=True, **options, **more))
     for number in (1, 2):
         add_part(tmp_path, number)
-        with pytest.raises(TokenmillError, match=r"Pass --append|is no longer an input"):
+        with pytest.raises(TokenmillError, match="Pass --append"):
             encode(folder, **options, **more)
         after = contents(encoded(folder, append=True, **options, **more))
         assert [split[: len(old)] for split, old in zip(after, before, strict=True)] == before
@@ -120,7 +120,7 @@ def test_conversations_are_appended_to_one_of_two_sources(tmp_path, chat_model, 
     ("change", "named"),
     [
         (lambda folder: write_jsonl(folder / "data/m/m.jsonl", DOCUMENTS[:9]) and {}, "m.jsonl has changed"),
-        (lambda folder: (folder / "data/m/m.jsonl").unlink(), "m.jsonl is gone"),
+        (lambda folder: (folder / "data/m/m.jsonl").unlink(), "m.jsonl is no longer"),
         (
             lambda folder: {"validation_file": write_jsonl(folder / "held.jsonl", ["x"]), "val_fraction": None},
             "held.jsonl is new",

@@ -39,3 +39,13 @@ def test_chunks_with_no_document_are_counted(tmp_path, trained, documents, small
     corpus = write_jsonl(tmp_path / "a.jsonl", [""] * 300 + documents[:9] + [" "] * 300)
     folder = encode(tmp_path, tokenizer_name=trained, train_file=corpus, shuffle=shuffle).tokens_dir
     assert '"empty_documents": 600' in (folder / "meta.json").read_text()
+
+
+def test_a_checkpoint_is_not_taken_up_by_a_run_with_other_epochs(tmp_path, trained, corpus, monkeypatch):
+    options = {"train_file": corpus, "tokenizer_name": trained}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("tokenmill.encoding.pipeline.describe_output", lambda *args: 1 / 0)
+        encode(tmp_path / "out", **options)
+    for name in ("out", "fresh"):
+        encode(tmp_path / name, epochs=2, **options)
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "fresh")

@@ -1,17 +1,15 @@
 """Tell the files that an output holds from the new ones. The files of one run are an *installment*."""
 
 import itertools
-import re
-from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
 import msgspec
-from msgspec import structs
 
 from ..corpus.inputs import SourcePlan, input_digests, input_prefix
 from ..corpus.source import Files
 from ..errors import TokenmillError
+from ..storage.fingerprints import present_names
 from ..storage.job import Key, some_of
 from ..storage.manifests import SPLITS, EncodedSource, Selection, TokenManifest
 from ..storage.store import Store
@@ -45,12 +43,11 @@ def new_installment(plans: list[SourcePlan], key: Key, earlier: TokenManifest, f
             f"{folder} does not record which files it holds, so nothing can be appended to it. "
             "Encode afresh, with --overwrite_output_dir in place of --append."
         )
-    names = _present_names(recorded, key.inputs)
-    found = replace(key, inputs={}).differences(structs.replace(earlier, inputs={}, inputs_file=None), folder)
-    found += [f"{name} {_fate(recorded[name], key.inputs.get(name))}" for name in recorded if name not in names]
-    new = {name: name for name in key.inputs.keys() - names.values()}
+    names = present_names(recorded, key.inputs)
+    found = [each for each in key.differences(earlier, folder) if not each.endswith(" is new")]
+    new = key.inputs.keys() - names.values()
     held_out = {input_prefix(plans, plan, "val") + name for plan in plans for name in plan.validation.stamp_names}
-    found += [f"{name} is new, and the old training documents may have copies of it" for name in held_out & new.keys()]
+    found += [f"{name} is new, and the old training documents may have copies of it" for name in held_out & new]
     found += [f"{name} is new, under the name that another file had" for name in new if name in names]
     if found:
         raise TokenmillError(f"--append cannot add to {folder}: {some_of(found)}. {remedy}")
@@ -65,7 +62,7 @@ def installments_of(plans: list[SourcePlan], manifest: TokenManifest, folder: St
     """Return plans for each run that added to the output, or None if the corpus is not in the files that it was."""
     recorded = {name: digest.partition("/")[0] for name, digest in (manifest.read_inputs(folder) or {}).items()}
     now = {name: digest.partition("/")[0] for name, digest in input_digests(plans).items()}
-    names = list(_present_names(recorded, now).items())
+    names = list(present_names(recorded, now).items())
     if not len(names) == len(recorded) == len(now):
         return None
     return [
@@ -77,38 +74,6 @@ def installments_of(plans: list[SourcePlan], manifest: TokenManifest, folder: St
 def kept_files(earlier: TokenManifest) -> set[str]:
     """Return the names of the files that appending leaves as they are."""
     return {name for split in SPLITS for shard in full_shards(earlier, split) for name in files_of(shard)}
-
-
-def _fate(recorded: str, now: str | None) -> str:
-    if now is None:
-        return "is gone or has changed"
-    (content, _, old_kind), (new_content, _, kind) = recorded.split("/"), now.split("/")
-    if content == new_content and old_kind != kind:
-        return f"was read as {old_kind}, and among the new files is {kind}"
-    return "has changed" + ", to judge by its time" * (content == new_content)  # a large file's digest is of samples
-
-
-def _present_names(recorded: dict[str, str], now: dict[str, str]) -> dict[str, str]:
-    """Return the present name of each recorded file that is unchanged.
-
-    Names start at the folder that all files share, so a new file elsewhere gives each old name more folders.
-    """
-    renamed: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-    for name, digest in now.items():
-        if recorded.get(name) != digest:
-            renamed[_base_name(name), digest].append(name)
-    names = {}
-    for name, digest in recorded.items():
-        if now.get(name) == digest:
-            names[name] = name
-        elif candidates := renamed[_base_name(name), digest]:
-            names[name] = candidates.pop(0)
-    return names
-
-
-def _base_name(name: str) -> str:
-    """Return a name without its folders: "web: 2024/a.jsonl" -> "web: a.jsonl"."""
-    return re.sub(r"^((?:[^/]*?: )?(?:held-out )?).*/", r"\1", name)
 
 
 def _installment(plans: list[SourcePlan], names: dict[str, str]) -> list[SourcePlan]:

@@ -127,6 +127,8 @@ class OriginWriter:
                     counts[split] += np.bincount(source_numbers[rows["file"]], minlength=len(table.sources))
                     columns = _columns(split, first, rows, table)
                     writer.write_batch(pa.RecordBatch.from_arrays([*columns, _id_array(ids, id_type)], schema=schema))
+        if old:
+            old.close(force=True)
         documents = {name: {split: int(counts[split][n]) for split in SPLITS} for n, name in enumerate(table.sources)}
         return ListedFile(ORIGINS_FILE, self._staging.sha256(ORIGINS_FILE)), documents
 

@@ -54,7 +54,7 @@ def write_corpus(
         selections, val_fraction = choose_selections(corpus, spec)
         if spec.shuffle_seed is not None:
             corpus.encode_ahead(selections)
-        key = fingerprint([layout, corpus.keys, earlier and earlier.fingerprint])
+        key = fingerprint([layout, corpus.keys, selections, items and items.sets, earlier and earlier.fingerprint])
         start = Bookmark({name: Selected() for name in selections})
         with open_writer(job, key, layout, files, start, earlier) as writer:
             selected = writer.state.selected

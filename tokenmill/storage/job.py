@@ -21,7 +21,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from ..errors import TokenmillError
-from .fingerprints import fingerprint
+from .fingerprints import changed_inputs, fingerprint, present_names
 from .locations import cache_home, is_repository
 from .lock import leased, locked
 from .manifests import Manifest, TokenManifest, own_reports
@@ -71,9 +71,9 @@ class Key:
             if old.get(name) != new.get(name)
         ]
         if (stored := manifest.read_inputs(folder)) is not None:
-            found += [f"{name} has changed" for name, now in self.inputs.items() if stored.get(name, now) != now]
-            found += [f"{name} is no longer an input" for name in stored if name not in self.inputs]
-            found += [f"{name} is new" for name in self.inputs if name not in stored]
+            known = {*stored, *present_names(stored, self.inputs).values()}
+            found += changed_inputs(stored, self.inputs)
+            found += [f"{name} is new" for name in self.inputs if name not in known]
         return found
 
 
