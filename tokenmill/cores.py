@@ -22,7 +22,7 @@ def return_freed_memory() -> None:
 
 
 def usable_cores(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
-    """The CPU affinity, or a container's CPU quota if that is less."""
+    """Return the CPU affinity, or a container's CPU quota if that is less."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _own_groups("cpu", cgroups, membership):
         version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
@@ -33,7 +33,7 @@ def usable_cores(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
 
 
 def usable_memory(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> float:
-    """The machine's memory in bytes, or a container's limit if that is less; infinite if neither can be told."""
+    """Return the machine's memory in bytes, or a container's limit if that is less; infinite if neither can be told."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf]
     for folder in _own_groups("memory", cgroups, membership):
         limit = (_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).strip()
@@ -43,7 +43,7 @@ def usable_memory(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> flo
 
 
 def _own_groups(controller: str, cgroups: Path, membership: Path) -> set[Path]:
-    """The folders of this process's control group and those above it, in cgroup v1 or v2."""
+    """Return the folders of this process's control group and those above it, in cgroup v1 or v2."""
     folders = {cgroups, cgroups / controller}
     for line in _read(membership).splitlines():
         _, controllers, path = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""The one error that users are meant to see, and the means to word messages and show users' text safely."""
+"""Users are meant to see only the error here. The functions word messages, and show users' text safely."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,10 @@ _UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u20
 
 @dataclass(frozen=True)
 class Setting:
-    """A remedy that lies in an argument. The scripts word it as a flag, and the playground as one of its controls."""
+    """This is a remedy that lies in an argument.
+
+    The scripts word it as a flag, and the playground as one of its controls.
+    """
 
     argument: str
     value: str = ""  # to suggest, if there is one
@@ -45,7 +48,7 @@ def _alternatives(remedy: Remedy) -> Iterator[str | Setting]:
 
 
 def with_remedies(problem: str, remedies: Iterable[Remedy]) -> str:
-    """A whole message, such as: It is cut off. Mend it, or leave it out."""
+    """Return a whole message, such as: It is cut off. Mend it, or leave it out."""
     ways = ", or ".join(map(str, _alternatives(tuple(remedies))))
     return f"{problem}. {ways[0].upper()}{ways[1:]}." if ways else problem
 

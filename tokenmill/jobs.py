@@ -30,7 +30,7 @@ def require_arguments(arguments: object, kind: type[RunArguments], function: str
 
 
 def corpus_of(arguments: RunArguments, dataset: Any) -> tuple[Source, ...]:
-    """The sources, each of which must have training data."""
+    """Return the sources, each of which must have training data."""
     sources = source_specs(arguments, dataset)
     if not sources or not all(source.train for source in sources):
         raise TokenmillError(

@@ -1,4 +1,4 @@
-"""Progress in bytes: a bar where someone is watching, and a line now and then in a log."""
+"""Show progress in bytes: a bar where someone is watching, and a line now and then in a log."""
 
 import logging
 import sys

@@ -8,7 +8,7 @@ LossOn = Literal["assistant", "each_assistant", "last_assistant", "all"]
 
 
 class Chat(Spec, frozen=True, kw_only=True):
-    """A tokenizer's chat template, and which of its output is learned."""
+    """This holds a tokenizer's chat template, and which of its output is learned."""
 
     template: str  # Jinja
     tool_template: str | None = None  # takes its place for conversations with tools

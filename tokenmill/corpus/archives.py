@@ -150,7 +150,7 @@ def opener_of(container: Tar | Zip, entry: Entry, *, hold: bool) -> Opener:
 
 
 class _HeaderReader:
-    """The stream as `tarfile` sees it, which would read a header of any size into memory."""
+    """This is the stream as `tarfile` sees it, which would read a header of any size into memory."""
 
     def __init__(self, stream: IO[bytes], path: str) -> None:
         self._stream = stream
@@ -167,7 +167,7 @@ class _HeaderReader:
 
 
 class _Window(io.RawIOBase):
-    """A tar member's bytes, as a file. `tarfile` can give this only after reading all the headers before it."""
+    """This is a tar member's bytes, as a file. `tarfile` can give this only after reading all the headers before it."""
 
     def __init__(self, stream: IO[bytes], entry: Entry, path: str) -> None:
         self._stream = stream
@@ -212,7 +212,7 @@ _DENSE_KINDS = ("parquet", *ARCHIVE_KINDS)  # they hold more text than their siz
 
 
 class Member(Struct, frozen=True):
-    """One entry of an archive."""
+    """This is one entry of an archive."""
 
     entry: Entry
     file: InputFile
@@ -264,7 +264,7 @@ def cut_archive(
 
 @dataclass(frozen=True, kw_only=True)
 class ArchiveChunk(Chunk):
-    """Some members of an archive."""
+    """This is some members of an archive."""
 
     archive: InputFile
     members: tuple[Member, ...]
@@ -326,7 +326,7 @@ def list_archive(file: InputFile, reading: Reading) -> tuple[InputFile, tuple[Me
 
 
 class _Lister:
-    """Lists one archive and those inside it, which share its limit on size."""
+    """This lists one archive and those inside it, which share its limit on size."""
 
     def __init__(self, outermost: InputFile, reading: Reading) -> None:
         self._outermost = outermost

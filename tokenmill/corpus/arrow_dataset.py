@@ -23,7 +23,7 @@ BATCH_ROWS = 1000
 
 @dataclass(frozen=True, kw_only=True)
 class RowsChunk(Chunk):
-    """Consecutive rows of a dataset."""
+    """This is consecutive rows of a dataset."""
 
     data: Any  # the dataset, in the Arrow format; or in another process, these rows alone as an Arrow stream
     rows: range

@@ -12,7 +12,7 @@ from ..kernels.ragged import Array, Ragged
 
 
 class Tally(msgspec.Struct, kw_only=True):
-    """Counts of what a reader found, and of what the later steps did with it. Tallies add up with `+`.
+    """These are counts of what a reader found, and of what the later steps did with it. Tallies add up with `+`.
 
     Each step counts for itself, under a name of its own choosing in one of the last two fields.
     """
@@ -65,7 +65,7 @@ class Tally(msgspec.Struct, kw_only=True):
 
 @dataclass(frozen=True)
 class Batch:
-    """Documents as named columns, each with one row for each document.
+    """This holds documents as named columns, each with one row for each document.
 
     A column is a NumPy array, or a `Ragged` where its rows differ in length. Readers give `text`, which is
     valid UTF-8. Encoding gives `ids`, with `bytes` and `hash` in place of the text.

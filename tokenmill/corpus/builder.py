@@ -31,7 +31,7 @@ class Repaired(bytes):
 
 
 class BatchBuilder:
-    """Gathers documents into batches of about `BATCH_BYTES`, with none that is blank.
+    """This gathers documents into batches of about `BATCH_BYTES`, with none that is blank.
 
     Each method returns the batches that are now ready, so a reader passes them on:
 

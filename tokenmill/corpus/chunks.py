@@ -32,7 +32,7 @@ ChunkBytes = Callable[..., int]  # gives the size of a chunk from that of its in
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """Consecutive documents of one input. Where chunks are cut does not depend on the number of workers."""
+    """This is consecutive documents of one input. Where chunks are cut does not depend on the number of workers."""
 
     source: str = ""
     split: str = "train"  # or val, for held-out data that is named outright
@@ -77,7 +77,7 @@ class Chunk:
 
 @dataclass(frozen=True, kw_only=True)
 class FileChunk(Chunk):
-    """Some whole files, or the documents that start in a `part` of one file's bytes."""
+    """This is some whole files, or the documents that start in a `part` of one file's bytes."""
 
     files: tuple[InputFile, ...]
     part: range | None = None

@@ -51,7 +51,7 @@ def damaged(path: str, cause: object) -> TokenmillError:
 
 
 class _Decompressed(io.RawIOBase):
-    """Reads any number of streams, with or without zeros between and after them. Anything else is an error.
+    """This reads any number of streams, with or without zeros between and after them. Anything else is an error.
 
     `lzma.open` and `bz2.open` will not do: they stop without a word at padding, or at a damaged later stream.
     """

@@ -27,7 +27,7 @@ Listing = Collection[tuple[str, str]]  # each entry's name, and whether it is a 
 
 
 class Found(NamedTuple):
-    """One file of an input."""
+    """This is one file of an input."""
 
     path: str
     real_path: str  # which is the same however the file is named
@@ -36,7 +36,7 @@ class Found(NamedTuple):
 
 @dataclass
 class Walker:
-    """Finds the data in a tree of folders: on disk, behind a URL or in an archive.
+    """This finds the data in a tree of folders: on disk, behind a URL or in an archive.
 
     It leaves out hidden files, bookkeeping, and what tokenmill wrote. Each function takes a path from the tree's root.
     """

@@ -13,7 +13,7 @@ from .source import FIELD_END, Reading
 
 
 class Extractor:
-    """The fields that the reading arguments name, and what each is for."""
+    """These are the fields that the reading arguments name, and what each is for."""
 
     def __init__(self, reading: Reading) -> None:
         self.reading = reading
@@ -37,7 +37,7 @@ class Extractor:
         )
 
     def missing(self, field: str, names: list[str], noun: str) -> tuple[str, Remedy]:
-        """The problem and the remedy for a field that is not among `names`."""
+        """Return the problem and the remedy for a field that is not among `names`."""
         problem, remedy = no_such_field(field, names, noun)
         return problem, remedy if self.flags[field] == "text_column" else f"Check the name in --{self.flags[field]}"
 

@@ -87,7 +87,7 @@ def not_text(column: str, value: object) -> UnreadableError:
 
 
 def are_messages(value: object) -> bool:
-    """Whether a value looks like a conversation."""
+    """Say whether a value looks like a conversation."""
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, Mapping) and ("role" in first or {"from", "value"} <= first.keys())
 

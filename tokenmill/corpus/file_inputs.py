@@ -37,7 +37,7 @@ _LEFT_OUT = {
 
 
 class _Stored(NamedTuple):
-    """A stored file, with its members if it is an archive."""
+    """This is a stored file, with its members if it is an archive."""
 
     file: InputFile
     members: tuple[Member, ...]

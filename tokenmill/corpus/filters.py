@@ -28,7 +28,7 @@ class Condition(NamedTuple):
 
     @property
     def example(self) -> Any:
-        """A value of the kind that the field must hold; None if any will do."""
+        """Return a value of the kind that the field must hold; None if any will do."""
         if self.operator in MEMBERSHIPS:
             return next((value for value in self.value if value is not None), None)
         return self.value
@@ -44,7 +44,7 @@ class Condition(NamedTuple):
         return found is not None and bool(COMPARISONS[self.operator](found, self.value))
 
     def parse_cell(self, cell: str) -> Any:
-        """A CSV cell as the kind of value that it is compared with. An empty one is null."""
+        """Return a CSV cell as the kind of value that it is compared with. An empty one is null."""
         if not cell.strip():
             return None
         if isinstance(self.example, bool):

@@ -1,4 +1,4 @@
-"""The hash split, in which a document's side depends on its text alone; and seeded numbers that never change."""
+"""The hash split chooses a document's side by its text alone, and the seeded numbers here never change."""
 
 import itertools
 import math

@@ -41,7 +41,7 @@ _settings_lock = threading.RLock()  # the settings are the process's
 
 
 class DataFile(msgspec.Struct, frozen=True):
-    """One file of a dataset."""
+    """This is one file of a dataset."""
 
     path: str  # local, or a URL: on the Hub, at a commit
     name: str  # within the dataset

@@ -149,7 +149,7 @@ def _plan_files(spec: DatasetSplit, reading: Reading, listing: DatasetListing, c
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetChunk(Chunk):
-    """The row groups or lines that start in a `part` of one of a dataset's files."""
+    """This is the row groups or lines that start in a `part` of one of a dataset's files."""
 
     spec: DatasetSplit
     loader: str

@@ -24,7 +24,7 @@ _RARER_SKIPS = {"link": "links", "test": "test_files", "val": "validation_files"
 
 @dataclass
 class Input:
-    """A source's training data, or its held-out data, once it is planned."""
+    """This is a source's training data, or its held-out data, once it is planned."""
 
     chunks: Iterable[Chunk] = ()  # in order, as often as wanted; endless only if the input is not repeatable
     size: int = 0  # before max_documents; 0 where it is unknown
@@ -75,7 +75,7 @@ class Input:
 
 @dataclass(frozen=True)
 class LazyChunks:
-    """Chunks that come into being as they are asked for."""
+    """These are chunks that come into being as they are asked for."""
 
     make: Callable[[], Iterator[Chunk]]
 
@@ -90,7 +90,7 @@ def map_chunks(change: Callable[[Chunk], Chunk], chunks: Iterable[Chunk]) -> Ite
 
 @dataclass
 class SourcePlan:
-    """A source with its two inputs."""
+    """This is a source with its two inputs."""
 
     source: Source
     train: Input

@@ -126,7 +126,7 @@ def _place(number: int) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class SpooledChunk(Chunk):
-    """Batches that were read once, and are kept in a scratch file."""
+    """These are batches that were read once, and are kept in a scratch file."""
 
     folder: Store
     name: str

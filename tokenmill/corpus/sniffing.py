@@ -60,7 +60,7 @@ def _is_json_object(line: bytes) -> bool:
 
 
 def has_text_field(head: bytes, kind: str, reading: Reading) -> bool:
-    """Whether the first records of a file of that kind seem to have the text's field."""
+    """Say whether the first records of a file of that kind seem to have the text's field."""
     return bool(table_kind(head, reading)) if kind in ("csv", "tsv") else has_text_key(head[:4096], reading)
 
 

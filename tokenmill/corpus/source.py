@@ -10,7 +10,7 @@ EncodingErrors = Literal["strict", "replace", "ignore"]
 
 
 class Reading(Spec, frozen=True, kw_only=True):
-    """How stored data becomes documents. The fields are the reading arguments of the same names."""
+    """This says how stored data becomes documents. The fields are the reading arguments of the same names."""
 
     text_column: str = "text"  # with a template, its first field: the one by which a header or a record is known
     text_template: str | None = None
@@ -37,7 +37,7 @@ class Reading(Spec, frozen=True, kw_only=True):
 
     @property
     def conversation_fields(self) -> dict[str, str]:
-        """The name of each field that holds messages, by the argument that gives it. Empty for text."""
+        """Return the name of each field that holds messages, by the argument that gives it. Empty for text."""
         flags = ("messages_column", "prompt_column", "completion_column")
         return {flag: name for flag in flags if (name := getattr(self, flag))}
 
@@ -48,7 +48,7 @@ class Reading(Spec, frozen=True, kw_only=True):
 
     @property
     def names_fields(self) -> bool:
-        """Whether the arguments name a field of a record, so that the user expects records."""
+        """Say whether the arguments name a field of a record, so that the user expects records."""
         return self.text_column != "text" or any(
             (self.text_template, self.filters, self.id_column, self.json_field, self.all_fields)
         )
@@ -59,7 +59,7 @@ class Reading(Spec, frozen=True, kw_only=True):
 
 
 class DatasetSplit(Spec, frozen=True, kw_only=True):
-    """The arguments of `datasets.load_dataset`."""
+    """These are the arguments of `datasets.load_dataset`."""
 
     name: str
     split: str = "train"
@@ -79,7 +79,10 @@ class Files(Spec, frozen=True, kw_only=True):
 
 
 class PythonData(Spec, frozen=True, kw_only=True):
-    """What was passed as `dataset=`. It cannot be hashed: a key takes the planned `Input.identity` instead."""
+    """This holds what was passed as `dataset=`.
+
+    It cannot be hashed: a key takes the planned `Input.identity` instead.
+    """
 
     data: Any
 
@@ -88,7 +91,7 @@ InputSpec = Files | DatasetSplit | PythonData
 
 
 class Source(Spec, frozen=True, kw_only=True):
-    """One named part of the corpus."""
+    """This is one named part of the corpus."""
 
     name: str
     train: InputSpec | None  # None where only held-out data is given, to validate a tokenizer on

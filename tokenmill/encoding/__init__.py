@@ -1,1 +1,1 @@
-"""Documents -> encoded parts -> token files."""
+"""This package encodes a corpus into token files."""

@@ -37,7 +37,7 @@ BYTES_PER_TOKEN = 6  # more than most text has
 
 @dataclass(eq=False)
 class SourceShare:
-    """Finds the selection that gives one source its share of the budgets, by trying selections on its parts."""
+    """This finds the selection that gives one source its share of the budgets, by trying selections on its parts."""
 
     corpus: EncodedCorpus
     plan: SourcePlan

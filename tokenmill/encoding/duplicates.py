@@ -109,7 +109,7 @@ def deduplicate(
 
 
 def _hash_chunk(scratch: Store, compared: Compared, chunk: Chunk, advance: Advance) -> tuple[str, int]:
-    """A file of the chunk's records, numbered from 0, and how many they are."""
+    """Return a file of the chunk's records, numbered from 0, and how many they are."""
     count = 0
     name = unique_name()
     with scratch.writing(name) as file:
@@ -144,7 +144,7 @@ def _sort_into_buckets(hashed: list[tuple[str, int]], documents: int, scratch: S
 
 
 def _find_in_bucket(folder: Store, name: str, advance: Advance) -> str:
-    """A file of the duplicates' numbers. A bucket's records are in the order of those.
+    """Return a file of the duplicates' numbers. A bucket's records are in the order of those.
 
     Only the first of each text stays in memory, however often it comes.
     """

@@ -27,7 +27,7 @@ Numbered = tuple[int, Batch]  # a batch of text, and its place in its chunk
 
 @dataclass(frozen=True)
 class Encoder:
-    """Turns a batch's `text` into `ids` with their delimiters, their number as `tokens`, and the text's `bytes`.
+    """This turns a batch's `text` into `ids` with their delimiters, their number as `tokens`, and the text's `bytes`.
 
     Where the spec asks, the text's `hash` and the `mask` come too, and every document is made to fit a packed row.
     """
@@ -107,7 +107,7 @@ class Encoder:
         return batch
 
     def with_delimiters(self, ids: Ragged) -> Ragged:
-        """The documents as they stand in a token file."""
+        """Return the documents as they stand in a token file."""
         delimiters = self.spec.delimiters
         offsets = offsets_of(ids.lengths + delimiters.count)
         starts = offsets[:-1]

@@ -35,7 +35,7 @@ _loading = threading.Lock()
 
 
 class EvaluationData:
-    """Reads the evaluation sets into `WORDS_FILE` in a folder, and remembers where each item's words lie."""
+    """This reads the evaluation sets into `WORDS_FILE` in a folder, and remembers where each item's words lie."""
 
     def __init__(self, plans: list[SourcePlan], length: int, folder: Store, executor: Executor) -> None:
         self.sets = {plan.source.name: EvaluationSet() for plan in plans}

@@ -170,7 +170,7 @@ def _starts_with_loss(batch: Batch, length: int) -> Array:
 
 
 def _cut(batch: Batch, pieces: Array, length: int, tally: Tally) -> Batch:
-    """The first `pieces[i]` pieces of each document i. Its `bytes` go with the first."""
+    """Return the first `pieces[i]` pieces of each document i. Its `bytes` go with the first."""
     rows = np.repeat(np.arange(len(batch)), pieces)
     skipped = (np.arange(len(rows)) - offsets_of(pieces)[rows]) * length
     starts = batch["ids"].offsets[rows] + skipped

@@ -1,4 +1,4 @@
-"""The steps of encoding, in their order: read, encode, select, shuffle, pack and write."""
+"""The steps of encoding run in this order: read, encode, select, shuffle, pack and write."""
 
 import collections
 import contextlib

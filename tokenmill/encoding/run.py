@@ -1,4 +1,4 @@
-"""The encoding job, from the arguments to the published token files."""
+"""The encoding job goes from the arguments to the published token files."""
 
 import contextlib
 import logging
@@ -39,7 +39,7 @@ MANY_WORKERS = 16  # more than one file's writer keeps up with
 
 @dataclass(frozen=True)
 class EncodeResult:
-    """What `encode_corpus` wrote, or with `count_only` would write."""
+    """This holds what `encode_corpus` wrote, or with `count_only` would write."""
 
     tokens_dir: Location  # a Path, or a URL as a str
     train_tokens: int

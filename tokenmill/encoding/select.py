@@ -29,7 +29,7 @@ class Selected(msgspec.Struct):
 
 @dataclass
 class Selector:
-    """Chooses one source's documents by its selection, and keeps `so_far` up to date.
+    """This chooses one source's documents by its selection, and keeps `so_far` up to date.
 
     The pieces of a document that was split to fit a packed row are chosen together.
     """

@@ -55,7 +55,7 @@ class Contents(msgspec.Struct):
 
 
 class Part(NamedTuple):
-    """One chunk, and the work file for its ids."""
+    """This is one chunk, and the work file for its ids."""
 
     chunk: Chunk
     file: WorkFile
@@ -63,7 +63,7 @@ class Part(NamedTuple):
 
 
 class EncodedCorpus:
-    """Encodes the sources' chunks on the workers, no further than their batches are asked for."""
+    """This encodes the sources' chunks on the workers, no further than their batches are asked for."""
 
     def __init__(
         self,

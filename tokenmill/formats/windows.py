@@ -43,7 +43,7 @@ class Blocks:
 
     @functools.cached_property
     def table(self) -> tuple[list[int], list[list[int]]]:
-        """Each block's first document, and for each source its tokens before each block."""
+        """Return each block's first document, and for each source its tokens before each block."""
         firsts = [0]
         totals = [np.zeros(self._sources)]
         while firsts[-1] < self.split.num_documents:

@@ -1,1 +1,1 @@
-"""A trained tokenizer for others to use: on the Hub, and in tiktoken."""
+"""Publish a trained tokenizer for others to use: on the Hub, and in tiktoken."""

@@ -1,4 +1,4 @@
-"""The manifests: `training.json` beside a tokenizer, and `meta.json` beside token files.
+"""A manifest lists an output: `training.json` beside a tokenizer, and `meta.json` beside token files.
 
 A manifest lists its stage's files with their checksums, and is put in place last. Every released version must
 keep opening, so a field is never removed or renamed, and a new one has a default.
@@ -41,7 +41,7 @@ class Manifest(msgspec.Struct):
 
     @classmethod
     def read(cls, folder: Store) -> Self | None:
-        """None if the folder has no such file, or one that is damaged or not ours."""
+        """Return None if the folder has no such file, or one that is damaged or not ours."""
         try:
             return msgspec.convert(folder.read_json(cls.file_name), cls)
         except (msgspec.ValidationError, UnicodeError):
@@ -68,7 +68,7 @@ class Manifest(msgspec.Struct):
         return json.loads(gzip.decompress(data)) if hashlib.sha256(data).hexdigest() == listed.sha256 else None
 
     def checksums(self) -> dict[str, str]:
-        """The SHA-256 of each file, by its name. A name that leads out of the folder is left out."""
+        """Return the SHA-256 of each file, by its name. A name that leads out of the folder is left out."""
         inputs = {self.inputs_file.path: self.inputs_file.sha256} if self.inputs_file else {}
         return {name: digest for name, digest in (self._listed() | inputs).items() if is_inside(name)}
 
@@ -136,7 +136,7 @@ class ListedSplit(msgspec.Struct, kw_only=True):
 
 
 class Delimiters(msgspec.Struct, frozen=True):
-    """The ids that stand around each document."""
+    """These are the ids that stand around each document."""
 
     before: int | None = None
     after: int | None = None
@@ -153,7 +153,10 @@ class Amount(msgspec.Struct):
 
 
 class Overlong(msgspec.Struct, kw_only=True):
-    """Documents that were longer than a packed row. Each piece of a split one counts as a document elsewhere."""
+    """These are documents that were longer than a packed row.
+
+    Each piece of a split one counts as a document elsewhere.
+    """
 
     action: OnOverlong
     split: int = 0
@@ -183,7 +186,7 @@ class Selection(msgspec.Struct, kw_only=True):
 
 
 class EncodedSource(Selection, kw_only=True):
-    """What became of one source."""
+    """This holds what became of one source."""
 
     documents: int = 0  # this and the next two are of both splits together
     bytes: int = 0
@@ -211,7 +214,7 @@ class EncodedSource(Selection, kw_only=True):
 
 
 class Budget(msgspec.Struct):
-    """The tokens that each split is to have, where that is limited."""
+    """These are the tokens that each split is to have, where that is limited."""
 
     train_tokens: int | None = None
     val_tokens: int | None = None
@@ -232,7 +235,7 @@ class Packing(msgspec.Struct):
 
 
 class EvaluationSet(msgspec.Struct):
-    """One set of evaluation data, and the training documents that were left out for overlapping with it."""
+    """This is one set of evaluation data, and the training documents that were left out for overlapping with it."""
 
     items: int = 0
     short_items: int = 0  # with no text that is long enough to match
@@ -292,7 +295,7 @@ class TokenManifest(Manifest, kw_only=True):
 
 
 def written_files(folder: Store) -> set[str]:
-    """The names of all that tokenmill has written in a folder, by the manifests there."""
+    """Return the names of all that tokenmill has written in a folder, by the manifests there."""
     names: set[str] = set()
     for kind in (TrainingManifest, TokenManifest):
         if manifest := kind.read(folder):

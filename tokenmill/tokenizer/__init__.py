@@ -1,1 +1,1 @@
-"""The `Tokenizer`, the steps that it is made of, and its files."""
+"""This package has the `Tokenizer`, the steps that it is made of, and its files."""

@@ -35,7 +35,7 @@ class ChunkCounts(Struct):
 
 
 class Group(NamedTuple):
-    """One group of one source's words."""
+    """This is one group of one source's words."""
 
     folder: Store
     places: list[tuple[int, int, int]]  # for each chunk: its words, and their start and end in its work file
@@ -44,7 +44,7 @@ class Group(NamedTuple):
 def count_words(
     samples: list[Sample], folders: list[Store], pre_tokenizer: PreTokenizer, executor: Executor
 ) -> list[tuple[WordCounts, SourceFigures]]:
-    """Each sample's words. `folders` has a work folder for each."""
+    """Return each sample's words. `folders` has a work folder for each."""
     groups = dict(zip(folders, map(_groups_for, samples), strict=True))
     items = (
         (item.fetching() if executor.shares_memory else item, WorkFile(folder, number), groups[folder])

@@ -1,4 +1,4 @@
-"""The documents that training sees: not held out, capped in length, and in the sample if there is one."""
+"""Choose the documents that training sees: not held out, capped in length, and in the sample if there is one."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -36,7 +36,7 @@ class SourceFigures(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Sample:
-    """The part of a source that is trained on, which may be all of it."""
+    """This is the part of a source that is trained on, which may be all of it."""
 
     plan: SourcePlan
     chunks: list[TrainingChunk]
@@ -67,7 +67,7 @@ def text_bytes(samples: Iterable[Sample]) -> int | None:
 
 
 def read_candidates(chunk: Chunk, text: TrainingText, advance: Advance) -> Iterator[Batch]:
-    """The documents that are not held out. The column `bytes` has each one's length under max_document_chars."""
+    """Return the documents that are not held out. The column `bytes` has each one's length under max_document_chars."""
     for batch in chunk.read():
         advance(batch.tally.bytes)
         if text.val_fraction:
@@ -80,7 +80,7 @@ def read_candidates(chunk: Chunk, text: TrainingText, advance: Advance) -> Itera
 
 
 def read_training_text(item: TrainingChunk, advance: Advance) -> Iterator[Batch]:
-    """The `text` to train on. The batches' tallies count it."""
+    """Return the `text` to train on. The batches' tallies count it."""
     seen = 0
     for batch in read_candidates(item.chunk, item.text, advance):
         if item.chosen is not None:

@@ -1,4 +1,4 @@
-"""Each source's figures for training.json, with a warning for whatever its owner would not expect."""
+"""Give each source's figures for training.json, with a warning for whatever its owner would not expect."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""The training job, from the sources to the published folder."""
+"""The training job goes from the arguments to the published folder."""
 
 import logging
 from dataclasses import dataclass
@@ -126,7 +126,7 @@ def _fingerprint(spec: TrainSpec, plans: list[SourcePlan]) -> str:
 
 
 def _first_names(spec: TrainSpec) -> list[str]:
-    """The files that are known before the run."""
+    """Return the files that are known before the run."""
     names = [*TOKENIZER_FILES, *(TIKTOKEN_FILES if spec.export_tiktoken else ())]
     return names + [f"{SWEEP_FOLDER}/{each.vocab_size}/{name}" for each in spec.sweep for name in names]
 
@@ -245,7 +245,7 @@ def _base_of(arguments: TrainArguments, roles: dict[str, str], folder: Location)
 
 
 def _choose_engine(arguments: TrainArguments, vocabulary: Vocabulary, base: Base | None) -> PreTokenizer | None:
-    """The steps that cut text into words, or None to train on the reference."""
+    """Return the steps that cut text into words, or None to train on the reference."""
     config = base.pipeline if base else untrained_config(msgspec.structs.replace(vocabulary, superword_fraction=None))
     pre_tokenizer = choose_engine(config, arguments.engine)
     log_engine(config, arguments.engine, fallback="native, on words that tokenizers cuts")

@@ -40,7 +40,7 @@ LENGTH = np.dtype("<u4")
 
 
 class Measured(NamedTuple):
-    """A chunk's candidates."""
+    """These are a chunk's candidates."""
 
     lengths_file: str  # in the scratch folder
     documents: int
@@ -51,7 +51,7 @@ class Measured(NamedTuple):
 def sample(
     plans: list[SourcePlan], spec: TrainSpec, budget: int | None, scratch: Store, executor: Executor
 ) -> list[Sample]:
-    """Each source's share of `budget` bytes; with no budget, all of each."""
+    """Return each source's share of `budget` bytes; with no budget, all of each."""
     if budget is None:
         return [Sample.whole(plan, spec.text_of(plan)) for plan in plans]
     with executor.progress("Sampling") as progress:
@@ -96,7 +96,10 @@ class _MeasuredSource:
         self._bytes = 0
 
     def estimate_bytes(self) -> int:
-        """The text in the whole source, which is its natural weight. It is exact, unless only an excerpt is read."""
+        """Return the text in the whole source, which is its natural weight.
+
+        It is exact, unless only an excerpt is read.
+        """
         if self._needs_excerpt:
             return self.plan.train.estimate_text_bytes(lambda first: self._measure([first])[0].bytes)
         self._measure_all()
@@ -161,7 +164,9 @@ class _MeasuredSource:
         return {number: np.sort(np.concatenate(rows)) for number, rows in chosen.items()}
 
     def _lengths(self, run: range) -> Iterator[tuple[int, int, Array]]:
-        """For each chunk that the run touches: its number, where the run starts in it, and the documents' lengths."""
+        """Return for each chunk that the run touches its number, where the run starts in it, and the documents'
+        lengths.
+        """
         while run:
             number = bisect.bisect_right(self._firsts, run.start) - 1
             start = run.start - self._firsts[number]
@@ -173,7 +178,9 @@ class _MeasuredSource:
 
 
 def _seeded_runs(documents: int, share: float, seed: int, stream: str) -> Sequence[range]:
-    """Runs of consecutive documents in a seeded order, which never overlap and are spread evenly over the source."""
+    """Return runs of consecutive documents in a seeded order, which never overlap and are spread evenly over the
+    source.
+    """
     length = max(int(documents * share / RUNS_PER_SAMPLE), 1)
     places = -(-documents // length)
     count = min(places, RUNS_PER_SAMPLE * SPARE_RUNS)
@@ -185,7 +192,7 @@ def _seeded_runs(documents: int, share: float, seed: int, stream: str) -> Sequen
 
 
 def _fitting(lengths: Array, room: int) -> Array:
-    """The rows that are taken in turn if they still fit: [4, 9, 3, 2], 8 -> [0, 2]."""
+    """Return the rows that are taken in turn if they still fit: [4, 9, 3, 2], 8 -> [0, 2]."""
     if lengths.sum() <= room:
         return np.arange(len(lengths))
     rows = []
@@ -204,7 +211,7 @@ MAX_PLACE_BYTES = 12 << 20  # more than a usual chunk has, so what this cuts sho
 
 
 class Excerpt(NamedTuple):
-    """Candidates in scratch files. None of them is held out."""
+    """These are candidates in scratch files. None of them is held out."""
 
     chunks: list[Chunk]
     bytes: int

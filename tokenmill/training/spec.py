@@ -9,7 +9,7 @@ from ..tokenizer.vocabulary import Vocabulary
 
 
 class TrainingText(Spec, frozen=True, kw_only=True):
-    """Which text a source offers for training, but for the contents of its inputs."""
+    """This says which text a source offers for training, but for the contents of its inputs."""
 
     reading: Reading
     max_document_chars: int | None = None
@@ -31,7 +31,7 @@ class TrainSpec(Spec, frozen=True, kw_only=True):
 
     @property
     def vocabularies(self) -> list[Vocabulary]:
-        """Each size once, the largest first."""
+        """Return each size once, the largest first."""
         return [self.vocabulary, *(each for each in self.sweep if each != self.vocabulary)]
 
     def text_of(self, plan: SourcePlan) -> TrainingText:
@@ -45,5 +45,5 @@ class TrainSpec(Spec, frozen=True, kw_only=True):
         )
 
     def alone(self, vocabulary: Vocabulary) -> "TrainSpec":
-        """The spec that gives one size of the sweep directly."""
+        """Return the spec that gives one size of the sweep directly."""
         return msgspec.structs.replace(self, vocabulary=vocabulary, sweep=())

@@ -170,7 +170,10 @@ class CorpusCounts:
                 saving.result()
 
     def get(self, name: str, pre_tokenizer: PreTokenizer, budget: int | None) -> list[Counted]:
-        """The words of each source, or of its share of a sample of `budget` bytes. `name` names the work folder."""
+        """Return the words of each source, or of its share of a sample of `budget` bytes.
+
+        `name` names the work folder.
+        """
         keys = {plan.source.name: self._key(plan, pre_tokenizer, budget) for plan in self._plans}
         stored = {plan.source.name: self._load(plan, pre_tokenizer, budget) for plan in self._plans}
         found = {source: counted for source, counted in stored.items() if counted}

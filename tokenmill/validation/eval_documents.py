@@ -73,7 +73,7 @@ def _was_held_out(
 def _read(
     data: Input, spec: Evaluation, fraction: float, split_seed: int, executor: Executor
 ) -> tuple[list[str], Tally]:
-    """Documents from chunks in a seeded order: those that `fraction` holds out, or with 0 any."""
+    """Return documents from chunks in a seeded order: those that `fraction` holds out, or with 0 any."""
     chunks: Iterable[Chunk] = data.chunks
     if data.is_repeatable:  # or else it may never end, and is read in its own order
         listed = list(chunks)

@@ -49,7 +49,7 @@ def decodes_exactly(tokenizer: Tokenizer) -> bool:
 
 @dataclass(frozen=True)
 class CheckingEncoder(Encoder):
-    """Gives the hash of each document's ids as `high` and `low`, and the `findings` of checking them another way.
+    """This gives the hash of each document's ids as `high` and `low`, and the `findings` of checking them another way.
 
     `ids` is left empty. In place of `mask` comes its hash.
     """

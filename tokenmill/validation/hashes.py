@@ -19,7 +19,7 @@ _COUNTED = np.dtype([("high", "<u8"), ("low", "<u8"), ("number", "<i8"), ("found
 
 
 class Records:
-    """One record for each document of a split, in a local scratch file."""
+    """This holds one record for each document of a split, in a local scratch file."""
 
     def __init__(self, path: Path, dtype: np.dtype[Any]) -> None:
         self._path = path
@@ -57,7 +57,7 @@ class Records:
 
 
 class Difference(NamedTuple):
-    """Documents that one side has more often than the other."""
+    """These are documents that one side has more often than the other."""
 
     documents: int = 0
     first: int = 0  # the number of one of them, on that side

@@ -17,7 +17,7 @@ ROWS_AT_ONCE = 1 << 16
 
 
 def has_same_inputs(stored: TokenFolder, plans: list[SourcePlan], files: FileTable) -> bool:
-    """Whether the corpus lies in the files that were encoded. Stored otherwise, it has other origins."""
+    """Say whether the corpus lies in the files that were encoded. Stored otherwise, it has other origins."""
     manifest = stored.manifest
     if not manifest.settings:  # that release did not record them
         return len(plans) == len(manifest.sources) and stored.split("train").origin(0).file in files.names

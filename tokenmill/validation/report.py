@@ -1,4 +1,4 @@
-"""The checks of a validation and its result, which is written to report.json and report.html."""
+"""A validation's checks make up its result, which is written to report.json and report.html."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field

@@ -1,4 +1,4 @@
-"""The validation job, from the tokenizer, the token files and the corpus to the report."""
+"""The validation job goes from the tokenizer, the token files and the corpus to the report."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -104,7 +104,7 @@ def _evaluation_of(arguments: ValidateArguments) -> Evaluation:
 
 
 def _open_token_files(folder: Store) -> TokenFolder | Check | None:
-    """None if there are no token files; the failed check if they have lost their meta.json, or it is damaged."""
+    """Return None if there are no token files; the failed check if they have lost their meta.json, or it is damaged."""
     names = [kind.shard_name(split, number) for kind in FORMATS.values() for split in SPLITS for number in (None, 0)]
     if not any(map(folder.exists, (META_FILE, *names))):
         return None  # one JSON file may drive all three scripts, so validation may come before encoding
@@ -170,7 +170,7 @@ def _check(
 
 
 def _describe_files(proof: Proof, tokenizer: Tokenizer) -> dict[str, Any] | None:
-    """None for files that are not sound enough to be measured."""
+    """Return None for files that are not sound enough to be measured."""
     if not all(check.passed for check in proof.checks if check.name.startswith(("token_", "document_index"))):
         return None
     return describe_token_files(proof.stored) | {

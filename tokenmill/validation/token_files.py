@@ -31,7 +31,7 @@ class DocumentRange(NamedTuple):
 
 @dataclass
 class Findings:
-    """What reading some documents turned up. A fault is the first of its kind."""
+    """This holds what reading some documents turned up. A fault is the first of its kind."""
 
     highest_id: int = 0
     id_fault: str = ""
@@ -100,7 +100,7 @@ def has_delimiters_throughout(manifest: TokenManifest) -> bool:
 
 
 def _never_in_text(manifest: TokenManifest, tokenizer: Tokenizer) -> frozenset[int]:
-    """The delimiters that are special tokens. Plain text gives none of those but the unknown one."""
+    """Return the delimiters that are special tokens. Plain text gives none of those but the unknown one."""
     if manifest.parse_special_tokens:
         return frozenset()
     model = tokenizer.config["model"]

@@ -1,4 +1,4 @@
-"""The readers, one module for each kind of file, and the table that registers them.
+"""Each kind of file has a reader's module, which the table here registers.
 
 A reader's module has `read(file, out)`, a generator that puts the documents of an `InputFile` into the `BatchBuilder`
 `out`, and yields the batches that this returns. If a file can be read from the middle, the module also has
@@ -14,7 +14,7 @@ RECORD_ARGUMENTS = ("messages_column", "prompt_column", "text_template", "text_c
 
 
 class Reader(NamedTuple):
-    """One kind of file."""
+    """This is one kind of file."""
 
     module_name: str
     suffixes: tuple[str, ...] = ()

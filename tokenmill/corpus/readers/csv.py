@@ -58,7 +58,7 @@ def read(file: InputFile, out: BatchBuilder) -> Iterator[Batch]:
 
 
 class _Table:
-    """Reads the rows below a header."""
+    """This reads the rows below a header."""
 
     def __init__(self, file: InputFile, reading: Reading, layout: Layout, header: str) -> None:
         self._file = file

@@ -65,7 +65,7 @@ def read(file: InputFile, out: BatchBuilder, part: range | None = None) -> Itera
 
 
 class _Reader:
-    """Reads blocks with one value on each line, and keeps count of the file's own lines."""
+    """This reads blocks with one value on each line, and keeps count of the file's own lines."""
 
     def __init__(self, file: InputFile, out: BatchBuilder, start: int, *, is_whole_file: bool) -> None:
         reading = out.reading
@@ -232,5 +232,5 @@ def _decoder(fields: tuple[str, ...]) -> "msgspec.json.Decoder[Any]":
 
 
 def _may_hold_several(element: Block) -> bool:
-    """Whether an array's element that is not valid JSON may have swallowed its neighbours, or be part of one."""
+    """Say whether an array's element that is not valid JSON may have swallowed its neighbours, or be part of one."""
     return bool(_LATER_RECORD.search(element)) if element.startswith(b"{") else b'"' in element

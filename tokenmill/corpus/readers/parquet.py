@@ -24,7 +24,7 @@ from .tables import MAX_BATCH_ROWS, TableReader
 
 
 class RowGroup(NamedTuple):
-    """One row group, as the footer describes it."""
+    """This is one row group, as the footer describes it."""
 
     first_row: int
     rows: int
@@ -134,7 +134,10 @@ def _leaves_under(parquet: pq.ParquetFile, paths: Iterable[list[str]]) -> list[i
 
 
 def _is_ruled_out(group: pq.RowGroupMetaData, leaves: dict[str, int], table: TableReader) -> bool:
-    """Whether a row group's statistics show that no row passes `filters`. pyarrow prunes no group that has a null."""
+    """Say whether a row group's statistics show that no row passes `filters`.
+
+    pyarrow prunes no group that has a null.
+    """
 
     def may_hold(condition: Condition) -> bool:
         leaf = leaves.get(".".join(table.paths[condition.field]))

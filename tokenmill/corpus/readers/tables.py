@@ -141,7 +141,7 @@ MAX_BATCH_ROWS = 16384
 
 
 class TableReader:
-    """Finds the needed columns in a schema, and reads tables that have them. `where` is for messages."""
+    """This finds the needed columns in a schema, and reads tables that have them. `where` is for messages."""
 
     def __init__(self, schema: pa.Schema, reading: Reading, where: str) -> None:
         self.extractor = Extractor(reading)
@@ -159,7 +159,7 @@ class TableReader:
 
     @property
     def column_names(self) -> list[str]:
-        """The top-level columns that are needed."""
+        """Return the top-level columns that are needed."""
         return list(dict.fromkeys(path[0] for path in self.paths.values()))
 
     def _find(self, schema: pa.Schema, wanted: str) -> tuple[list[str], pa.DataType]:
