@@ -59,6 +59,9 @@ def reference(bench: Bench) -> list[Panel]:
 
 def _timings(title: str, compared: str, runs: dict[str, Run], verdicts: dict[str, str]) -> Panel:
     ours = runs["tokenmill"].seconds
-    rows = (f"{name} | {run} | {run.seconds / ours:.2f}x | {verdicts.get(name, '')}" for name, run in runs.items())
-    table(title, f"Tool | Time | Peak | Time over ours | {compared}", rows)
+    rows = (
+        f"{name} | {run} | {run.cpu_seconds:.1f} s | {run.seconds / ours:.2f}x | {verdicts.get(name, '')}"
+        for name, run in runs.items()
+    )
+    table(title, f"Tool | Time | Peak | CPU | Time over ours | {compared}", rows)
     return Panel(title, {name: run.seconds for name, run in runs.items() if not name.startswith("tokenmill,")})

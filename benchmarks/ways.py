@@ -110,10 +110,13 @@ def ways(bench: Bench) -> list[Panel]:
     def row(name: str) -> str:
         run = full[name]
         peer = full.get(f"gigatoken {name}")
+        ratio = run.seconds / full["JSONL"].seconds
         lead = f"{peer.seconds / run.seconds:.2f}x" if peer else ""
-        return f"{name} | {small[name].seconds:.2f} s | {run} | {run.seconds / full['JSONL'].seconds:.2f} | {lead}"
+        return f"{name} | {small[name].seconds:.2f} s | {run} | {run.cpu_seconds:.1f} s | {ratio:.2f} | {lead}"
 
-    header = f"Job | 1 MB | {bench.text_mb('full/output'):,.0f} MB | Peak | Over JSONL | gigatoken's time over ours"
+    header = (
+        f"Job | 1 MB | {bench.text_mb('full/output'):,.0f} MB | Peak | CPU | Over JSONL | gigatoken's time over ours"
+    )
     table("Every way in and out", header, (row(name) for name in full if not name.startswith("gigatoken")))
     return []
 
@@ -128,8 +131,8 @@ def large(bench: Bench) -> list[Panel]:
     )
     title = f"Encoding {bench.text_mb():,.0f} MB"
     ours = runs["tokenmill"].seconds
-    rows = (f"{name} | {run} | {run.seconds / ours:.2f}x" for name, run in runs.items())
-    table(title, "Job | Time | Peak | Over tokenmill", rows)
+    rows = (f"{name} | {run} | {run.cpu_seconds:.1f} s | {run.seconds / ours:.2f}x" for name, run in runs.items())
+    table(title, "Job | Time | Peak | CPU | Over tokenmill", rows)
     writing, hashing = bench.job("write_and_hash", files=[bench.folder / "encoded/tokens/train.bin"]).answer
     print(f"\nOn one core, writing and syncing those ids takes {writing:.2f} s, and their SHA-256 {hashing:.2f} s.")
     return [Panel(title, {name: runs[name].seconds for name in ("tokenmill", "gigatoken")})]
