@@ -142,12 +142,14 @@ def test_appending_keeps_the_matches_and_needs_the_same_evaluation_data(tmp_path
         ("nowhere.jsonl", "nowhere.jsonl"),
         ("short.jsonl", "no item of short.jsonl has a text of 6 words"),
         ("records.txt", "as a key of the set's entry"),
+        ("broken.jsonl", "a key of the set's entry"),
         ("web", "names no training file"),
         ('{"name": "x", "dataset_name": "a/b"}', "name the split"),
         ('[{"name": "x"', "--decontaminate is not JSON"),
     ],
 )
 def test_bad_evaluation_data_is_refused(tmp_path, options, value, message):
+    (tmp_path / "broken.jsonl").write_text('{"a": "b"}\n{"a": \n')
     write_jsonl(tmp_path / "short.jsonl", ["two words"])
     write_jsonl(tmp_path / "records.txt", ["two words"] * 3)
     write_jsonl(tmp_path / "web/1.jsonl", FIELDS[1:9:2])

@@ -95,7 +95,7 @@ def _check_splits(manifest: TokenManifest) -> None:
     if not manifest.splits["val"].num_documents and fraction != 0:
         cause = "the validation data has no documents"
         if fraction:
-            cause = f"no document fell under --val_fraction {fraction}"
+            cause = f"no document that was taken fell under --val_fraction {fraction}"
         logger.warning(
             "The val split is empty: %s. Raise --val_fraction, or pass a --validation_file with text.", cause
         )

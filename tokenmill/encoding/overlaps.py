@@ -4,6 +4,7 @@ The items' words are hashed into one file. Reading gives each document the colum
 -1. The selection leaves those documents out, since only it knows which are held out.
 """
 
+import contextlib
 import functools
 import json
 import logging
@@ -19,7 +20,7 @@ from ..corpus.chunks import Chunk, LineCounter
 from ..corpus.conversations import as_plain_text
 from ..corpus.inputs import SourcePlan
 from ..corpus.source import FIELD_END
-from ..errors import TokenmillError
+from ..errors import Setting, TokenmillError
 from ..executors.base import Advance, Executor
 from ..formats.writing import GrowingFile
 from ..kernels.overlap import ANCHOR_WORDS, OverlapIndex, hash_words
@@ -41,7 +42,7 @@ class EvaluationData:
         self.sets = {plan.source.name: EvaluationSet() for plan in plans}
         self._table = FileTable(plans)
         items = []
-        with folder.writing(WORDS_FILE) as file:
+        with about_evaluation_data(), folder.writing(WORDS_FILE) as file:
             for plan in plans:
                 tally = Tally()
                 lines = LineCounter()
@@ -136,3 +137,15 @@ def _mark_overlaps(
 def load_index(folder: Store, digest: str, length: int) -> OverlapIndex:
     """Build the index, once in each process."""
     return OverlapIndex(np.frombuffer(folder.read_bytes(WORDS_FILE), np.uint32), length)
+
+
+@contextlib.contextmanager
+def about_evaluation_data() -> Iterator[None]:
+    """Reword an error from reading, whose flags would reach only the corpus."""
+    try:
+        yield
+    except TokenmillError as error:
+        message = str(error).replace("--train_file", "--decontaminate")
+        if any(isinstance(remedy, Setting) for remedy in error.remedies):
+            message += """ Give that as a key of the set's entry: --decontaminate '{"name": ..., "train_file": ...}'."""
+        raise TokenmillError(message) from None

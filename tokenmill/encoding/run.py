@@ -15,7 +15,7 @@ from ..arguments.sources import evaluation_sources, settings_of
 from ..corpus.inputs import Input, SourcePlan, input_digests, require_inputs_unchanged
 from ..corpus.plan import plan_corpus
 from ..corpus.source import Source
-from ..errors import Setting, TokenmillError
+from ..errors import TokenmillError
 from ..executors.base import Executor
 from ..formats import FORMATS
 from ..formats.split import ORIGINS_FILE
@@ -28,6 +28,7 @@ from ..storage.store import Store, is_inside
 from ..tokenizer.compiling import ENCODING, prepare_kernels
 from .appending import kept_files, new_installment, require_appendable
 from .encoder import Encoder
+from .overlaps import about_evaluation_data
 from .pipeline import count_corpus, write_corpus
 from .shards import Layout
 from .spec import encoder_of
@@ -122,13 +123,8 @@ def _plan(
     options: dict[str, Any] = {"scratch": scratch, "show_progress": executor.draws_bars, "max_chunk_bytes": CHUNK_BYTES}
     output_dir = output_folder(arguments).location
     plans = plan_corpus(sources, output_dir, **options)
-    try:
+    with about_evaluation_data():
         return plans, plan_corpus(evaluation_sources(arguments), output_dir, **options)
-    except TokenmillError as error:
-        message = str(error).replace("--train_file", "--decontaminate")
-        if any(isinstance(remedy, Setting) for remedy in error.remedies):  # the flag itself would go to the corpus
-            message += """ Give that as a key of the set's entry: --decontaminate '{"name": ..., "train_file": ...}'."""
-        raise TokenmillError(message) from None
 
 
 def _layout_of(encoder: Encoder, folder: Store) -> Layout:
