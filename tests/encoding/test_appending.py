@@ -60,7 +60,7 @@ def proven(folder, options):
         {"shard_tokens": 5000, "shuffle": True, "epochs": 2, "output_format": "npy"},
         {"shard_tokens": 5000, "pack_length": 256, "output_format": "parquet"},
         {"output_format": "megatron", "deduplicate": True, "shuffle": True},
-        {"shard_tokens": 5000, "output_format": "llmc"},
+        *({"shard_tokens": 5000, "output_format": name} for name in ("llmc", "parquet", "datatrove", "olmo")),
     ],
     ids=lambda more: "-".join(more),
 )
@@ -193,3 +193,14 @@ def test_new_files_may_not_change_how_an_old_one_is_read(tmp_path, trained):
     (tmp_path / "data/b.txt").write_text("Once upon a time\nthere was a mill.\n<|endoftext|>\n" * 3000)
     with pytest.raises(TokenmillError, match=r"a\.txt was read as text by line"):
         encode(tmp_path / "out", **options)
+
+
+def test_a_small_file_s_time_and_a_layout_that_is_now_named_change_nothing(tmp_path, trained):
+    (tmp_path / "data").mkdir()
+    lines = "".join(f"This is sentence number {number}, on a line of its own.\n" for number in range(30))
+    options = {"train_file": tmp_path / "data", "tokenizer_name": trained, "append": True, "val_fraction": 0}
+    for name, more in (("a.txt", {}), ("b.txt", {"sample_by": "line"})):
+        (tmp_path / "data/a.txt").write_text(lines)
+        (tmp_path / "data" / name).write_text(lines)
+        result = encode(tmp_path / "out", **options, **more)
+    assert result.train_documents == 60

@@ -67,6 +67,7 @@ def test_exactly_the_overlapping_training_documents_are_left_out(tmp_path, optio
         text for text in train if overlaps(text, FIELDS, length)
     ]
     for match in matches:
+        assert match["evaluation_item"] == match["evaluation_line"]
         assert overlaps(documents[match["line"] - 1], FIELDS[2 * match["evaluation_line"] - 2 :][:2], length)
     assert tokens.meta["decontamination"] == {
         "quiz.jsonl": {
@@ -93,9 +94,12 @@ def test_validation_replays_it_with_the_other_steps(tmp_path, options, more):
 
 
 def test_evaluation_data_may_be_any_kind_of_file_or_one_field(tmp_path, options):
-    pq.write_table(pa.Table.from_pylist(ITEMS), tmp_path / "quiz.parquet")
+    pq.write_table(
+        pa.Table.from_pylist([item | {"image": {"bytes": b"\x89PNG"}} for item in ITEMS]), tmp_path / "quiz.parquet"
+    )
     rows = "".join(f"{item['question']};{item['answer']['text'][0]}\n" for item in ITEMS)
     (tmp_path / "quiz.csv").write_text("Question;Answer\n" + rows)
+    (tmp_path / "bare.csv").write_text(rows.replace(";", ",A,none,").replace("\n", ",A\n"))
     (tmp_path / "quiz.json").write_text(json.dumps(ITEMS))
     write_records(tmp_path / "quiz/test.jsonl", ITEMS[:10])
     write_records(tmp_path / "quiz/train.jsonl", ITEMS[10:])
@@ -105,7 +109,7 @@ def test_evaluation_data_may_be_any_kind_of_file_or_one_field(tmp_path, options)
             tmp_path / "out", decontaminate=evaluation, count_only=True, val_fraction=0, **options
         ).train_documents
 
-    for name in ("quiz.parquet", "quiz.csv", "quiz.json", "quiz"):
+    for name in ("quiz.parquet", "quiz.csv", "bare.csv", "quiz.json", "quiz"):
         assert kept(str(tmp_path / name)) == sum(not overlaps(text, FIELDS) for text in leaky_documents())
     questions = {"name": "quiz", "train_file": str(tmp_path / "quiz.jsonl"), "text_column": "question"}
     assert (

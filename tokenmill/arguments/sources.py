@@ -60,10 +60,11 @@ def evaluation_sources(arguments: EncodeArguments) -> tuple[Source, ...]:
         elif re.match(r"\s*(\[\s*)?\{", entry):
             entries += parse_sources(f"[{entry}]" if entry.lstrip()[0] == "{" else entry, "--decontaminate")
         else:  # test.jsonl of two folders are two sets
-            is_taken = any(each.get("name") == _last_part(entry) for each in entries)
+            name = _last_part(entry).removeprefix("./").rstrip("/")
+            is_taken = any(each.get("name") == name for each in entries)
             entries.append(
                 {
-                    "name": f"{_last_part(entry)} ({len(entries) + 1})" if is_taken else _last_part(entry),
+                    "name": f"{name} ({len(entries) + 1})" if is_taken else name,
                     "train_file": entry,
                 }
             )

@@ -5,7 +5,7 @@ import contextlib
 import json
 import random
 from collections.abc import Iterator, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from ..tokenizer.tokenizer import Tokenizer
 
 SHOWN_TOKENS = 2000  # of a longer document, around the token that was asked for
 SAMPLE_TOKENS = 200
+MAX_SHOWN_ROWS = 1 << 16
 CONTEXT_TOKENS = 20  # around a text that was found
 LEARNED = ("⟦", "⟧")  # around tokens that a loss mask has on
 
@@ -37,6 +38,13 @@ def _number(text: str) -> int:
     raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}")
 
 
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f'must be JSON, such as {{"web": 0.7, "code": 0.3}}, not {text!r}') from None
+
+
 def show(argv: Sequence[str], prog: str, description: str) -> None:
     parser = _Parser(prog=prog, description=description, allow_abbrev=False)
     parser.add_argument("folder", help="the token files' folder or URL, or the output_dir that holds it")
@@ -50,7 +58,7 @@ def show(argv: Sequence[str], prog: str, description: str) -> None:
     chosen.add_argument("--step", type=_number, metavar="N", help="the documents in TokenDataset's batch of step N")
     parser.add_argument("--batch_size", type=_number, metavar="N", help="for --step: the global batch, in rows")
     parser.add_argument("--seq_len", type=_number, metavar="N", help="for --step: as given to TokenDataset")
-    parser.add_argument("--weights", type=json.loads, metavar="JSON", help="for --step: as given to TokenDataset")
+    parser.add_argument("--weights", type=_json, metavar="JSON", help="for --step: as given to TokenDataset")
     given = parser.parse_args(argv)
     if (given.step is None) != (given.batch_size is None) or (given.step is None and (given.seq_len or given.weights)):
         parser.error("--step needs --batch_size; and that, --seq_len and --weights have no use without --step")
@@ -115,6 +123,9 @@ def _documents(given: argparse.Namespace, split: TokenSplit, tokenizer: Tokenize
 
 def _batch(given: argparse.Namespace, split: TokenSplit, tokenizer: Tokenizer) -> Iterator[str]:
     data = TokenDataset(given.folder, given.seq_len, given.split, given.seed, weights=given.weights)
+    if given.batch_size > MAX_SHOWN_ROWS:
+        raise TokenmillError(f"--batch_size counts rows, not tokens, and must be at most {MAX_SHOWN_ROWS:,}.")
+    yield f"With seq_len {data.seq_len:,}, seed {given.seed} and {'these' if given.weights else 'no'} weights:"
     ids = data.batch(given.step, given.batch_size)["input_ids"]
     for row, origins in enumerate(data.origins(given.step, given.batch_size)):
         yield f"##### step {given.step:,}, row {row}: {counted(len(origins), 'document')}"
@@ -136,6 +147,8 @@ def _found(text: str, stored: TokenFolder, splits: Sequence[str], tokenizer: Tok
                 + "\n"
             )
     yield f"Found the text in {counted(count, 'document')}."
+    if cut := sum(source.cut_documents for source in stored.manifest.sources.values()):
+        yield f"Packing cut {counted(cut, 'document')}, and text that spans a cut is not found. Try a shorter text too."
 
 
 def _checked(noun: str, value: int, count: int, split: str) -> int:

@@ -1,6 +1,7 @@
 """Take a document's text and id from a record, if it passes the filters. `readers.tables` does the same by column."""
 
 import numbers
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -100,9 +101,13 @@ class Extractor:
         )
 
 
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
+
+
 def _texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
-        yield value
+        if value.isascii() or not _UNDECODED_BYTE.search(value):  # which a table's image or audio has
+            yield value
     elif isinstance(value, Mapping | list):
         for each in value.values() if isinstance(value, Mapping) else value:
             yield from _texts_in(each)

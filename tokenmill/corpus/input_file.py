@@ -56,9 +56,9 @@ class Stamp(NamedTuple):
         return is_url(self.path)
 
     def for_key(self) -> "Stamp":
-        """Leave out what may change while the file does not: a URL's signature, or a commit to another file."""
+        """Leave out what may change while the file does not: a URL's signature or commit, or a small file's time."""
         if not self.is_remote:
-            return self
+            return self._replace(modified_ns=0) if self.size <= HEAD_BYTES else self  # whose digest covers all of it
         path = re.sub(r"@[0-9a-f]{40}/", "/", shown(self.path))
         query = [pair for pair in parse_qsl(urlsplit(self.path).query) if not _SIGNATURE_KEY.fullmatch(pair[0])]
         return self._replace(path=f"{path}?{fingerprint(query)[:16]}" if query else path)

@@ -1,6 +1,7 @@
 """Tell the files that an output holds from the new ones. The files of one run are an *installment*."""
 
 import itertools
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -44,7 +45,8 @@ def new_installment(plans: list[SourcePlan], key: Key, earlier: TokenManifest, f
             "Encode afresh, with --overwrite_output_dir in place of --append."
         )
     names = present_names(recorded, key.inputs)
-    found = [each for each in key.differences(earlier, folder) if not each.endswith(" is new")]
+    # Each old file's digest says how it is read, whether or not `sample_by` had to be given.
+    found = [each for each in key.differences(earlier, folder) if not re.match(r"sample_by |.* is new$", each)]
     new = key.inputs.keys() - names.values()
     held_out = {input_prefix(plans, plan, "val") + name for plan in plans for name in plan.validation.stamp_names}
     found += [f"{name} is new, and the old training documents may have copies of it" for name in held_out & new]

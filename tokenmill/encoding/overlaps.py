@@ -50,11 +50,19 @@ class EvaluationData:
                     lines.start(chunk)
                     for batch in map(lines.apply, batches):
                         file.write(batch["words"].values.data)
+                        first = tally.documents + 1
                         tally += batch.tally
                         self.sets[chunk.source].short_items += int((batch["longest"] < min(length, ANCHOR_WORDS)).sum())
                         columns = self._table.number(batch).columns
                         items.append(
-                            Batch({"file": columns["file"], "line": batch["line"], "words": batch["words"].lengths})
+                            Batch(
+                                {
+                                    "number": np.arange(first, first + len(batch)),
+                                    "file": columns["file"],
+                                    "line": batch["line"],
+                                    "words": batch["words"].lengths,
+                                }
+                            )
                         )
                 plan.require_documents(tally)
                 plan.describe(tally)
@@ -66,6 +74,13 @@ class EvaluationData:
                 raise TokenmillError(
                     f"--decontaminate: no item of {name} has a text of {min(length, ANCHOR_WORDS)} words, "
                     "so none could match. Check that it is the right data, or join its fields with a text_template."
+                )
+            if each.short_items:
+                logger.warning(
+                    "%s: %s of %s items are too short to match anything.",
+                    name,
+                    f"{each.short_items:,}",
+                    f"{each.items:,}",
                 )
 
     def write_matches(self, file: GrowingFile, table: FileTable, documents: Batch) -> None:
@@ -82,6 +97,7 @@ class EvaluationData:
                 "evaluation_set": self._table.sources[self._table.source_numbers[item_file]],
                 "evaluation_file": self._table.names[item_file],
                 "evaluation_line": int(items["line"][row]) or None,
+                "evaluation_item": int(items["number"][row]),
             }
             file.append(memoryview(json.dumps(match).encode() + b"\n"))
 
@@ -91,8 +107,8 @@ class EvaluationData:
         with matches.open("rb") as file:
             for match in map(json.loads, file):
                 self.sets[match["evaluation_set"]].documents += 1
-                matched.add((match["evaluation_set"], match["evaluation_file"], match["evaluation_line"]))
-        for name, _, _ in matched:
+                matched.add((match["evaluation_set"], match["evaluation_item"]))
+        for name, _ in matched:
             self.sets[name].matched_items += 1
         return self.sets
 

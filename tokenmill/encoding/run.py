@@ -157,6 +157,7 @@ def _key_of(
         "the tokenizer's SHA-256": encoder.tokenizer.sha256[:12],
         "the digest of the tokenizer's files": fingerprint(encoder.spec.tokenizer_files)[:12],
     }
+    settings["decontaminate_words"] = encoder.spec.decontaminate_words
     for plan in evaluation:
         hashes = [plan.source.reading, plan.train.content_hashes, plan.validation.content_hashes]
         settings[f"the digest of the evaluation set {plan.source.name}"] = fingerprint(hashes)[:12]

@@ -384,5 +384,5 @@ def _copy_documents(kind: BinFormat, shard: Shard, writer: ShardWriter) -> None:
     for documents in read_documents(kind, shard, range(shard.num_documents)):
         stop = start + len(documents.values)
         mask = Ragged(kind.read_mask(shard, start, stop), documents.offsets) if shard.has_mask else None
-        writer.append(documents, mask, np.isin(start + documents.offsets[1:], row_ends))
+        writer.append(documents, mask, np.isin(start + documents.offsets[1:], row_ends) if shard.num_rows else None)
         start = stop

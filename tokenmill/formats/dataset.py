@@ -5,8 +5,9 @@ import math
 import numbers
 import operator
 import os
+import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -180,7 +181,7 @@ def _checked_schedule(weights: Any, names: list[str]) -> list[tuple[float, list[
     try:
         starts = [float(start) for start, _ in phases]
         mixtures = [{os.fspath(name): weight for name, weight in mixture.items()} for _, mixture in phases]
-    except (TypeError, ValueError, AttributeError):
+    except (TypeError, ValueError, AttributeError, OverflowError):
         raise TokenmillError(
             f"weights must be {{name: weight, ...}} or [(tokens, {{name: weight, ...}}), ...]; not {weights!r:.60}."
         ) from None
@@ -192,7 +193,7 @@ def _checked_schedule(weights: Any, names: list[str]) -> list[tuple[float, list[
                 raise TokenmillError(
                     f"weights names {shown(name)}, which is not one of {', '.join(map(shown, names))}."
                 )
-            if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
+            if not isinstance(weight, numbers.Real) or not 0 <= cast(float, weight) <= sys.float_info.max:
                 raise TokenmillError(f"The weight of {shown(name)} must be a number of at least 0, not {weight!r}.")
         if not any(mixture.values()):
             raise TokenmillError("Each mixture needs a weight above 0.")

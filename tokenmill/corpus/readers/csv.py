@@ -7,13 +7,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from msgspec import structs
-
 from ...errors import Remedy, Setting, TokenmillError
 from ...kernels.csv_rows import QUOTES_ARE_TEXT, QUOTES_ENCLOSE, QUOTES_STOP, Dialect, extract_column
 from .. import builder
 from ..batch import Batch
-from ..builder import ENCODING_REMEDY, BatchBuilder, Id, repair, too_large
+from ..builder import ENCODING_REMEDY, BatchBuilder, Id, repair, to_utf8, too_large
 from ..extraction import Extractor
 from ..fields import UnreadableError, match_name
 from ..input_file import Block, InputFile, RecordTooLargeError, blocks
@@ -23,12 +21,11 @@ from .csv_layout import (
     NO_DELIMITER,
     Layout,
     Row,
-    are_values,
     depends_on_guess,
     find_header,
     later_header,
     quotes_are_syntax,
-    widest_row,
+    widest_delimiter,
 )
 
 logger = logging.getLogger(__name__)
@@ -47,14 +44,30 @@ def read(file: InputFile, out: BatchBuilder) -> Iterator[Batch]:
     head = list(itertools.islice(_Lines(file), MAX_TITLE_LINES + 2))
     if len(head) < MAX_TITLE_LINES + 2 and not "".join(head).strip():
         return
-    if reading.all_fields:  # any column will do to find the header by
-        reading = structs.replace(reading, text_column=widest_row(head, reading)[-1])
+    if reading.all_fields:
+        yield from _read_all_cells(file, widest_delimiter(head, reading), out)
+        return
     layout = find_header(file, head, reading)
     if titles := sum(bool(line.strip()) for line in head[: layout.header_line]):
         logger.info("%s: skipped %d line(s) above the header.", file.path, titles)
-    if reading.all_fields and are_values(layout.names):  # there is no header
-        yield from out.add(FIELD_END.join(layout.names).encode(errors="replace"), layout.header_line + 1)
     yield from _Table(file, reading, layout, head[layout.header_line]).read(out)
+
+
+def _read_all_cells(file: InputFile, delimiter: str, out: BatchBuilder) -> Iterator[Batch]:
+    """Make a document of each row's cells. There may be no header, so only a first row of single words is one."""
+    rows = csv.reader(
+        _Lines(file),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if out.reading.quoting == "none" else csv.QUOTE_MINIMAL,
+    )
+    line = 1
+    try:
+        for cells in rows:
+            if line > 1 or not all(re.fullmatch(r"[\w.-]{0,32}", cell.strip(), re.ASCII) for cell in cells):
+                yield from out.add(to_utf8(FIELD_END.join(cells), out.reading.encoding_errors), line)
+            line = rows.line_num + 1
+    except (csv.Error, UnreadableError) as error:
+        raise TokenmillError(f"{file.path}, line {line}: {error}. Mend it.") from None
 
 
 class _Table:
@@ -90,7 +103,7 @@ class _Table:
             if names.count(name) > 1:
                 raise TokenmillError(f'{self._file.place(0, header_line)}: two columns are named "{name}". Rename one.')
             columns[field] = names.index(name)
-        optional = names if self._reading.all_fields else self._extractor.optional_fields
+        optional = self._extractor.optional_fields
         return columns | {field: names.index(field) for field in optional if field in names}
 
     def _lines_below_header(self) -> "_Lines":

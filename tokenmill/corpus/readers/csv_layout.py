@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -159,7 +160,11 @@ def _quoted(cell: str) -> str:
     return '"' + cell.replace('"', '""') + '"'
 
 
-def widest_row(head: list[str], reading: Reading) -> list[str]:
-    """Return the cells of the first line with any text, cut by whichever delimiter gives most."""
-    line = next(line for line in head if line.strip())
-    return max((split_line(line, delimiter) for delimiter in reading.delimiter or DELIMITERS), key=len)
+def widest_delimiter(head: list[str], reading: Reading) -> str:
+    """Return the delimiter that cuts most of these lines into the same number of cells, and that above one."""
+
+    def lines_alike(delimiter: str) -> tuple[int, int]:
+        widths = Counter(len(split_line(line, delimiter)) for line in head)
+        return max(((count, width) for width, count in widths.items() if width > 1), default=(0, 0))
+
+    return max(reading.delimiter or DELIMITERS, key=lines_alike)
