@@ -10,6 +10,7 @@ from ..arguments.sources import source_specs
 from ..corpus.inputs import SourcePlan, require_inputs_unchanged
 from ..corpus.plan import plan_corpus
 from ..corpus.source import Source
+from ..encoding.stream import CHUNK_BYTES
 from ..errors import TokenmillError
 from ..executors.base import Executor
 from ..formats import FORMATS
@@ -22,7 +23,7 @@ from ..storage.fingerprints import fingerprint
 from ..storage.job import scratch_folder
 from ..storage.manifests import SPLITS, TokenManifest, TrainingManifest
 from ..storage.publishing import committed
-from ..storage.store import CHUNK_BYTES, Store
+from ..storage.store import Store
 from ..tokenizer.files import BrokenTokenizerError, Engine
 from ..tokenizer.finding import find_files
 from ..tokenizer.samples import EXAMPLE
