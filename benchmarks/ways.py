@@ -35,7 +35,7 @@ OPTIONS |= {f"`output_format {name}`": {"output_format": name} for name in FORMA
 
 
 def _store(files: list[Path], folder: Path) -> dict[str, dict[str, Any]]:
-    """Write the documents in each way, and return the arguments that read each. All give the same ids."""
+    """Write the documents in each way. Return the arguments that read those that must give the same ids."""
     records: list[dict[str, Any]] = [{"text": text, "n": number} for number, text in enumerate(texts_of(files))]
     lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
     (folder / "dataset").mkdir(parents=True)
@@ -55,7 +55,6 @@ def _store(files: list[Path], folder: Path) -> dict[str, dict[str, Any]]:
         way: {"files": [folder / name]} for way, name in zip((*RACED, "CSV", "A JSON array"), names, strict=True)
     } | {
         "`dataset_name`": {"files": [folder / "dataset"], "dataset_name": folder / "dataset"},
-        "A file for each document": {"files": [folder / "files"], "sample_by": "document"},
     }
 
 
@@ -68,6 +67,8 @@ def _jobs(bench: Bench, files: list[Path], folder: Path) -> dict[str, Callable[[
     (folder / "exam.txt").write_text("\n".join(lines[:: len(lines) // 1000 + 1]), "utf-8")
     plain = stored["JSONL"]
     others: dict[str, dict[str, Any]] = {
+        # Its ids differ where a document starts with a byte order mark or holds a NUL.
+        "A file for each document": {"files": [folder / "files"], "sample_by": "document"},
         "A line for each document, `.txt`": {"files": [folder / "lines.txt"], "sample_by": "line"},
         "A line for each document, JSONL": {"files": [folder / "lines.jsonl"]},
         "`decontaminate`": plain | {"decontaminate": folder / "exam.txt"},
