@@ -21,7 +21,7 @@ from ..storage.store import Store
 from .base import Advance, Executor, Item, Result, Task
 from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
 
-# Threads hold the GIL for about an eighth of their time (docs/performance.md), so past this many they queue for it.
+# Threads hold the GIL for about an eighth of their time, so past this many they queue for it.
 MAX_THREADS = 8
 # A process takes about a second to start, which less text than this would not win back.
 MIN_BYTES_FOR_PROCESSES = 1 << 30
