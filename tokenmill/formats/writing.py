@@ -17,7 +17,7 @@ import xxhash
 from ..cores import usable_cores
 from ..kernels.ragged import Array, Ragged
 from ..storage.manifests import ListedFile, ListedShard
-from ..storage.store import CHUNK_BYTES
+from ..storage.store import READ_BYTES
 from .bin import INDEX_DTYPE, BinFormat, Shard
 from .parquet import ParquetFormat
 
@@ -44,7 +44,7 @@ class GrowingFile:
         self._synced_bytes = 0
         self._file.truncate(header_bytes + size)
         self._file.seek(header_bytes)
-        while chunk := self._file.read(CHUNK_BYTES):
+        while chunk := self._file.read(READ_BYTES):
             self._note(memoryview(chunk))
             self._wait_for_hashes(1)
 

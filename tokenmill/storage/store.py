@@ -28,7 +28,7 @@ from .locations import Location, is_web, join, parent, shown
 from .ranges import RangeFile, Ranges
 from .threads import Item, Result, for_each, thread_map
 
-CHUNK_BYTES = 1 << 20
+READ_BYTES = 1 << 20
 OVERLAPPED_CALLS = 8  # each may hold a few megabytes
 
 
@@ -219,7 +219,7 @@ class Store:
 
     def download(self, name: str, file: IO[bytes]) -> None:
         with self.open(name, whole=True) as stored:
-            shutil.copyfileobj(stored, file, CHUNK_BYTES)
+            shutil.copyfileobj(stored, file, READ_BYTES)
 
     def map(self, name: str, dtype: Any, start: int = 0) -> np.ndarray:
         """Map a file from byte `start` on, or a temporary copy of a remote one. The array holds a file descriptor."""
@@ -236,7 +236,7 @@ class Store:
     def sha256(self, name: str, advance: Callable[[int], None] = lambda size: None) -> str:
         digest = hashlib.sha256()
         with self.open(name, whole=True) as file:
-            while chunk := file.read(CHUNK_BYTES):
+            while chunk := file.read(READ_BYTES):
                 digest.update(chunk)
                 advance(len(chunk))
         return digest.hexdigest()
