@@ -14,6 +14,7 @@ from ..storage.fingerprints import present_names
 from ..storage.job import Key, some_of
 from ..storage.manifests import SPLITS, EncodedSource, Selection, TokenManifest
 from ..storage.store import Store
+from .budgets import is_weighted
 from .shards import files_of, full_shards
 
 
@@ -21,7 +22,7 @@ def require_appendable(plans: list[SourcePlan], spec: TokenManifest) -> None:
     """Stop unless adding files gives each split the documents that a fresh run would."""
     obstacles = {
         "a token budget": spec.budget and (spec.budget.train_tokens or spec.budget.val_tokens),
-        "weights": len(plans) > 1 and plans[0].source.weight,
+        "weights": is_weighted(plans),
         "a part of an epoch": any((plan.source.epochs or 1) % 1 for plan in plans),
         "--max_documents": any(plan.source.reading.max_documents for plan in plans),
     }

@@ -176,10 +176,15 @@ class SourceShare:
             wanted = 2 * max(wanted, needed / BYTES_PER_TOKEN)
 
 
+def is_weighted(plans: list[SourcePlan]) -> bool:
+    """Say whether the sources have weights that matter, which a lone source's does not."""
+    return len(plans) > 1 and bool(plans[0].source.weight)
+
+
 def has_quotas(spec: TokenManifest, plans: list[SourcePlan]) -> bool:
     """Say whether a budget or weights limit what is taken of the sources."""
     budget = spec.budget or Budget()
-    return bool(budget.train_tokens or budget.val_tokens or (len(plans) > 1 and plans[0].source.weight))
+    return bool(budget.train_tokens or budget.val_tokens or is_weighted(plans))
 
 
 def choose_selections(corpus: EncodedCorpus, spec: TokenManifest) -> tuple[dict[str, Selection], float]:

@@ -41,6 +41,7 @@ class EvaluationData:
     def __init__(self, plans: list[SourcePlan], length: int, folder: Store, executor: Executor) -> None:
         self.sets = {plan.source.name: EvaluationSet() for plan in plans}
         self._table = FileTable(plans)
+        least_words = min(length, ANCHOR_WORDS)
         items = []
         with about_evaluation_data(), folder.writing(WORDS_FILE) as file:
             for plan in plans:
@@ -52,18 +53,10 @@ class EvaluationData:
                         file.write(batch["words"].values.data)
                         first = tally.documents + 1
                         tally += batch.tally
-                        self.sets[chunk.source].short_items += int((batch["longest"] < min(length, ANCHOR_WORDS)).sum())
-                        columns = self._table.number(batch).columns
-                        items.append(
-                            Batch(
-                                {
-                                    "number": np.arange(first, first + len(batch)),
-                                    "file": columns["file"],
-                                    "line": batch["line"],
-                                    "words": batch["words"].lengths,
-                                }
-                            )
-                        )
+                        self.sets[chunk.source].short_items += int((batch["longest"] < least_words).sum())
+                        numbers = np.arange(first, first + len(batch))
+                        item = self._table.number(batch).with_columns(number=numbers, words=batch["words"].lengths)
+                        items.append(Batch({name: item[name] for name in ("number", "file", "line", "words")}))
                 plan.require_documents(tally)
                 plan.describe(tally)
                 self.sets[plan.source.name].items = tally.documents
@@ -72,7 +65,7 @@ class EvaluationData:
         for name, each in self.sets.items():
             if each.short_items == each.items:
                 raise TokenmillError(
-                    f"--decontaminate: no item of {name} has a text of {min(length, ANCHOR_WORDS)} words, "
+                    f"--decontaminate: no item of {name} has a text of {least_words} words, "
                     "so none could match. Check that it is the right data, or join its fields with a text_template."
                 )
             if each.short_items:

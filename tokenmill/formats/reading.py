@@ -19,12 +19,12 @@ from ..storage.manifests import FORMAT_VERSION, SPLITS, ListedSplit, TokenManife
 from ..storage.publishing import read_committed
 from ..storage.retries import BadReplyError, StoreError
 from ..storage.store import Store, is_inside
+from ..tokenizer.files import TOKENIZER_FILE
 from . import FORMATS
 from .bin import BinFormat, DamagedFileError, Shard, chunks_of
 from .split import Origins, TokenSplit
 
 META_FILE = TokenManifest.file_name
-TOKENIZER_FILE = "tokenizer.json"
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .intrinsics import copy
-from .jit import kernel
+from .jit import inline, kernel
 from .ragged import Array, Ragged
 
 SHORT_BYTES = 16  # are copied for any token, and the next one overwrites what was too much
@@ -32,6 +32,14 @@ class Spellings:
         return Ragged(text[: offsets[-1]], offsets)
 
 
+@inline
+def _put(text: Array, at: int, spellings: Array, start: int, length: int) -> None:
+    """Copy one token's bytes to `text[at:]`, which must have room for `SHORT_BYTES` at least."""
+    copy(text, at, spellings, start, SHORT_BYTES)
+    if length > SHORT_BYTES:
+        copy(text, at, spellings, start, length)
+
+
 @kernel
 def _decode(spellings: Array, starts: Array, ids: Array, id_ends: Array, text: Array, text_ends: Array) -> None:
     at = 0
@@ -39,9 +47,7 @@ def _decode(spellings: Array, starts: Array, ids: Array, id_ends: Array, text: A
         for place in range(np.uint64(id_ends[row]), np.uint64(id_ends[row + 1])):
             start = starts[np.uint64(ids[place])]
             length = starts[np.uint64(ids[place]) + np.uint64(1)] - start
-            copy(text, at, spellings, start, SHORT_BYTES)
-            if length > SHORT_BYTES:
-                copy(text, at, spellings, start, length)
+            _put(text, at, spellings, start, length)
             at += length
         text_ends[row + 1] = at
 
@@ -71,9 +77,7 @@ def _spell(
             if at + length > end:
                 fits = False
                 break
-            copy(spelled, at, spellings, start, SHORT_BYTES)
-            if length > SHORT_BYTES:
-                copy(spelled, at, spellings, start, length)
+            _put(spelled, at, spellings, start, length)
             at += length
         difference = np.uint8(0)
         for place in range(np.uint64(text_ends[row]), np.uint64(at)):
