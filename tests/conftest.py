@@ -9,6 +9,7 @@ import pytest
 from chat_samples import make_chats, with_markers, write_chats
 from helpers import GPT2_STYLE, ROOT, make_documents, train, write_jsonl
 from hypothesis import HealthCheck, settings
+from limits import set_limits
 from store_stand_in import Bucket, S3Server
 
 from tokenmill.kernels.jit import always_compile
@@ -52,9 +53,7 @@ def trained(tmp_path_factory, corpus):
 def small_chunks(monkeypatch):
     """Cut even a small corpus into many chunks and batches."""
     importlib.import_module("tokenmill.validation.run")  # first, so that no module keeps a patched value for good
-    monkeypatch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", 500)
-    monkeypatch.setattr("tokenmill.encoding.stream.MAX_HELD_BYTES", 5000)
-    monkeypatch.setattr("tokenmill.corpus.builder.BATCH_BYTES", 257)
+    set_limits(monkeypatch, min_chunk_bytes=500, max_held_bytes=5000, batch_bytes=257)
 
 
 @pytest.fixture(scope="session")
@@ -67,9 +66,7 @@ def store():
 def own_cache(tmp_path, monkeypatch):
     """The user's cache, but for the compiled kernels. Retries hardly wait."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
-    monkeypatch.setattr("tokenmill.storage.retries.FIRST_WAIT_SECONDS", 0.001)
-    monkeypatch.setattr("tokenmill.storage.lock.RENEWAL_SECONDS", 0.4)
-    monkeypatch.setattr("tokenmill.storage.lock.LEASE_SECONDS", 4)
+    set_limits(monkeypatch, first_wait_seconds=0.001, renewal_seconds=0.4, lease_seconds=4)
     return tmp_path / "user-cache" / "tokenmill"
 
 

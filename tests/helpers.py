@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 
 import tokenmill
 from tokenmill.arguments.sources import source_specs
+from tokenmill.cli.commands import run_command as run_command
 from tokenmill.corpus.batch import Tally
 from tokenmill.corpus.plan import plan_corpus
 from tokenmill.kernels.ragged import Ragged

@@ -4,14 +4,13 @@ import re
 import tomllib
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, run_command
 
 import tokenmill
 from tokenmill import EncodeArguments, TokenmillError, TrainArguments, ValidateArguments
 from tokenmill.arguments.data import resolve_sources
 from tokenmill.arguments.parsing import parse_arguments
 from tokenmill.arguments.vocabulary import resolve_vocabulary
-from tokenmill.cli.commands import run_command
 
 KINDS = {"train": TrainArguments, "encode": EncodeArguments, "validate": ValidateArguments}
 

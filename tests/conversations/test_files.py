@@ -17,6 +17,7 @@ from chat_samples import (
     write_chats,
 )
 from helpers import edit_json, encode, encoded, failed_checks, ids_of, run_ok, snapshot
+from limits import set_limits
 from transformers import AutoTokenizer
 
 from tokenmill import TokenDataset, TokenmillError
@@ -94,8 +95,7 @@ def test_with_the_loss_on_all_there_is_no_mask(tmp_path, chat_options, name):
 
 def test_workers_chunks_and_engine_change_nothing(tmp_path, chat_options, request, monkeypatch):
     options = {"pack_length": 700, "output_format": "parquet", **chat_options}
-    monkeypatch.setattr("tokenmill.encoding.packing.WINDOW_TOKENS", 5000)
-    monkeypatch.setattr("tokenmill.encoding.packing.MIN_WINDOW_ROWS", 2)
+    set_limits(monkeypatch, window_tokens=5000, min_window_rows=2)
     encode(tmp_path / "a", num_workers=1, engine="tokenizers", **options)
     request.getfixturevalue("small_chunks")
     encode(tmp_path / "b", num_workers=3, **options)
@@ -105,7 +105,7 @@ def test_workers_chunks_and_engine_change_nothing(tmp_path, chat_options, reques
 @pytest.mark.slow
 def test_processes_give_what_threads_do(tmp_path, chat_options, monkeypatch):
     encode(tmp_path / "threads", shard_tokens=10_000, **chat_options)
-    monkeypatch.setattr("tokenmill.executors.local.MIN_PYTHON_BYTES_FOR_PROCESSES", 0)
+    set_limits(monkeypatch, min_python_bytes_for_processes=0)
     monkeypatch.setattr(ChatEncoder, "render", None)  # which only this process sees
     encode(tmp_path / "processes", num_workers=2, shard_tokens=10_000, **chat_options)
     assert snapshot(tmp_path / "threads") == snapshot(tmp_path / "processes")

@@ -11,6 +11,7 @@ import datasets
 import pytest
 from corpus_samples import COMPRESS, CONTENTS, TEXTS
 from helpers import decoded, encoded, read, read_with_tally
+from limits import set_limits
 
 from tokenmill import TokenmillError
 
@@ -66,8 +67,7 @@ MEMBERS = [(f"data/{name}", data) for name, data in CONTENTS.items()] + [
 @pytest.mark.parametrize("name", PACK)
 @pytest.mark.parametrize("held_bytes", [1 << 27, 150_000, 1000])
 def test_an_archive_reads_as_its_folder(tmp_path, file, monkeypatch, name, held_bytes):
-    monkeypatch.setattr("tokenmill.corpus.archives.HELD_BYTES", held_bytes)
-    monkeypatch.setattr("tokenmill.corpus.archives.MAX_PASSES", 99)
+    set_limits(monkeypatch, archive_held_bytes=held_bytes, max_passes=99)
     members = random.Random(0).sample(MEMBERS, len(MEMBERS))
     for member, data in members:
         file(data, f"folder/{member}")
@@ -78,7 +78,7 @@ def test_an_archive_reads_as_its_folder(tmp_path, file, monkeypatch, name, held_
 
 
 def test_a_compressed_tar_that_is_too_large_to_sort_says_so(file, monkeypatch, caplog):
-    monkeypatch.setattr("tokenmill.corpus.archives.HELD_BYTES", 1)
+    set_limits(monkeypatch, archive_held_bytes=1)
     names = [f"{number:02}" for number in range(20, 0, -1)]
     assert read(file(PACK["a.tgz"]([(name, name.encode()) for name in names]), "a.tgz")) == names
     assert "read as stored" in caplog.text
@@ -185,7 +185,7 @@ def test_nested_archives_share_the_limits(file, monkeypatch):
         data = zipped([("a.zip" if depth else "a.txt", data)])
     with pytest.raises(TokenmillError, match="more than 3 deep"):
         read(file(data, "a.zip"))
-    monkeypatch.setattr("tokenmill.corpus.archives.ALWAYS_ALLOWED_BYTES", 5_000_000)
+    set_limits(monkeypatch, always_allowed_bytes=5_000_000)
     inner = zipped([("a.txt", b"a\n" * 500_000)])
     with pytest.raises(TokenmillError, match="over 500 times its size"):
         read(file(zipped([(f"{number}.zip", inner) for number in range(9)]), "a.zip"))
@@ -193,8 +193,7 @@ def test_nested_archives_share_the_limits(file, monkeypatch):
 
 @pytest.mark.parametrize("name", ["a.tgz", "a.ZIP"])
 def test_an_endless_line_in_a_member_is_refused_without_being_held(file, monkeypatch, name):
-    monkeypatch.setattr("tokenmill.corpus.builder.MAX_DOCUMENT_BYTES", 2_000_000)
-    monkeypatch.setattr("tokenmill.corpus.archives.HELD_BYTES", 2_000_000)
+    set_limits(monkeypatch, max_document_bytes=2_000_000, archive_held_bytes=2_000_000)
     path = file(PACK[name]([("a.txt", b"a" * 40_000_000)]), name)
     tracemalloc.start()
     with pytest.raises(TokenmillError, match="larger than the limit of 2 MB"):

@@ -9,6 +9,7 @@ from corpus_samples import COMPRESS, CONTENTS, TABLE, TEXTS, table_bytes
 from helpers import read
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from limits import set_limits
 
 from tokenmill import TokenmillError
 
@@ -23,8 +24,7 @@ SUFFIXES = [suffix for suffix in COMPRESS if suffix]
 def test_streams_with_padding_however_the_reads_fall(file, suffix, streams, read_bytes):
     data = b"".join(COMPRESS[suffix](b"line\n" * lines) + bytes(padding) for lines, padding in streams)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenmill.corpus.compression._INPUT_BYTES", read_bytes)
-        patch.setattr("tokenmill.corpus.builder.BATCH_BYTES", read_bytes)
+        set_limits(patch, compressed_read_bytes=read_bytes, batch_bytes=read_bytes)
         assert read(file(data, "a.txt" + suffix)) == ["line"] * sum(lines for lines, _ in streams)
 
 

@@ -18,6 +18,7 @@ import pytest
 from helpers import command_line, decoded, encoded, read, run_ok, validate, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from limits import set_limits
 
 from tokenmill import TokenmillError, load_tokens
 
@@ -120,10 +121,9 @@ def test_running_text_is_cut_alike_wherever_chunks_fall(tmp_path_factory, pieces
     folder = tmp_path_factory.mktemp("running")
     (folder / "a.txt").write_bytes(text.encode("utf-8-sig" if has_mark else "utf-8"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenmill.corpus.readers.text.RUNNING_BYTES", 16)
+        set_limits(patch, running_bytes=16)
         whole = read(folder)
-        patch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", chunk_bytes)
-        patch.setattr("tokenmill.corpus.builder.BATCH_BYTES", chunk_bytes // 3)
+        set_limits(patch, min_chunk_bytes=chunk_bytes, batch_bytes=chunk_bytes // 3)
         assert read(folder) == whole
     assert re.sub(r"\s", "", "".join(whole)) == re.sub(r"\s", "", text)
     assert len(whole) > 5

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from corpus_samples import COMPRESS, CONTENTS, TEXTS, table_bytes
 from helpers import encode, read, read_with_tally, train, validate, write_jsonl
+from limits import set_limits
 
 from tokenmill import EncodeArguments, TokenmillError
 from tokenmill.arguments.sources import source_specs
@@ -144,7 +145,7 @@ def test_paths_that_cannot_be_read(tmp_path):
     ],
 )
 def test_an_endless_document_is_refused_without_being_read(file, monkeypatch, name, start, options):
-    monkeypatch.setattr("tokenmill.corpus.builder.MAX_DOCUMENT_BYTES", 2_000_000)
+    set_limits(monkeypatch, max_document_bytes=2_000_000)
     path = file(COMPRESS[".gz" if name.endswith("gz") else ""](start + b"a" * 40_000_000), name)
     read(file('["compile the kernels"]', "first.json"))
     tracemalloc.start()

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import decoded, encode, encoded, read, read_json, run_ok, snapshot, train, validate, watched
 from hub_stand_in import TRAIN, Hub, repository, texts
+from limits import set_limits
 
 from tokenmill import TokenmillError, load_tokens
 from tokenmill.corpus.hub_listing import library_settings
@@ -192,8 +193,7 @@ def test_a_new_commit_is_a_changed_input(tmp_path, hub, trained):
 def test_workers_keep_to_the_driver_s_commit_and_never_ask_the_api(tmp_path, hub, trained, monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "workers"))
-    monkeypatch.setattr("tokenmill.executors.local.MAX_THREADS", 1)
-    monkeypatch.setattr("tokenmill.executors.local.MIN_BYTES_FOR_PROCESSES", 0)
+    set_limits(monkeypatch, max_threads=1, min_bytes_for_processes=0)
     revisions = hub.repos["org/data"]
 
     def commit_once_planned(method, path):

@@ -5,6 +5,7 @@ import pytest
 from helpers import encoded, read, read_json, read_with_tally, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from limits import set_limits
 
 from tokenmill import TokenmillError
 
@@ -106,7 +107,7 @@ def test_json_field_finds_the_list_however_the_chunks_fall(file, rows, other, in
     wrapper = {"data": other, "é": {"x": [{"data": [{"text": "no"}]}], "data": rows, "after": other}, "z": '"é":{'}
     path = file((json.dumps(wrapper, indent=indent) + "\n") * pages, "a.json")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenmill.corpus.builder.BATCH_BYTES", chunk_bytes)
+        set_limits(patch, batch_bytes=chunk_bytes)
         assert read(path, json_field="é.data") == [row["text"] for row in rows if (row["text"] or "").strip()] * pages
 
 
@@ -122,7 +123,7 @@ def test_json_field_names_lines_and_keys_and_sees_a_cut(file):
 
 
 def test_a_wrapped_list_may_be_larger_than_a_document(file, monkeypatch):
-    monkeypatch.setattr("tokenmill.corpus.builder.MAX_DOCUMENT_BYTES", 1000)
+    set_limits(monkeypatch, max_document_bytes=1000)
     path = file(json.dumps({"data": [{"text": "a"}] * 500}), "a.json")
     assert read(path, json_field="data") == ["a"] * 500
     with pytest.raises(TokenmillError, match="--json_field"):

@@ -17,6 +17,7 @@ from corpus_samples import table_bytes
 from helpers import read
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from limits import set_limits
 
 from tokenmill import EncodeArguments, TokenmillError
 from tokenmill.arguments.parsing import parse_arguments
@@ -71,8 +72,7 @@ def test_a_document_s_line_does_not_depend_on_where_chunks_fall(tmp_path_factory
             content += write(f"doc{row}")
         (folder / f"{number}{name}").write_text(content)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", chunk_bytes)
-        patch.setattr("tokenmill.corpus.builder.BATCH_BYTES", chunk_bytes // 2)
+        set_limits(patch, min_chunk_bytes=chunk_bytes, batch_bytes=chunk_bytes // 2)
         documents, _ = located(train_file=folder, **options)
     assert [(text.split()[0], file, line) for text, file, line, _ in documents] == expected
 

@@ -4,6 +4,7 @@ import pytest
 from helpers import encode, read, read_with_tally
 from hypothesis import given
 from hypothesis import strategies as st
+from limits import set_limits
 
 from tokenmill import TokenmillError
 
@@ -50,8 +51,7 @@ DEFINITIONS = {
 )
 def test_documents_do_not_depend_on_where_chunks_and_batches_fall(file, option, text, bom, chunk_bytes, batch_bytes):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", chunk_bytes)
-        patch.setattr("tokenmill.corpus.builder.BATCH_BYTES", batch_bytes)
+        set_limits(patch, min_chunk_bytes=chunk_bytes, batch_bytes=batch_bytes)
         found = read(file(bom + text), **dict([option]))
     assert found == [document for document in DEFINITIONS[option](text) if document.strip()]
 

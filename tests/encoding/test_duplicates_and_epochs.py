@@ -3,18 +3,16 @@
 import json
 
 import pytest
-from helpers import decoded, encode, encoded, is_held_out, make_documents, snapshot, validate, write_jsonl
+from helpers import decoded, encode, encoded, is_held_out, make_documents, run_command, snapshot, validate, write_jsonl
+from limits import set_limits
 
 from tokenmill import TokenmillError
-from tokenmill.cli.commands import run_command
 
 
 @pytest.fixture
 def overlapping(tmp_path, monkeypatch, small_chunks):
     """Two sources and held-out data that share documents, in many buckets and files of duplicates."""
-    monkeypatch.setattr("tokenmill.storage.buckets.BUCKET_RECORDS", 40)
-    monkeypatch.setattr("tokenmill.storage.buckets.HELD_RECORDS", 90)
-    monkeypatch.setattr("tokenmill.encoding.duplicates.NUMBERS_PER_FILE", 16)
+    set_limits(monkeypatch, bucket_records=40, held_records=90, numbers_per_file=16)
     texts = make_documents(200)
     files = {
         "a": texts[:120] + texts[10:40],

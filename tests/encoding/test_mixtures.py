@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import decoded, encode, encoded, failed_checks, ids_of, read_json, write_jsonl
+from limits import set_limits
 from tokenizers import Tokenizer, processors
 
 from tokenmill import TokenmillError
@@ -93,8 +94,7 @@ def test_under_a_shuffle_a_budget_samples_the_whole_source_however_it_is_stored(
 
 @pytest.mark.parametrize("is_compressed", [False, True])
 def test_a_sample_of_a_large_source_reads_chunks_from_all_over_it(tmp_path, run, trained, monkeypatch, is_compressed):
-    monkeypatch.setattr("tokenmill.encoding.budgets.MIN_SAMPLED_BYTES", 60_000)
-    monkeypatch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", 500)
+    set_limits(monkeypatch, min_sampled_bytes=60_000, min_chunk_bytes=500)
     texts = sentences(2000, "A") + sentences(2000, "B")
     path = write_jsonl(tmp_path / "data/a.jsonl", texts)
     if is_compressed:

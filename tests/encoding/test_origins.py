@@ -6,16 +6,16 @@ import shutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import ROOT, decoded, encode, encoded, make_documents, write_jsonl
+from helpers import ROOT, decoded, encode, encoded, make_documents, run_command, write_jsonl
+from limits import set_limits
 
 from tokenmill import TokenmillError, load_tokens
-from tokenmill.cli.commands import run_command
 
 
 @pytest.fixture
 def mixture(tmp_path, monkeypatch, small_chunks):
     """Sources, and each text's (source, file, line, id)."""
-    monkeypatch.setattr("tokenmill.encoding.origin_writer.ROW_GROUP_DOCUMENTS", 16)
+    set_limits(monkeypatch, row_group_documents=16)
     expected = {}
     for seed, name in enumerate(("a.jsonl", "b.jsonl")):
         lines = []

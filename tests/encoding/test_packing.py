@@ -9,6 +9,7 @@ from chat_samples import TEMPLATES, assistant, masked_documents, user, write_cha
 from helpers import encode, encoded, failed_checks, ids_of, make_documents, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
+from limits import set_limits
 
 from tokenmill import TokenDataset, TokenmillError
 from tokenmill.corpus.batch import Batch
@@ -39,7 +40,7 @@ def batches_of(lengths, cuts):
 
 
 def test_rows_come_a_window_at_a_time_however_the_batches_are_cut(monkeypatch):
-    monkeypatch.setattr(packing, "WINDOW_TOKENS", 20_000)
+    set_limits(monkeypatch, window_tokens=20_000)
     lengths = np.random.default_rng(0).integers(1, 100, 3000)
     results = [list(packing.pack(batches_of(lengths, range(0, 3000, step)), 256)) for step in (7, 1000)]
     first, second = ([(each["number"].tolist(), each["ends_row"].tolist()) for each in result] for result in results)
@@ -71,7 +72,7 @@ def test_rows_hold_whole_documents(tmp_path, options, name):
 
 
 def test_parquet_as_pyarrow_reads_it(tmp_path, chat_options, monkeypatch):
-    monkeypatch.setattr("tokenmill.formats.parquet_files.ROW_GROUP_TOKENS", 3000)
+    set_limits(monkeypatch, row_group_tokens=3000)
     for pack_length in (None, 1024):
         folder = tmp_path / str(pack_length)
         split = encoded(folder, output_format="parquet", pack_length=pack_length, **chat_options).train
@@ -134,8 +135,7 @@ def test_overlong_conversations(tmp_path, chat_options):
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("window_tokens", [1 << 22, 9000])
 def test_no_row_holds_a_document_twice(tmp_path, trained, corpus, monkeypatch, shuffle, window_tokens):
-    monkeypatch.setattr(packing, "WINDOW_TOKENS", window_tokens)
-    monkeypatch.setattr(packing, "MIN_WINDOW_ROWS", 2)
+    set_limits(monkeypatch, window_tokens=window_tokens, min_window_rows=2)
     options = {"tokenizer_name": trained, "train_file": corpus, "val_fraction": 0, "max_documents": 200}
     split = encoded(tmp_path, epochs=3, pack_length=2048, shuffle=shuffle, **options).train
     rows = collections.defaultdict(list)

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from helpers import decoded, encode, encoded, ids_of, is_held_out, make_documents, snapshot, write_jsonl
+from limits import set_limits
 
 from tokenmill import TokenmillError
 from tokenmill.tokenizer.tokenizer import Tokenizer
@@ -53,9 +54,7 @@ def test_shuffle_mixes_the_whole_corpus_the_same_way_in_any_amount_of_memory(tmp
     assert abs(np.corrcoef(places, range(len(places)))[0, 1]) < 0.15
     assert sum(abs(a - b) == 1 for a, b in itertools.pairwise(places)) < 10
     assert ids_of(encoded(tmp_path / "seed", shuffle=True, seed=1, **options).train) != shuffled
-    monkeypatch.setattr("tokenmill.encoding.shuffle.MEMORY_BYTES", 600)
-    monkeypatch.setattr("tokenmill.encoding.shuffle.BUCKET_BITS", 2)
-    monkeypatch.setattr("tokenmill.encoding.shuffle.BATCH_TOKENS", 100)
+    set_limits(monkeypatch, shuffle_memory_bytes=600, shuffle_bucket_bits=2, shuffle_batch_tokens=100)
     encode(tmp_path / "spilled", shuffle=True, **options)
     assert snapshot(tmp_path / "spilled") == snapshot(tmp_path / "True")
 
@@ -156,7 +155,7 @@ def test_budgets_with_a_validation_file(tmp_path, options):
 
 
 def test_natural_shares_follow_the_text_however_it_is_stored(tmp_path, trained, small_chunks, monkeypatch):
-    monkeypatch.setattr("tokenmill.encoding.budgets.PROBE_TOKENS", 3000)
+    set_limits(monkeypatch, probe_tokens=3000)
     texts = make_documents(300)
     plain = write_jsonl(tmp_path / "plain.jsonl", texts)
     (tmp_path / "padded.jsonl").write_text(

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, encode, run_ok, snapshot, train, validate, write_jsonl
+from limits import set_limits
 
 from tokenmill import TokenmillError
-from tokenmill.executors import local, remote
+from tokenmill.executors import remote
 
 
 @pytest.fixture
 def processes(monkeypatch):
     """As on a machine with many cores and much text. Gives the workers that answered."""
-    monkeypatch.setattr(local, "MAX_THREADS", 1)
-    monkeypatch.setattr(local, "MIN_BYTES_FOR_PROCESSES", 0)
+    set_limits(monkeypatch, max_threads=1, min_bytes_for_processes=0)
     workers, result = set(), remote.Driver.receive
     monkeypatch.setattr(remote.Driver, "receive", lambda *args: workers.add(args[1].worker) or result(*args))
     return workers

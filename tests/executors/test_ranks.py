@@ -18,14 +18,13 @@ from helpers import (
     encode,
     free_port,
     run,
+    run_command,
     run_ok,
     snapshot,
     torchrun,
     watched,
     write_jsonl,
 )
-
-from tokenmill.cli.commands import run_command
 
 
 def accelerate_launch(python):

@@ -5,6 +5,7 @@ import struct
 import numpy as np
 import pytest
 from helpers import ROOT, decoded, edit_json, encode, encoded, failed_checks, ids_of, read_json, run_ok, write_jsonl
+from limits import set_limits
 
 import tokenmill
 from tokenmill import TokenmillError
@@ -36,7 +37,7 @@ def padded(trained, folder, vocab_size):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("shard_tokens", [None, 20_000])
 def test_every_format_reads_back_and_validates(tmp_path, trained, corpus, documents, name, shard_tokens, monkeypatch):
-    monkeypatch.setattr("tokenmill.formats.bin.CHUNK_ITEMS", 100)
+    set_limits(monkeypatch, chunk_items=100)
     options = {"tokenizer_name": trained, "train_file": corpus, "val_fraction": 0.1}
     tokens = encoded(tmp_path, output_format=name, shard_tokens=shard_tokens, **options)
     assert sorted(decoded(tokens.train, trained) + decoded(tokens.val, trained)) == sorted(documents)

@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import pytest
 from helpers import encode, ids_of, make_documents, read_json, run, run_ok, validate, write_jsonl
+from limits import set_limits
 from sentencepiece_style import sentencepiece_style
 
 from tokenmill import TokenDataset, TokenmillError, load_tokens
@@ -23,7 +24,7 @@ def folder(request, tmp_path_factory, trained):
     root = tmp_path_factory.mktemp("mix")
     sources = [{"name": name, "train_file": str(root / name)} for name in LATE]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tokenmill.encoding.origin_writer.ROW_GROUP_DOCUMENTS", 50)
+        set_limits(patch, row_group_documents=50)
         for part in range(1 + (request.param == "appended")):
             for seed, name in enumerate(LATE):
                 write_jsonl(root / name / f"{part}.jsonl", make_documents(80, seed + 3 * part))

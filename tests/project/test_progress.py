@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 from helpers import command_line, run_ok
+from limits import set_limits
 
 from tokenmill.progress import Progress
 
@@ -20,7 +21,7 @@ def test_bars_are_drawn_on_a_terminal_and_never_in_a_log(tmp_path, corpus):
 
 def test_a_log_gets_a_line_now_and_then(monkeypatch, caplog):
     caplog.set_level("INFO")
-    monkeypatch.setattr("tokenmill.progress.LOG_EVERY_SECONDS", 0)
+    set_limits(monkeypatch, log_every_seconds=0)
     with Progress("Encoding", 9_000_000, shown=True) as progress:
         progress.advance(2_000_000)
     assert caplog.messages == ["Encoding: 2 of 9 MB."]

@@ -12,6 +12,7 @@ from helpers import (
     make_documents,
     read_json,
     reference_ids,
+    run_command,
     train,
     validate,
     write_jsonl,
@@ -20,7 +21,6 @@ from tokenizers import Tokenizer
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.cli.commands import run_command
 from tokenmill.report.figures import gini
 
 ATTACK = "<script>document.title='run'</script><img src=x onerror=document.title='run'>\x1b[31m"

@@ -4,9 +4,7 @@ import os
 import shutil
 
 import pytest
-from helpers import ROOT, read_json, snapshot
-
-from tokenmill.cli.commands import run_command
+from helpers import ROOT, read_json, run_command, snapshot
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ import pytest
 from helpers import command_line, encode, encoded, ids_of, read, reference_ids, run, run_ok, snapshot, train, validate
 from hypothesis import given
 from hypothesis import strategies as st
+from limits import set_limits
 from store_stand_in import KEY, SECRET
 
 import tokenmill
@@ -44,7 +45,7 @@ def zipped(data):
 
 @pytest.fixture
 def few_chunks(monkeypatch):
-    monkeypatch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", 30_000)
+    set_limits(monkeypatch, min_chunk_bytes=30_000)
 
 
 @pytest.fixture

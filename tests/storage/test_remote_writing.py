@@ -13,6 +13,7 @@ import fsspec
 import numpy as np
 import pytest
 from helpers import command_line, encode, encoded, ids_of, make_documents, train, validate, write_jsonl
+from limits import set_limits
 
 import tokenmill
 from tokenmill import TokenmillError
@@ -30,7 +31,7 @@ def files_in(*folders):
 
 @pytest.fixture
 def options(corpus, trained, monkeypatch):
-    monkeypatch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", 30_000)
+    set_limits(monkeypatch, min_chunk_bytes=30_000)
     return {"train_file": corpus, "tokenizer_name": trained, "val_fraction": 0.1}
 
 

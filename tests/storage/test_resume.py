@@ -10,6 +10,7 @@ import time
 
 import pytest
 from helpers import command_line, counts_of, encode, make_documents, run, run_ok, snapshot, train, watched, write_jsonl
+from limits import set_limits
 
 import tokenmill
 from tokenmill import TokenmillError
@@ -207,8 +208,7 @@ def test_no_room_to_write_is_one_message_and_old_output_stays(tmp_path, trained,
 def test_a_work_file_that_is_lost_during_the_run_publishes_nothing(
     tmp_path, trained, corpus, monkeypatch, harm, pattern
 ):
-    monkeypatch.setattr("tokenmill.encoding.shuffle.MEMORY_BYTES", 60_000)
-    monkeypatch.setattr("tokenmill.corpus.plan.MIN_CHUNK_BYTES", 30_000)
+    set_limits(monkeypatch, shuffle_memory_bytes=60_000, min_chunk_bytes=30_000)
     move, harmed = shutil.move, []
 
     def meddle(source, target):
@@ -243,7 +243,7 @@ def test_a_checkpoint_does_not_grow_with_the_shards(tmp_path, trained, big_corpu
 
 
 def test_parquet_is_staged_in_the_room_of_its_finished_files(tmp_path, trained, big_corpus, monkeypatch):
-    monkeypatch.setattr("tokenmill.formats.parquet_files.ROW_GROUP_TOKENS", 20_000)
+    set_limits(monkeypatch, row_group_tokens=20_000)
     move, sizes = shutil.move, []
 
     def size():

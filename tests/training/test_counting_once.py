@@ -7,6 +7,7 @@ from collections import Counter
 import pyarrow.parquet as pq
 import pytest
 from helpers import ROOT, counts_of, make_documents, read_json, snapshot, train, validate, write_jsonl
+from limits import set_limits
 from tokenizers import ByteLevelBPETokenizer, pre_tokenizers
 
 from tokenmill import TokenmillError, TrainArguments
@@ -27,7 +28,7 @@ def merges(folder):
 
 
 def test_the_parquet_file_holds_the_reference_s_words(tmp_path, corpus, documents, small_chunks, monkeypatch):
-    monkeypatch.setattr("tokenmill.training.counting.TEXT_BYTES_PER_GROUP", 20_000)
+    set_limits(monkeypatch, text_bytes_per_group=20_000)
     train(tmp_path, train_file=corpus, vocab_size=300)
     split = pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str
     expected = Counter(to_bytes(word) for text in documents for word, _ in split(text))
@@ -165,7 +166,7 @@ def test_the_cache_drops_the_counts_that_went_unused_longest(tmp_path, corpus, m
 
     assert reads_text("gpt2") and reads_text("cl100k")
     sizes = [file.stat().st_size for file in counts_of(tmp_path).iterdir()]
-    monkeypatch.setattr("tokenmill.training.word_counts.MAX_CACHE_BYTES", 1.3 * sum(sizes))
+    set_limits(monkeypatch, max_cache_bytes=1.3 * sum(sizes))
     assert [reads_text(pattern) for pattern in ("gpt2", "o200k", "gpt2", "cl100k")] == [False, True, False, True]
 
 

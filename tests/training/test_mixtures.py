@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import make_documents, read_json, snapshot, train, validate, write_jsonl
+from limits import set_limits
 
 from tokenmill.training import counting
 
@@ -70,7 +71,7 @@ def test_the_sample_does_not_depend_on_how_the_documents_are_stored(tmp_path, sm
 def test_a_sample_of_long_runs_fills_its_budget_and_reads_few_chunks_twice(
     tmp_path, sources, seen, monkeypatch, small_chunks
 ):
-    monkeypatch.setattr("tokenmill.training.sampling.RUNS_PER_SAMPLE", 8)
+    set_limits(monkeypatch, runs_per_sample=8)
     chunks, read = [], counting.read_training_text
     monkeypatch.setattr(
         counting, "read_training_text", lambda item, advance: chunks.append(item) or read(item, advance)

@@ -14,6 +14,7 @@ from helpers import (
     train,
     write_jsonl,
 )
+from limits import set_limits
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoTokenizer
 
@@ -139,7 +140,7 @@ def test_a_pattern_that_is_not_native_is_cut_by_the_library_and_merged_by_the_ke
 
 
 def test_the_reference_s_overflow_stops_the_run(tmp_path, corpus, monkeypatch):
-    monkeypatch.setattr("tokenmill.training.learning.MAX_PAIR_COUNT", 1000)
+    set_limits(monkeypatch, max_pair_count=1000)
     with pytest.raises(TokenmillError, match="can overflow"):
         train(tmp_path, train_file=corpus, vocab_size=300, engine="tokenizers")
 

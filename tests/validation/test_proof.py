@@ -17,15 +17,16 @@ from helpers import (
     ids_of,
     make_documents,
     read_json,
+    run_command,
     snapshot,
     train,
     validate,
     write_jsonl,
 )
+from limits import set_limits
 from tokenizers import Tokenizer
 
 import tokenmill
-from tokenmill.cli.commands import run_command
 from tokenmill.kernels.ragged import Ragged
 from tokenmill.tokenizer.tokenizer import Tokenizer as JobTokenizer
 
@@ -35,9 +36,7 @@ EOS = 5
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch, small_chunks):
     """Many ranges and buckets, as in a large corpus."""
-    monkeypatch.setattr("tokenmill.storage.buckets.BUCKET_RECORDS", 100)
-    monkeypatch.setattr("tokenmill.storage.buckets.HELD_RECORDS", 300)
-    monkeypatch.setattr("tokenmill.validation.token_files.RANGE_DOCUMENTS", 70)
+    set_limits(monkeypatch, bucket_records=100, held_records=300, range_documents=70)
 
 
 @pytest.fixture

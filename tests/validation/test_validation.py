@@ -12,13 +12,12 @@ from helpers import (
     make_documents,
     read_json,
     reference_ids,
+    run_command,
     train,
     validate,
     write_jsonl,
 )
 from tokenizers.processors import TemplateProcessing
-
-from tokenmill.cli.commands import run_command
 
 
 @pytest.fixture

@@ -1,0 +1,46 @@
+"""The package's size limits and waits, which tests lower so that small inputs take the paths of large ones.
+
+No other test file knows where one is kept.
+"""
+
+LIMITS = {
+    "always_allowed_bytes": "corpus.archives.ALWAYS_ALLOWED_BYTES",
+    "archive_held_bytes": "corpus.archives.HELD_BYTES",
+    "max_passes": "corpus.archives.MAX_PASSES",
+    "batch_bytes": "corpus.builder.BATCH_BYTES",
+    "max_document_bytes": "corpus.builder.MAX_DOCUMENT_BYTES",
+    "compressed_read_bytes": "corpus.compression._INPUT_BYTES",
+    "min_chunk_bytes": "corpus.plan.MIN_CHUNK_BYTES",
+    "running_bytes": "corpus.readers.text.RUNNING_BYTES",
+    "min_sampled_bytes": "encoding.budgets.MIN_SAMPLED_BYTES",
+    "probe_tokens": "encoding.budgets.PROBE_TOKENS",
+    "numbers_per_file": "encoding.duplicates.NUMBERS_PER_FILE",
+    "row_group_documents": "encoding.origin_writer.ROW_GROUP_DOCUMENTS",
+    "min_window_rows": "encoding.packing.MIN_WINDOW_ROWS",
+    "window_tokens": "encoding.packing.WINDOW_TOKENS",
+    "shuffle_batch_tokens": "encoding.shuffle.BATCH_TOKENS",
+    "shuffle_bucket_bits": "encoding.shuffle.BUCKET_BITS",
+    "shuffle_memory_bytes": "encoding.shuffle.MEMORY_BYTES",
+    "max_held_bytes": "encoding.stream.MAX_HELD_BYTES",
+    "max_threads": "executors.local.MAX_THREADS",
+    "min_bytes_for_processes": "executors.local.MIN_BYTES_FOR_PROCESSES",
+    "min_python_bytes_for_processes": "executors.local.MIN_PYTHON_BYTES_FOR_PROCESSES",
+    "chunk_items": "formats.bin.CHUNK_ITEMS",
+    "row_group_tokens": "formats.parquet_files.ROW_GROUP_TOKENS",
+    "log_every_seconds": "progress.LOG_EVERY_SECONDS",
+    "bucket_records": "storage.buckets.BUCKET_RECORDS",
+    "held_records": "storage.buckets.HELD_RECORDS",
+    "lease_seconds": "storage.lock.LEASE_SECONDS",
+    "renewal_seconds": "storage.lock.RENEWAL_SECONDS",
+    "first_wait_seconds": "storage.retries.FIRST_WAIT_SECONDS",
+    "text_bytes_per_group": "training.counting.TEXT_BYTES_PER_GROUP",
+    "max_pair_count": "training.learning.MAX_PAIR_COUNT",
+    "runs_per_sample": "training.sampling.RUNS_PER_SAMPLE",
+    "max_cache_bytes": "training.word_counts.MAX_CACHE_BYTES",
+    "range_documents": "validation.token_files.RANGE_DOCUMENTS",
+}
+
+
+def set_limits(monkeypatch, **values):
+    for name, value in values.items():
+        monkeypatch.setattr(f"tokenmill.{LIMITS[name]}", value)
