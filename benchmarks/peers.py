@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tokenmill.tokenizer.vocabulary import to_bytes
+from tokenmill.tokenizer.files import to_bytes
 
 from .chart import Panel
 from .harness import VOCAB_SIZE, Bench, Run, sha256_of, table, texts_of

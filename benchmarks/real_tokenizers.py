@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tokenmill.tokenizer.finding import find_files
+from tokenmill.tokenizer.loading import find_files
 from tokenmill.tokenizer.patterns import cl100k_pattern
 
 from .harness import ROOT

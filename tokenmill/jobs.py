@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from .arguments import RunArguments
 from .arguments.data import resolve_sources
-from .arguments.scripts import RunArguments
 from .arguments.sources import source_specs
 from .cores import launched_rank, usable_cores
 from .corpus.source import Source

@@ -9,8 +9,8 @@ from helpers import ROOT, run_command
 import tokenmill
 from tokenmill import EncodeArguments, TokenmillError, TrainArguments, ValidateArguments
 from tokenmill.arguments.data import resolve_sources
+from tokenmill.arguments.new_tokenizer import resolve_vocabulary
 from tokenmill.arguments.parsing import parse_arguments
-from tokenmill.arguments.vocabulary import resolve_vocabulary
 
 KINDS = {"train": TrainArguments, "encode": EncodeArguments, "validate": ValidateArguments}
 

@@ -22,7 +22,7 @@ from transformers import AutoTokenizer
 
 from tokenmill import TokenDataset, TokenmillError
 from tokenmill.cli.show import show
-from tokenmill.conversations.encoding import ChatEncoder
+from tokenmill.conversations.chat_encoder import ChatEncoder
 from tokenmill.encoding.shards import Writer
 from tokenmill.formats import FORMATS
 

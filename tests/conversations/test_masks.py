@@ -14,8 +14,8 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tokenmill import TokenmillError
+from tokenmill.conversations import Chat
 from tokenmill.conversations.rendering import make_renderers
-from tokenmill.conversations.spec import Chat
 from tokenmill.corpus.conversations import Conversation
 
 pytestmark = pytest.mark.usefixtures("our_date")

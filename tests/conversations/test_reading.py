@@ -24,7 +24,7 @@ from chat_samples import (
 from helpers import encode, encoded, read, read_json, train
 
 from tokenmill import TokenmillError
-from tokenmill.tokenizer.tokenizer import Tokenizer as JobTokenizer
+from tokenmill.tokenizer.backend import Backend as JobTokenizer
 
 CHATS = [
     [system("Be brief."), user("Rain?"), calling(city="Oslo"), result("Wet"), assistant("Yes.")],

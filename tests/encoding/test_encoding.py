@@ -24,8 +24,8 @@ from tokenizers import Tokenizer
 import tokenmill
 from tokenmill import TokenmillError
 from tokenmill.kernels.ragged import Ragged
+from tokenmill.tokenizer.backend import Backend as JobTokenizer
 from tokenmill.tokenizer.samples import edge_cases, random_texts
-from tokenmill.tokenizer.tokenizer import Tokenizer as JobTokenizer
 
 EOS, BOS = 5, 6
 

@@ -8,7 +8,7 @@ from helpers import decoded, encode, encoded, ids_of, is_held_out, make_document
 from limits import set_limits
 
 from tokenmill import TokenmillError
-from tokenmill.tokenizer.tokenizer import Tokenizer
+from tokenmill.tokenizer.backend import Backend as Tokenizer
 
 
 @pytest.fixture

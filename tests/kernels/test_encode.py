@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer
 
 from tokenmill import TrainArguments
-from tokenmill.arguments.vocabulary import resolve_vocabulary
+from tokenmill.arguments.new_tokenizer import resolve_vocabulary
 from tokenmill.kernels.bpe import new_model
 from tokenmill.kernels.encode import WordEncoder
 from tokenmill.kernels.ragged import Ragged
 from tokenmill.tokenizer import model as bpe
-from tokenmill.tokenizer.building import untrained_tokenizer
 from tokenmill.tokenizer.recognise import NotNativeError, recognise
+from tokenmill.training.building import untrained_tokenizer
 
 
 def plain_encode(word, merges):

@@ -9,11 +9,11 @@ from helpers import PIPELINES, pipeline_id, ragged
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from tokenmill import TrainArguments
-from tokenmill.arguments.vocabulary import resolve_vocabulary
+from tokenmill.arguments.new_tokenizer import resolve_vocabulary
 from tokenmill.kernels.split import split_words
-from tokenmill.tokenizer.building import untrained_tokenizer
 from tokenmill.tokenizer.recognise import recognise
 from tokenmill.tokenizer.steps import Normalize, PreTokenizer
+from tokenmill.training.building import untrained_tokenizer
 
 pytestmark = pytest.mark.slow
 SCALARS = [chr(code) for code in range(0x110000) if not 0xD800 <= code <= 0xDFFF]
@@ -49,6 +49,6 @@ def test_normalizing(form):
 
 
 def test_the_byte_alphabet_is_the_reference_s():
-    from tokenmill.tokenizer.vocabulary import BYTE_OF
+    from tokenmill.tokenizer.files import BYTE_OF
 
     assert list(BYTE_OF) == sorted(pre_tokenizers.ByteLevel.alphabet())

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from tokenizers import pre_tokenizers, trainers
 
 from tokenmill import TrainArguments
-from tokenmill.arguments.vocabulary import resolve_vocabulary
+from tokenmill.arguments.new_tokenizer import resolve_vocabulary
 from tokenmill.kernels import merge
 from tokenmill.kernels.count import WordCounter, WordCounts
 from tokenmill.kernels.pair_index import lay_out
 from tokenmill.kernels.ragged import Ragged
-from tokenmill.tokenizer.building import untrained_tokenizer
 from tokenmill.tokenizer.recognise import recognise
+from tokenmill.training.building import untrained_tokenizer
 from tokenmill.training.merging import merge_words, spell_words
 
 

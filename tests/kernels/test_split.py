@@ -9,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenmill import TrainArguments
-from tokenmill.arguments.vocabulary import resolve_vocabulary
+from tokenmill.arguments.new_tokenizer import resolve_vocabulary
 from tokenmill.kernels.chars import blank_rows
 from tokenmill.kernels.ragged import Ragged
 from tokenmill.kernels.split import split_words
 from tokenmill.kernels.utf8 import invalid_rows
-from tokenmill.tokenizer.building import untrained_tokenizer
+from tokenmill.tokenizer.files import to_bytes
 from tokenmill.tokenizer.patterns import GPT2_PATTERN, cl100k_pattern
 from tokenmill.tokenizer.recognise import recognise
-from tokenmill.tokenizer.vocabulary import to_bytes
+from tokenmill.training.building import untrained_tokenizer
 
 RESPELLED = [{"split_pattern": cl100k_pattern(digits)} for digits in (r"\p{N}", r"\p{N}{1,2}")]
 RESPELLED += [{"superword_fraction": 0.2, **options} for options in PIPELINES[:4]]

@@ -14,7 +14,7 @@ from hub_stand_in import Hub
 from playwright.sync_api import expect
 from visiting import CHAT, FAILING, GPT2, SLOW
 
-from tokenmill.tokenizer.finding import find_files
+from tokenmill.tokenizer.loading import find_files
 
 expect.set_options(timeout=60_000)
 

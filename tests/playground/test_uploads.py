@@ -15,7 +15,7 @@ from helpers import is_held_out
 
 from tokenmill import TokenmillError
 from tokenmill.errors import Setting
-from tokenmill.playground.training import Corpus, Form, Visit, resume, train
+from tokenmill.playground.visits import Corpus, Form, Visit, resume, train
 from tokenmill.playground.wording import MAX_UPLOAD_BYTES, explain
 
 TOO_MUCH = b"word\n" * (MAX_UPLOAD_BYTES // 5 + 1)

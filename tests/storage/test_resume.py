@@ -19,7 +19,7 @@ from tokenmill.formats.writing import ShardWriter
 from tokenmill.storage.job import Destination, Key, open_job
 from tokenmill.storage.manifests import TokenManifest
 from tokenmill.storage.store import Store
-from tokenmill.tokenizer.tokenizer import Tokenizer
+from tokenmill.tokenizer.backend import Backend as Tokenizer
 
 STAGES = {
     "train": (train, "training.json", {"vocab_size": 400, "split_seed": 1}, {"vocab_size": 500}),

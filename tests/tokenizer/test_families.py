@@ -8,9 +8,9 @@ from helpers import ASCII_PIECES, OTHER_PIECES, ragged
 
 from benchmarks.real_tokenizers import FAMILIES, config_of, write_tokenizer
 from tokenmill import Tokenizer
+from tokenmill.tokenizer.backend import Backend as JobTokenizer
 from tokenmill.tokenizer.samples import edge_cases, random_texts
 from tokenmill.tokenizer.surprises import Surprises
-from tokenmill.tokenizer.tokenizer import Tokenizer as JobTokenizer
 
 pytestmark = pytest.mark.slow
 AWKWARD = [*ASCII_PIECES, *OTHER_PIECES, *"▁▁漢字かナ。，…।²¹¼$+|(", "1234567", "<0x41>", "<s>", " the", "\r\n"]

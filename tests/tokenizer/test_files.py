@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from transformers import AutoTokenizer
 
 from tokenmill import TokenmillError
-from tokenmill.tokenizer.tokenizer import Tokenizer
+from tokenmill.tokenizer.backend import Backend as Tokenizer
 
 
 class ModelFiles(BaseHTTPRequestHandler):

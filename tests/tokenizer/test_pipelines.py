@@ -11,10 +11,9 @@ from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 import tokenmill
 from tokenmill.tokenizer import model as bpe
-from tokenmill.tokenizer.files import TokenizerFiles
+from tokenmill.tokenizer.backend import Backend as Tokenizer
+from tokenmill.tokenizer.files import FALLBACK_TOKENS, TokenizerFiles
 from tokenmill.tokenizer.patterns import GPT2_PATTERN, cl100k_pattern, o200k_pattern
-from tokenmill.tokenizer.tokenizer import Tokenizer
-from tokenmill.tokenizer.vocabulary import FALLBACK_TOKENS
 
 BEHAVIORS = ["isolated", "removed", "contiguous", "merged_with_previous", "merged_with_next"]
 PARTS = [*"aaabbe   12.,'\n", *"é語▁²४😀ﬁ\u0301", "  ", "<a>", "ab", "'s", "<0x61>", "<u>"]

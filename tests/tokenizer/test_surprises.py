@@ -6,8 +6,8 @@ from helpers import ragged, train
 from tokenizers import Regex, models, normalizers, pre_tokenizers
 
 from tokenmill import TokenmillError
+from tokenmill.tokenizer.backend import Backend as Tokenizer
 from tokenmill.tokenizer.surprises import Surprises
-from tokenmill.tokenizer.tokenizer import Tokenizer
 
 LETTERS = {token: number for number, token in enumerate(["?", "</s>", *"milaf</s>", "</", "s>"])}
 SPELLING_EOS = [("<", "/"), ("s", ">"), ("</", "s>")]

@@ -12,7 +12,7 @@ from tokenizers import ByteLevelBPETokenizer, pre_tokenizers
 
 from tokenmill import TokenmillError, TrainArguments
 from tokenmill.corpus.chunks import FileChunk
-from tokenmill.tokenizer.vocabulary import to_bytes
+from tokenmill.tokenizer.files import to_bytes
 from tokenmill.training import merging
 
 

@@ -19,8 +19,8 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoTokenizer
 
 from tokenmill import TokenmillError
+from tokenmill.tokenizer.files import to_bytes
 from tokenmill.tokenizer.samples import EDGE_CASES
-from tokenmill.tokenizer.vocabulary import to_bytes
 
 FILES = ("vocab.json", "merges.txt", "tokenizer.json")
 

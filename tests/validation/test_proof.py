@@ -28,7 +28,7 @@ from tokenizers import Tokenizer
 
 import tokenmill
 from tokenmill.kernels.ragged import Ragged
-from tokenmill.tokenizer.tokenizer import Tokenizer as JobTokenizer
+from tokenmill.tokenizer.backend import Backend as JobTokenizer
 
 EOS = 5
 

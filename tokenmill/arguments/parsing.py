@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from ..errors import TokenmillError
+from . import EncodeArguments, RunArguments, TrainArguments, ValidateArguments
 from .checks import as_flags_read, require, suggest, whole_number
-from .scripts import EncodeArguments, RunArguments, TrainArguments, ValidateArguments
 
 
 def _load() -> Any:

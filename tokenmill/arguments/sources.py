@@ -13,9 +13,9 @@ from ..corpus.filters import parse_filters
 from ..corpus.python_data import require_documents_in
 from ..corpus.source import DatasetSplit, Files, InputSpec, PythonData, Reading, Source
 from ..storage.locations import is_url, shown
+from . import EncodeArguments
 from .checks import Texts, as_list, require
 from .data import FILE_FIELDS, DataArguments, SourceArguments, default_source, parse_sources, resolve_sources, source_of
-from .scripts import EncodeArguments
 
 _NO_EFFECT = {
     *("output_dir", "tokenizer_name", "tokens_dir", "work_dir", "overwrite_output_dir", "show_progress"),

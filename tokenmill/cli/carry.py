@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TokenmillError
+from ..tokenizer.backend import Backend
 from ..tokenizer.files import NEW_TOKENS_FILE, OLD_IDS_FILE
 from ..tokenizer.samples import probe_texts
-from ..tokenizer.tokenizer import Tokenizer
 
 Spellings = list[list[int]]  # for each new id, the old ids that it stands for
 MAX_TEXT_BYTES = 50_000  # of each text that is measured
@@ -33,8 +33,8 @@ def main(argv: Sequence[str], prog: str, description: str) -> None:
     given = parser.parse_args(argv)
     if given.output.exists() and not (given.output.is_dir() and not any(given.output.iterdir())):
         raise TokenmillError(f"{given.output} exists. Name a new folder for the model.")
-    old = Tokenizer.from_pretrained(given.model, flag="MODEL")
-    new = Tokenizer.from_pretrained(given.tokenizer, flag="TOKENIZER")
+    old = Backend.from_pretrained(given.model, flag="MODEL")
+    new = Backend.from_pretrained(given.tokenizer, flag="TOKENIZER")
     spellings, kept = _read_spellings(old, new)
     texts = dict(map(_read_text, given.text))
     model = _load_model(given.model, old)
@@ -59,7 +59,7 @@ def main(argv: Sequence[str], prog: str, description: str) -> None:
         print("Train the model next: until then, it is often worse on text that has new tokens.")
 
 
-def _read_spellings(old: Tokenizer, new: Tokenizer) -> tuple[Spellings, dict[int, int]]:
+def _read_spellings(old: Backend, new: Backend) -> tuple[Spellings, dict[int, int]]:
     """Return the old ids of each new one, and the new id of each old token that stayed."""
     old_ids = new.files.read_settings(OLD_IDS_FILE).get("old_ids")
     new_tokens = new.files.read_settings(NEW_TOKENS_FILE).get("new_tokens")
@@ -84,7 +84,7 @@ def _read_text(given: str) -> tuple[str, str]:
         return given, file.read(MAX_TEXT_BYTES).decode(errors="ignore")
 
 
-def _load_model(name: str, tokenizer: Tokenizer) -> Any:
+def _load_model(name: str, tokenizer: Backend) -> Any:
     try:
         import torch
     except ImportError:
@@ -121,7 +121,7 @@ def _carry_embeddings(model: Any, spellings: Spellings) -> None:
         table.copy_(rows)
 
 
-def _renumber(settings: Any, kept: dict[int, int], old: Tokenizer, new: Tokenizer) -> None:
+def _renumber(settings: Any, kept: dict[int, int], old: Backend, new: Backend) -> None:
     """Make the ids in a model's config follow their tokens, or the roles that the new tokenizer gives to others."""
     for name, value in settings.to_dict().items():
         role = name.removesuffix("_id")
@@ -133,7 +133,7 @@ def _renumber(settings: Any, kept: dict[int, int], old: Tokenizer, new: Tokenize
             setattr(settings, name, kept.get(value))
 
 
-def _require_our_ids(folder: Path, tokenizer: Tokenizer, texts: list[str]) -> None:
+def _require_our_ids(folder: Path, tokenizer: Backend, texts: list[str]) -> None:
     """Stop where transformers, seeing the model's type, would put its own pipeline in place of the tokenizer's."""
     from transformers import AutoTokenizer
 
@@ -150,7 +150,7 @@ def _require_our_ids(folder: Path, tokenizer: Tokenizer, texts: list[str]) -> No
             )
 
 
-def _bits_per_byte(model: Any, tokenizer: Tokenizer, text: str) -> float:
+def _bits_per_byte(model: Any, tokenizer: Backend, text: str) -> float:
     """Measure the model on a text, in windows that each start with the last token of the one before."""
     import torch
 

@@ -12,9 +12,10 @@ import tokenizers
 
 import tokenmill
 
+from ..cores import usable_cores
 from ..errors import TokenmillError
 from ..kernels import jit
-from ..tokenizer.compiling import ENCODING, TRAINING, prepare_kernels
+from ..kernels.compiling import ENCODING, TRAINING, prepare_kernels
 
 TEMPLATE = "{% for each in messages %}<|im_start|>{{ each.role }}\n{{ each.content }}<|im_end|>{% endfor %}"
 
@@ -24,7 +25,7 @@ def main(argv: Sequence[str], prog: str, description: str) -> None:
     argparse.ArgumentParser(prog=prog, description=description).parse_args(argv)
     if not jit.cache_folder():
         raise TokenmillError("There is no folder to keep the kernels in. Set NUMBA_CACHE_DIR to a writable one.")
-    prepare_kernels(tuple(dict.fromkeys(TRAINING + ENCODING)), jit.SMALL_WORK_BYTES + 1)
+    prepare_kernels(tuple(dict.fromkeys(TRAINING + ENCODING)), jit.SMALL_WORK_BYTES + 1, usable_cores())
     logging.getLogger("tokenmill").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as name:
         _run_jobs(Path(name))

@@ -10,10 +10,10 @@ from ..formats.bin import DamagedFileError
 from ..formats.documents import read_documents
 from ..formats.reading import TokenFolder
 from ..kernels.decode import Spellings
-from ..tokenizer.tokenizer import Tokenizer
+from ..tokenizer.backend import Backend
 
 
-def find_text(text: str, stored: TokenFolder, split: str, tokenizer: Tokenizer) -> Iterator[tuple[int, int]]:
+def find_text(text: str, stored: TokenFolder, split: str, tokenizer: Backend) -> Iterator[tuple[int, int]]:
     """Yield the number of each document that holds the text, and the token in it at which the text first starts."""
     tokens = [_spelling(tokenizer, token_id) for token_id in range(tokenizer.vocab_size)]
     spellings = Spellings(tokens)
@@ -41,7 +41,7 @@ def find_text(text: str, stored: TokenFolder, split: str, tokenizer: Tokenizer) 
             first += len(documents)
 
 
-def _spelling(tokenizer: Tokenizer, token_id: int) -> bytes:
+def _spelling(tokenizer: Backend, token_id: int) -> bytes:
     token = tokenizer.token_bytes(token_id)
     if tokenizer.is_byte_level:
         return token

@@ -15,7 +15,7 @@ from ..formats.dataset import TokenDataset
 from ..formats.reading import TokenFolder, open_token_folder
 from ..formats.split import TokenSplit
 from ..storage.manifests import SPLITS
-from ..tokenizer.tokenizer import Tokenizer
+from ..tokenizer.backend import Backend
 
 SHOWN_TOKENS = 2000  # of a longer document, around the token that was asked for
 SAMPLE_TOKENS = 200
@@ -72,7 +72,7 @@ def show(argv: Sequence[str], prog: str, description: str) -> None:
     if all(choice is None for choice in (given.token, given.document, given.sample, given.find, given.step)):
         lines = _summary(stored)
     else:
-        tokenizer = Tokenizer.from_pretrained(stored.folder.location, engine="tokenizers")
+        tokenizer = Backend.from_pretrained(stored.folder.location, engine="tokenizers")
         if given.find:
             lines = _found(given.find, stored, splits, tokenizer)
         else:
@@ -99,7 +99,7 @@ def _summary(stored: TokenFolder) -> Iterator[str]:
         yield f"The loss is on {manifest.loss_on}. --sample 3 shows what is learned, between {' and '.join(LEARNED)}."
 
 
-def _documents(given: argparse.Namespace, split: TokenSplit, tokenizer: Tokenizer) -> Iterator[str]:
+def _documents(given: argparse.Namespace, split: TokenSplit, tokenizer: Backend) -> Iterator[str]:
     if given.token is not None:
         token = _checked("token", given.token, len(split), given.split)
         number = split.locate(token).document
@@ -121,7 +121,7 @@ def _documents(given: argparse.Namespace, split: TokenSplit, tokenizer: Tokenize
             yield _excerpt(split, number, 0, SAMPLE_TOKENS, tokenizer) + "\n"
 
 
-def _batch(given: argparse.Namespace, split: TokenSplit, tokenizer: Tokenizer) -> Iterator[str]:
+def _batch(given: argparse.Namespace, split: TokenSplit, tokenizer: Backend) -> Iterator[str]:
     data = TokenDataset(given.folder, given.seq_len, given.split, given.seed, weights=given.weights)
     if given.batch_size > MAX_SHOWN_ROWS:
         raise TokenmillError(f"--batch_size counts rows, not tokens, and must be at most {MAX_SHOWN_ROWS:,}.")
@@ -133,7 +133,7 @@ def _batch(given: argparse.Namespace, split: TokenSplit, tokenizer: Tokenizer) -
         yield tokenizer.decode(ids[row][:SAMPLE_TOKENS]) + "[...]" * (data.seq_len > SAMPLE_TOKENS) + "\n"
 
 
-def _found(text: str, stored: TokenFolder, splits: Sequence[str], tokenizer: Tokenizer) -> Iterator[str]:
+def _found(text: str, stored: TokenFolder, splits: Sequence[str], tokenizer: Backend) -> Iterator[str]:
     from .search import find_text  # numba is slow to import
 
     count = 0
@@ -167,7 +167,7 @@ def _heading(name: str, split: TokenSplit, number: int) -> str:
     return f"=== {name} document {number:,} ({size}): {', '.join(parts) or 'its origin is not recorded'}"
 
 
-def _excerpt(split: TokenSplit, number: int, start: int, count: int, tokenizer: Tokenizer) -> str:
+def _excerpt(split: TokenSplit, number: int, start: int, count: int, tokenizer: Backend) -> str:
     ids = split.document(number)
     shown = ids[start : start + count]
     if split.loss_mask is None:
@@ -180,7 +180,7 @@ def _excerpt(split: TokenSplit, number: int, start: int, count: int, tokenizer: 
     return before + text + after
 
 
-def _with_learned(ids: np.ndarray, mask: np.ndarray, tokenizer: Tokenizer) -> str:
+def _with_learned(ids: np.ndarray, mask: np.ndarray, tokenizer: Backend) -> str:
     edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
     runs = map(tokenizer.decode, np.split(ids, edges))
     return "".join(run.join(LEARNED) if place % 2 else run for place, run in enumerate(runs))

@@ -17,6 +17,7 @@ import msgspec
 from ..corpus.conversations import REASONING_FIELDS, Conversation, decode_conversation
 from ..errors import Setting
 from ..kernels.ragged import Ragged
+from . import Chat
 from .marks import (
     FENCE,
     GENERATION_MARKS,
@@ -30,7 +31,6 @@ from .marks import (
     marked_tools,
     positions,
 )
-from .spec import Chat
 from .template import Program, RefusedError, plain_contents
 from .turns import Turns, marked_edges
 

@@ -23,7 +23,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from ..corpus.conversations import REASONING_FIELDS, Conversation, Message
 from ..errors import Setting, TokenmillError
 from ..tokenizer.files import CONFIG_FILE, TEMPLATE_FILE, TEMPLATE_FOLDER, TokenizerFiles
-from .spec import Chat, LossOn
+from . import Chat, LossOn
 
 # What `strftime_now` gives, so that output does not depend on the day. Llama 3's templates fall back on this date.
 TODAY = datetime.datetime(2024, 7, 26)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..conversations.encoding import UNCERTAIN_REMEDY, ChatEncoder
+from ..conversations.chat_encoder import UNCERTAIN_REMEDY, ChatEncoder
 from ..conversations.marks import UncertainError
 from ..conversations.template import RefusedError
 from ..corpus.batch import Batch

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..conversations.spec import Chat
+from ..conversations import Chat
 from ..corpus.batch import Batch
 from ..corpus.chunks import Chunk
 from ..corpus.hashing import wide_hashes

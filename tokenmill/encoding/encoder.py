@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
-from ..conversations.spec import Chat
+from ..conversations import Chat
 from ..corpus.batch import Batch
 from ..corpus.chunks import Chunk
 from ..corpus.hashing import hash_documents
@@ -15,12 +15,12 @@ from ..errors import TokenmillError
 from ..executors.base import Advance
 from ..kernels.ragged import Ragged, copy_ranges, offsets_of
 from ..storage.manifests import TokenManifest
+from ..tokenizer.backend import Backend
 from ..tokenizer.reference import encode_by_reference
-from ..tokenizer.tokenizer import Tokenizer
 from .packing import fit
 
 if TYPE_CHECKING:  # Jinja is slow to import, and text has no need of it
-    from ..conversations.encoding import ChatEncoder
+    from ..conversations.chat_encoder import ChatEncoder
 
 Numbered = tuple[int, Batch]  # a batch of text, and its place in its chunk
 
@@ -32,7 +32,7 @@ class Encoder:
     Where the spec asks, the text's `hash` and the `mask` come too, and every document is made to fit a packed row.
     """
 
-    tokenizer: Tokenizer
+    tokenizer: Backend
     spec: TokenManifest
     chat: Chat | None = None  # None where no source is conversations
 
@@ -94,12 +94,12 @@ class Encoder:
 
     @functools.cached_property
     def chat_encoder(self) -> "ChatEncoder":
-        from ..conversations.encoding import ChatEncoder
+        from ..conversations.chat_encoder import ChatEncoder
 
         assert self.chat
         return ChatEncoder(self.tokenizer, self.chat)
 
-    def check(self, chunk: Chunk, number: int, batch: Batch, tokenizer: Tokenizer) -> Batch:
+    def check(self, chunk: Chunk, number: int, batch: Batch, tokenizer: Backend) -> Batch:
         """Called while a chunk's batch has both its `text` and the bare `ids` that `tokenizer` made of it."""
         if number % CHECK_EVERY_BATCHES == 0:
             sample = batch.take(batch["literals"] == 0) if "literals" in batch.columns else batch
@@ -120,7 +120,7 @@ class Encoder:
         return Ragged(values.astype(self.spec.dtype, copy=False), offsets)
 
 
-def _with_surprises(batch: Batch, tokenizer: Tokenizer) -> Batch:
+def _with_surprises(batch: Batch, tokenizer: Backend) -> Batch:
     surprises = tokenizer.count_surprises(batch["text"], batch["ids"])
     return batch.counting(**msgspec.structs.asdict(surprises))
 
@@ -134,7 +134,7 @@ CHECK_EVERY_BATCHES = 8
 MAX_CANDIDATES = 512  # of a batch's documents are hashed, since short ones come by the ten thousand
 
 
-def cross_check(tokenizer: Tokenizer, documents: Ragged, ids: Ragged, *, source: str) -> None:
+def cross_check(tokenizer: Backend, documents: Ragged, ids: Ragged, *, source: str) -> None:
     """Stop if the reference gives other ids for the documents with the lowest hashes.
 
     Where the first is longer than `CHECKED_BYTES`, its start stands in for it.

@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from ..arguments.scripts import EncodeArguments
+from ..arguments import EncodeArguments
 from ..arguments.sources import evaluation_sources, settings_of
+from ..cores import usable_cores
 from ..corpus.inputs import Input, SourcePlan, input_digests, require_inputs_unchanged
 from ..corpus.plan import plan_corpus
 from ..corpus.source import Source
@@ -20,12 +21,12 @@ from ..executors.base import Executor
 from ..formats import FORMATS
 from ..formats.split import ORIGINS_FILE
 from ..jobs import corpus_of, destination_of, output_folder, require_arguments, run_job, tokens_folder
+from ..kernels.compiling import ENCODING, prepare_kernels
 from ..storage.fingerprints import fingerprint
 from ..storage.job import Key, open_job, scratch_folder
 from ..storage.locations import Location
 from ..storage.manifests import SPLITS, EncodedSource, TokenManifest
 from ..storage.store import Store, is_inside
-from ..tokenizer.compiling import ENCODING, prepare_kernels
 from .appending import kept_files, new_installment, require_appendable
 from .encoder import Encoder
 from .overlaps import about_evaluation_data
@@ -183,7 +184,7 @@ def _begin(encoder: Encoder, plans: list[SourcePlan], executor: Executor, scratc
     """Start the workers, and say what the user may not expect."""
     size = sum(plan.train.size + plan.validation.size for plan in plans)
     if encoder.tokenizer.pre_tokenizer:
-        prepare_kernels(ENCODING, size)
+        prepare_kernels(ENCODING, size, usable_cores())
     executor.begin(scratch, size)
     if not executor.shares_memory:
         encoder.tokenizer.drop_parsed()

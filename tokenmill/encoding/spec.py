@@ -1,35 +1,28 @@
 """Turn the arguments into a spec, and check them against the tokenizer and the format before any text is read."""
 
-import codecs
 import hashlib
-import itertools
 import logging
-from typing import Any, TypedDict
 
-import msgspec
-
-from ..arguments.scripts import DEFAULT_OVERLAP_WORDS, EncodeArguments
-from ..conversations.spec import Chat
+from ..arguments import DEFAULT_OVERLAP_WORDS, EncodeArguments
+from ..conversations import Chat
 from ..corpus.source import Source
 from ..errors import TokenmillError
 from ..formats import FORMATS
 from ..jobs import output_folder, tokens_folder
 from ..storage.locations import local_path
 from ..storage.manifests import Budget, Delimiters, ListedFile, Packing, TokenManifest
-from ..tokenizer.files import TOKENIZER_FILE, TokenizerFiles
-from ..tokenizer.settings import named_roles
-from ..tokenizer.tokenizer import Tokenizer
+from ..tokenizer.backend import Backend
+from ..tokenizer.files import TokenizerFiles, named_roles
 from .encoder import Encoder
 
 logger = logging.getLogger(__name__)
 DEFAULT_VAL_FRACTION = 0.001
-_Stored = TypedDict("_Stored", {"post_processor": Any}, total=False)  # noqa: UP013
 
 
 def encoder_of(arguments: EncodeArguments, sources: tuple[Source, ...]) -> tuple[Encoder, dict[str, bytes]]:
     """Load the tokenizer. Return the encoder with its spec, and the tokenizer's files that go with the token files."""
     folder = tokens_folder(arguments)
-    tokenizer = Tokenizer.from_pretrained(
+    tokenizer = Backend.from_pretrained(
         arguments.tokenizer_name or output_folder(arguments).location,
         parse_special_tokens=arguments.parse_special_tokens,
         cache_dir=arguments.cache_dir,
@@ -48,7 +41,7 @@ def encoder_of(arguments: EncodeArguments, sources: tuple[Source, ...]) -> tuple
     return Encoder(tokenizer, spec, chat), files
 
 
-def _spec_of(arguments: EncodeArguments, sources: tuple[Source, ...], tokenizer: Tokenizer) -> TokenManifest:
+def _spec_of(arguments: EncodeArguments, sources: tuple[Source, ...], tokenizer: Backend) -> TokenManifest:
     """With both budgets and no `val_fraction`, that is left None, for `choose_selections` to find."""
     kind = FORMATS[arguments.output_format]
     if kind.max_shard_tokens and (arguments.shard_tokens or 0) > kind.max_shard_tokens:
@@ -83,36 +76,19 @@ def _spec_of(arguments: EncodeArguments, sources: tuple[Source, ...], tokenizer:
     )
 
 
-def _delimiters_of(arguments: EncodeArguments, tokenizer: Tokenizer) -> Delimiters:
+def _delimiters_of(arguments: EncodeArguments, tokenizer: Backend) -> Delimiters:
     goes_first = FORMATS[arguments.output_format].delimiter_goes_first
     eos_first = goes_first and arguments.prepend_bos is None and not arguments.append_eos
     eos_last = not goes_first if arguments.append_eos is None else arguments.append_eos
     eos_id = _id_of("eos_token", arguments, tokenizer, needed=eos_first or eos_last)
     before = eos_id if eos_first else None
     bos_id = _id_of("bos_token", arguments, tokenizer, needed=bool(arguments.prepend_bos))
-    if arguments.prepend_bos:
+    if arguments.prepend_bos or (arguments.prepend_bos is None and tokenizer.adds_bos):
         before = bos_id
-    elif arguments.prepend_bos is None and bos_id is not None:
-        stored = msgspec.json.decode(
-            tokenizer.files.contents[TOKENIZER_FILE].removeprefix(codecs.BOM_UTF8), type=_Stored
-        )
-        if tokenizer.roles.get("bos_token") in _first_tokens(stored.get("post_processor") or {}):
-            before = bos_id
     return Delimiters(before, after=eos_id if eos_last else None)
 
 
-def _first_tokens(step: dict[str, Any]) -> list[str]:
-    """Return the tokens that a post-processor of tokenizer.json puts before a single text."""
-    if step.get("type") == "TemplateProcessing":
-        leading = itertools.takewhile(lambda piece: "SpecialToken" in piece, step["single"])
-        return [token for piece in leading for token in step["special_tokens"][piece["SpecialToken"]["id"]]["tokens"]]
-    return [
-        *step.get("cls", ())[:1],
-        *(token for inner in step.get("processors", ()) for token in _first_tokens(inner)),
-    ]
-
-
-def _id_of(role: str, arguments: EncodeArguments, tokenizer: Tokenizer, *, needed: bool) -> int | None:
+def _id_of(role: str, arguments: EncodeArguments, tokenizer: Backend, *, needed: bool) -> int | None:
     given = getattr(arguments, role)
     token = given or tokenizer.roles.get(role)
     if token in tokenizer.vocab or not (given or needed):
@@ -125,7 +101,7 @@ def _id_of(role: str, arguments: EncodeArguments, tokenizer: Tokenizer, *, neede
     )
 
 
-def _packing_of(arguments: EncodeArguments, tokenizer: Tokenizer) -> Packing | None:
+def _packing_of(arguments: EncodeArguments, tokenizer: Backend) -> Packing | None:
     if not arguments.pack_length:
         return None
     if FORMATS[arguments.output_format].trainer_ignores_rows and not arguments.count_only:
@@ -141,14 +117,14 @@ def _packing_of(arguments: EncodeArguments, tokenizer: Tokenizer) -> Packing | N
     )
 
 
-def read_chat_template(arguments: EncodeArguments, sources: tuple[Source, ...], tokenizer: Tokenizer) -> str | None:
+def read_chat_template(arguments: EncodeArguments, sources: tuple[Source, ...], tokenizer: Backend) -> str | None:
     """Return the template that goes with the token files, or None for the tokenizer's own."""
     given = arguments.chat_template
     if given is None:
         readings = [source.reading for source in sources]
         if any(each.messages_column for each in readings) or not any(each.is_conversations for each in readings):
             return None
-        from ..conversations.encoding import completion_template
+        from ..conversations.chat_encoder import completion_template
 
         return completion_template(tokenizer, arguments.prepend_bos)
     from ..conversations.template import require_valid  # Jinja is slow to import
@@ -170,7 +146,7 @@ def read_chat_template(arguments: EncodeArguments, sources: tuple[Source, ...], 
 
 
 def chat_of(
-    arguments: EncodeArguments, sources: tuple[Source, ...], tokenizer: Tokenizer, copy: dict[str, bytes]
+    arguments: EncodeArguments, sources: tuple[Source, ...], tokenizer: Backend, copy: dict[str, bytes]
 ) -> Chat | None:
     """`copy` has the tokenizer's files as they go with the token files, with the template that was asked for."""
     are_conversations = [source.reading.is_conversations for source in sources]

@@ -6,13 +6,13 @@ from typing import Any
 import gradio as gr
 
 from ..arguments.checks import require
-from ..conversations.encoding import encode_record
+from ..conversations.chat_encoder import encode_record
 from ..conversations.template import template_sources
 from ..errors import Setting, TokenmillError, with_remedies
-from ..report.pieces import marked_pieces, pieces_of
-from ..tokenizer.tokenizer import Tokenizer
+from ..report.figures import marked_pieces, pieces_of
+from ..tokenizer.backend import Backend
 from .shelf import YOURS, Choice, Shelf
-from .training import Visit
+from .visits import Visit
 from .wording import AT_ONCE, MAX_TEXT_CHARS, explain, html, kept
 
 TEXT = 'Tokenizers aren\'t magic: 1234567 naïve cafés, 東京, नमस्ते\n\ndef greet(name):\n    return f"Hello, {name}!"'
@@ -49,7 +49,7 @@ class CompareTab:
         with gr.Row():
             for side, label in zip(("left", "right"), choices, strict=False):
                 with gr.Column():
-                    self.pickers.append(gr.Dropdown(choices, value=label, label=f"Tokenizer on the {side}"))
+                    self.pickers.append(gr.Dropdown(choices, value=label, label=f"Backend on the {side}"))
                     self._panels.append(gr.HTML(elem_id=side, container=True, padding=True))
         self._legend = gr.HTML(html("legend", is_text=True), elem_id="legend")
 
@@ -100,7 +100,7 @@ _WITHOUT_TEMPLATE = 'Choose the tokenizer of a chat model, or write {"prompt": "
 _MESSAGES = 'write a list of messages, such as [{"role": "user", "content": "Hi"}, ...]'
 
 
-def text_panel(tokenizer: Tokenizer, text: str, origin: str | None) -> str:
+def text_panel(tokenizer: Backend, text: str, origin: str | None) -> str:
     """Render a text's tokens. `origin` names the file that the visitor's own tokenizer was trained on."""
     shown = text[:MAX_TEXT_CHARS].encode(errors="replace")
     return html(
@@ -113,7 +113,7 @@ def text_panel(tokenizer: Tokenizer, text: str, origin: str | None) -> str:
     )
 
 
-def conversation_panel(tokenizer: Tokenizer, typed: str) -> str:
+def conversation_panel(tokenizer: Backend, typed: str) -> str:
     """Render a conversation by its chat template, with the tokens that fine-tuning learns marked."""
     ids, mask = encode_record(tokenizer, _parse(typed))
     return html("conversation_panel", marked_pieces(tokenizer, ids, mask), learned=sum(mask))

@@ -61,7 +61,7 @@ def _serve(own: list[str], port: int | None) -> None:
 
     from .shelf import Shelf
     from .train_tab import build
-    from .training import warm_up
+    from .visits import warm_up
 
     shelf = Shelf(list(dict.fromkeys([*own, *PUBLISHED])))
     for label in shelf.labels[: len(set(own))]:

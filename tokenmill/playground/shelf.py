@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Final
 
 from ..errors import TokenmillError
+from ..tokenizer.backend import Backend
 from ..tokenizer.files import TokenizerFiles
-from ..tokenizer.finding import find_files
-from ..tokenizer.tokenizer import Tokenizer
+from ..tokenizer.loading import find_files
 
 YOURS = "Your tokenizer"
 ENGINE: Final = "tokenizers"  # typed texts are short, and the kernels would keep a cache for each visitor
@@ -24,16 +24,16 @@ class Choice:
         self.label = label
         self.files = files
 
-    def tokenizer(self, *, special_as_text: bool) -> Tokenizer:
+    def tokenizer(self, *, special_as_text: bool) -> Backend:
         return self._literal if special_as_text else self._parsing
 
     @cached_property
-    def _parsing(self) -> Tokenizer:
-        return Tokenizer(self.files, parse_special_tokens=True, engine=ENGINE)
+    def _parsing(self) -> Backend:
+        return Backend(self.files, parse_special_tokens=True, engine=ENGINE)
 
     @cached_property
-    def _literal(self) -> Tokenizer:
-        return Tokenizer(self.files, parse_special_tokens=False, engine=ENGINE)
+    def _literal(self) -> Backend:
+        return Backend(self.files, parse_special_tokens=False, engine=ENGINE)
 
 
 class Shelf:

@@ -10,7 +10,7 @@ from gradio.utils import get_upload_folder
 from ..errors import TokenmillError
 from .compare_tab import CompareTab
 from .shelf import YOURS, Shelf
-from .training import HELD_OUT, Corpus, Form, Visit, require_size, resume
+from .visits import HELD_OUT, Corpus, Form, Visit, require_size, resume
 from .wording import (
     AT_ONCE,
     DOCUMENT_KINDS,

@@ -7,13 +7,12 @@ from pathlib import Path
 from ..errors import TokenmillError
 from ..kernels.split import GPT2, GPT2_PHRASES, Splitter
 from ..storage.store import Store
-from ..tokenizer.files import Json
+from ..tokenizer.backend import Backend
+from ..tokenizer.files import SYMBOLS, Json, to_bytes
 from ..tokenizer.patterns import dialect_warnings
 from ..tokenizer.recognise import NotNativeError, missing_bytes, recognise
 from ..tokenizer.samples import EDGE_CASES
 from ..tokenizer.steps import SCANNERS, Normalize, Prepend, Replace, Scan, Split
-from ..tokenizer.tokenizer import Tokenizer
-from ..tokenizer.vocabulary import SYMBOLS, to_bytes
 
 TIKTOKEN_FILES = RANKS_FILE, SETTINGS_FILE = "tokenizer.tiktoken", "tokenizer.tiktoken.json"
 TOKENS_PER_TEXT = 50
@@ -92,7 +91,7 @@ def export_tiktoken(folder: Path) -> None:
     """Write the two files beside tokenizer.json, once tiktoken gives the same ids from what they hold."""
     import tiktoken
 
-    tokenizer = Tokenizer.from_pretrained(folder)
+    tokenizer = Backend.from_pretrained(folder)
     pattern = tiktoken_pattern(tokenizer.config)
     vocab = tokenizer.vocab
     special = {token: vocab[token] for token in tokenizer.special_tokens}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ..errors import Setting, with_remedies
-from ..tokenizer.tokenizer import Tokenizer
+from ..tokenizer.backend import Backend
 
 MIN_MARK_SHARE = 0.01  # of a source's characters; Indic scripts and Thai have about a quarter
 MAX_COST_RATIO = 2
@@ -29,7 +29,7 @@ class Advice(NamedTuple):
 
 
 def advise(
-    figures: dict[str, Any], corpus: Corpus, training: dict[str, Any], tokenizer: Tokenizer
+    figures: dict[str, Any], corpus: Corpus, training: dict[str, Any], tokenizer: Backend
 ) -> list[dict[str, Any]]:
     """Return the advice, worded for the scripts and in parts. `training` is training.json, or empty."""
     own = figures["tokenizers"][0]
@@ -52,7 +52,7 @@ def describe_advice(advice: Advice, arguments: dict[str, Any]) -> dict[str, Any]
     return {"topic": advice.topic, "text": text, "problem": advice.problem, "remedies": msgspec.to_builtins(remedies)}
 
 
-def _on_text(corpus: Corpus, training: dict[str, Any], tokenizer: Tokenizer, audit: dict[str, Any]) -> Iterator[Advice]:
+def _on_text(corpus: Corpus, training: dict[str, Any], tokenizer: Backend, audit: dict[str, Any]) -> Iterator[Advice]:
     trained = training.get("sources", {}).values()
     if trained and not any(source.get("has_newlines", True) for source in trained):
         problem = "Training never saw a newline, so each line break and indent costs extra tokens"

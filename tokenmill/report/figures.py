@@ -1,5 +1,7 @@
 """Gather the figures that the report gives beside the checks: compression, the audit and the token files."""
 
+import codecs
+import itertools
 import os
 import random
 import re
@@ -16,11 +18,9 @@ from ..formats.split import TokenSplit
 from ..kernels.ragged import Array, Ragged
 from ..storage.locations import is_url, shown
 from ..storage.manifests import SPLITS, SWEEP_FOLDER, TrainingManifest
-from ..tokenizer.files import BASE_FILE, TOKENIZER_FILE, Engine
-from ..tokenizer.tokenizer import Tokenizer
-from ..tokenizer.vocabulary import BYTE_OF
+from ..tokenizer.backend import Backend
+from ..tokenizer.files import BASE_FILE, BYTE_OF, TOKENIZER_FILE, Engine
 from .advice import Corpus, advise
-from .pieces import marked_pieces, pieces_of, token_text
 
 RENYI_ORDER = 2.5
 BATCH_BYTES = 1 << 20
@@ -52,7 +52,7 @@ def _words(texts: Sequence[str]) -> int:
     return sum(len(text.split()) for text in texts)
 
 
-def count_ids(tokenizer: Tokenizer, corpus: Corpus) -> dict[str, Array]:
+def count_ids(tokenizer: Backend, corpus: Corpus) -> dict[str, Array]:
     """Return how often each id occurs in each source."""
     counts = {name: np.zeros(tokenizer.vocab_size, np.int64) for name in corpus}
     for name, texts in corpus.items():
@@ -62,7 +62,7 @@ def count_ids(tokenizer: Tokenizer, corpus: Corpus) -> dict[str, Array]:
     return counts
 
 
-def measure(name: str, tokenizer: Tokenizer, corpus: Corpus, counts: dict[str, Array]) -> dict[str, Any]:
+def measure(name: str, tokenizer: Backend, corpus: Corpus, counts: dict[str, Array]) -> dict[str, Any]:
     figures: dict[str, Any] = {"name": name, "vocab_size": tokenizer.vocab_size, "lossy": not tokenizer.is_byte_level}
     figures["sources"] = {}
     for source, texts in corpus.items():
@@ -88,7 +88,7 @@ INDENTS = tuple(f"x:\n{indent}y" for indent in (" " * 2, " " * 4, " " * 8, " " *
 _DIGITS = re.compile(rb"[0-9]+")
 
 
-def audit(tokenizer: Tokenizer) -> dict[str, Any]:
+def audit(tokenizer: Backend) -> dict[str, Any]:
     """Look for tokens that waste an id or would surprise. A figure that does not apply to the tokenizer is None."""
     ordinary = {token_id: token for token, token_id in tokenizer.vocab.items() if token_id not in tokenizer.added_ids}
     spelled = {token_id: tokenizer.token_bytes(token_id) for token_id in sorted(ordinary)}
@@ -123,25 +123,23 @@ SAMPLE_CHARS = 500
 LENGTH_BITS = 33
 
 
-Others = tuple[dict[str, Tokenizer], list[Tokenizer]]  # those to compare with, by name; and those of a sweep
+Others = tuple[dict[str, Backend], list[Backend]]  # those to compare with, by name; and those of a sweep
 
 
-def load_others(tokenizer: Tokenizer, names: Sequence[str], cache_dir: str | None, engine: Engine) -> Others:
+def load_others(tokenizer: Backend, names: Sequence[str], cache_dir: str | None, engine: Engine) -> Others:
     """Load the tokenizers to compare with, by name and with any base that was kept; and those of a sweep."""
     folder = tokenizer.folder
     swept = sorted(folder.glob(f"{SWEEP_FOLDER}/*/{TOKENIZER_FILE}")) if folder else []
     compared = {}
     kept = tokenizer.files.read_settings(TrainingManifest.file_name).get("files", ())
     if folder and BASE_FILE in kept and (folder / BASE_FILE).is_file():  # and not a user's own folder of that name
-        compared[BASE_NAME] = Tokenizer.from_pretrained(folder / BASE_FILE, engine=engine)
+        compared[BASE_NAME] = Backend.from_pretrained(folder / BASE_FILE, engine=engine)
     for name in names:
-        compared[shown(name)] = Tokenizer.from_pretrained(
-            name, cache_dir=cache_dir, engine=engine, flag="--compare_with"
-        )
-    return compared, [Tokenizer.from_pretrained(path.parent, engine=engine) for path in swept]
+        compared[shown(name)] = Backend.from_pretrained(name, cache_dir=cache_dir, engine=engine, flag="--compare_with")
+    return compared, [Backend.from_pretrained(path.parent, engine=engine) for path in swept]
 
 
-def names_of(tokenizer: Tokenizer, sources: Sequence[Source]) -> dict[str, Any]:
+def names_of(tokenizer: Backend, sources: Sequence[Source]) -> dict[str, Any]:
     """Return what a report is about. Reports are passed on, so a path gives only its last part."""
     name = _last_part(tokenizer.name) if os.path.isabs(tokenizer.name) or is_url(tokenizer.name) else tokenizer.name
     return {"tokenizer": name, "corpus": [each for source in sources for each in _names_in(source)]}
@@ -161,8 +159,8 @@ def _last_part(path: str) -> str:
     return os.path.basename(urlsplit(path).path.rstrip("/") if "://" in path else os.path.abspath(path)) or "files"
 
 
-def gather(tokenizer: Tokenizer, corpus: Corpus, others: Others) -> dict[str, Any]:
-    def measured(name: str, other: Tokenizer) -> dict[str, Any]:
+def gather(tokenizer: Backend, corpus: Corpus, others: Others) -> dict[str, Any]:
+    def measured(name: str, other: Backend) -> dict[str, Any]:
         counts = count_ids(other, corpus)
         other.drop_caches()
         return measure(name, other, corpus, counts)
@@ -237,7 +235,7 @@ CONTEXT_LINES = 5
 LENGTH_BINS = 8
 
 
-def describe_mask(folder: TokenFolder, tokenizer: Tokenizer, learned_tokens: int | None) -> dict[str, Any] | None:
+def describe_mask(folder: TokenFolder, tokenizer: Backend, learned_tokens: int | None) -> dict[str, Any] | None:
     if learned_tokens is None:
         return None
     tokens = sum(shard.num_tokens for shard in folder.manifest.shards)
@@ -251,7 +249,7 @@ def describe_mask(folder: TokenFolder, tokenizer: Tokenizer, learned_tokens: int
     }
 
 
-def _samples(split: TokenSplit, tokenizer: Tokenizer, numbers: list[int]) -> Iterator[dict[str, Any]]:
+def _samples(split: TokenSplit, tokenizer: Backend, numbers: list[int]) -> Iterator[dict[str, Any]]:
     """Yield samples of the first few documents that are learned only in part."""
     assert split.loss_mask is not None
     count = 0
@@ -301,3 +299,37 @@ def describe_packing(folder: TokenFolder) -> dict[str, Any] | None:
         ],
         "overlong": {kind: sum(getattr(each, kind) for each in overlong) for kind in kinds},
     }
+
+
+# Group tokens into pieces of text that a reader can see.
+
+
+Piece = dict[str, Any]  # the "text" and "ids" of one token, or of the few that it takes to complete a character
+
+
+def token_text(tokenizer: Backend, token_id: int) -> str:
+    return tokenizer.token_bytes(token_id).decode(errors="backslashreplace")
+
+
+def pieces_of(tokenizer: Backend, text: str) -> list[Piece]:
+    """Encode a text: "a 語" -> [{"text": "a", "ids": [64]}, {"text": " 語", "ids": [5525, 103, 252]}]"""
+    return pieces_of_ids(tokenizer, tokenizer.encode(text))
+
+
+def marked_pieces(tokenizer: Backend, ids: list[int], mask: list[bool]) -> list[dict[str, Any]]:
+    """Return the pieces of some ids, each of which also says whether its last token is `learned`."""
+    pieces = pieces_of_ids(tokenizer, ids)
+    ends = itertools.accumulate(len(piece["ids"]) for piece in pieces)
+    return [{**piece, "learned": bool(mask[end - 1])} for piece, end in zip(pieces, ends, strict=True)]
+
+
+def pieces_of_ids(tokenizer: Backend, ids: list[int]) -> list[Piece]:
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+    pieces: list[Piece] = []
+    for number, token_id in enumerate(ids, 1):
+        pending_bytes, _ = decoder.getstate()
+        if not pending_bytes:
+            pieces.append({"text": "", "ids": []})
+        pieces[-1]["text"] += decoder.decode(tokenizer.token_bytes(token_id), final=number == len(ids))
+        pieces[-1]["ids"].append(token_id)
+    return pieces

@@ -15,10 +15,9 @@ from ..kernels.encode import WordEncoder
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..kernels.safe_cuts import cut_safely, cut_table
 from ..kernels.single_calls import Cuts, Rewrite, TextEncoder, text_encoder
-from .files import Json
+from .files import BYTE_OF, FALLBACK_TOKENS, NEVER_IN_UTF8, SPACE_MARK, SYMBOLS, Json
 from .regex_automaton import Pattern
 from .steps import AddedTokens, Normalize, Prepend, PreTokenizer, Replace, Scan, Split, Step, with_prefix
-from .vocabulary import BYTE_OF, FALLBACK_TOKENS, NEVER_IN_UTF8, SPACE_MARK, SYMBOLS
 
 MANY_MERGES = 100_000  # from here on, looking up their tokens in a kernel is worth compiling one
 SINGLE_CALL_SLOT_BITS = 19  # 16 MB, for some 400,000 words

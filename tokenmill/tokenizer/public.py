@@ -13,12 +13,10 @@ import msgspec
 import tokenizers
 
 from ..errors import TokenmillError
-from .files import CONFIG_FILE, TOKENIZER_FILE, Engine, Json, flatten
-from .finding import find_files
+from .backend import Backend, as_python, whole_numbers
+from .files import CONFIG_FILE, TOKENIZER_FILE, Engine, Json, flatten, to_bytes
+from .loading import find_files
 from .reference import utf8_of
-from .tokenizer import Tokenizer as Loaded
-from .tokenizer import as_python, whole_numbers
-from .vocabulary import to_bytes
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -50,7 +48,7 @@ class Tokenizer:
     It pickles, and threads may share it.
     """
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: Backend) -> None:
         """Wrap the jobs' tokenizer. Users call `from_pretrained`."""
         self._engine = loaded
         self._calls = 0  # that no kernel has served
@@ -71,7 +69,7 @@ class Tokenizer:
 
         A special token's text, such as "<|endoftext|>", is ordinary text unless `parse_special_tokens` is set.
         """
-        loaded = Loaded(find_files(name, cache_dir), parse_special_tokens, engine)
+        loaded = Backend(find_files(name, cache_dir), parse_special_tokens, engine)
         _ = loaded.reference if engine == "auto" else loaded.pre_tokenizer  # so that a fault is found now
         return cls(loaded)
 
@@ -268,7 +266,7 @@ def _if_normalized(encode: Callable[[str, bool], Any], normalizers: list[Any]) -
     return lambda text, as_list: encode(text, as_list) if type(text) is str and is_normalized(form, text) else None
 
 
-def _decoder_of(loaded: Loaded, skips_special: bool) -> Callable[[Any], Any]:
+def _decoder_of(loaded: Backend, skips_special: bool) -> Callable[[Any], Any]:
     """Return the kernel for a byte-level or SentencePiece-style decoder. Any other is left to the library."""
     from ..kernels.single_calls import list_decoder
 

@@ -12,8 +12,8 @@ from ..kernels.added import PLAIN_TEXT, AddedToken
 from ..kernels.bpe import MAX_IDS, MAX_MERGES
 from ..kernels.ragged import Ragged
 from ..kernels.split import GPT2, Splitter
+from .files import FALLBACK_TOKENS, NEVER_IN_UTF8, SPACE_MARK, SYMBOLS, Json, flatten, is_byte_level
 from .files import Engine as Engine
-from .files import Json, flatten, is_byte_level
 from .patterns import DIGITS_FROM_RIGHT_SPELLINGS, GPT2_PATTERN
 from .regex_automaton import Pattern, automaton_of
 from .regex_syntax import UnsupportedRegexError, can_be_empty
@@ -31,7 +31,6 @@ from .steps import (
     Split,
     Step,
 )
-from .vocabulary import FALLBACK_TOKENS, NEVER_IN_UTF8, SPACE_MARK, SYMBOLS
 
 ANY = None
 BOOL = (True, False)

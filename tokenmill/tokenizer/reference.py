@@ -10,8 +10,7 @@ import msgspec
 import tokenizers
 
 from ..errors import TokenmillError
-from .files import TOKENIZER_FILE, BrokenTokenizerError, Json, TokenizerFiles
-from .vocabulary import MAX_VOCAB_SIZE
+from .files import MAX_VOCAB_SIZE, TOKENIZER_FILE, BrokenTokenizerError, Json, TokenizerFiles
 
 if TYPE_CHECKING:
     from ..kernels.ragged import Ragged

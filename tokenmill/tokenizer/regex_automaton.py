@@ -23,9 +23,9 @@ from ..kernels.automaton import DEAD, EDGE, PARTIAL, Automaton
 from ..kernels.chars import DIGIT, char_classes
 from ..kernels.jit import cache_folder
 from ..kernels.ragged import Array
+from .files import SYMBOLS
 from .reference import library_errors
 from .regex_syntax import Char, Choice, Look, Node, Repeat, Sequence, UnsupportedRegexError, literal, parse
-from .vocabulary import SYMBOLS
 
 CODE_POINTS = 0x110000
 TAIL_BYTES = 64  # the values that a byte of UTF-8 can have after the first

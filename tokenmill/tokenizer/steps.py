@@ -14,6 +14,7 @@ from ..kernels.chars import MAX_REPLACEMENT_BYTES, translate, translation_table
 from ..kernels.jit import is_small_work
 from ..kernels.ragged import Array, Ragged, copy_ranges, offsets_of
 from ..kernels.split import CL100K, CL100K_PHRASES, GPT2, GPT2_PHRASES, O200K, Splitter, find_words, split_words
+from .files import SYMBOLS
 from .patterns import (
     DIGIT_GROUPS,
     GPT2_PATTERN,
@@ -23,7 +24,6 @@ from .patterns import (
     o200k_pattern,
 )
 from .regex_automaton import Pattern, automaton_of
-from .vocabulary import SYMBOLS
 
 
 class Pieces(NamedTuple):

@@ -15,14 +15,14 @@ from pathlib import Path
 
 import msgspec
 
+from ..arguments.new_tokenizer import Vocabulary
 from ..errors import TokenmillError
 from ..storage.locations import Location
 from ..storage.store import Store
-from ..tokenizer.building import Merges
 from ..tokenizer.files import NEW_TOKENS_FILE, OLD_IDS_FILE, Json
 from ..tokenizer.recognise import missing_bytes
-from ..tokenizer.vocabulary import Vocabulary
 from .base import Base, Change
+from .building import Merges
 from .merging import CutWords, Mixture
 
 Pair = tuple[str, str]

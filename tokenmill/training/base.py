@@ -12,15 +12,27 @@ import msgspec
 import tokenizers
 from tokenizers.implementations.base_tokenizer import BaseTokenizer
 
+from ..arguments.new_tokenizer import Vocabulary
 from ..errors import TokenmillError
 from ..storage.locations import Location, shown
-from ..tokenizer.building import Merges, save_tokenizer
-from ..tokenizer.files import BASE_FILE, CONFIG_FILE, TOKENIZER_FILE, Json, flatten
+from ..tokenizer.backend import Backend
+from ..tokenizer.files import (
+    ALL_ROLES,
+    BASE_FILE,
+    BYTE_OF,
+    CONFIG_FILE,
+    FALLBACK_TOKENS,
+    SPACE_MARK,
+    TOKENIZER_FILE,
+    Json,
+    flatten,
+    named_roles,
+    portable_settings,
+    transformers_config,
+)
 from ..tokenizer.patterns import SENTENCEPIECE_WORDS
 from ..tokenizer.recognise import NotNativeError, require_adaptable
-from ..tokenizer.settings import ALL_ROLES, named_roles, portable_settings, transformers_config
-from ..tokenizer.tokenizer import Tokenizer
-from ..tokenizer.vocabulary import BYTE_OF, FALLBACK_TOKENS, SPACE_MARK, Vocabulary
+from .building import Merges, save_tokenizer
 from .merging import CutWords, Mixture, continue_merges, frequent_characters
 
 logger = logging.getLogger(__name__)
@@ -51,7 +63,7 @@ class Base:
         self._roles = roles
         self._cache_dir = cache_dir
         self._lookup: Future[dict[str, str]] | None = None
-        self.tokenizer = base = Tokenizer.from_pretrained(name, cache_dir=cache_dir, flag=self.flag)
+        self.tokenizer = base = Backend.from_pretrained(name, cache_dir=cache_dir, flag=self.flag)
         try:
             require_adaptable(base.config)
         except NotNativeError as reason:

@@ -9,23 +9,24 @@ from functools import cached_property
 import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
+from ..arguments.new_tokenizer import Vocabulary
+from ..cores import usable_cores
 from ..corpus.batch import Tally
 from ..corpus.inputs import SourcePlan
 from ..errors import TokenmillError
 from ..executors.base import Executor
+from ..kernels.compiling import TRAINING, prepare_kernels
 from ..kernels.jit import is_small_work
 from ..kernels.merge import BYTE_TOKENS, merge_pairs
 from ..kernels.ragged import Ragged, offsets_of
 from ..storage.job import Job
 from ..storage.manifests import TrainedSource
-from ..tokenizer.building import Merges, trained_tokenizer, untrained_config
-from ..tokenizer.compiling import TRAINING, prepare_kernels
-from ..tokenizer.files import Json, is_byte_level
+from ..tokenizer.files import BYTE_OF, SYMBOLS, Json, is_byte_level
 from ..tokenizer.recognise import recognise
 from ..tokenizer.steps import Pieces, PreTokenizer, Step
-from ..tokenizer.vocabulary import BYTE_OF, SYMBOLS, Vocabulary
 from .adapting import Adaptation
 from .base import Base, Change
+from .building import Merges, trained_tokenizer, untrained_config
 from .documents import Sample, SourceFigures, read_training_text, text_bytes
 from .manifest import describe_sources
 from .merging import CutWords, Mixture, announce_memory, continue_merges, merge_words, mix, spell_words
@@ -148,7 +149,7 @@ def learn_natively(
     shown = executor.draws_bars
     has_shares = bool(spec.max_train_bytes)  # a sample is drawn in the sources' shares already
     weights = [plan.source.weight for plan in plans if plan.source.weight and not has_shares]
-    prepare_kernels(TRAINING, sum(plan.train.size for plan in plans))
+    prepare_kernels(TRAINING, sum(plan.train.size for plan in plans), usable_cores())
     with CorpusCounts(plans, spec, executor, output) as counts:
         mixture = mix(counts.get("words", pre_tokenizer, spec.max_train_bytes), weights, vocabulary.min_frequency)
         sources = describe_sources(plans, spec, mixture.figures, mixture.multipliers)

@@ -9,16 +9,16 @@ from fractions import Fraction
 import numpy as np
 from tqdm import tqdm
 
+from ..arguments.new_tokenizer import Vocabulary
 from ..cores import usable_memory
 from ..errors import Setting, TokenmillError, with_remedies
 from ..kernels.count import WordCounter, WordCounts
 from ..kernels.merge import BYTE_TOKENS, learn_merges
 from ..kernels.pair_index import Words, lay_out
 from ..kernels.ragged import Ragged
-from ..tokenizer.building import Merges
-from ..tokenizer.files import Json
+from ..tokenizer.files import BYTE_OF, FALLBACK_TOKENS, SPACE_MARK, SYMBOLS, Json
 from ..tokenizer.model import BPE, CharacterBPE
-from ..tokenizer.vocabulary import BYTE_OF, FALLBACK_TOKENS, SPACE_MARK, SYMBOLS, Vocabulary
+from .building import Merges
 from .documents import SourceFigures
 
 BATCH_BYTES = 1 << 22

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from ..arguments.scripts import TrainArguments
+from ..arguments import TrainArguments
+from ..arguments.new_tokenizer import Vocabulary, adds_only_special_tokens, base_argument, resolve_vocabulary
 from ..arguments.sources import recorded_arguments, settings_of
-from ..arguments.vocabulary import adds_only_special_tokens, base_argument, resolve_vocabulary
 from ..corpus.held_out import without_held_out
 from ..corpus.inputs import SourcePlan, input_digests, require_inputs_unchanged
 from ..corpus.plan import plan_corpus
@@ -23,14 +23,12 @@ from ..storage.job import Destination, Key, open_job
 from ..storage.locations import Location
 from ..storage.manifests import SWEEP_FOLDER, BaseTokenizer, TrainingManifest
 from ..storage.store import Store
-from ..tokenizer.building import save_tokenizer, trained_tokenizer, untrained_config, warn_about_dialect
-from ..tokenizer.files import SENTENCEPIECE_FILE, TOKENIZER_FILES
+from ..tokenizer.files import SENTENCEPIECE_FILE, SYMBOLS, TOKENIZER_FILES, transformers_config
 from ..tokenizer.recognise import choose_engine, log_engine
-from ..tokenizer.settings import transformers_config
 from ..tokenizer.steps import PreTokenizer
-from ..tokenizer.vocabulary import SYMBOLS, Vocabulary
 from .adapting import Extension, Pruning, Replacement
 from .base import Base, Retraining
+from .building import save_tokenizer, trained_tokenizer, untrained_config, warn_about_dialect
 from .learning import CutByReference, Learned, learn_by_reference, learn_natively
 from .spec import TrainSpec
 from .word_counts import adopt_counts

@@ -2,10 +2,10 @@
 
 import msgspec
 
+from ..arguments.new_tokenizer import Vocabulary
 from ..corpus.inputs import SourcePlan
 from ..corpus.source import Reading
 from ..storage.fingerprints import Spec
-from ..tokenizer.vocabulary import Vocabulary
 
 
 class TrainingText(Spec, frozen=True, kw_only=True):

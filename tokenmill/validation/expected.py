@@ -27,8 +27,8 @@ from ..kernels.decode import Spellings
 from ..kernels.ragged import Array, Ragged
 from ..storage.manifests import EncodedSource, Packing, Selection, TokenManifest
 from ..storage.store import Store
+from ..tokenizer.backend import Backend
 from ..tokenizer.reference import encode_by_reference
-from ..tokenizer.tokenizer import Tokenizer
 from .meta import copied_settings
 
 # Of every eighth batch, the reference encodes some documents again: about this much, or one that is not too long.
@@ -42,7 +42,7 @@ DOES_NOT_DECODE = 4
 IS_CUT = 8  # to fit a packed row, or after an answer, so two documents that differ may well have a piece in common
 
 
-def decodes_exactly(tokenizer: Tokenizer) -> bool:
+def decodes_exactly(tokenizer: Backend) -> bool:
     """Whether the bytes of a document's tokens must be the document."""
     return tokenizer.is_byte_level and tokenizer.lossless
 
@@ -64,7 +64,7 @@ class CheckingEncoder(Encoder):
         batch = batch.without("mask", *["is_piece"] * (not self.joins_pieces))
         return batch.with_columns(ids=no_ids, high=high, low=low, mask_hash=masks)
 
-    def check(self, chunk: Chunk, number: int, batch: Batch, tokenizer: Tokenizer) -> Batch:
+    def check(self, chunk: Chunk, number: int, batch: Batch, tokenizer: Backend) -> Batch:
         texts = batch["text"]
         ids = batch["ids"]
         findings = np.zeros(len(texts), np.uint16)
@@ -174,7 +174,7 @@ def replay(
     load_index.cache_clear()
 
 
-def checking_encoder(stored: TokenFolder, tokenizer: Tokenizer) -> CheckingEncoder:
+def checking_encoder(stored: TokenFolder, tokenizer: Backend) -> CheckingEncoder:
     """Return an encoder that does as the token files' own did."""
     manifest = stored.manifest
     spec = structs.replace(manifest, splits={}, inputs={})  # workers get a copy

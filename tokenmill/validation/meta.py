@@ -9,9 +9,8 @@ from ..conversations.template import find_chat
 from ..errors import TokenmillError
 from ..formats.reading import TokenFolder
 from ..storage.manifests import SPLITS, Amount, Budget, EncodedSource, TokenManifest
-from ..tokenizer.files import TOKENIZER_FILE, TokenizerFiles
-from ..tokenizer.settings import named_roles
-from ..tokenizer.tokenizer import Tokenizer
+from ..tokenizer.backend import Backend
+from ..tokenizer.files import TOKENIZER_FILE, TokenizerFiles, named_roles
 from .report import verify
 
 
@@ -38,7 +37,7 @@ def check_figures(stored: TokenFolder) -> str:
     return f"the figures of {len(manifest.sources):,} source(s) and {len(manifest.shards):,} shard(s) add up"
 
 
-def check_tokenizer(stored: TokenFolder, tokenizer: Tokenizer) -> str:
+def check_tokenizer(stored: TokenFolder, tokenizer: Backend) -> str:
     manifest = stored.manifest
     remedy = "encode again, or pass the right --tokenizer_name"
     verify(manifest.tokenizer_sha256 == tokenizer.sha256, f"they come from another tokenizer; {remedy}")

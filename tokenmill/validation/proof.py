@@ -17,7 +17,7 @@ from ..executors.base import Executor
 from ..formats.reading import TokenFolder
 from ..storage.manifests import SPLITS
 from ..storage.store import Store
-from ..tokenizer.tokenizer import Tokenizer
+from ..tokenizer.backend import Backend
 from .expected import (
     DIFFERS_FROM_REFERENCE,
     DOES_NOT_DECODE,
@@ -46,7 +46,7 @@ class Proof:
 
     stored: TokenFolder
     plans: list[SourcePlan]
-    tokenizer: Tokenizer
+    tokenizer: Backend
     scratch: Store
     executor: Executor
     checks: list[Check] = field(default_factory=list)

@@ -11,12 +11,11 @@ from ..kernels.ragged import Ragged
 from ..report.advice import Advice, describe_advice
 from ..storage.manifests import TrainingManifest
 from ..storage.store import Store
-from ..tokenizer.files import flatten
+from ..tokenizer.backend import Backend
+from ..tokenizer.files import SPACE_MARK, flatten
 from ..tokenizer.recognise import missing_bytes
 from ..tokenizer.reference import library_errors, load_reference
 from ..tokenizer.samples import edge_cases, random_texts
-from ..tokenizer.tokenizer import Tokenizer
-from ..tokenizer.vocabulary import SPACE_MARK
 from .report import Check, CheckFailedError, run_check, verify
 
 LOSSY = "this tokenizer is lossy by design"
@@ -43,19 +42,19 @@ def as_advice(check: Check, *, when: object) -> Check:
     return Quirk(check.name, True, QUIRK + check.detail, applies=False)
 
 
-def training_of(tokenizer: Tokenizer) -> dict[str, Any]:
+def training_of(tokenizer: Backend) -> dict[str, Any]:
     """Return the tokenizer's training.json, which is empty for one that was made elsewhere."""
     return (tokenizer.folder and Store(tokenizer.folder).read_json(TrainingManifest.file_name)) or {}
 
 
-def has_byte_fallback(tokenizer: Tokenizer) -> bool:
+def has_byte_fallback(tokenizer: Backend) -> bool:
     return bool(tokenizer.config["model"].get("byte_fallback")) and not tokenizer.is_byte_level
 
 
 class RoundTrip:
     """This checks edge cases, random texts, and the starts of any `documents` from the corpus."""
 
-    def __init__(self, tokenizer: Tokenizer, documents: Sequence[str], *, seed: int, cache_dir: str | None) -> None:
+    def __init__(self, tokenizer: Backend, documents: Sequence[str], *, seed: int, cache_dir: str | None) -> None:
         always_compile()  # or the library would be compared with itself
         self._tokenizer = tokenizer
         self._cache_dir = cache_dir

@@ -4,8 +4,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from ..arguments import ValidateArguments
 from ..arguments.checks import as_list
-from ..arguments.scripts import ValidateArguments
 from ..arguments.sources import source_specs
 from ..corpus.inputs import SourcePlan, require_inputs_unchanged
 from ..corpus.plan import plan_corpus
@@ -17,17 +17,24 @@ from ..formats import FORMATS
 from ..formats.bin import DamagedFileError
 from ..formats.reading import META_FILE, TokenFolder, read_token_folder
 from ..jobs import destination_of, output_folder, require_arguments, run_job, tokens_folder
-from ..report.figures import describe_mask, describe_packing, describe_token_files, gather, load_others, names_of
-from ..report.pieces import token_text
+from ..report.figures import (
+    describe_mask,
+    describe_packing,
+    describe_token_files,
+    gather,
+    load_others,
+    names_of,
+    token_text,
+)
 from ..storage.fingerprints import fingerprint
 from ..storage.job import scratch_folder
 from ..storage.manifests import SPLITS, TokenManifest, TrainingManifest
 from ..storage.publishing import committed
 from ..storage.store import Store
+from ..tokenizer.backend import Backend
 from ..tokenizer.files import BrokenTokenizerError, Engine
-from ..tokenizer.finding import find_files
+from ..tokenizer.loading import find_files
 from ..tokenizer.samples import EXAMPLE
-from ..tokenizer.tokenizer import Tokenizer
 from .eval_documents import EvalDocuments, Evaluation, choose_documents
 from .expected import as_encoded
 from .proof import Proof
@@ -63,7 +70,7 @@ def _validate(arguments: ValidateArguments, sources: tuple[Source, ...], executo
         )
         executor.begin(scratch, sum(plan.train.size for plan in plans))
         try:
-            result = _check(arguments, Tokenizer(files, engine=_engine_of(arguments)), stored, plans, scratch, executor)
+            result = _check(arguments, Backend(files, engine=_engine_of(arguments)), stored, plans, scratch, executor)
         except BrokenTokenizerError as error:
             checks = [Check("tokenizer_loads", False, str(error))]
             not_checked = ["anything else, since the tokenizer cannot be loaded"]
@@ -119,7 +126,7 @@ def _open_token_files(folder: Store) -> TokenFolder | Check | None:
 
 def _check(
     arguments: ValidateArguments,
-    tokenizer: Tokenizer,
+    tokenizer: Backend,
     stored: TokenFolder | Check | None,
     plans: list[SourcePlan],
     scratch: Store,
@@ -170,7 +177,7 @@ def _check(
     return ValidateResult(path, checks, domains, info, figures, not_checked=not_checked)
 
 
-def _describe_files(proof: Proof, tokenizer: Tokenizer) -> dict[str, Any] | None:
+def _describe_files(proof: Proof, tokenizer: Backend) -> dict[str, Any] | None:
     """Return None for files that are not sound enough to be measured."""
     if not all(check.passed for check in proof.checks if check.name.startswith(("token_", "document_index"))):
         return None
@@ -185,14 +192,14 @@ def _describe_files(proof: Proof, tokenizer: Tokenizer) -> dict[str, Any] | None
     }
 
 
-def _as_in_encoding(tokenizer: Tokenizer, stored: TokenFolder) -> Tokenizer:
+def _as_in_encoding(tokenizer: Backend, stored: TokenFolder) -> Backend:
     if not stored.manifest.parse_special_tokens:
         return tokenizer
     tokenizer.drop_caches()
     return tokenizer.special_token_parser
 
 
-def _check_engines(tokenizer: Tokenizer, round_trip: RoundTrip, proof: Proof | None) -> Check:
+def _check_engines(tokenizer: Backend, round_trip: RoundTrip, proof: Proof | None) -> Check:
     if tokenizer.pre_tokenizer is None:
         return not_applicable("reference_same_ids", "the tokenizers library made every id itself")
 
@@ -208,7 +215,7 @@ def _measure(documents: EvalDocuments, figures: dict[str, Any]) -> Domain:
     return Domain(len(documents.texts), size, **figures, held_out=documents.held_out, held_out_detail=documents.detail)
 
 
-def _describe(tokenizer: Tokenizer) -> dict[str, Any]:
+def _describe(tokenizer: Backend) -> dict[str, Any]:
     ids = tokenizer.encode(EXAMPLE)
     return {
         "vocab_size": tokenizer.vocab_size,

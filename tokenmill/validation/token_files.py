@@ -15,7 +15,7 @@ from ..formats.reading import TokenFolder
 from ..kernels.decode import mark_ids
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..storage.manifests import SPLITS, Delimiters, TokenManifest
-from ..tokenizer.tokenizer import Tokenizer
+from ..tokenizer.backend import Backend
 from .hashes import Records
 from .report import verify
 
@@ -68,7 +68,7 @@ def check_sizes(stored: TokenFolder) -> str:
     return f"{train:,} train and {val:,} val tokens, as {stored.dtype.name} in {stored.kind.name}"
 
 
-def scan(stored: TokenFolder, tokenizer: Tokenizer, hashes: dict[str, Records], executor: Executor) -> Findings:
+def scan(stored: TokenFolder, tokenizer: Backend, hashes: dict[str, Records], executor: Executor) -> Findings:
     """Read the token files. Each document's hash goes into its split's `hashes`."""
     manifest = stored.manifest
     is_delimited = has_delimiters_throughout(manifest)
@@ -99,7 +99,7 @@ def has_delimiters_throughout(manifest: TokenManifest) -> bool:
     return not any(source.is_conversations or source.cut_documents for source in manifest.sources.values())
 
 
-def _never_in_text(manifest: TokenManifest, tokenizer: Tokenizer) -> frozenset[int]:
+def _never_in_text(manifest: TokenManifest, tokenizer: Backend) -> frozenset[int]:
     """Return the delimiters that are special tokens. Plain text gives none of those but the unknown one."""
     if manifest.parse_special_tokens:
         return frozenset()

@@ -9,12 +9,21 @@ from typing import Any, NamedTuple
 
 from ..storage.manifests import SWEEP_FOLDER, TokenManifest, TrainingManifest
 from ..storage.store import Store
-from ..tokenizer.files import BASE_FILE, CONFIG_FILE, NEW_TOKENS_FILE, OLD_IDS_FILE, TOKENIZER_FILE, Json, flatten
+from ..tokenizer.backend import Backend
+from ..tokenizer.files import (
+    BASE_FILE,
+    BYTE_OF,
+    CONFIG_FILE,
+    NEW_TOKENS_FILE,
+    OLD_IDS_FILE,
+    SYMBOLS,
+    TOKENIZER_FILE,
+    Json,
+    flatten,
+)
 from ..tokenizer.recognise import missing_bytes
 from ..tokenizer.reference import load_reference
 from ..tokenizer.samples import EDGE_CASES
-from ..tokenizer.tokenizer import Tokenizer
-from ..tokenizer.vocabulary import BYTE_OF, SYMBOLS
 from .report import Check, CheckFailedError, run_check, verify
 from .round_trip import LOSSY, as_advice, has_byte_fallback, training_of
 
@@ -31,7 +40,7 @@ class StoredVocabulary(NamedTuple):
     pairs: Pairs  # added tokens too
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer) -> "StoredVocabulary":
+    def of(cls, tokenizer: Backend) -> "StoredVocabulary":
         load_reference(tokenizer.files)  # so that the file is known to have its usual shape
         config = json.loads(tokenizer.files.contents[TOKENIZER_FILE])
         vocab = config["model"]["vocab"]
@@ -50,7 +59,7 @@ class StoredVocabulary(NamedTuple):
 
 
 def check_vocabulary(
-    tokenizer: Tokenizer, stored: StoredVocabulary, documents: Sequence[str], tokens: TokenManifest | None
+    tokenizer: Backend, stored: StoredVocabulary, documents: Sequence[str], tokens: TokenManifest | None
 ) -> list[Check]:
     """Check the tokenizer's ids and files. `documents` are from the corpus, and `tokens` describes its token files."""
     lossy = None if tokenizer.is_byte_level or has_byte_fallback(tokenizer) else LOSSY
@@ -75,7 +84,7 @@ def check_vocabulary(
     ]
 
 
-def _loses(tokenizer: Tokenizer, documents: Sequence[str], tokens: TokenManifest | None) -> bool:
+def _loses(tokenizer: Backend, documents: Sequence[str], tokens: TokenManifest | None) -> bool:
     """Return whether the missing bytes touch this text. With no text at all, printable samples stand in."""
     if tokens and any(source.bytes_without_token or source.unknown_tokens for source in tokens.sources.values()):
         return True
@@ -83,7 +92,7 @@ def _loses(tokenizer: Tokenizer, documents: Sequence[str], tokens: TokenManifest
     return not set(missing_bytes(tokenizer.config)).isdisjoint("".join(texts).encode())
 
 
-def _learned_nothing(tokenizer: Tokenizer, training: Json) -> bool:
+def _learned_nothing(tokenizer: Backend, training: Json) -> bool:
     """Return whether training was asked for new tokens, and found none."""
     asked = training.get("vocabulary", {}).get("vocab_size", 0)
     if training.get("arguments", {}).get("extend_tokenizer"):
@@ -104,7 +113,7 @@ def _ids_unique_and_dense(pairs: Pairs) -> str:
     return f"{len(ids):,} tokens have the ids 0 to {len(ids) - 1:,}"
 
 
-def _byte_coverage(tokenizer: Tokenizer) -> str:
+def _byte_coverage(tokenizer: Backend) -> str:
     missing = missing_bytes(tokenizer.config)
     listing = " ".join(f"0x{byte:02X}" for byte in missing[:16]) + " ..." * (len(missing) > 16)
     verify(not missing, f"{len(missing)} byte(s) that text can hold have no token: {listing}")
@@ -116,7 +125,7 @@ def _byte_coverage(tokenizer: Tokenizer) -> str:
     return "every byte that text can hold has a token"
 
 
-def _special_tokens(tokenizer: Tokenizer) -> str:
+def _special_tokens(tokenizer: Backend) -> str:
     for role, token in tokenizer.roles.items():
         verify(token in tokenizer.vocab, f"the {role} {token!r} is not in the vocabulary")
     if tokenizer.is_byte_level:
@@ -127,7 +136,7 @@ def _special_tokens(tokenizer: Tokenizer) -> str:
     return f"{len(tokenizer.special_tokens)} special token(s); {roles or 'none has a role'}"
 
 
-def _files_agree(tokenizer: Tokenizer, in_model: Pairs, pairs: Pairs) -> str:
+def _files_agree(tokenizer: Backend, in_model: Pairs, pairs: Pairs) -> str:
     if tokenizer.folder is None:
         return f"{TOKENIZER_FILE} stands alone"
     folder = Store(tokenizer.folder)
@@ -154,7 +163,7 @@ def _files_agree(tokenizer: Tokenizer, in_model: Pairs, pairs: Pairs) -> str:
     return f"{TOKENIZER_FILE} agrees with {', '.join(present)}" if present else f"{TOKENIZER_FILE} stands alone"
 
 
-def _training_agrees(tokenizer: Tokenizer, folder: Store, tokens: int) -> None:
+def _training_agrees(tokenizer: Backend, folder: Store, tokens: int) -> None:
     training = TrainingManifest.read(folder)
     if training is None:
         raise CheckFailedError("training.json is damaged, or was not written by tokenmill")
@@ -184,7 +193,7 @@ class Mention(NamedTuple):
 
 
 def check_mentioned_ids(
-    tokenizer: Tokenizer, stored: Json, pairs: set[tuple[str, int]], model_files: tuple[str, ...] = MODEL_FILES
+    tokenizer: Backend, stored: Json, pairs: set[tuple[str, int]], model_files: tuple[str, ...] = MODEL_FILES
 ) -> str:
     """Raise unless every mention agrees. `stored` is tokenizer.json, and `pairs` has each of its tokens with its id."""
     ids = dict(pairs)
@@ -230,7 +239,7 @@ def _in_post_processor(step: Json) -> Iterator[Mention]:
         verify(name is None or name in defined, f"{where} uses {name!r}, and gives it no id")
 
 
-def _in_settings(tokenizer: Tokenizer, model_files: tuple[str, ...]) -> Iterator[Mention]:
+def _in_settings(tokenizer: Backend, model_files: tuple[str, ...]) -> Iterator[Mention]:
     read = tokenizer.files.read_settings
     for token_id, token in read(CONFIG_FILE).get("added_tokens_decoder", {}).items():
         yield Mention(CONFIG_FILE, int(token_id), token["content"])
@@ -258,7 +267,7 @@ def _tokens_in(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _in_our_files(tokenizer: Tokenizer) -> Iterator[Mention]:
+def _in_our_files(tokenizer: Backend) -> Iterator[Mention]:
     read = tokenizer.files.read_settings
     for new_id, old_ids in read(NEW_TOKENS_FILE).get("new_tokens", {}).items():
         yield from (Mention(NEW_TOKENS_FILE, each) for each in (int(new_id), *old_ids))

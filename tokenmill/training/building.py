@@ -7,11 +7,11 @@ from pathlib import Path
 from tokenizers import ByteLevelBPETokenizer, Regex, models, pre_tokenizers
 from tokenizers.implementations.base_tokenizer import BaseTokenizer
 
+from ..arguments.new_tokenizer import Vocabulary
 from ..errors import TokenmillError
 from ..storage.store import Store
-from . import patterns
-from .files import CONFIG_FILE, TOKENIZER_FILE, Json
-from .vocabulary import BYTE_OF, Vocabulary
+from ..tokenizer import patterns
+from ..tokenizer.files import BYTE_OF, CONFIG_FILE, TOKENIZER_FILE, Json
 
 Merges = list[tuple[str, str]]
 logger = logging.getLogger(__name__)

@@ -29,7 +29,7 @@ from ..report.page import render_report
 from ..storage.manifests import TrainingManifest
 from ..storage.store import Store
 from ..tokenizer.files import TOKENIZER_FILE, TOKENIZER_FILES, TokenizerFiles
-from ..tokenizer.finding import find_files
+from ..tokenizer.loading import find_files
 from ..training.run import train_tokenizer
 from ..validation.report import JSON_FILE, PAGE_FILE
 from ..validation.run import validate

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..errors import TokenmillError
-from ..tokenizer.vocabulary import MAX_VOCAB_SIZE, USUAL_NAMES, Vocabulary, to_bytes
+from ..storage.fingerprints import Spec
+from ..tokenizer.files import MAX_VOCAB_SIZE, USUAL_NAMES, to_bytes
 from .checks import Texts, as_list, option, require, require_range
 
 DEFAULT_VOCAB_SIZE = 50257
@@ -70,6 +71,30 @@ class VocabularyArguments:
         None, "The last share of the vocabulary, such as 0.2, whose tokens may span several words."
     )
     multiline_superwords: bool = option(False, "Let those tokens span lines too, which saves more.")
+
+
+class Vocabulary(Spec, frozen=True, kw_only=True):
+    """This holds everything about a tokenizer that does not come from the corpus."""
+
+    vocab_size: int
+    min_frequency: int
+    special_tokens: list[str]  # reserved ones included
+    roles: dict[str, str]
+    pre_tokenizer: str | None  # None beside a split_pattern
+    split_pattern: str | None
+    individual_digits: bool
+    normalizer: str | None
+    add_prefix_space: bool
+    max_token_length: int | None
+    model_max_length: int | None
+    superword_fraction: float | None
+    digits_from_right: bool = False
+    multiline_superwords: bool = False
+
+    @property
+    def word_vocab_size(self) -> int:
+        """Return the ids before the first superword."""
+        return self.vocab_size - round((self.superword_fraction or 0) * self.vocab_size)
 
 
 def base_argument(given: VocabularyArguments) -> str | None:

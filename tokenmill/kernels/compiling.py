@@ -7,30 +7,29 @@ from pathlib import Path
 
 import numpy as np
 
-from ..cores import usable_cores
-from ..kernels import jit
-from ..kernels.bpe import new_model
-from ..kernels.chars import blank_rows
-from ..kernels.count import WordCounter, WordCounts, count_words
-from ..kernels.encode import WordEncoder, encode_words
-from ..kernels.json_lines import extract_field, read_lines
-from ..kernels.merge import BYTE_TOKENS, learn_merges, merge_pairs
-from ..kernels.pair_index import index_byte_pairs, lay_out, prune
-from ..kernels.ragged import Ragged
-from ..kernels.split import GPT2, Splitter, find_words, split_words
+from . import jit
+from .bpe import new_model
+from .chars import blank_rows
+from .count import WordCounter, WordCounts, count_words
+from .encode import WordEncoder, encode_words
+from .json_lines import extract_field, read_lines
+from .merge import BYTE_TOKENS, learn_merges, merge_pairs
+from .pair_index import index_byte_pairs, lay_out, prune
+from .ragged import Ragged
+from .split import GPT2, Splitter, find_words, split_words
 
 # The largest kernels of each job, in an order that shares them evenly between two processes.
 TRAINING = (find_words, merge_pairs, read_lines, count_words)
 ENCODING = (find_words, encode_words, read_lines)
 
 
-def prepare_kernels(kernels: tuple, text_bytes: int) -> None:
+def prepare_kernels(kernels: tuple, text_bytes: int, cores: int) -> None:
     """Compile those of `kernels` that are not cached, side by side, unless the job is too small to need them."""
     if text_bytes <= jit.SMALL_WORK_BYTES:
         return
     jit.always_compile()
     missing = [kernel.__name__ for kernel in kernels if not kernel.overloads and not jit.is_cached(kernel)]
-    processes = min(len(missing), usable_cores())
+    processes = min(len(missing), cores)
     if processes < 2 or not jit.cache_folder():
         return
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])}

@@ -1,6 +1,7 @@
 """The jobs and the public `Tokenizer` all encode through this class. It imports the kernels on first use."""
 
 import hashlib
+import itertools
 import json
 import operator
 import os
@@ -16,8 +17,22 @@ import tokenizers
 
 from ..cores import return_freed_memory, usable_cores
 from ..errors import TokenmillError
-from .files import CONFIG_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Engine, Json, TokenizerFiles, is_byte_level
-from .finding import find_files
+from .files import (
+    ALL_ROLES,
+    CONFIG_FILE,
+    TEMPLATE_FILE,
+    TOKENIZER_FILE,
+    Engine,
+    Json,
+    TokenizerFiles,
+    find_roles,
+    is_byte_level,
+    named_roles,
+    portable_settings,
+    to_bytes,
+    transformers_config,
+)
+from .loading import find_files
 from .reference import (
     describe,
     describe_steps,
@@ -29,8 +44,6 @@ from .reference import (
     utf8_of,
     without_tokens,
 )
-from .settings import ALL_ROLES, find_roles, named_roles, portable_settings, transformers_config
-from .vocabulary import to_bytes
 
 if TYPE_CHECKING:
     import numpy as np
@@ -40,8 +53,10 @@ if TYPE_CHECKING:
     from .steps import PreTokenizer
     from .surprises import SurpriseCounter, Surprises
 
+TEXT = 2**32 - 1  # as an id, it stands for the text among the special tokens that go around it
 
-class Tokenizer:
+
+class Backend:
     """This gives any tokenizer's ids, on the kernels where it can. It pickles, and threads may share it."""
 
     def __init__(self, files: TokenizerFiles, parse_special_tokens: bool = False, engine: Engine = "auto") -> None:
@@ -54,7 +69,7 @@ class Tokenizer:
         self._building = threading.RLock()  # so that threads that start together share what is built
         self._built_bpe: BPE | None = None
         self._parsed: dict[str, Any] = {}  # "reference", "post_processor" and "steps"; later "config" and "model"
-        self._parser: Tokenizer | None = None
+        self._parser: Backend | None = None
 
     @classmethod
     def from_pretrained(
@@ -65,7 +80,7 @@ class Tokenizer:
         cache_dir: str | None = None,
         engine: Engine = "auto",
         flag: str = "name",
-    ) -> "Tokenizer":
+    ) -> "Backend":
         """Load a folder, a file or a Hub id. Bad input raises `TokenmillError`, whose message calls it `flag`.
 
         A special token's text, such as "<|endoftext|>", is ordinary text unless `parse_special_tokens` is set.
@@ -193,11 +208,11 @@ class Tokenizer:
         return_freed_memory()
 
     @property
-    def special_token_parser(self) -> "Tokenizer":
+    def special_token_parser(self) -> "Backend":
         """Return the same tokenizer, but reading a special token's text as that token."""
         with self._building:
             if self._parser is None and not self.parse_special_tokens:
-                self._parser = Tokenizer(self.files, parse_special_tokens=True, engine=self._engine)
+                self._parser = Backend(self.files, parse_special_tokens=True, engine=self._engine)
                 if self._parsed and self._runnable_model is self.config["model"]:
                     self._parser._parsed = self._parsed | {"reference": sharing_model(self.reference)}
         return self._parser or self
@@ -229,6 +244,19 @@ class Tokenizer:
     def post_processor(self) -> tokenizers.processors.PostProcessor | None:
         """Return the step that would add BOS or EOS, which `reference` goes without."""
         return self._load()["post_processor"]
+
+    @cached_property
+    def template(self) -> list[int]:
+        """Return what the post-processor makes of a text whose one id is `TEXT`: for Llama, [BOS's id, TEXT]."""
+        text = tokenizers.Encoding()
+        text.pad(1, pad_id=TEXT)
+        return (self.post_processor.process(text) if self.post_processor else text).ids
+
+    @property
+    def adds_bos(self) -> bool:
+        """Return whether the post-processor puts BOS before every text."""
+        leading = list(itertools.takewhile(TEXT.__ne__, self.template))
+        return self.vocab.get(self.roles.get("bos_token", "")) in leading
 
     @property
     def steps(self) -> Json:
@@ -325,10 +353,10 @@ def _parse(files: TokenizerFiles, parse_special_tokens: bool) -> dict[str, Any]:
     return parsed
 
 
-def _unpack(packed: bytes) -> Tokenizer:
+def _unpack(packed: bytes) -> Backend:
     name, folder, contents, parse_special_tokens, engine = msgspec.msgpack.decode(zlib.decompress(packed))
     files = TokenizerFiles(os.fsdecode(name), folder and Path(os.fsdecode(folder)), contents)
-    return Tokenizer(files, parse_special_tokens, engine)
+    return Backend(files, parse_special_tokens, engine)
 
 
 def whole_numbers(ids: Any) -> list[int]:

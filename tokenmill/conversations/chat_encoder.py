@@ -20,14 +20,13 @@ from ..errors import Setting, TokenmillError
 from ..kernels.encode import encode_words
 from ..kernels.masks import Aligner
 from ..kernels.ragged import Array, Ragged, offsets_of
-from ..tokenizer.files import TokenizerFiles
+from ..tokenizer.backend import Backend
+from ..tokenizer.files import TokenizerFiles, to_bytes
 from ..tokenizer.reference import library_errors, load_model, sharing_model, without_tokens
 from ..tokenizer.steps import AddedTokens, Pieces, PreTokenizer, Step
-from ..tokenizer.tokenizer import Tokenizer
-from ..tokenizer.vocabulary import to_bytes
+from . import Chat
 from .marks import UncertainError
 from .rendering import Rendered, make_renderers
-from .spec import Chat
 from .template import COMPLETION_TEMPLATE, RefusedError, find_chat, template_sources
 
 UNCERTAIN_REMEDY = (
@@ -40,20 +39,17 @@ _BREAK = 0xFF  # which UTF-8 never holds
 _COLUMN_PAIRS = (("prompt", "completion"), ("instruction", "output"), ("instruction", "response"))
 
 
-def completion_template(tokenizer: Tokenizer, prepend_bos: bool | None = None) -> str | None:
+def completion_template(tokenizer: Backend, prepend_bos: bool | None = None) -> str | None:
     """Return the template for prompts and completions if the tokenizer has none of its own, or else None.
 
     By default it starts with BOS where the tokenizer's post-processor would.
     """
     if template_sources(tokenizer.files):
         return None
-    if prepend_bos is None and tokenizer.post_processor:
-        added = tokenizer.post_processor.process(tokenizer.reference.encode("a"))
-        prepend_bos = added.tokens[:1] == [tokenizer.roles.get("bos_token")]
-    return "{{ bos_token }}" * bool(prepend_bos) + COMPLETION_TEMPLATE
+    return "{{ bos_token }}" * (tokenizer.adds_bos if prepend_bos is None else prepend_bos) + COMPLETION_TEMPLATE
 
 
-def encode_record(tokenizer: Tokenizer, record: Mapping[str, Any]) -> tuple[list[int], list[bool]]:
+def encode_record(tokenizer: Backend, record: Mapping[str, Any]) -> tuple[list[int], list[bool]]:
     """Return the ids and the mask that encoding gives a record whose fields have the usual names.
 
     Bad input raises `TokenmillError`.
@@ -92,7 +88,7 @@ class _RemoveBreaks(Step, frozen=True):
 class ChatEncoder:
     """This renders and encodes conversations for one tokenizer and template. Threads may share it."""
 
-    def __init__(self, tokenizer: Tokenizer, chat: Chat) -> None:
+    def __init__(self, tokenizer: Backend, chat: Chat) -> None:
         self._tokenizer = tokenizer
         self.chat = chat
         self.parser = tokenizer.special_token_parser  # it encodes a template's output
