@@ -12,7 +12,7 @@ from .cores import launched_rank, usable_cores
 from .corpus.source import Source
 from .errors import TokenmillError
 from .executors.base import Executor, Result
-from .executors.local import Local
+from .executors.processes import Local
 from .storage.job import Destination
 from .storage.locations import is_web, locate
 from .storage.store import Store

@@ -18,7 +18,7 @@ from limits import set_limits
 
 from tokenmill import TokenmillError, load_tokens
 from tokenmill.corpus.hub_listing import library_settings
-from tokenmill.storage import clients, ranges
+from tokenmill.storage import clients, downloads
 
 WORDS = [f"{random.Random(number).getrandbits(40):x}" for number in range(5000)]
 NAME = {"dataset_name": "org/data"}
@@ -38,7 +38,7 @@ def shard(number, kind):
 
 def start_anew():
     """As in another process."""
-    for remembering in (ranges._fetch_pinned, clients.client_for):
+    for remembering in (downloads._fetch_pinned, clients.client_for):
         remembering.cache_clear()
     huggingface_hub.HfFileSystem.clear_instance_cache()
 

@@ -23,7 +23,7 @@ def test_streamed_and_spilled_ids_and_an_archive_read_for_all_agree(
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(corpus.read_bytes()))
     encode(tmp_path / "streamed", train_file=corpus, **options)
     encode(tmp_path / "archive", train_file=tmp_path / "a.jsonl.gz", **options)
-    monkeypatch.setattr("tokenmill.executors.local.Local.shares_memory", False)
+    monkeypatch.setattr("tokenmill.executors.processes.Local.shares_memory", False)
     encode(tmp_path / "spilled", train_file=corpus, **options)
     assert snapshot(tmp_path / "streamed") == snapshot(tmp_path / "spilled")
     assert token_files(tmp_path / "streamed") == token_files(tmp_path / "archive")

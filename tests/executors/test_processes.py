@@ -11,15 +11,15 @@ from helpers import ROOT, encode, run_ok, snapshot, train, validate, write_jsonl
 from limits import set_limits
 
 from tokenmill import TokenmillError
-from tokenmill.executors import remote
+from tokenmill.executors.processes import Driver
 
 
 @pytest.fixture
 def processes(monkeypatch):
     """As on a machine with many cores and much text. Gives the workers that answered."""
     set_limits(monkeypatch, max_threads=1, min_bytes_for_processes=0)
-    workers, result = set(), remote.Driver.receive
-    monkeypatch.setattr(remote.Driver, "receive", lambda *args: workers.add(args[1].worker) or result(*args))
+    workers, result = set(), Driver._receive
+    monkeypatch.setattr(Driver, "_receive", lambda *args: workers.add(args[1].worker) or result(*args))
     return workers
 
 
@@ -46,8 +46,8 @@ def test_a_process_s_errors_and_log_reach_the_driver(tmp_path, trained, processe
 
 MANY_CORES = """
 import sys
-from tokenmill.executors import local
-local.MAX_THREADS = local.MIN_BYTES_FOR_PROCESSES = 1
+from tokenmill.executors import processes
+processes.MAX_THREADS = processes.MIN_BYTES_FOR_PROCESSES = 1
 from tokenmill.cli.process import main
 main()
 """

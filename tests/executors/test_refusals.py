@@ -4,8 +4,7 @@ import pytest
 from helpers import train
 
 from tokenmill import TokenmillError
-from tokenmill.executors import remote
-from tokenmill.storage.store import Store
+from tokenmill.executors import processes
 
 
 @pytest.mark.parametrize(
@@ -27,5 +26,5 @@ def test_no_process_does_the_job_alone_by_mistake(tmp_path, corpus, monkeypatch,
 
 
 def test_a_worker_with_another_release_is_refused_before_it_opens_the_task(tmp_path):
-    packed = remote.Driver(Store(tmp_path)).pack(None)._replace(version="0.0.1", pickled=b"")
-    assert "Install the same one" in str(remote.run_packed(packed, b"", "worker").error)
+    packed = processes.PackedTask("0.0.1", "", tmp_path, "", b"")
+    assert "Install the same one" in str(processes.run_packed(packed, b"", "worker").error)

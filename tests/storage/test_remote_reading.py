@@ -23,7 +23,7 @@ from store_stand_in import KEY, SECRET
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.storage import ranges
+from tokenmill.storage import downloads
 
 
 def jsonl(texts):
@@ -318,8 +318,8 @@ def test_a_range_file_reads_like_a_file(size, expected, reads):
 
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"SPAN_BYTES": 128, "MIN_SPAN_BYTES": 16, "AHEAD_BYTES": 256, "HELD_BYTES": 512}.items():
-            patch.setattr(ranges, name, value)
-        ours = ranges.RangeFile(ranges.Ranges(fetch, size, [range(start, start + count) for start, count in expected]))
+            patch.setattr(downloads, name, value)
+        ours = downloads.RangeFile(downloads.Ranges(fetch, size, [range(start, start + count) for start, count in expected]))
         theirs = io.BytesIO(data)
         for place, count in reads:
             if place is not None:

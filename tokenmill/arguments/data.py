@@ -6,8 +6,7 @@ import re
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from ..corpus.fields import parse_template
-from ..corpus.filters import parse_filters
+from ..corpus.fields import parse_filters, parse_template
 from ..corpus.source import EncodingErrors, FileType
 from ..errors import TokenmillError
 from ..storage.locations import is_url, shown

@@ -8,8 +8,7 @@ from typing import Any
 
 from msgspec import structs
 
-from ..corpus.fields import parse_template
-from ..corpus.filters import parse_filters
+from ..corpus.fields import parse_filters, parse_template
 from ..corpus.python_data import require_documents_in
 from ..corpus.source import DatasetSplit, Files, InputSpec, PythonData, Reading, Source
 from ..storage.locations import is_url, shown

@@ -17,12 +17,11 @@ from msgspec import Struct, structs
 
 from ..errors import TokenmillError
 from .batch import Batch
-from .bookkeeping import Parts
 from .builder import BatchBuilder
 from .chunks import Chunk
 from .compression import damaged, zstd
 from .detection import ARCHIVE_KINDS, identify, named_kind, split_suffixes
-from .discovery import Walker
+from .discovery import Parts, Walker
 from .input_file import HEAD_BYTES, SKIPPED_KINDS, InputFile, Opener, group_sizes, unchanged
 from .readers import reader_of
 from .source import Reading

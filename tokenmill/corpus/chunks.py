@@ -11,8 +11,8 @@ import msgspec
 import numpy as np
 from msgspec import structs
 
-from ..storage.ranges import AHEAD_BYTES, MIN_SPAN_BYTES, fetch_ranges
-from ..storage.threads import MAX_REQUESTS, thread_map
+from ..storage.downloads import AHEAD_BYTES, MIN_SPAN_BYTES, fetch_ranges
+from ..storage.network import MAX_REQUESTS, thread_map
 from . import builder
 from .batch import Batch
 from .builder import BatchBuilder

@@ -8,8 +8,7 @@ from typing import Any
 from ..errors import Remedy
 from .builder import Id, to_utf8
 from .conversations import conversation_of, optional_fields, stored_form
-from .fields import UnreadableError, find_field, no_such_field, not_text, parse_template, value_name
-from .filters import Condition
+from .fields import Condition, UnreadableError, find_field, no_such_field, not_text, parse_template, value_name
 from .source import FIELD_END, Reading
 
 

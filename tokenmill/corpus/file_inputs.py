@@ -15,16 +15,15 @@ from msgspec import structs
 from ..errors import TokenmillError
 from ..storage.locations import is_url, is_web, shown
 from ..storage.manifests import SPLITS
-from ..storage.threads import thread_map
+from ..storage.network import thread_map
 from .archives import Member, cut_archive, files_in, list_archive, open_members, with_files
 from .chunks import Chunk, ChunkBytes, cut_files
 from .detection import ARCHIVE_KINDS, inspect_file, named_kind, split_suffixes
 from .discovery import Found
 from .input_file import SKIPPED_KINDS, InputFile
 from .inputs import Input, patterns_of
-from .layout import DESCRIPTIONS, SAMPLED_FILES, judge_layout
 from .readers import READERS
-from .roles import assign_roles, is_code
+from .roles import DESCRIPTIONS, SAMPLED_FILES, assign_roles, is_code, judge_layout
 from .source import Files, Reading, Source
 
 logger = logging.getLogger(__name__)

@@ -22,15 +22,14 @@ from huggingface_hub import HfApi, get_session
 from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
 
 from ..errors import TokenmillError
+from ..storage.clients import PINNED, TIMEOUT_SECONDS
 from ..storage.fingerprints import fingerprint
-from ..storage.hub_client import PINNED, TIMEOUT_SECONDS
 from ..storage.locations import is_url, shown
-from ..storage.retries import TRANSIENT_STATUSES, causes, is_transient, kinds_of, with_retries
+from ..storage.network import TRANSIENT_STATUSES, causes, is_transient, kinds_of, thread_map, with_retries
 from ..storage.store import Store, unique_name
-from ..storage.threads import thread_map
+from .detection import refuse_pointer
 from .file_inputs import origin_names, storable
 from .input_file import Stamp, stamp_file
-from .sniffing import refuse_pointer
 from .source import DatasetSplit
 
 logger = logging.getLogger(__name__)

@@ -17,9 +17,9 @@ import xxhash
 from msgspec import Struct
 
 from ..errors import TokenmillError
+from ..storage.downloads import RangeFile, Ranges, fetch_ranges
 from ..storage.fingerprints import fingerprint
 from ..storage.locations import is_url, shown
-from ..storage.ranges import RangeFile, Ranges, fetch_ranges
 from ..storage.store import Store
 from . import builder
 from .compression import decompressed

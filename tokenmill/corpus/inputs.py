@@ -11,7 +11,7 @@ from ..errors import Setting, TokenmillError
 from ..storage.fingerprints import fingerprint
 from ..storage.locations import shown
 from ..storage.manifests import SPLITS
-from ..storage.threads import thread_map
+from ..storage.network import thread_map
 from .batch import Tally
 from .chunks import Chunk, ReadStep
 from .input_file import Stamp, require_unchanged

@@ -62,7 +62,7 @@ def plan_python_data(data: Any, reading: Reading, chunk_bytes: ChunkBytes, scrat
     """Plan a `Dataset` or an iterable. Without `scratch`, a temporary folder holds the spooled items."""
     # A transform makes its texts as they are asked for, so such a dataset is only an iterable.
     if is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
-        from .arrow_dataset import plan_given_dataset  # pyarrow is slow to import
+        from .hub_plan import plan_given_dataset  # pyarrow is slow to import
 
         return replace(plan_given_dataset(data, reading, chunk_bytes, NAME), file_names=[FILE_NAME])
     if is_instance(data, "datasets", "IterableDataset"):

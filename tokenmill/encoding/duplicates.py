@@ -16,15 +16,15 @@ from ..conversations import Chat
 from ..corpus.batch import Batch
 from ..corpus.chunks import Chunk
 from ..corpus.hashing import wide_hashes
-from ..corpus.held_out import Compared
 from ..corpus.inputs import SourcePlan
+from ..corpus.plan import Compared
 from ..corpus.source import Reading
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array, Ragged
-from ..storage.buckets import Buckets, bucket_by_hash, group_equal, read_blocks
 from ..storage.fingerprints import fingerprint
+from ..storage.network import prefetch_first
 from ..storage.store import Store, unique_name
-from ..storage.threads import prefetch_first
+from ..storage.work import Buckets, bucket_by_hash, group_equal, read_blocks
 
 logger = logging.getLogger(__name__)
 HASHED = np.dtype([("high", "<u8"), ("low", "<u8"), ("number", "<i8")])

@@ -27,9 +27,9 @@ from ..formats.writing import GrowingFile, Position, ShardWriter, shard_writer
 from ..kernels.ragged import Ragged
 from ..storage.job import CHECKPOINT_FILE, Job
 from ..storage.manifests import SPLITS, ListedFile, ListedShard, TokenManifest
+from ..storage.network import thread_map
 from ..storage.publishing import Inbox
 from ..storage.store import OVERLAPPED_CALLS, Store
-from ..storage.threads import thread_map
 from ..storage.work import read_sealed, write_sealed
 from .origin_writer import FileTable, OriginWriter
 from .spill import Spilled, ids_bytes, load

@@ -20,8 +20,8 @@ from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
 from ..progress import Progress
 from ..storage.manifests import SPLITS
+from ..storage.network import prefetch_first
 from ..storage.store import Store, unique_name
-from ..storage.threads import prefetch_first
 from .spill import ids_bytes, load, load_neighbours, read_spilled, write_batches
 
 MEMORY_BYTES = 1 << 25  # sorting holds about three times this

@@ -18,13 +18,13 @@ import msgspec
 
 from ..corpus.batch import Batch, Tally
 from ..corpus.chunks import Chunk, LineCounter, spread_chunks
-from ..corpus.held_out import without_held_out
 from ..corpus.inputs import Input, SourcePlan
+from ..corpus.plan import without_held_out
 from ..executors.base import Advance, Executor
 from ..progress import Progress
 from ..storage.manifests import SPLITS, Selection
+from ..storage.network import prefetch_first
 from ..storage.store import Store
-from ..storage.threads import prefetch_first
 from ..storage.work import WorkFile, count_finished, open_work
 from .duplicates import compared_texts, deduplicate
 from .encoder import Encoder, Numbered

@@ -9,7 +9,6 @@ from typing import Any, Self, TypeVar
 
 from ..progress import Progress, can_draw_bars
 from ..storage.store import Store
-from .remote import Driver
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -24,17 +23,12 @@ class Executor:
     """An executor runs items on threads of this process, since the kernels release the GIL. Use it in a `with`."""
 
     is_local = True  # all workers are on this machine
+    shares_memory = True  # they are threads, so a large result costs nothing to hand over
     show_progress = False
 
     def __init__(self, workers: int) -> None:
         self.workers = workers
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix="tokenmill")
-        self._driver: Driver | None = None  # which `begin` makes, where the workers are other processes
-
-    @property
-    def shares_memory(self) -> bool:
-        """The workers are threads, so a large result costs nothing to hand over."""
-        return self.is_local and self._driver is None
 
     def begin(self, shared_folder: Store, input_bytes: int) -> None:
         """Call this before the first `map`, with a folder that every worker must see and the size of the job."""

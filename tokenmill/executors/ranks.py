@@ -10,7 +10,7 @@ import os
 import pickle
 from collections.abc import Callable, Generator, Iterable, Iterator
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 from accelerate import PartialState
@@ -18,9 +18,8 @@ from accelerate import PartialState
 from ..cores import MainRankError, launched_rank, usable_cores
 from ..errors import TokenmillError
 from ..progress import Progress
-from ..storage.store import Store
 from .base import Advance, Executor, Item, Result, Task
-from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
+from .processes import Driver, PackedTask, Reply, forwarding_log, run_packed
 
 # The others wait while the main rank merges or downloads, for however long. A rank that dies is noticed at
 # once all the same, by its closed connections. accelerate's own `broadcast_object_list` and `gather_object`
@@ -28,13 +27,9 @@ from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
 PATIENCE = timedelta(days=365)
 
 
-class _Round(NamedTuple):
-    task: PackedTask
-    items: list[bytes]
-    first_rank: int  # gets the first item
+class Ranks(Driver):
+    """This executor exists on every rank. Each calls `run`."""
 
-
-class Ranks(Executor):
     is_local = False
 
     def __init__(self, threads: int | None) -> None:
@@ -65,26 +60,21 @@ class Ranks(Executor):
             with contextlib.suppress(TokenmillError):
                 self._broadcast(Reply("rank 0", error=MainRankError(str(error))))
             raise
-        if self._driver:
-            self._driver.log_shares()
+        self._log_shares()
         return self._broadcast(outcome).result
-
-    def begin(self, shared_folder: Store, input_bytes: int) -> None:
-        self._driver = self._driver or Driver(shared_folder)
 
     def map(
         self, task: Task[Item, Result], items: Iterable[Item], progress: Progress | None = None, *, lead: int = 4
     ) -> Generator[tuple[Item, Result], None, None]:
-        assert self._driver
-        packed = self._driver.pack(task)
+        packed = self._pack(task)
         waiting = iter(items)
         # A round ends with its slowest item, so it is long wherever reading ahead does no harm.
         while some := list(itertools.islice(waiting, lead * lead * self.workers)):
-            announced = self._broadcast(_Round(packed, list(map(pickle.dumps, some)), self._next_rank))
+            announced = self._broadcast((packed, list(map(pickle.dumps, some)), self._next_rank))
             self._next_rank = (self._next_rank + len(some)) % self._ranks
-            replies = self._run_round(announced)
+            replies = self._run_round(*announced)
             for number, item in enumerate(some):  # a rank stops at its first error, which is raised before any gap
-                yield item, self._driver.receive(replies[number], progress.advance if progress else lambda size: None)
+                yield item, self._receive(replies[number], progress.advance if progress else lambda size: None)
 
     def close(self) -> None:
         self._own.close()
@@ -94,20 +84,20 @@ class Ranks(Executor):
 
     def _serve(self) -> Any:
         with forwarding_log():
-            while isinstance(message := self._broadcast(None), _Round):
-                self._run_round(message)
+            while not isinstance(message := self._broadcast(None), Reply):
+                self._run_round(*message)
         if message.error:
             raise message.error
         return message.result
 
-    def _run_round(self, announced: _Round) -> dict[int, Reply]:
-        """The main rank gets every item's reply, by the item's number. The others get none."""
+    def _run_round(self, task: PackedTask, items: list[bytes], first_rank: int) -> dict[int, Reply]:
+        """Run this rank's share of the items, of which `first_rank` has the first. Only rank 0 gets the replies."""
 
         def run(number: int, advance: Advance) -> Reply:
-            return run_packed(announced.task, announced.items[number], f"rank {self._rank}")
+            return run_packed(task, items[number], f"rank {self._rank}")
 
-        first = (self._rank - announced.first_rank) % self._ranks
-        results = self._own.map(run, range(first, len(announced.items), self._ranks))
+        first = (self._rank - first_rank) % self._ranks
+        results = self._own.map(run, range(first, len(items), self._ranks))
         own = {}
         for number, reply in results:
             own[number] = reply

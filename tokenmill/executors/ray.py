@@ -13,8 +13,8 @@ import ray
 from ..cores import usable_cores
 from ..errors import TokenmillError
 from ..storage.store import Store
-from .base import Advance, Executor, Item, Result, Task
-from .remote import Driver, PackedTask, Reply, forwarding_log, run_packed
+from .base import Advance, Item, Result, Task
+from .processes import Driver, PackedTask, Reply, forwarding_log, run_packed
 
 RETRIES = 3
 OBJECT_STORE_BYTES = 1 << 28  # of a Ray that we start: text and ids do not pass through it
@@ -26,7 +26,9 @@ def tokenmill_item(packed: PackedTask, pickled_item: bytes) -> Reply:
         return run_packed(packed, pickled_item, f"node {ray.get_runtime_context().get_node_id()[:8]}")
 
 
-class RayCluster(Executor):
+class RayCluster(Driver):
+    """This executor joins the cluster at an address, or the one that is connected, or else starts one here."""
+
     is_local = False
 
     def __init__(self, address: str | None, workers: int | None) -> None:
@@ -36,7 +38,7 @@ class RayCluster(Executor):
         self._is_ours = False
 
     def begin(self, shared_folder: Store, input_bytes: int) -> None:
-        self._driver = self._driver or Driver(shared_folder)
+        super().begin(shared_folder, input_bytes)
         if not ray.is_initialized():
             self._is_ours = True
             self._connect()
@@ -56,12 +58,10 @@ class RayCluster(Executor):
             raise TokenmillError(f"Could not {what} ({_last_line(error)}). Check `ray status`.") from None
 
     def _starter(self, task: Task[Item, Result], advance: Advance) -> Callable[[Item], Any]:
-        assert self._driver
-        packed = ray.put(self._driver.pack(task))
+        packed = ray.put(self._pack(task))
         return lambda item: self._remote.remote(packed, pickle.dumps(item))
 
     def _finish(self, future: Any, advance: Advance) -> Any:
-        assert self._driver
         try:
             reply = ray.get(future)
         except ray.exceptions.RayError as error:
@@ -69,7 +69,7 @@ class RayCluster(Executor):
                 f"Ray could not run a chunk ({_last_line(error)}). Check that every node is up, has memory to "
                 "spare and has tokenmill installed; then run the same command to resume."
             ) from None
-        return self._driver.receive(reply, advance)
+        return self._receive(reply, advance)
 
     def _abandon(self, futures: list[Any]) -> None:
         for future in futures:
@@ -78,8 +78,7 @@ class RayCluster(Executor):
             ray.wait(futures, num_returns=len(futures))
 
     def close(self) -> None:
-        if self._driver:
-            self._driver.log_shares()
+        self._log_shares()
         if self._is_ours:
             ray.shutdown()
 

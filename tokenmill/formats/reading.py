@@ -12,12 +12,12 @@ import msgspec
 import numpy as np
 
 from ..errors import TokenmillError
-from ..storage.cache import cached_file
 from ..storage.clients import Info
+from ..storage.downloads import cached_file
 from ..storage.locations import cache_home, is_web, local_path, locate
 from ..storage.manifests import FORMAT_VERSION, SPLITS, ListedSplit, TokenManifest
+from ..storage.network import BadReplyError, StoreError
 from ..storage.publishing import read_committed
-from ..storage.retries import BadReplyError, StoreError
 from ..storage.store import Store, is_inside
 from ..tokenizer.files import TOKENIZER_FILE
 from . import FORMATS

@@ -11,27 +11,33 @@ import html
 import os
 import re
 import shutil
+import tempfile
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, NamedTuple
-from urllib.parse import unquote, urljoin, urlsplit
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from .cache import copy_temporarily, temporary_copy
-from .locations import is_web, join, shown
-from .retries import BadReplyError, Result, StoreError, is_transient, kinds_of, status_of, with_retries
-from .threads import MAX_REQUESTS
+import numpy as np
+
+from .locations import is_repository, is_web, join, shown
+from .network import MAX_REQUESTS, BadReplyError, Result, StoreError, is_transient, kinds_of, status_of, with_retries
 
 S3_ATTEMPTS = 6  # botocore's waits between them come to a quarter of a minute
 UPLOAD_PART_BYTES = 1 << 23  # boto3 makes parts larger where there would be over 10,000
 COPY_PART_BYTES = 1 << 28
-WEB_TIMEOUT_SECONDS = (30, 60)  # to connect, and between two reads
+TIMEOUT_SECONDS = 60  # to connect, and between two reads
+PINNED = re.compile(r"hf://(?P<repository>[^@]+)@(?P<commit>[0-9a-f]{40})(?:/(?P<path>.*))?")
 _VERSION_KEYS = ("ETag", "md5Hash", "crc32c", "etag", "blob_id", "xet_hash", "mtime", "created")
 _TIME_KEYS = ("LastModified", "mtime", "created")
 _CONDITION_FAILED = (409, 412)
 _CONDITION_UNKNOWN = (400, 501)
 _LINK = re.compile(r"""<a\s[^>]*?\bhref=["']([^"']+)""", re.IGNORECASE)
+MAX_TEMPORARY_COPIES = 64  # each holds a file descriptor
+MAX_TEMPORARY_BYTES = 1 << 33
+_temporary_copies: dict[Hashable, np.ndarray] = {}  # the least recently used first
+_temporary_lock = threading.Lock()
 _creating = threading.Lock()  # so that threads that start together share one client
 
 
@@ -83,25 +89,18 @@ class Client:
     def needs_retry(self, error: BaseException) -> bool:
         return is_transient(error)
 
-    def _forget(self, url: str) -> None:
-        """The Hub's client remembers listings, and is right only about those of a commit."""
-        if url.startswith("hf://"):
-            self._files.forget(url)
-
     def file_info(self, url: str) -> Info | None:
         """Describe a file, or return None. That can take fewer requests than to learn that no folder is there."""
         info = self.info(url)
         return None if info is None or info.is_folder else info
 
     def info(self, url: str) -> Info | None:
-        self._forget(url)
         return _unless_missing(lambda: _info_of(self._files.info(url)))
 
     def list(self, url: str, *, recursive: bool) -> dict[str, Info]:
         """Describe what lies below a folder, by its path from there."""
         from fsspec.core import strip_protocol
 
-        self._forget(url)
         entries = self._files.find(url, detail=True).values() if recursive else self._files.ls(url, detail=True)
         return _below(strip_protocol(url).rstrip("/") + "/", entries)
 
@@ -146,7 +145,61 @@ class Client:
         """Free the parts of stopped uploads below a folder. Only S3 keeps and bills those for good."""
 
     def pin(self, url: str) -> str:
-        return self._files.pin(url) if url.startswith("hf://") else url
+        """Return the same URL at a version that cannot change, where the store has those."""
+        return url
+
+
+class HubClient(Client):
+    """This client reads hf:// URLs. A file at a known commit takes no call to the Hub's API, which allows few."""
+
+    def __init__(self) -> None:
+        import huggingface_hub
+
+        super().__init__(huggingface_hub.HfFileSystem(skip_instance_cache=True))
+        self._hub: Any = huggingface_hub
+        # The Hub sends a large file's readers to a signed URL. It limits its own requests, and not those.
+        self._redirects: dict[str, str] = {}
+
+    def pin(self, url: str) -> str:
+        if PINNED.fullmatch(url) or not is_repository(url):
+            return url
+        found = self._files.resolve_path(url)
+        commit = self._hub.HfApi().repo_info(found.repo_id, repo_type=found.repo_type, revision=found.revision).sha
+        prefix = self._hub.constants.REPO_TYPES_URL_PREFIXES.get(found.repo_type, "")
+        return f"hf://{prefix}{found.repo_id}@{commit}/{found.path_in_repo}".rstrip("/")
+
+    def info(self, url: str) -> Info | None:
+        self._forget(url)
+        return super().info(url)
+
+    def list(self, url: str, *, recursive: bool) -> dict[str, Info]:
+        self._forget(url)
+        return super().list(url, recursive=recursive)
+
+    def _forget(self, url: str) -> None:
+        """The library remembers listings, and is right only about those of a commit."""
+        if not PINNED.fullmatch(url):
+            self._files.dircache.clear()
+
+    def read(self, url: str, start: int, end: int) -> bytes:
+        if pinned := PINNED.fullmatch(url):
+            address = (
+                f"{self._files.endpoint}/{pinned['repository']}/resolve/{pinned['commit']}/{quote(pinned['path'])}"
+            )
+        else:
+            address = self._files.url(url)
+        headers = _range_headers(start, end)
+        get = functools.partial(self._hub.get_session().get, follow_redirects=True, timeout=TIMEOUT_SECONDS)
+        reply = get(self._redirects[address], headers=headers) if address in self._redirects else None
+        if reply is None or reply.status_code != 206:  # it may have expired
+            reply = get(address, headers=self._hub.utils.build_hf_headers() | headers)
+            self._hub.utils.hf_raise_for_status(reply)
+            if pinned and reply.url.host != urlsplit(address).hostname:
+                self._redirects[address] = str(reply.url)
+        if reply.status_code != 206:  # a mirror that ignores ranges
+            return reply.content[start:end]
+        _require_range(reply, start)
+        return reply.content
 
 
 class GcsClient(Client):
@@ -316,7 +369,7 @@ class WebClient(Client):
                 return Info(False, 0, version)
             if reply.status_code == 206:
                 reply.raw.read()  # which keeps the connection
-                return Info(False, _range_of(reply)[1], version)
+                return Info(False, _whole_size(reply), version)
             copy = temporary_copy(url)
             about = (version, reply.headers.get("Content-Length"))
             if copy is None or not version or self._copied.get(url) != about:
@@ -328,7 +381,7 @@ class WebClient(Client):
         """A web folder is a page, and holds what that links to below itself. No size is known."""
         prefix = urlsplit(join(url, "x")).path[:-1]
         page = urlsplit(url)._replace(path=prefix).geturl()
-        reply = self._session.get(page, timeout=WEB_TIMEOUT_SECONDS)
+        reply = self._session.get(page, timeout=TIMEOUT_SECONDS)
         reply.raise_for_status()
         links = [urlsplit(urljoin(page, html.unescape(link))) for link in _LINK.findall(reply.text)]
         paths = [link.path for link in links if link.hostname == urlsplit(url).hostname]
@@ -341,27 +394,34 @@ class WebClient(Client):
                 if reply.status_code == 416:
                     return b""
                 if reply.status_code == 206:
-                    if _range_of(reply)[0] != start:
-                        raise BadReplyError("the reply holds another range than was asked for")
+                    _require_range(reply, start)
                     return reply.raw.read()
                 copy = copy_temporarily(url, functools.partial(_download, url, reply))
         return copy[start:end].tobytes()
 
     def _get(self, url: str, start: int, end: int) -> Any:
-        headers = {"Accept-Encoding": "identity", "Range": f"bytes={start}-{end - 1}"}
-        reply = self._session.get(url, headers=headers, stream=True, timeout=WEB_TIMEOUT_SECONDS)
+        reply = self._session.get(url, headers=_range_headers(start, end), stream=True, timeout=TIMEOUT_SECONDS)
         if not reply.ok and reply.status_code != 416:
             reply.close()
             reply.raise_for_status()
         return reply
 
 
-def _range_of(reply: Any) -> tuple[int, int]:
-    """Return where a partial reply starts, and the size of the whole file."""
-    stated = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", reply.headers.get("Content-Range", ""))
+def _range_headers(start: int, end: int) -> dict[str, str]:
+    return {"Accept-Encoding": "identity", "Range": f"bytes={start}-{end - 1}"}
+
+
+def _require_range(reply: Any, start: int) -> None:
+    if not reply.headers.get("Content-Range", f"bytes {start}-").startswith(f"bytes {start}-"):
+        raise BadReplyError("the reply holds another range than was asked for")
+
+
+def _whole_size(reply: Any) -> int:
+    """Return the size of the file that a partial reply is from."""
+    stated = re.fullmatch(r"bytes \d+-\d+/(\d+)", reply.headers.get("Content-Range", ""))
     if not stated:
         raise BadReplyError("the reply does not say which range it holds")
-    return int(stated[1]), int(stated[2])
+    return int(stated[1])
 
 
 def _download(url: str, reply: Any, file: IO[bytes]) -> None:
@@ -379,9 +439,7 @@ def client_for(scheme: str, process: int, settings: object) -> Client:
     if is_web(f"{scheme}://"):
         return WebClient()
     if scheme == "hf":
-        from .hub_client import HubFiles
-
-        return Client(HubFiles())
+        return HubClient()
     try:
         if scheme in ("s3", "s3a"):
             return S3Client()
@@ -473,3 +531,26 @@ def _below(prefix: str, entries: Iterable[dict[str, Any]]) -> dict[str, Info]:
         else:
             files[name] = _info_of(entry)
     return files | {name: Info(is_folder=True, size=files[name].size if name in files else 0) for name in folders}
+
+
+def temporary_copy(key: Hashable) -> np.ndarray | None:
+    """Return the bytes that `copy_temporarily` has kept under a key, unless newer ones have pushed them out."""
+    with _temporary_lock:
+        if key in _temporary_copies:
+            _temporary_copies[key] = _temporary_copies.pop(key)
+        return _temporary_copies.get(key)
+
+
+def copy_temporarily(key: Hashable, download: Callable[[IO[bytes]], object]) -> np.ndarray:
+    """Download a file that no checksum vouches for, and map its bytes. The copy ends with this process."""
+    with tempfile.TemporaryFile() as file:
+        download(file)
+        file.flush()
+        data = np.memmap(file, np.uint8, "r") if file.tell() else np.empty(0, np.uint8)
+    with _temporary_lock:
+        copies = _temporary_copies
+        copies.pop(key, None)
+        while len(copies) >= MAX_TEMPORARY_COPIES or sum(map(len, copies.values())) > MAX_TEMPORARY_BYTES:
+            del copies[next(iter(copies))]
+        copies[key] = data
+    return data

@@ -22,8 +22,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TokenmillError
+from .network import Result, for_each
 from .store import Store, is_inside, unique_name
-from .threads import Result, for_each
 
 logger = logging.getLogger(__name__)
 PLAN_FILE = "swap.json"

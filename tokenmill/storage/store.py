@@ -21,12 +21,11 @@ from typing import IO, Any, Self, cast
 import numpy as np
 
 from . import clients
-from .cache import copy_temporarily, temporary_copy
 from .clients import Info as Info
-from .clients import not_found, request
+from .clients import copy_temporarily, not_found, request, temporary_copy
+from .downloads import RangeFile, Ranges
 from .locations import Location, is_web, join, parent, shown
-from .ranges import RangeFile, Ranges
-from .threads import Item, Result, for_each, thread_map
+from .network import Item, Result, for_each, thread_map
 
 READ_BYTES = 1 << 20
 OVERLAPPED_CALLS = 8  # each may hold a few megabytes

@@ -15,13 +15,13 @@ import msgspec
 import tokenizers
 
 from ..errors import TokenmillError
-from ..storage.cache import cached_file
+from ..storage.downloads import cached_file
 from ..storage.fingerprints import fingerprint
 from ..storage.locations import cache_home, is_web, locate, parent, shown
 from ..storage.manifests import TrainingManifest
+from ..storage.network import thread_map
 from ..storage.publishing import read_committed
 from ..storage.store import Store, is_inside
-from ..storage.threads import thread_map
 from .files import (
     ALL_ROLES,
     BASE_FILE,

@@ -10,9 +10,8 @@ import msgspec
 from ..arguments import TrainArguments
 from ..arguments.new_tokenizer import Vocabulary, adds_only_special_tokens, base_argument, resolve_vocabulary
 from ..arguments.sources import recorded_arguments, settings_of
-from ..corpus.held_out import without_held_out
 from ..corpus.inputs import SourcePlan, input_digests, require_inputs_unchanged
-from ..corpus.plan import plan_corpus
+from ..corpus.plan import plan_corpus, without_held_out
 from ..corpus.source import Source
 from ..executors.base import Executor
 from ..jobs import corpus_of, destination_of, output_folder, require_arguments, run_job

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..kernels.ragged import Array
-from ..storage.buckets import group_equal
+from ..storage.work import group_equal
 
 BLOCK_RECORDS = 1 << 20
 FOUND = np.dtype([("high", "<u8"), ("low", "<u8"), ("mask_hash", "<u8")])

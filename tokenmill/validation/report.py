@@ -8,7 +8,7 @@ from ..errors import TokenmillError
 from ..report.page import render_report
 from ..storage.locations import Location
 from ..storage.manifests import REPORT_FILES, own_reports
-from ..storage.retries import StoreError
+from ..storage.network import StoreError
 from ..storage.store import Store
 
 

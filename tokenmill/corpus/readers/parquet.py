@@ -12,11 +12,11 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...storage.ranges import MIN_SPAN_BYTES
+from ...storage.downloads import MIN_SPAN_BYTES
 from .. import builder
 from ..batch import Batch
 from ..builder import BatchBuilder
-from ..filters import COMPARISONS, Condition, is_same_kind
+from ..fields import COMPARISONS, Condition, is_same_kind
 from ..input_file import InputFile, group_sizes
 from ..source import Reading
 from .arrow import opened, refuse_joined

@@ -14,8 +14,7 @@ from .. import builder
 from ..batch import Batch
 from ..builder import REPAIR_REMEDY, BatchBuilder, Id, too_large
 from ..extraction import Extractor, as_id
-from ..fields import Template, UnreadableError, match_path, value_name
-from ..filters import MEMBERSHIPS, Condition
+from ..fields import MEMBERSHIPS, Condition, Template, UnreadableError, match_path, value_name
 from ..source import Reading
 
 _OFFSET_TYPES = {"string": np.int32, "binary": np.int32, "large_string": np.int64, "large_binary": np.int64}

@@ -1,6 +1,7 @@
 """A remote file reads like a local one, from ranges that are asked for before they are needed."""
 
 import functools
+import hashlib
 import io
 import itertools
 import os
@@ -11,10 +12,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import IO, Any
 
-from .cache import cached_file
+import filelock
+
 from .clients import read_range
 from .fingerprints import fingerprint
-from .threads import background
+from .network import BadReplyError, background
 
 SPAN_BYTES = 1 << 22  # of one request
 MIN_SPAN_BYTES = 1 << 16
@@ -164,3 +166,51 @@ def _fetch_pinned(url: str, kept: Path | None, start: int, end: int) -> bytes:
 
 def _download_span(url: str, span: range, file: IO[bytes]) -> None:
     file.write(read_range(url, span.start, span.stop))
+
+
+# Downloads are kept on this machine: in a cache that processes share, or in temporary files that one process owns.
+
+
+# A copy gets this time once it is checked. Writing to it changes the time, and so has it checked again.
+CHECKED_TIME = 1_000_000_000
+Download = Callable[[IO[bytes]], object]  # fills an empty file
+
+
+def cached_file(path: Path, download: Download, expected: str | int) -> Path:
+    """Return `path` once it holds a whole download. One process fetches the file, and the others wait for it.
+
+    `expected` is the file's SHA-256, or else its size. A copy that differs is fetched again, and a download that
+    differs raises `BadReplyError`.
+    """
+    if _is_checked(path, expected):
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    with filelock.FileLock(path.with_name(f".{path.name}.lock")):
+        if not _is_checked(path, expected) and not _check(path, expected):
+            try:
+                with partial.open("wb") as file:
+                    download(file)
+                if not _check(partial, expected):
+                    raise BadReplyError("the download is not the file that was asked for")
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+    return path
+
+
+def _is_checked(path: Path, expected: str | int) -> bool:
+    if not path.is_file():
+        return False
+    return path.stat().st_size == expected if isinstance(expected, int) else path.stat().st_mtime == CHECKED_TIME
+
+
+def _check(path: Path, expected: str | int) -> bool:
+    """Say whether a file is as expected. One with the right SHA-256 is synced and marked, so it is read only once."""
+    if isinstance(expected, str) and path.is_file():
+        with path.open("r+b") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != expected:
+                return False
+            os.fsync(file.fileno())
+        os.utime(path, (CHECKED_TIME, CHECKED_TIME))
+    return _is_checked(path, expected)
