@@ -34,9 +34,10 @@ LIMITS = {
     "renewal_seconds": "storage.job.RENEWAL_SECONDS",
     "first_wait_seconds": "storage.network.FIRST_WAIT_SECONDS",
     "text_bytes_per_group": "training.counting.TEXT_BYTES_PER_GROUP",
-    "max_pair_count": "training.learning.MAX_PAIR_COUNT",
+    "max_pair_count": "training.by_library.MAX_PAIR_COUNT",
+    "usable_memory": "training.merging.usable_memory",  # a function
     "runs_per_sample": "training.sampling.RUNS_PER_SAMPLE",
-    "max_cache_bytes": "training.word_counts.MAX_CACHE_BYTES",
+    "max_cache_bytes": "training.counting.MAX_CACHE_BYTES",
     "range_documents": "validation.token_files.RANGE_DOCUMENTS",
 }
 
@@ -44,3 +45,12 @@ LIMITS = {
 def set_limits(monkeypatch, **values):
     for name, value in values.items():
         monkeypatch.setattr(f"tokenmill.{LIMITS[name]}", value)
+
+
+def watch_chunks(monkeypatch):
+    """Return a list that gets each chunk of files as it is read, since no output shows that text went unread."""
+    from tokenmill.corpus.chunks import FileChunk
+
+    chunks, read = [], FileChunk.read
+    monkeypatch.setattr(FileChunk, "read", lambda chunk: chunks.append(chunk) or read(chunk))
+    return chunks

@@ -37,9 +37,10 @@ def plain_bpe(counts, how_many):
     return merges
 
 
-def kernel_bpe(counts, how_many):
+def kernel_bpe(counts, how_many, threads=1):
     counted = WordCounts(Ragged.from_bytes(list(counts)), np.array(list(counts.values()), np.int64))
-    return [tuple(pair) for pair in merge.learn_merges(lay_out(counted, np.arange(256), 256 + how_many), 1, 2**40)]
+    words = lay_out(counted, np.arange(256), 256 + how_many, threads)
+    return [tuple(pair) for pair in merge.learn_merges(words, 1, 2**40, threads=threads)]
 
 
 def test_an_example_to_check_by_eye():
@@ -59,9 +60,9 @@ def test_a_pair_counted_three_billion_times_merges_first():
 word_counts = st.dictionaries(st.text("aabc", min_size=1, max_size=30).map(str.encode), st.integers(1, 4), max_size=20)
 
 
-@given(word_counts, st.integers(0, 80))
-def test_merges_equal_the_definition(counts, how_many):
-    assert kernel_bpe(counts, how_many) == plain_bpe(counts, how_many)
+@given(word_counts, st.integers(0, 80), st.integers(1, 4))
+def test_merges_equal_the_definition(counts, how_many, threads):
+    assert kernel_bpe(counts, how_many, threads) == plain_bpe(counts, how_many)
 
 
 def test_dropping_too_many_pairs_costs_a_second_reading_but_no_exactness(monkeypatch):
@@ -115,5 +116,5 @@ def test_merges_equal_the_reference(options, documents, vocab_size, min_frequenc
         show_progress=False,
     )
     reference.train_from_iterator(documents, trainer)
-    merges = merge_words(spell_words(counter.export(), vocabulary), min_frequency, vocabulary, show_progress=False)
+    merges = merge_words(spell_words(counter.export(), vocabulary), min_frequency, vocabulary, False)
     assert list(map(list, merges)) == json.loads(reference.to_str())["model"]["merges"]

@@ -7,20 +7,15 @@ from collections import Counter
 import pyarrow.parquet as pq
 import pytest
 from helpers import ROOT, counts_of, make_documents, read_json, snapshot, train, validate, write_jsonl
-from limits import set_limits
+from limits import set_limits, watch_chunks
 from tokenizers import ByteLevelBPETokenizer, pre_tokenizers
 
 from tokenmill import TokenmillError, TrainArguments
-from tokenmill.corpus.chunks import FileChunk
-from tokenmill.tokenizer.files import to_bytes
-from tokenmill.training import merging
 
 
 @pytest.fixture
 def files_read(monkeypatch):
-    names, read = set(), FileChunk.read
-    monkeypatch.setattr(FileChunk, "read", lambda chunk: names.update(file.path for file in chunk.files) or read(chunk))
-    return names
+    return watch_chunks(monkeypatch)
 
 
 def merges(folder):
@@ -31,7 +26,7 @@ def test_the_parquet_file_holds_the_reference_s_words(tmp_path, corpus, document
     set_limits(monkeypatch, text_bytes_per_group=20_000)
     train(tmp_path, train_file=corpus, vocab_size=300)
     split = pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str
-    expected = Counter(to_bytes(word) for text in documents for word, _ in split(text))
+    expected = Counter(text[start:end].encode() for text in documents for _, (start, end) in split(text))
     rows = pq.read_table(counts_of(tmp_path)).to_pylist()
     assert sorted((row["word"], row["count"]) for row in rows) == sorted(expected.items())
 
@@ -135,13 +130,13 @@ def test_training_says_what_to_do_before_memory_runs_out(tmp_path, corpus, monke
     caplog.set_level("INFO")
     train(tmp_path / "a", train_file=corpus, vocab_size=300)
     words = pq.read_table(counts_of(tmp_path / "a"))["word"].to_pylist()
-    needed = merging.needed_bytes(len(words), sum(map(len, words)))
+    needed = 30 * len(words) + 14 * sum(map(len, words))  # as the docs say
     assert f"{needed // len(words)} bytes for each" in caplog.text
     assert "--max_train_bytes" not in caplog.text
-    monkeypatch.setattr(merging, "usable_memory", lambda: needed)
+    set_limits(monkeypatch, usable_memory=lambda: needed)
     train(tmp_path / "b", train_file=corpus, vocab_size=300)
     assert "may be killed. Pass --max_train_bytes to train on a sample" in caplog.text
-    monkeypatch.setattr(merging, "usable_memory", lambda: needed / 3)
+    set_limits(monkeypatch, usable_memory=lambda: needed / 3)
     with pytest.raises(TokenmillError, match=r"distinct words or more.*--max_train_bytes"):
         train(tmp_path / "c", train_file=corpus, vocab_size=300)
 

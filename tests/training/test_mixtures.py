@@ -4,14 +4,13 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import make_documents, read_json, snapshot, train, validate, write_jsonl
-from limits import set_limits
-
-from tokenmill.training import counting
+from helpers import counts_of, make_documents, read_json, snapshot, train, validate, write_jsonl
+from limits import set_limits, watch_chunks
 
 
 def numbered(name, count):
-    return [f"{name} {i:06d}\n" + "filler " * 12 for i in range(count)]
+    """Each document has a word of its own: a number, whose first digit tells its source."""
+    return [f"{name} {['web', 'edu', 'code'].index(name)}{i:05d}\n" + "filler " * 12 for i in range(count)]
 
 
 @pytest.fixture
@@ -24,30 +23,24 @@ def sources(tmp_path):
     ]
 
 
-@pytest.fixture
-def seen(monkeypatch):
-    """The documents that reach the counter."""
-    texts, read = [], counting.read_training_text
-
-    def spy(*args):
-        for batch in read(*args):
-            texts.extend(batch["text"].to_strings())
-            yield batch
-
-    monkeypatch.setattr(counting, "read_training_text", spy)
-    return texts
+def sampled(folder, num_bytes):
+    """The numbers of the documents that were counted, each once, for that many bytes in all."""
+    counts = [(row["word"], row["count"]) for row in pq.read_table(counts_of(folder)).to_pylist()]
+    assert sum(len(word) * count for word, count in counts) == num_bytes
+    numbers = {int(word): count for word, count in counts if word.strip().isdigit()}
+    assert set(numbers.values()) == {1}
+    return list(numbers)
 
 
 def figures(folder, key):
     return [source[key] for source in read_json(folder / "training.json")["sources"].values()]
 
 
-def test_the_sample_has_the_shares_and_comes_from_all_over(tmp_path, sources, seen):
+def test_the_sample_has_the_shares_and_comes_from_all_over(tmp_path, sources):
     result = train(tmp_path / "out", sources=sources, max_train_bytes=600_000, vocab_size=300)
-    assert 599_000 < result.num_bytes == len("".join(seen)) <= 600_000
+    assert 599_000 < result.num_bytes <= 600_000
     assert figures(tmp_path / "out", "share") == pytest.approx([0.45, 0.35, 0.20], abs=0.001)
-    assert len(set(seen)) == len(seen)
-    assert {int(text.split()[1]) // 5000 for text in seen if text.startswith("web")} == {0, 1, 2, 3}
+    assert {each // 5000 for each in sampled(tmp_path / "out", result.num_bytes) if each < 100_000} == {0, 1, 2, 3}
 
 
 @pytest.mark.slow
@@ -69,16 +62,14 @@ def test_the_sample_does_not_depend_on_how_the_documents_are_stored(tmp_path, sm
 
 
 def test_a_sample_of_long_runs_fills_its_budget_and_reads_few_chunks_twice(
-    tmp_path, sources, seen, monkeypatch, small_chunks
+    tmp_path, sources, monkeypatch, small_chunks
 ):
     set_limits(monkeypatch, runs_per_sample=8)
-    chunks, read = [], counting.read_training_text
-    monkeypatch.setattr(
-        counting, "read_training_text", lambda item, advance: chunks.append(item) or read(item, advance)
-    )
+    chunks = watch_chunks(monkeypatch)
     result = train(tmp_path / "out", train_file=sources[0]["train_file"], max_train_bytes=100_000, vocab_size=300)
-    assert 99_900 < result.num_bytes == len("".join(set(seen))) <= 100_000
-    assert 4 < len(chunks) <= 18  # of 64
+    assert 99_900 < result.num_bytes <= 100_000
+    assert len(sampled(tmp_path / "out", result.num_bytes)) == result.num_documents
+    assert 64 + 4 < len(chunks) <= 64 + 18
 
 
 def test_repeated_documents_are_sampled_like_any_others(tmp_path):
@@ -86,13 +77,12 @@ def test_repeated_documents_are_sampled_like_any_others(tmp_path):
     assert train(tmp_path / "out", train_file=corpus, max_train_bytes=1000, vocab_size=300).num_documents == 100
 
 
-def test_a_single_archive_is_sampled_from_end_to_end(tmp_path, sources, seen):
+def test_a_single_archive_is_sampled_from_end_to_end(tmp_path, sources):
     archive = tmp_path / "web.jsonl.gz"
     archive.write_bytes(gzip.compress((tmp_path / "web.jsonl").read_bytes()))
-    assert (
-        49_800 < train(tmp_path / "out", train_file=archive, max_train_bytes=50_000, vocab_size=300).num_bytes <= 50_000
-    )
-    assert {int(text.split()[1]) // 2000 for text in seen} == set(range(10))
+    result = train(tmp_path / "out", train_file=archive, max_train_bytes=50_000, vocab_size=300)
+    assert 49_800 < result.num_bytes <= 50_000
+    assert {each // 2000 for each in sampled(tmp_path / "out", result.num_bytes)} == set(range(10))
 
 
 def test_the_sample_depends_on_the_seed_alone(tmp_path, sources):

@@ -19,7 +19,6 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoTokenizer
 
 from tokenmill import TokenmillError
-from tokenmill.tokenizer.files import to_bytes
 from tokenmill.tokenizer.samples import EDGE_CASES
 
 FILES = ("vocab.json", "merges.txt", "tokenizer.json")
@@ -95,7 +94,7 @@ print(json.dumps([[auto(texts)["input_ids"], auto.eos_token, auto.model_max_leng
 
 def test_max_token_length_admits_exactly_that_many_bytes(tmp_path, corpus):
     train(tmp_path, train_file=corpus, vocab_size=900, max_token_length=4)
-    assert max(len(to_bytes(token)) for token, i in read_json(tmp_path / "vocab.json").items() if i >= 25) == 4
+    assert max(len(token) for token, i in read_json(tmp_path / "vocab.json").items() if i >= 25) == 4
 
 
 def test_held_out_documents_are_not_trained_on(tmp_path, corpus, documents):

@@ -92,9 +92,10 @@ class Vocabulary(Spec, frozen=True, kw_only=True):
     multiline_superwords: bool = False
 
     @property
-    def word_vocab_size(self) -> int:
-        """Return the ids before the first superword."""
-        return self.vocab_size - round((self.superword_fraction or 0) * self.vocab_size)
+    def word_merges(self) -> int:
+        """Return how many merges follow the special tokens and the 256 bytes, before the first superword."""
+        superwords = round((self.superword_fraction or 0) * self.vocab_size)
+        return self.vocab_size - superwords - len(self.special_tokens) - 256
 
 
 def base_argument(given: VocabularyArguments) -> str | None:
@@ -175,7 +176,7 @@ def _check_superwords(vocabulary: Vocabulary) -> None:
     for name in ("split_pattern", "add_prefix_space"):
         require(not getattr(vocabulary, name), f"--superword_fraction cannot be used with --{name}. Leave one out.")
     require(
-        vocabulary.word_vocab_size >= len(vocabulary.special_tokens) + 256,
+        vocabulary.word_merges >= 0,
         f"--vocab_size {vocabulary.vocab_size} with --superword_fraction {fraction} leaves no room for the special "
         "tokens and the 256 bytes. Raise the size, or lower the fraction.",
     )

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ import numpy as np
 
 from ..arguments.checks import whole_number
 from ..errors import TokenmillError, counted, printable
+from ..formats.bin import DamagedFileError
 from ..formats.dataset import TokenDataset
 from ..formats.reading import TokenFolder, open_token_folder
 from ..formats.split import TokenSplit
@@ -134,21 +136,45 @@ def _batch(given: argparse.Namespace, split: TokenSplit, tokenizer: Backend) -> 
 
 
 def _found(text: str, stored: TokenFolder, splits: Sequence[str], tokenizer: Backend) -> Iterator[str]:
-    from .search import find_text  # numba is slow to import
+    """Yield the documents that hold a text, which is sought in their ids spelled out as bytes."""
+    from ..kernels.decode import Spellings  # numba is slow to import
 
+    spellings = Spellings(tokenizer.spellings())
+    normalizer = tokenizer.reference.normalizer if tokenizer.is_byte_level else None
+    wanted = os.fsencode(text).decode(errors="replace")
+    needle = (normalizer.normalize_str(wanted) if normalizer else wanted).encode()
+    shown_tokens = 2 * CONTEXT_TOKENS + len(text) // 2
     count = 0
     for name in splits:
         split = stored.split(name)
-        for number, place in find_text(text, stored, name, tokenizer):
+        for number, place in _search(needle, stored, name, spellings):
             count += 1
             yield _heading(name, split, number)
-            yield (
-                _excerpt(split, number, max(place - CONTEXT_TOKENS, 0), 2 * CONTEXT_TOKENS + len(text) // 2, tokenizer)
-                + "\n"
-            )
+            yield _excerpt(split, number, max(place - CONTEXT_TOKENS, 0), shown_tokens, tokenizer) + "\n"
     yield f"Found the text in {counted(count, 'document')}."
     if cut := sum(source.cut_documents for source in stored.manifest.sources.values()):
         yield f"Packing cut {counted(cut, 'document')}, and text that spans a cut is not found. Try a shorter text too."
+
+
+def _search(needle: bytes, stored: TokenFolder, split: str, spellings: Any) -> Iterator[tuple[int, int]]:
+    """Yield the number of each document that holds the needle, and the token in it at which that first starts."""
+    from ..formats.documents import read_documents
+
+    first = 0
+    for shard in stored.shards(split):
+        for documents in read_documents(stored.kind, shard, range(shard.num_documents)):
+            if not 0 <= documents.values.min(initial=0) <= documents.values.max(initial=0) < len(spellings.lengths):
+                raise DamagedFileError(shard.folder, shard.name, "has an id outside the vocabulary")
+            spelled = spellings.decode(documents)
+            haystack = spelled.values.tobytes()
+            at = 0
+            while (at := haystack.find(needle, at)) >= 0:
+                row = int(spelled.offsets.searchsorted(at, "right")) - 1
+                start, end = spelled.offsets[row : row + 2].tolist()
+                if at + len(needle) <= end:
+                    yield first + row, int(spellings.lengths[documents[row]].cumsum().searchsorted(at - start, "right"))
+                at = end
+            first += len(documents)
 
 
 def _checked(noun: str, value: int, count: int, split: str) -> int:

@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import re
 import secrets
 from collections.abc import Mapping
 from functools import cached_property
@@ -17,11 +16,11 @@ from ..corpus.extraction import Extractor
 from ..corpus.fields import USUAL_MESSAGES_NAMES, UnreadableError
 from ..corpus.source import Reading
 from ..errors import Setting, TokenmillError
+from ..kernels.decode import STRIPS_LEFT, STRIPS_RIGHT, Spellings
 from ..kernels.encode import encode_words
-from ..kernels.masks import Aligner
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..tokenizer.backend import Backend
-from ..tokenizer.files import TokenizerFiles, to_bytes
+from ..tokenizer.files import TokenizerFiles
 from ..tokenizer.reference import library_errors, load_model, sharing_model, without_tokens
 from ..tokenizer.steps import AddedTokens, Pieces, PreTokenizer, Step
 from . import Chat
@@ -33,7 +32,6 @@ UNCERTAIN_REMEDY = (
     Setting("chat_template", clause="with {% generation %} and {% endgeneration %} around what is learned"),
     Setting("loss_on", "all"),
 )
-_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _SECRET = f"{secrets.randbelow(10**18):018d}"
 _BREAK = 0xFF  # which UTF-8 never holds
 _COLUMN_PAIRS = (("prompt", "completion"), ("instruction", "output"), ("instruction", "response"))
@@ -119,7 +117,8 @@ class ChatEncoder:
             ids = self.parser.encode_documents(texts)
         edge_counts = np.array([len(each.edges) for each in documents], np.int64)
         edges = np.array([edge for each in documents for edge in each.edges], np.int64)
-        mask, is_aligned = self._aligner.mask(ids, texts, Ragged(edges, offsets_of(edge_counts)))
+        spellings, strips = self._spellings
+        mask, is_aligned = spellings.mask(ids, texts, Ragged(edges, offsets_of(edge_counts)), strips)
         if others := np.flatnonzero(~(is_aligned & is_done)).tolist():
             id_rows = [ids[row] for row in range(len(ids))]
             mask_rows = [mask[row] for row in range(len(ids))]
@@ -207,24 +206,19 @@ class ChatEncoder:
         return reference, real_ids
 
     @cached_property
-    def _aligner(self) -> Aligner:
-        spellings = [b""] * self.parser.vocab_size
-        spell = to_bytes if self.parser.is_byte_level else _spell_characters
-        for token, token_id in self.parser.vocab.items():
-            spellings[token_id] = token.encode() if token_id in self._added else spell(token) or b""
-        left, right = ([each for each, token in self._added.items() if token[side]] for side in ("lstrip", "rstrip"))
-        aligner = Aligner(spellings, strips_left=left, strips_right=right)
-        return_freed_memory()  # this is the last of a worker's tables
-        return aligner
+    def _spellings(self) -> tuple[Spellings, Array]:
+        """Return the bytes of each id, and its flags for the white space that it swallows."""
+        spellings = self.parser.spellings()
+        strips = np.zeros(len(spellings), np.uint8)
+        for token_id, token in self._added.items():
+            spellings[token_id] = token["content"].encode()
+            strips[token_id] = STRIPS_LEFT * token["lstrip"] | STRIPS_RIGHT * token["rstrip"]
+        tables = Spellings(spellings), strips
+        return_freed_memory()  # these are the last of a worker's tables
+        return tables
 
 
 def _with_breaks(document: Rendered) -> bytes:
     """Return a document's UTF-8, with a break after the first character of each special token that stays text."""
     cuts = itertools.pairwise([0, *(start + 1 for start in document.literals), None])
     return bytes([_BREAK]).join([document.text[start:end].encode(errors="replace") for start, end in cuts])
-
-
-def _spell_characters(token: str) -> bytes:
-    """Return the bytes of a token of a SentencePiece vocabulary."""
-    byte = _BYTE_TOKEN.fullmatch(token)
-    return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()

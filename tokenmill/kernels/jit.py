@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import caching, config, entrypoints
+from numba.core import caching, compiler, compiler_lock, config, entrypoints, registry, sigutils
 
 logger = logging.getLogger(__name__)
 Function = TypeVar("Function", bound=Callable[..., Any])
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _settings: Any = config  # numba fills this module at run time
 # numba would load its extensions, such as awkward's, at the first call, which is not safe beside another thread's.
 entrypoints.init_all()
@@ -47,62 +47,68 @@ def cache_folder() -> str | None:
     return str(folder) if os.access(folder, os.W_OK) else None
 
 
-class _LoadingContext:
-    """numba's target context, for loading a cached kernel: that needs none of the compiler, which `refresh` imports."""
+class _NoReferenceCounts(compiler.Compiler):
+    """This is numba's compiler, with its runtime for allocating and counting references turned off."""
 
-    def __init__(self, context: Any) -> None:
-        self._context = context
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._context, name)
-
-    def refresh(self) -> None:
-        pass
+    def __init__(self, typing: Any, target: Any, library: Any, args: Any, returns: Any, flags: Any, local: Any) -> None:
+        flags.nrt = False
+        super().__init__(typing, target, library, args, returns, flags, local)
 
 
-class _QuickCache(caching.FunctionCache):
-    """numba's cache of one kernel, in which a damaged file is a miss and a full disk is no error."""
+class _Kernel(registry.CPUDispatcher):
+    """This is a numba function with a cache on disk, in which a damaged file is a miss and a full disk is no error."""
 
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
+    disk: Any = None
+
+    def compile(self, sig: Any) -> Any:
+        args = tuple(sigutils.normalize_signature(sig)[0])
+        with compiler_lock.global_compiler_lock:
+            if args not in self.overloads and not (self.disk and self._load(args)):
+                _explain_the_pause()
+                super().compile(sig)
+                with contextlib.suppress(Exception):  # as where there is no cache
+                    self.disk.save_overload(args, self.overloads[args])
+            return self.overloads[args].entry_point
+
+    def _load(self, args: tuple) -> bool:
         try:
-            loaded = super().load_overload(sig, _LoadingContext(target_context))
+            # Machine code needs none of the compiler, which `refresh` takes a quarter of a second to import.
+            loaded = self.disk.load_overload(args, self.targetctx.subtarget(refresh=lambda: None))
         except Exception:  # a cut or garbled pickle can raise anything
             with contextlib.suppress(OSError):
-                self.flush()
-            loaded = None
+                self.disk.flush()
+            return False
         # Two processes that compile different signatures at once can give them the same file.
-        if loaded and loaded.signature.args == tuple(sig):
-            return loaded
-        _explain_the_pause()
-        return None
-
-    def save_overload(self, sig: Any, data: Any) -> None:
-        with contextlib.suppress(Exception):
-            super().save_overload(sig, data)
+        if not loaded or loaded.signature.args != args:
+            return False
+        self.targetctx.insert_user_function(loaded.entry_point, loaded.fndesc, [loaded.library])
+        self.add_overload(loaded)
+        return True
 
 
 def kernel(function: Function, *, holds_gil: bool = False) -> Function:
     """Compile a function that Python calls, when it is first called, and keep the machine code on disk."""
-    compiled: Any = numba.njit(**_OPTIONS | {"nogil": not holds_gil})(function)
-    folder = cache_folder()
-    if folder:
-        usual = _settings.CACHE_DIR
-        _settings.CACHE_DIR = folder
+    options = _OPTIONS | {"nopython": True, "nogil": not holds_gil}
+    compiled = _Kernel(function, targetoptions=options, pipeline_class=_NoReferenceCounts)
+    if folder := cache_folder():
+        usual, _settings.CACHE_DIR = _settings.CACHE_DIR, folder
         try:
-            compiled._cache = _QuickCache(function)
+            compiled.disk = caching.FunctionCache(function)
         finally:
             _settings.CACHE_DIR = usual
     return cast(Function, compiled)
 
 
-def helper(function: Function) -> Function:
+def helper(function: Function, **options: Any) -> Function:
     """Compile a function that only kernels call."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    return cast(
+        Function, numba.njit(no_cpython_wrapper=True, pipeline_class=_NoReferenceCounts, **_OPTIONS | options)(function)
+    )
 
 
 def inline(function: Function) -> Function:
     """Compile a helper into each of its callers."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+    return helper(function, forceinline=True)
 
 
 def is_small_work(compiled: Any, size: int) -> bool:
@@ -122,15 +128,13 @@ def always_compile() -> None:
     """Run the kernels from now on in this process, however small the work is."""
     global _always_compile
     _always_compile = True
-    if not cache_folder():
-        _explain_the_pause()
 
 
 @functools.cache
 def is_cached(compiled: Any) -> bool:
     """Return whether an earlier run left a kernel's machine code on disk."""
     name = f"{compiled.__module__.rpartition('.')[2]}.{compiled.__name__}"
-    return bool(cache_folder()) and any(Path(compiled.stats.cache_path).glob(f"{name}-*.nbi"))
+    return bool(compiled.disk) and any(Path(compiled.disk.cache_path).glob(f"{name}-*.nbi"))
 
 
 @functools.cache

@@ -68,11 +68,12 @@ def learn_merges(
     *,
     first_id: int = BYTE_TOKENS,
     approve: Callable[[int, int, int], bool] | None = None,
+    threads: int = 1,
 ) -> Array:
     """Merge until every id of `words.token_bytes` is used, or no pair reaches `min_count`.
 
     Returns rows of (left id, right id); row i makes `first_id + i`. `report` is told of each batch of merges.
-    `approve(left, right, new id)` may pass over a pair.
+    `approve(left, right, new id)` may pass over a pair. The `threads` share the first indexing of byte pairs.
     """
     max_tokens = len(words.token_bytes)
     merges = np.empty((max_tokens, 2), np.int64)
@@ -88,7 +89,7 @@ def learn_merges(
     if tokens >= max_tokens:
         return merges[:0]
     if first_id == BYTE_TOKENS and max_token_bytes >= 2:
-        index = index_byte_pairs(words, min_count, spare_pairs)
+        index = index_byte_pairs(words, min_count, spare_pairs, threads)
     else:
         index = index_pairs(words, min_count, max_token_bytes, spare_pairs)
     while tokens < max_tokens:

@@ -12,6 +12,8 @@ The pair table is int64 rows with open addressing: column KEY holds `left << 32 
 other columns are the caller's. The heap is int64 rows of (priority, tie-breaker), smallest first.
 """
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -105,6 +107,7 @@ def heap_pop(heap: Array, size: int) -> int:
 PREFETCH_DISTANCE = 16
 _BYTE_GAP = 256  # stands for the gap in a table of byte pairs
 _BYTE_CELLS = 257
+_SPARE_STRIDE = 32  # positions between the threads' spare places, so that no two share a cache line
 COUNT, START, SIZE = range(1, 4)  # columns of the pair table, after KEY
 PAIRS, HEAP_SIZE, POSITIONS = range(3)  # entries of `PairIndex.used`
 
@@ -131,15 +134,26 @@ class PairIndex(NamedTuple):
     position_limit: int  # past this many positions, it is time to drop those of dead pairs
 
 
-def lay_out(counted: WordCounts, byte_ids: Array, max_tokens: int) -> Words:
+def lay_out(counted: WordCounts, byte_ids: Array, max_tokens: int, threads: int = 1) -> Words:
     """Spell each word in the ids of its bytes. Words of tokens, with each id standing for itself, do as well."""
     order = _by_count(counted.counts)
     counts = counted.counts[order]
     starts = offsets_of(counted.words.lengths[order] + 1) + 1
     cells = np.empty(starts[-1], np.uint16 if max_tokens < 1 << 16 else np.uint32)
-    _spell(counted.words.values, counted.words.offsets, order, byte_ids.astype(cells.dtype), max_tokens, cells)
+    cells[0] = max_tokens
+    text, offsets, ids = counted.words.values, counted.words.offsets, byte_ids.astype(cells.dtype)
+    _in_shares(
+        len(order), threads, lambda _, a, b: _spell(text, offsets, order[a:b], ids, max_tokens, cells[starts[a] :])
+    )
     last_of_band = np.flatnonzero(np.diff(counts, append=-1))
     return Words(cells, starts[last_of_band + 1], counts[last_of_band], np.ones(max_tokens, np.int64))
+
+
+def _in_shares(size: int, threads: int, work: Callable[[int, int, int], None]) -> None:
+    """Call `work(share, start, stop)` for equal shares of `range(size)`, each on a thread of its own."""
+    edges = [size * share // threads for share in range(threads + 1)]
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(work, range(threads), edges, edges[1:]))
 
 
 def _by_count(counts: Array) -> Array:
@@ -151,19 +165,25 @@ def _by_count(counts: Array) -> Array:
     return order
 
 
-def index_byte_pairs(words: Words, floor: int, spare_pairs: int) -> PairIndex:
-    """Do what `index_pairs` does for words that are still bytes, whose few pairs need no hashing."""
-    counts = np.zeros(_BYTE_CELLS**2, np.int64)
-    sizes = np.zeros(_BYTE_CELLS**2, np.int64)
-    _count_byte_pairs(words, counts, sizes)
+def index_byte_pairs(words: Words, floor: int, spare_pairs: int, threads: int = 1) -> PairIndex:
+    """Do what `index_pairs` does for words that are still bytes, whose few pairs need no hashing.
+
+    Each thread takes a share of the cells. Its positions of a pair follow those of the thread before it.
+    """
+    counts, sizes = np.zeros((2, threads, _BYTE_CELLS**2), np.int64)
+    last = len(words.cells) - 1
+    _in_shares(last, threads, lambda share, a, b: _count_byte_pairs(words, a, b, counts[share], sizes[share]))
     left, right = np.indices((_BYTE_CELLS, _BYTE_CELLS)).reshape(2, -1)
-    is_kept = (counts >= floor) & (left != _BYTE_GAP) & (right != _BYTE_GAP)
-    starts = offsets_of(sizes * is_kept)
-    total = int(starts[-1])
-    rows = np.column_stack((left << 32 | right, counts, starts[:-1], sizes))[is_kept]
-    positions = _new_positions(words)
-    _list_byte_positions(words.cells, np.where(is_kept, starts[:-1], total), is_kept, positions)
-    return _new_index(rows, positions, total, floor, spare_pairs)
+    is_kept = (counts.sum(0) >= floor) & (left != _BYTE_GAP) & (right != _BYTE_GAP)
+    starts = offsets_of(sizes.sum(0) * is_kept)
+    rows = np.column_stack((left << 32 | right, counts.sum(0), starts[:-1], sizes.sum(0)))[is_kept]
+    positions = _new_positions(words, _SPARE_STRIDE * threads)
+    spare = starts[-1] + _SPARE_STRIDE * np.arange(1, threads + 1)[:, None]
+    places = np.where(is_kept, starts[:-1] + sizes.cumsum(0) - sizes, spare)
+    _in_shares(
+        last, threads, lambda share, a, b: _list_byte_positions(words.cells, a, b, places[share], is_kept, positions)
+    )
+    return _new_index(rows, positions, int(starts[-1]), floor, spare_pairs)
 
 
 def index_pairs(words: Words, floor: int, max_token_bytes: int, spare_pairs: int) -> PairIndex:
@@ -193,9 +213,9 @@ def prune(index: PairIndex, keep: int, spare_pairs: int) -> PairIndex:
     return _new_index(rows, index.positions, _close_gaps(rows, index.positions), floor, spare_pairs)
 
 
-def _new_positions(words: Words) -> Array:
+def _new_positions(words: Words, spare: int = 0) -> Array:
     """Allocate room for two new positions for each token that a merge removes. Unwritten pages cost nothing."""
-    return np.empty(3 * len(words.cells), np.uint32 if len(words.cells) < 1 << 32 else np.int64)
+    return np.empty(3 * len(words.cells) + spare, np.uint32 if len(words.cells) < 1 << 32 else np.int64)
 
 
 def _new_index(rows: Array, positions: Array, num_positions: int, floor: int, spare_pairs: int) -> PairIndex:
@@ -225,8 +245,7 @@ def band_of(words: Words, position: int, low: int) -> int:
 
 @kernel
 def _spell(text: Array, offsets: Array, order: Array, byte_ids: Array, gap: int, cells: Array) -> None:
-    cells[0] = gap
-    at = 1
+    at = 0
     for number in range(len(order)):
         prefetch(offsets, order[min(number + 2 * PREFETCH_DISTANCE, len(order) - 1)])
         prefetch(text, offsets[order[min(number + PREFETCH_DISTANCE, len(order) - 1)]])
@@ -244,22 +263,23 @@ def _byte_pair_at(cells: Array, at: int) -> np.uint64:
 
 
 @kernel
-def _count_byte_pairs(words: Words, counts: Array, sizes: Array) -> None:
-    start = 0
+def _count_byte_pairs(words: Words, start: int, stop: int, counts: Array, sizes: Array) -> None:
     for band in range(len(words.band_ends)):
-        end = words.band_ends[band] - 1
+        end = min(words.band_ends[band] - 1, stop)
         weight = words.band_counts[band]
         for at in range(start, end):
             pair = _byte_pair_at(words.cells, at)
             counts[pair] += weight
             sizes[pair] += 1
-        start = end
+        start = max(start, end)
 
 
 @kernel
-def _list_byte_positions(cells: Array, next_places: Array, is_kept: Array, positions: Array) -> None:
+def _list_byte_positions(
+    cells: Array, start: int, stop: int, next_places: Array, is_kept: Array, positions: Array
+) -> None:
     """List each pair's positions. Those that are not kept write to one spare place, which saves a branch."""
-    for at in range(len(cells) - 1):
+    for at in range(start, stop):
         pair = _byte_pair_at(cells, at)
         positions[np.uint64(next_places[pair])] = at
         next_places[pair] += is_kept[pair]

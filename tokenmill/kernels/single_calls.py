@@ -173,13 +173,14 @@ def _unpin(typing: Any, address: Any, state_type: Any) -> Any:
                 return context.get_dummy_value()
             if not isinstance(kind, types.Array):
                 return context.cast(builder, next(words), types.int64, kind)
-            array = context.make_array(kind)(context, builder)
+            slot = cgutils.alloca_once(builder, context.get_value_type(kind), zfill=True)
+            array = context.make_array(kind)(context, builder, ref=slot)
             data = builder.inttoptr(next(words), array.data.type)
             shape = [next(words) for _ in range(kind.ndim)]
             size = I64(np.dtype(str(kind.dtype)).itemsize)
             strides = [*(builder.mul(length, size) for length in shape[1:]), size]
             context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=size, meminfo=None)
-            return array._getvalue()
+            return builder.load(slot)
 
         return rebuild(state_type.instance_type)
 

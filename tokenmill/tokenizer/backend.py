@@ -29,6 +29,7 @@ from .files import (
     is_byte_level,
     named_roles,
     portable_settings,
+    sentencepiece_bytes,
     to_bytes,
     transformers_config,
 )
@@ -318,6 +319,15 @@ class Backend:
         token = self.reference.id_to_token(token_id) or ""
         spelled = to_bytes(token) if self.is_byte_level and token_id not in self.added_ids else None
         return token.encode() if spelled is None else spelled
+
+    def spellings(self) -> list[bytes]:
+        """Return the text that each id stands for, with a SentencePiece vocabulary's marks read as bytes and spaces."""
+        spelled = [b""] * self.vocab_size
+        spell = to_bytes if self.is_byte_level else sentencepiece_bytes
+        kept = self.added_ids if self.is_byte_level else ()
+        for token, token_id in self.vocab.items():
+            spelled[token_id] = (token_id not in kept and spell(token)) or token.encode()
+        return spelled
 
     def copy_files(self, roles: Mapping[str, str] | None = None, chat_template: str | None = None) -> dict[str, bytes]:
         """Return a whole copy, by file name, that AutoTokenizer loads with these ids.

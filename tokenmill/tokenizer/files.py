@@ -1,11 +1,15 @@
 """Hold a tokenizer's files in memory."""
 
+import codecs
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+
+import msgspec
 
 from ..errors import TokenmillError
 from ..storage.locations import Location, is_url
@@ -32,6 +36,11 @@ class TokenizerFiles:
         return str(self.folder) if is_url(self.name) else self.name
 
     @property
+    def tokenizer_json(self) -> bytes:
+        """Return that file with no byte order mark, which the JSON parsers would refuse."""
+        return self.contents[TOKENIZER_FILE].removeprefix(codecs.BOM_UTF8)
+
+    @property
     def templates(self) -> dict[str, bytes]:
         return {name: content for name, content in self.contents.items() if name.endswith(".jinja")}
 
@@ -45,6 +54,11 @@ class TokenizerFiles:
         if isinstance(location, str):
             return self.name == location.rstrip("/")
         return self.folder is not None and self.folder.resolve() == location.resolve()
+
+    def read_steps(self) -> Json:
+        """Return tokenizer.json as it is stored, but for its model, which is None. This takes milliseconds."""
+        stored = msgspec.json.decode(self.tokenizer_json, type=dict[str, msgspec.Raw])
+        return {key: None if key == "model" else msgspec.json.decode(value) for key, value in stored.items()}
 
     def read_settings(self, name: str) -> Json:
         """Return one of the JSON files beside the tokenizer; empty if there is none."""
@@ -75,6 +89,11 @@ def is_byte_level(config: Json) -> bool:
     """Return whether the model sees nothing but the symbols that stand for bytes."""
     kinds = [step["type"] for step in flatten(config["pre_tokenizer"]) if step["type"] in ("ByteLevel", "Metaspace")]
     return kinds[-1:] == ["ByteLevel"]
+
+
+def isolating_split(regex: str) -> Json:
+    """Return the pre-tokenizer step that makes a piece of each match, and of each gap between them."""
+    return {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
 
 
 def flatten(stage: Json | None) -> list[Json]:
@@ -126,6 +145,12 @@ def to_bytes(token: str) -> bytes | None:
         return bytes(map(BYTE_OF.__getitem__, token))
     except KeyError:
         return None
+
+
+def sentencepiece_bytes(token: str) -> bytes:
+    """Return the bytes that a SentencePiece token stands for: "▁cat" -> b" cat", and "<0x0A>" -> a newline."""
+    is_byte = re.fullmatch("<0x[0-9a-fA-F]{2}>", token)
+    return bytes.fromhex(token[3:5]) if is_byte else token.replace(SPACE_MARK, " ").encode()
 
 
 MAX_VOCAB_SIZE = 1 << 24

@@ -2,7 +2,6 @@
 
 import codecs
 import os
-import re
 import sysconfig
 import unicodedata
 from collections.abc import Callable, Iterable
@@ -14,7 +13,7 @@ import tokenizers
 
 from ..errors import TokenmillError
 from .backend import Backend, as_python, whole_numbers
-from .files import CONFIG_FILE, TOKENIZER_FILE, Engine, Json, flatten, to_bytes
+from .files import CONFIG_FILE, TOKENIZER_FILE, Engine, Json, flatten, sentencepiece_bytes, to_bytes
 from .loading import find_files
 from .reference import utf8_of
 
@@ -281,10 +280,7 @@ def _decoder_of(loaded: Backend, skips_special: bool) -> Callable[[Any], Any]:
     def spell(token: str | None) -> bytes | None:
         if token is None or token in skipped:
             return None if token is None else b""
-        if is_byte_level:
-            return to_bytes(token) or token.encode()
-        is_byte = re.fullmatch("<0x[0-9a-fA-F]{2}>", token)
-        return bytes.fromhex(token[3:5]) if is_byte else token.replace("\u2581", " ").encode()
+        return (to_bytes(token) or token.encode()) if is_byte_level else sentencepiece_bytes(token)
 
     tokens = [spell(loaded.reference.id_to_token(number)) for number in range(loaded.vocab_size)]
     # The library replaces stray fallback bytes by rules of its own, so those are left to it.

@@ -1,272 +1,247 @@
-"""Extend, prune or partly replace a model's tokenizer, so that the model keeps most of its embeddings.
+"""Make a new model from a base: extend it, prune it, replace some of its tokens, or train it anew in its pipeline.
 
 Leaf pruning (arXiv 2512.03989) drops the least used token that no other is made from, and repeats.
 Each use of a dropped token counts from then on as one use of each of its two parts. A text whose tokens all stay is cut
 as before, since every merge that it needs stays too.
 """
 
+import functools
 import heapq
 import itertools
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property
-from pathlib import Path
+import operator
+from collections import Counter
+from collections.abc import Collection, Sequence
 
 import msgspec
+import numpy as np
 
+from ..arguments.checks import require
 from ..arguments.new_tokenizer import Vocabulary
 from ..errors import TokenmillError
-from ..storage.locations import Location
-from ..storage.store import Store
 from ..tokenizer.files import NEW_TOKENS_FILE, OLD_IDS_FILE, Json
-from ..tokenizer.recognise import missing_bytes
-from .base import Base, Change
-from .building import Merges
-from .merging import CutWords, Mixture
+from . import TrainSpec
+from .base_tokenizer import Base
+from .building import Learned
+from .merging import Merges, Mixture, continue_merges, cut_words, frequent_characters
 
-Pair = tuple[str, str]
-
-
-class Pruner:
-    """This ranks a BPE model's tokens. The `named` ones stay, as does what they are made from."""
-
-    def __init__(self, model: Json, named: Iterable[str]) -> None:
-        self._vocab: dict[str, int] = model["vocab"]
-        self._ranks = {(left, right): rank for rank, (left, right) in enumerate(model["merges"])}
-        self._parts = _parts_of_tokens(self._ranks)
-        self.fixed: set[str] = set()
-        waiting = list(named)
-        while waiting:
-            token = waiting.pop()
-            if token not in self.fixed:
-                self.fixed.add(token)
-                waiting += self._parts.get(token, ())
-
-    def least_useful(self, uses_by_id: list[int], how_many: int) -> list[str]:
-        """Return the tokens to drop, in order. Of equally used ones, the one that was learned last goes first."""
-        uses = {token: uses_by_id[token_id] for token, token_id in self._vocab.items()}
-        needed_by = Counter(itertools.chain.from_iterable(self._parts.values()))
-
-        def entry(token: str) -> tuple[int, int, int, str]:
-            rank = self._ranks[self._parts[token]] if token in self._parts else len(self._ranks)
-            return uses[token], -rank, -self._vocab[token], token
-
-        # Only a token that is made from another adds to its uses, so a leaf's entry never goes stale.
-        leaves = [entry(token) for token in self._vocab if not needed_by[token] and token not in self.fixed]
-        heapq.heapify(leaves)
-        removed: list[str] = []
-        while len(removed) < how_many:
-            token = heapq.heappop(leaves)[-1]
-            removed.append(token)
-            for part in self._parts.get(token, ()):
-                uses[part] += uses[token]
-                needed_by[part] -= 1
-                if not needed_by[part] and part not in self.fixed:
-                    heapq.heappush(leaves, entry(part))
-        return removed
+logger = logging.getLogger(__name__)
+_SIZES = "--vocab_size and --sweep_vocab_sizes"
 
 
-def without(model: Json, removed: Collection[str]) -> Json:
+def fit_to_base(vocabulary: Vocabulary, base: Base, replace_tokens: int | None) -> Vocabulary:
+    """Fill in what the base decides, and check that this vocabulary can be made from it."""
+    old = base.tokenizer
+    size = vocabulary.vocab_size
+    special = [token for token in vocabulary.special_tokens if token not in base.added_tokens]
+    for token in special:
+        require(
+            token not in old.vocab,
+            f"The special token {token!r} is an ordinary token of {base.name}, and would share its id. "
+            f"Choose one that is no word, such as '<|{token}|>'.",
+        )
+    for role, token in vocabulary.roles.items():
+        require(
+            token in old.vocab or token in special,
+            f"--{role} {token!r} is not in the vocabulary of {base.name}. Pass one that is, or add it with "
+            "--extend_tokenizer and --special_tokens.",
+        )
+    if base.argument == "pipeline_from":
+        special = [token for token in old.special_tokens if token not in base.alphabet]
+        given = {*base.added_tokens, *base.alphabet}
+        if ordinary := base.named_tokens() - given:
+            raise TokenmillError(
+                f"{min(ordinary)!r} has a role or a fixed place in {base.name}, but is no added token, so a new "
+                "vocabulary may lack it. Make it an added token there, or choose another."
+            )
+        _require_room(size, len(given), base)
+    elif base.argument == "prune_tokenizer":
+        require(
+            size < len(old.vocab),
+            f"--vocab_size {size:,} removes none of the {len(old.vocab):,} tokens of {base.name}. "
+            "Pass the smaller size that you want, or add tokens with --extend_tokenizer.",
+        )
+        _require_room(size, len(base.fixed_tokens), base)
+    elif replace_tokens:
+        size = old.vocab_size
+        most = len(old.vocab) - len(base.fixed_tokens)
+        require(
+            replace_tokens >= len(special),
+            "Each new special token takes one of the ids of --replace_tokens. Raise that.",
+        )
+        require(
+            replace_tokens <= most,
+            f"--replace_tokens {replace_tokens:,} is too many for {base.name}, whose bytes and added tokens must "
+            f"stay. Pass at most {most:,}.",
+        )
+    else:
+        least = old.vocab_size + len(special)
+        require(
+            not size or size >= max(least, old.vocab_size + 1),
+            f"A vocabulary of {size:,} adds nothing to the {least:,} ids of {base.name} and new special tokens. "
+            f"{_SIZES} count the old ids too, so raise them.",
+        )
+        size = size or least  # with no size, only special tokens are added
+    return msgspec.structs.replace(vocabulary, vocab_size=size, special_tokens=special)
+
+
+def _require_room(size: int, least: int, base: Base) -> None:
+    require(
+        size >= least,
+        f"A vocabulary of {size:,} is too small for the bytes and added tokens of {base.name}, which must stay. "
+        f"Pass at least {least:,} in {_SIZES}.",
+    )
+
+
+def adapt(base: Base, words: Mixture, spec: TrainSpec, shows_bar: bool) -> list[Learned]:
+    """Return a model for each of `spec.vocabularies`."""
+    sizes = [each.vocab_size for each in spec.vocabularies]
+    special = spec.vocabulary.special_tokens
+    grow = functools.partial(_grow, base, words, spec.vocabulary, shows_bar)
+    if base.argument == "pipeline_from":  # of a model over characters, since a byte-level one trains as usual
+        tokens = dict.fromkeys([*base.alphabet, *base.added_tokens])
+        model = base.model | {"vocab": {token: token_id for token_id, token in enumerate(tokens)}, "merges": []}
+        grown = grow(model, [size - len(tokens) for size in sizes])
+        return [retrained(base, each, *new) for each, new in zip(spec.vocabularies, grown, strict=True)]
+    if base.argument == "prune_tokenizer":
+        surplus = [len(base.tokenizer.vocab) - size for size in sizes]
+        removed = _least_useful(base, words, max(surplus))
+        return [_pruned(base, removed[:count]) for count in surplus]
+    if not spec.replace_tokens:
+        grown = grow(base.model, [size - base.tokenizer.vocab_size - len(special) for size in sizes])
+        return [extended(base, special, *new) for new in grown]
+    removed = _least_useful(base, words, spec.replace_tokens)
+    while True:
+        ((characters, merges),) = grow(_without(base.model, removed), [len(removed) - len(special)])
+        filled = len(special) + len(characters) + len(merges)
+        if filled == len(removed):
+            break
+        # No id may stay empty. Tokens that come back change how words are cut, so the merges are learned again.
+        removed = removed[:filled]
+    if filled < spec.replace_tokens:
+        logger.warning(
+            f"The corpus gives only {filled} new tokens, not the {spec.replace_tokens} of --replace_tokens, "
+            "so only that many are replaced. Add text, or lower --min_frequency."
+        )
+    return [extended(base, special, characters, merges, removed)]
+
+
+def _grow(
+    base: Base, words: Mixture, vocabulary: Vocabulary, shows_bar: bool, model: Json, counts: list[int]
+) -> list[tuple[list[str], Merges]]:
+    """Return for each of `counts` up to that many new tokens for a model.
+
+    They are the characters that it spelled in bytes, and then merges. Counts with the same characters share a run.
+    """
+    is_byte_level = base.tokenizer.is_byte_level
+    missing = [] if is_byte_level else frequent_characters(words, model["vocab"])
+    first_id = max(model["vocab"].values()) + 1
+    runs: dict[int, Merges] = {}
+    grown = {}
+    for count in sorted(counts, reverse=True):
+        characters = missing[: (count + 1) // 2]  # so that a script of thousands leaves room for merges
+        how_many = count - len(characters)
+        if len(characters) not in runs:
+            start = model | {"vocab": model["vocab"] | {each: i for i, each in enumerate(characters, first_id)}}
+            runs[len(characters)] = continue_merges(
+                words,
+                start,
+                how_many,
+                vocabulary,
+                shows_bar,
+                added_tokens=base.added_tokens,
+                is_byte_level=is_byte_level,
+            )
+        grown[count] = characters, runs[len(characters)][:how_many]
+    return [grown[count] for count in counts]
+
+
+def extended(
+    base: Base, special: list[str], characters: list[str], merges: Merges, removed: Sequence[str] = ()
+) -> Learned:
+    """Return the base's model with new tokens, which take the ids of the `removed` ones, or else follow the old ids.
+
+    new_tokens.json spells each of them in the base's ids.
+    """
+    old = base.tokenizer
+    tokens = [*special, *characters, *(left + right for left, right in merges)]
+    freed = {token: old.vocab[token] for token in removed}
+    spare = itertools.chain(sorted(map(freed.__getitem__, freed.keys() - set(tokens))), itertools.count(old.vocab_size))
+    # A token that is learned again gets its own id back, and so its embedding.
+    new_ids = {token: freed[token] if token in freed else next(spare) for token in tokens}
+    spellings = {
+        new_id: old.encode(token) if token in special else [each.id for each in old.reference.model.tokenize(token)]
+        for token, new_id in new_ids.items()
+    }
+    model = _without(base.model, removed)
+    model |= {"vocab": model["vocab"] | new_ids, "merges": model["merges"] + merges}
+    return model, {NEW_TOKENS_FILE: {"format_version": 1, "base_vocab_size": old.vocab_size, "new_tokens": spellings}}
+
+
+def _pruned(base: Base, removed: list[str]) -> Learned:
+    """Return the base's model without some tokens. The others close ranks, and old_ids.json says where each was."""
+    model = _without(base.model, removed)
+    kept = dict(sorted(model["vocab"].items(), key=operator.itemgetter(1)))
+    old_ids = {"format_version": 1, "base_vocab_size": base.tokenizer.vocab_size, "old_ids": list(kept.values())}
+    return model | {"vocab": {token: new_id for new_id, token in enumerate(kept)}}, {OLD_IDS_FILE: old_ids}
+
+
+def retrained(base: Base, vocabulary: Vocabulary, characters: list[str], merges: Merges) -> Learned:
+    """Return a new model for the base's pipeline, as transformers' `train_new_from_iterator` makes one.
+
+    Ids go to the special tokens, the alphabet, the learned tokens and the other added ones, in that order. The last
+    merges make way for those added tokens.
+    """
+    tokens = {*base.added_tokens, *base.alphabet, *characters}
+    special = set(vocabulary.special_tokens)
+    kept = []
+    for left, right in merges:
+        if left + right in special:
+            raise TokenmillError(
+                f"The special token {left + right!r} of {base.name} collides with a token learned from the corpus, "
+                "and would share its id. Take its text out of the corpus, or rename it."
+            )
+        tokens.add(left + right)
+        if len(tokens) > vocabulary.vocab_size:
+            break
+        kept.append((left, right))
+    learned = [*characters, *(left + right for left, right in kept)]
+    in_order = dict.fromkeys([*vocabulary.special_tokens, *base.alphabet, *learned, *base.added_tokens])
+    return base.model | {"vocab": {token: token_id for token_id, token in enumerate(in_order)}, "merges": kept}, {}
+
+
+def _least_useful(base: Base, words: Mixture, how_many: int) -> list[str]:
+    """Return the tokens to drop, in order. Of equally used ones, the one that was learned last goes first."""
+    vocab, parts, fixed = base.model["vocab"], base.parts, base.fixed_tokens
+    ids, counts = cut_words(words.counted, base.model, base.tokenizer.is_byte_level)
+    uses_by_id = np.zeros(base.tokenizer.vocab_size, np.int64)
+    np.add.at(uses_by_id, ids.values, np.repeat(counts, ids.lengths))
+    uses = {token: int(uses_by_id[token_id]) for token, token_id in vocab.items()}
+    needed_by = Counter(itertools.chain.from_iterable(parts.values()))
+
+    def entry(token: str) -> tuple[int, int, int, str]:
+        rank = base.ranks[parts[token]] if token in parts else len(base.ranks)
+        return uses[token], -rank, -vocab[token], token
+
+    # Only a token that is made from another adds to its uses, so a leaf's entry never goes stale.
+    leaves = [entry(token) for token in vocab if not needed_by[token] and token not in fixed]
+    heapq.heapify(leaves)
+    removed: list[str] = []
+    while len(removed) < how_many:
+        token = heapq.heappop(leaves)[-1]
+        removed.append(token)
+        for part in parts.get(token, ()):
+            uses[part] += uses[token]
+            needed_by[part] -= 1
+            if not needed_by[part] and part not in fixed:
+                heapq.heappush(leaves, entry(part))
+    return removed
+
+
+def _without(model: Json, removed: Collection[str]) -> Json:
     """Return the model without these tokens and the merges that make or use them. The others keep their ids."""
     gone = set(removed)
     return model | {
         "vocab": {token: token_id for token, token_id in model["vocab"].items() if token not in gone},
         "merges": [[left, right] for left, right in model["merges"] if gone.isdisjoint((left, right, left + right))],
     }
-
-
-def _parts_of_tokens(ranks: Mapping[Pair, int]) -> dict[str, Pair]:
-    """Return the two tokens that each is made from.
-
-    A vocabulary that came from tiktoken lists every way to halve a token. Only one of them ever runs: a span that no
-    merge crosses is always cut the same way, so it is the last merge on the token's own bytes.
-    """
-    listed = defaultdict(list)
-    for left, right in ranks:
-        listed[left + right].append((left, right))
-    return {token: (len(pairs) > 1 and _last_merge(token, ranks)) or pairs[0] for token, pairs in listed.items()}
-
-
-def _last_merge(token: str, ranks: Mapping[Pair, int]) -> Pair | None:
-    """Return the last merge on a token's own bytes, or None if the merges do not reach it."""
-    parts = list(token)
-    while len(parts) > 2:
-        found = [(ranks[pair], at) for at, pair in enumerate(itertools.pairwise(parts)) if pair in ranks]
-        if not found:
-            return None
-        _, at = min(found)
-        parts[at : at + 2] = [parts[at] + parts[at + 1]]
-    left, right = parts
-    return (left, right) if (left, right) in ranks else None
-
-
-logger = logging.getLogger(__name__)
-
-
-class Adaptation(Base):
-    """Each subclass keeps most of the base's tokens, and writes down how the new ids stand to the old ones."""
-
-    def __init__(self, name: str, roles: dict[str, str], output_dir: Location, *, cache_dir: str | None) -> None:
-        super().__init__(name, roles, output_dir, cache_dir=cache_dir)
-        if missing := missing_bytes(self.tokenizer.config):
-            logger.info(
-                "%s has no token for %d byte(s) that text can hold, such as 0x%02X. The new tokenizer will drop them "
-                "as it does.",
-                name,
-                len(missing),
-                missing[0],
-            )
-
-    def complete(self, vocabulary: Vocabulary) -> Vocabulary:
-        """Also leave out of the special tokens those that the base has added already."""
-        new = [token for token in vocabulary.special_tokens if token not in self.added_tokens]
-        for token in self.tokenizer.vocab.keys() & new:
-            raise TokenmillError(
-                f"The special token {token!r} is an ordinary token of {self.name}, and would share its id. "
-                f"Choose one that is no word, such as '<|{token}|>'."
-            )
-        return msgspec.structs.replace(super().complete(vocabulary), special_tokens=new)
-
-    @cached_property
-    def _pruner(self) -> Pruner:
-        characters = [] if self.tokenizer.is_byte_level else map(chr, range(0x80))  # which as bytes would never merge
-        return Pruner(self.model, self._named_tokens() | self.model["vocab"].keys() & {*self.alphabet, *characters})
-
-    def _uses(self, words: Mixture) -> list[int]:
-        return CutWords(words.counted, self.model, is_byte_level=self.tokenizer.is_byte_level).uses()
-
-    def _save_with_merges(
-        self, model: Json, merges: Merges, new_ids: dict[str, int], vocabulary: Vocabulary, folder: Path
-    ) -> int:
-        """Also write new_tokens.json, which spells each new token in the base's ids."""
-        base = self.tokenizer
-
-        def spell(token: str) -> list[int]:
-            if token in vocabulary.special_tokens:
-                return base.encode(token)
-            return [old.id for old in base.reference.model.tokenize(token)]
-
-        spellings = {new_id: spell(token) for token, new_id in new_ids.items()}
-        new_tokens = {"format_version": 1, "base_vocab_size": base.vocab_size, "new_tokens": spellings}
-        Store(folder).write_json(NEW_TOKENS_FILE, new_tokens)
-        grown = model | {"vocab": model["vocab"] | new_ids, "merges": model["merges"] + merges}
-        return self._save_model(grown, vocabulary, folder)
-
-
-class Extension(Adaptation):
-    """New tokens get new ids after the base's: any special ones, and then the learned ones."""
-
-    flag = "--extend_tokenizer"
-    verb = "extended"
-
-    def complete(self, vocabulary: Vocabulary) -> Vocabulary:
-        """A size of 0 stands for the base's ids and the new special tokens, with none to learn."""
-        vocabulary = super().complete(vocabulary)
-        least = self.tokenizer.vocab_size + len(vocabulary.special_tokens)
-        if vocabulary.vocab_size and vocabulary.vocab_size < max(least, self.tokenizer.vocab_size + 1):
-            raise TokenmillError(
-                f"A vocabulary of {vocabulary.vocab_size:,} adds nothing to the {least:,} ids of {self.name} and "
-                "new special tokens. --vocab_size and --sweep_vocab_sizes count the old ids too, so raise them."
-            )
-        return msgspec.structs.replace(vocabulary, vocab_size=vocabulary.vocab_size or least)
-
-    def learn(self, words: Mixture, vocabularies: list[Vocabulary], *, show_progress: bool) -> dict[int, Change]:
-        taken = self.tokenizer.vocab_size + len(vocabularies[0].special_tokens)
-        wanted = {each.vocab_size: each.vocab_size - taken for each in vocabularies}
-        return self._grown(words, self.model, wanted, vocabularies[0], show_progress)
-
-    def save(self, change: Change, vocabulary: Vocabulary, folder: Path) -> int:
-        tokens = [*vocabulary.special_tokens, *change.new_tokens]
-        new_ids = {token: new_id for new_id, token in enumerate(tokens, self.tokenizer.vocab_size)}
-        return self._save_with_merges(self.model, change.merges, new_ids, vocabulary, folder)
-
-
-class Pruning(Adaptation):
-    """The least useful tokens go, and the others close ranks in their old order."""
-
-    flag = "--prune_tokenizer"
-    verb = "pruned"
-
-    def complete(self, vocabulary: Vocabulary) -> Vocabulary:
-        size = super().complete(vocabulary).vocab_size
-        if size >= len(self.tokenizer.vocab):
-            raise TokenmillError(
-                f"--vocab_size {size:,} removes none of the {len(self.tokenizer.vocab):,} tokens of {self.name}. "
-                "Pass the smaller size that you want, or add tokens with --extend_tokenizer."
-            )
-        fixed = len(self._pruner.fixed)
-        if size < fixed:
-            raise TokenmillError(
-                f"A vocabulary of {size:,} is too small for the bytes and added tokens of {self.name}, which must "
-                f"stay. Pass at least {fixed:,} in --vocab_size and --sweep_vocab_sizes."
-            )
-        return vocabulary
-
-    def learn(self, words: Mixture, vocabularies: list[Vocabulary], *, show_progress: bool) -> dict[int, Change]:
-        surplus = {each.vocab_size: len(self.tokenizer.vocab) - each.vocab_size for each in vocabularies}
-        removed = self._pruner.least_useful(self._uses(words), max(surplus.values()))
-        return {size: Change([], removed[:count]) for size, count in surplus.items()}
-
-    def save(self, change: Change, vocabulary: Vocabulary, folder: Path) -> int:
-        pruned = without(self.model, change.removed)
-        kept = sorted(pruned["vocab"], key=pruned["vocab"].get)
-        old_ids = [pruned["vocab"][token] for token in kept]
-        mapping = {"format_version": 1, "base_vocab_size": self.tokenizer.vocab_size, "old_ids": old_ids}
-        Store(folder).write_json(OLD_IDS_FILE, mapping)
-        vocab = {token: new_id for new_id, token in enumerate(kept)}
-        return self._save_model(pruned | {"vocab": vocab}, vocabulary, folder)
-
-
-class Replacement(Adaptation):
-    """The least useful tokens go, and new ones take their ids."""
-
-    flag = "--extend_tokenizer"
-    verb = "given new tokens"
-
-    def __init__(
-        self, name: str, roles: dict[str, str], output_dir: Location, *, cache_dir: str | None, how_many: int
-    ) -> None:
-        super().__init__(name, roles, output_dir, cache_dir=cache_dir)
-        self._how_many = how_many
-
-    def complete(self, vocabulary: Vocabulary) -> Vocabulary:
-        vocabulary = super().complete(vocabulary)
-        if self._how_many < len(vocabulary.special_tokens):
-            raise TokenmillError("Each new special token takes one of the ids of --replace_tokens. Raise that.")
-        most = len(self.tokenizer.vocab) - len(self._pruner.fixed)
-        if self._how_many > most:
-            raise TokenmillError(
-                f"--replace_tokens {self._how_many:,} is too many for {self.name}, whose bytes and added tokens must "
-                f"stay. Pass at most {most:,}."
-            )
-        return msgspec.structs.replace(vocabulary, vocab_size=self.tokenizer.vocab_size)
-
-    def learn(self, words: Mixture, vocabularies: list[Vocabulary], *, show_progress: bool) -> dict[int, Change]:
-        (vocabulary,) = vocabularies
-        size = vocabulary.vocab_size
-        special = len(vocabulary.special_tokens)
-        removed = self._pruner.least_useful(self._uses(words), self._how_many)
-        while True:
-            wanted = {size: len(removed) - special}
-            change = self._grown(words, without(self.model, removed), wanted, vocabulary, show_progress)[size]
-            if len(change.new_tokens) == wanted[size]:
-                break
-            # No id may stay empty. Tokens that come back change how words are cut, so the merges are learned again.
-            removed = removed[: special + len(change.new_tokens)]
-        if len(removed) < self._how_many:
-            logger.warning(
-                "The corpus gives only %d new tokens, not the %d of --replace_tokens, so only that many are replaced. "
-                "Add text, or lower --min_frequency.",
-                len(removed),
-                self._how_many,
-            )
-        return {size: change._replace(removed=removed)}
-
-    def save(self, change: Change, vocabulary: Vocabulary, folder: Path) -> int:
-        freed = {token: self.tokenizer.vocab[token] for token in change.removed}
-        learned = [*vocabulary.special_tokens, *change.new_tokens]
-        # A token that is learned again gets its own id back, and so its embedding.
-        spare_ids = iter(sorted(freed[token] for token in freed.keys() - set(learned)))
-        new_ids = {token: freed[token] if token in freed else next(spare_ids) for token in learned}
-        return self._save_with_merges(without(self.model, change.removed), change.merges, new_ids, vocabulary, folder)
