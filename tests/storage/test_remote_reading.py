@@ -319,7 +319,7 @@ def test_a_range_file_reads_like_a_file(size, expected, reads):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"SPAN_BYTES": 128, "MIN_SPAN_BYTES": 16, "AHEAD_BYTES": 256, "HELD_BYTES": 512}.items():
             patch.setattr(downloads, name, value)
-        ours = downloads.RangeFile(downloads.Ranges(fetch, size, [range(start, start + count) for start, count in expected]))
+        ours = downloads.Ranges(fetch, size, [range(start, start + count) for start, count in expected]).open()
         theirs = io.BytesIO(data)
         for place, count in reads:
             if place is not None:

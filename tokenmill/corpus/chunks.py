@@ -3,27 +3,27 @@
 import collections
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 import numpy as np
-from msgspec import structs
 
-from ..storage.downloads import AHEAD_BYTES, MIN_SPAN_BYTES, fetch_ranges
-from ..storage.network import MAX_REQUESTS, thread_map
-from . import builder
+from ..storage.downloads import AHEAD_BYTES
+from ..storage.network import MAX_REQUESTS, map_for
+from .archives import cut_archive, open_members
 from .batch import Batch
 from .builder import BatchBuilder
 from .hashing import random_keys
-from .input_file import HEAD_BYTES, SEARCH_BYTES, InputFile, group_sizes, read_stamped, unchanged
+from .input_file import InputFile, group_sizes
 from .readers import READERS, reader_of
 from .source import Reading
 
 MANY_FILES = 256
 MAX_COUNTED_BYTES = 1 << 33  # whose newlines take a few seconds to count
 UNKNOWN_LINES = -(1 << 62)  # which leaves each `line` of a chunk 0
+_DENSE_KINDS = ("parquet", "tar", "zip")  # they hold more text than their size says
 _turn = threading.Lock()
 
 ReadStep = Callable[[Iterator[Batch]], Iterator[Batch]]
@@ -77,26 +77,25 @@ class Chunk:
 
 @dataclass(frozen=True, kw_only=True)
 class FileChunk(Chunk):
-    """This is some whole files, or the documents that start in a `part` of one file's bytes."""
+    """This is some whole files or members of an archive, or the documents that start in a `part` of one file."""
 
-    files: tuple[InputFile, ...]
+    files: list[InputFile]
     part: range | None = None
-    stored: tuple[range, ...] = ()  # the bytes of a remote file that reading the part takes
+    needed: Sequence[range] = ()  # the bytes that reading the part takes, which are fetched ahead of a remote file
 
     def fill(self, out: BatchBuilder) -> Iterator[Batch]:
         batches = self._read_files(out)
-        return _in_turns(batches) if len(self.files) > MANY_FILES else batches
+        return _in_turns(batches) if len(self.files) > MANY_FILES and not self.files[0].archives else batches
 
     def _read_files(self, out: BatchBuilder) -> Iterator[Batch]:
-        files = self._fetched_ahead() if any(file.stamp.is_remote for file in self.files) else self.files
+        files: Iterable[InputFile] = self.files
+        if self.files[0].archives:
+            files = open_members(files)
+        elif any(file.stamp.is_remote for file in files):
+            files = self._fetched_ahead()
         for out.file, file in enumerate(files, self.first_file):
             read = reader_of(file.kind).read
-            is_small = file.size <= min(HEAD_BYTES, builder.BATCH_BYTES) and not (self.part or file.stamp.is_remote)
-            if is_small and file.is_seekable and not READERS[file.kind].is_binary:
-                yield from read(structs.replace(file, content=read_stamped(file.stamp)), out)
-                continue
-            with unchanged(file.stamp):
-                yield from read(file, out, self.part) if self.part else read(file, out)
+            yield from read(file, out, self.part) if self.part else read(file, out)
 
     def place(self, file: int, line: int) -> str:
         own = self.files[file - self.first_file]
@@ -105,13 +104,13 @@ class FileChunk(Chunk):
         return f"{own.path}, line {line:,}"
 
     def prefetched(self) -> Self:
-        return replace(self, files=(self._fetching(self.files[0]), *self.files[1:]))
+        first = self._fetching(self.files[0])
+        return replace(self, files=[first, *self.files[1:]]) if first.opener else self
 
     def _fetching(self, file: InputFile) -> InputFile:
-        if file.ranges or file.opener or not file.stamp.is_remote:
+        if file.opener or file.archives or not file.stamp.is_remote:
             return file
-        expected = self.stored if self.part else [range(file.size)]
-        return structs.replace(file, ranges=fetch_ranges(file.stamp.path, file.size, expected))
+        return file.fetching(self.needed if self.part else [range(file.size)])
 
     def _fetched_ahead(self) -> Iterator[InputFile]:
         """Yield the files. While a remote one is read, those after it are on their way."""
@@ -126,53 +125,55 @@ class FileChunk(Chunk):
         yield from started
 
 
-def cut_files(files: dict[int, InputFile], reading: Reading, size: int) -> list[FileChunk]:
-    """Make chunks of about `size` bytes of files, by their numbers: parts of large files, and runs of small ones."""
-    large = [number for number, file in files.items() if file.size > size and file.is_seekable]
-    each: Any = thread_map if any(files[number].stamp.is_remote for number in large) else map
-    chunks = [
-        chunk for own in each(lambda number: _cut_file(files[number], number, reading, size), large) for chunk in own
-    ]
-    whole = sorted(files.keys() - {chunk.first_file for chunk in chunks})
-    for _, neighbours in itertools.groupby(enumerate(whole), lambda pair: pair[1] - pair[0]):
-        numbers = [number for _, number in neighbours]
-        for start, end in group_sizes([files[number].size for number in numbers], size):
-            run = tuple(files[number] for number in numbers[start:end])
-            chunks.append(
-                FileChunk(
-                    reading=reading,
-                    size=sum(file.size for file in run),
-                    size_is_of_text=all(file.is_seekable and file.kind != "parquet" for file in run),
-                    first_file=numbers[start],
-                    files=run,
-                )
-            )
-    return sorted(chunks, key=lambda chunk: chunk.first_file)
+def cut_files(files: list[InputFile], reading: Reading, size: int) -> list[FileChunk]:
+    """Make chunks of about `size` bytes: parts of large files, and runs of small ones or of an archive's members."""
+    large = [number for number, file in enumerate(files) if file.size > size and file.is_seekable and not file.archives]
+    each = map_for(files[number].stamp.path for number in large)
+    parts = dict(zip(large, each(lambda number: _cut_file(files[number], number, reading, size), large), strict=True))
+    chunks: list[FileChunk] = []
+    # Each file that is cut, and each archive, breaks the run of its neighbours.
+    keys = [number if parts.get(number) else file.archives[:1] for number, file in enumerate(files)]
+    first = 0
+    for _, neighbours in itertools.groupby(keys):
+        end = first + len(list(neighbours))
+        chunks += parts.get(first) or _runs_of(files[first:end], first, reading, size)
+        first = end
+    return chunks
+
+
+def _runs_of(files: list[InputFile], number: int, reading: Reading, size: int) -> Iterator[FileChunk]:
+    """Yield chunks of whole files, which are numbered from `number`. They all lie in one archive, or in none."""
+    if files[0].archives:
+        runs = [
+            ([entry for entry, _ in run], [file for _, own in run for file in own]) for run in cut_archive(files, size)
+        ]
+    else:
+        runs = [(files[start:end],) * 2 for start, end in group_sizes([file.size for file in files], size)]
+    for stored, own in runs:
+        yield FileChunk(
+            reading=reading,
+            size=sum(file.size for file in stored),
+            size_is_of_text=all(file.is_seekable and file.kind not in _DENSE_KINDS for file in stored),
+            first_file=number,
+            files=own,
+        )
+        number += len(own)
 
 
 def _cut_file(file: InputFile, number: int, reading: Reading, size: int) -> list[FileChunk]:
     """Cut a file into chunks of about `size` bytes, or into none if it must be read from its start."""
     cut = getattr(reader_of(file.kind), "cut", None)
-    if cut is None:
-        return []
-    opened = structs.replace(file, ranges=fetch_ranges(file.stamp.path, file.size)) if file.stamp.is_remote else file
-    sizes = dict(cut(opened, reading, size))
-    stored: list[list[range]] = [[range(part.start, part.stop + 2 * SEARCH_BYTES)] for part in sizes]
-    if file.kind == "parquet" and file.stamp.is_remote:
-        footer = range(max(file.size - MIN_SPAN_BYTES, 0), file.size)
-        needed = reader_of("parquet").stored_ranges(opened, reading, list(sizes), all_columns=False)
-        stored = [[footer, *ranges] for ranges in needed]
     return [
         FileChunk(
             reading=reading,
-            size=sizes[part],
+            size=text_bytes,
             first_file=number,
             lines_before=None if part.start and file.kind != "parquet" else 0,
-            files=(file,),
+            files=[file],
             part=part,
-            stored=tuple(ranges),
+            needed=needed,
         )
-        for part, ranges in zip(sizes, stored, strict=True)
+        for part, text_bytes, needed in (cut(file, reading, size) if cut else ())
     ]
 
 
@@ -187,7 +188,7 @@ def _in_turns(batches: Iterator[Batch]) -> Iterator[Batch]:
 
 
 class LineCounter(msgspec.Struct):
-    """Makes the `line` column count from the start of the file. Give it all batches of one input, in order.
+    """This makes the `line` column count from the start of the file. Give it all batches of one input, in order.
 
     A chunk that starts inside a file counts from its own start, and its last tally says how many lines it passed.
     """

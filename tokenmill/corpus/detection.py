@@ -58,18 +58,48 @@ _BOMS = {  # UTF-32 first: its little-endian mark starts with UTF-16's
 }
 _BOM = re.compile(b"|".join(map(re.escape, _BOMS)))
 _CONTROLS = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+_INDENTED_OBJECT = re.compile(rb'\s*\{[ \t]*\r?\n\s*"')
+_ARRAY_OF_RECORDS = re.compile(rb"\s*\[\s*(\{|\r?\n|\]\s*\Z)")
+_JSON_START = re.compile(rb'\s*(?P<array>\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
+_FIRST_LINE = re.compile(rb"\s*+(.{0,4096})")
+_SAMPLED_LINES = 20
+# Files that have the data's name but not the data: pointers, and pages that a download saved in its place.
+_MAX_POINTER_BYTES = 2048
+_POINTER = re.compile(
+    rb"(?P<lfs>version https://(?:git-lfs|hawser)\.github\.com/spec/v\d+\s+(?:ext-.*\s+)*oid )"
+    rb"|(?P<annex>(?:/|(?:\.\./)*\.git/)annex/objects/\S+\s*\Z)"
+    rb"|(?P<dvc>(?:(?:md5|frozen|deps|wdir):[\s\S]*?)?outs:\s+- (?:md5|hash|etag|checksum|path): )"
+    rb"|(?P<xet># xet version \d)"
+    rb"|(?P<reply>(?:40[0134]: [A-Z][A-Za-z ]+|(?:Entry|Repository|Revision) not found|Invalid username or password\."
+    rb"|Access to (?:dataset|model) \S+ is restricted.*)\s*\Z)"
+)
+_POINTER_MESSAGES = {
+    "lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+    "annex": "a git-annex pointer, not the data. Run `git annex get`",
+    "dvc": "a DVC pointer, not the data. Run `dvc pull`",
+    "xet": "a Xet pointer, not the data. Download the file itself",
+    "reply": "a server's error message, not the data. Check the address and your access, and download it again",
+}
+_WEB_PAGE = re.compile(
+    rb"\s*(?:<\?xml[^>]*>\s*)?(?:<!--.*?-->\s*)?<(?:!doctype\s+html|html[\s>]|head>|Error>\s*<Code>)", re.I | re.S
+)
+_ERROR_PAGE = re.compile(
+    rb"<Error>\s*<Code>|<title>[^<]*(?:\b[45]\d\d\b|not found|forbidden|denied|sign in|virus scan|just a moment)", re.I
+)
 
 
-def inspect_file(path: str, reading: Reading, absolute_path: str = "") -> InputFile:
-    """Stamp a stored file, and find out what it holds. `absolute_path` saves working that out."""
+def inspect_file(path: str, reading: Reading, root: str = "") -> InputFile:
+    """Stamp a stored file, and find out what it holds. `root` is the folder that was searched for it."""
     try:
-        stamp, head = stamp_file(absolute_path or (path if is_url(path) else os.path.abspath(path)))
+        stamp, head = stamp_file(path if is_url(path) else os.path.abspath(path))
     except OSError as error:
         raise unreadable(shown(path), error) from None
-    return identify(InputFile(shown(path), stamp, stamp.size), head, reading)
+    file = InputFile(shown(path), stamp, stamp.size, root)
+    identify(file, head, reading)
+    return file
 
 
-def identify(file: InputFile, head: bytes, reading: Reading) -> InputFile:
+def identify(file: InputFile, head: bytes, reading: Reading) -> None:
     """Fill in a file's compression, kind and encoding. `head` is its first bytes as stored.
 
     What would be wrong in a dataset may be one more file in a source tree, so such an error waits in `objection`.
@@ -77,16 +107,16 @@ def identify(file: InputFile, head: bytes, reading: Reading) -> InputFile:
     while compression := compression_of(head):
         if len(file.compression) == MAX_COMPRESSIONS:
             raise TokenmillError(f"{file.path} is compressed more than {MAX_COMPRESSIONS} times over. Unpack it.")
-        file = structs.replace(file, compression=(*file.compression, compression))
+        file.compression += (compression,)
         with file.open() as stream:
             head = stream.read(HEAD_BYTES)
     try:
-        return _with_kind(file, head, reading)
+        file.kind = _kind_of(file, head, reading)
     except TokenmillError as error:
         if reading.names_layout:
             raise
-        whole = _with_kind(file, head, structs.replace(reading, sample_by="document"))
-        return structs.replace(whole, objection=(error.problem, *error.remedies))
+        file.kind = _kind_of(file, head, structs.replace(reading, sample_by="document"))
+        file.objection = (error.problem, *error.remedies)
 
 
 def split_suffixes(path: str) -> tuple[str, str]:
@@ -110,16 +140,17 @@ def named_kind(path: str) -> str | None:
     return _NAMED_KINDS.get(split_suffixes(path)[0])
 
 
-def _with_kind(file: InputFile, head: bytes, reading: Reading) -> InputFile:
+def _kind_of(file: InputFile, head: bytes, reading: Reading) -> str:
+    """Return the kind of a file that starts with `head`. If it is made of text, note its encoding too."""
     path = file.path
     suffix, compressions = split_suffixes(path)
     if not head:
-        return structs.replace(file, kind="empty")
+        return "empty"
     if signature := _SIGNATURE.match(head):  # before the next check: x.parquet.gz is often compressed only inside
-        return structs.replace(file, kind=_signed_kind(path, str(signature.lastgroup), suffix, reading))
+        return _signed_kind(path, str(signature.lastgroup), suffix, reading)
     refuse_pointer(path, head.removeprefix(codecs.BOM_UTF8))
     if compressions and not file.compression:
-        refuse_web_page(path, head)
+        _refuse_web_page(path, head)
         raise TokenmillError(
             f"{path} is cut off, or is not the archive that its name says. Fetch it again, or rename it."
         )
@@ -129,9 +160,9 @@ def _with_kind(file: InputFile, head: bytes, reading: Reading) -> InputFile:
     if named in ARCHIVE_KINDS:
         kind = named  # the oldest tar format has no signature
     if kind in ARCHIVE_KINDS or READERS[kind].is_binary:
-        refuse_web_page(path, head)
+        _refuse_web_page(path, head)
         _refuse_unsupported(path, head, suffix)
-        return structs.replace(file, kind=kind)
+        return kind
     if named and not is_whole and not head.strip(b"\0"):
         raise TokenmillError(f"{path} starts with nothing but zeros, as an unfinished download does. Fetch it again.")
     encoding, bom_bytes = _text_encoding(head, reading)
@@ -142,16 +173,21 @@ def _with_kind(file: InputFile, head: bytes, reading: Reading) -> InputFile:
         # A stray control byte does not make a file binary if its name or the user says that it is text.
         is_told = (reading.file_type and not is_whole) or (named and not READERS[named].is_binary)
         if not is_told or (kind == "text" and not reading.file_type and text.count(0) > max(len(text) // 50, 3)):
-            return structs.replace(file, kind="binary")
+            return "binary"
     if reading.file_type != "text" and (named or reading.file_type or not suffix):
-        refuse_web_page(path, text, only_errors=is_whole)
+        _refuse_web_page(path, text, only_errors=is_whole)
     if not is_whole and not reading.file_type:
         kind = _kind_by_content(path, text, kind, suffix, reading)
     if kind in ("jsonl", "json"):
         is_named_json = kind == "json" or suffix == ".json"
-        kind = "json" if reading.json_field or spans_lines(text, is_named_json) else "jsonl"
-    has_field = kind != "text" and has_text_field(text, kind, reading)
-    return structs.replace(file, kind=kind, encoding=encoding, bom_bytes=bom_bytes, has_text_field=has_field)
+        kind = "json" if reading.json_field or _spans_lines(text, is_named_json) else "jsonl"
+    if kind != "text":
+        file.has_text_field = (
+            bool(_table_kind(text, reading)) if kind in ("csv", "tsv") else _has_text_key(text[:4096], reading)
+        )
+    file.encoding = encoding
+    file.bom_bytes = bom_bytes
+    return kind
 
 
 def _signed_kind(path: str, kind: str, suffix: str, reading: Reading) -> str:
@@ -206,16 +242,16 @@ def _kind_by_content(path: str, head: bytes, kind: str, suffix: str, reading: Re
     """Return the kind that the text looks like, unless that contradicts the `kind` that the name says."""
     if kind not in ("text", "csv", "tsv"):
         return kind
-    found = json_kind(head, suffix, reading)
+    found = _json_kind(head, suffix, reading)
     if kind != "text":
         if found:
             raise _misnamed(path, kind.upper(), found)
         return kind
-    found = found or table_kind(head, reading)
+    found = found or _table_kind(head, reading)
     if found and suffix in _PROSE_SUFFIXES:
         raise _misnamed(path, "plain text", found)
     is_json = found in ("json", "jsonl")
-    if is_json and not has_text_key(head, reading) and not ends_in_first_line(head):
+    if is_json and not _has_text_key(head, reading) and not _ends_in_first_line(head):
         raise TokenmillError(
             f'{path} holds JSON records with no "{reading.text_column}" field',
             Setting("text_column", clause="with the field that holds the text"),
@@ -224,29 +260,18 @@ def _kind_by_content(path: str, head: bytes, kind: str, suffix: str, reading: Re
     return found or "text"
 
 
-# Tell from the start of a text whether it is JSON records, a table, or only a pointer to the data.
-
-
-LATER_JSON_LINE = b'\n{"'
-_INDENTED_OBJECT = re.compile(rb'\s*\{[ \t]*\r?\n\s*"')
-_ARRAY_OF_RECORDS = re.compile(rb"\s*\[\s*(\{|\r?\n|\]\s*\Z)")
-_JSON_START = re.compile(rb'\s*(?P<array>\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
-_FIRST_LINE = re.compile(rb"\s*+(.{0,4096})")
-_SAMPLED_LINES = 20
-
-
-def spans_lines(head: bytes, is_named_json: bool) -> bool:
-    """Whether JSON is an array or indented objects, as opposed to one record on each line."""
+def _spans_lines(head: bytes, is_named_json: bool) -> bool:
+    """Say whether JSON is an array or indented objects, as opposed to one record on each line."""
     is_array = head.lstrip().startswith(b"[") if is_named_json else _ARRAY_OF_RECORDS.match(head)
     return bool(is_array or _INDENTED_OBJECT.match(head))
 
 
-def json_kind(head: bytes, suffix: str, reading: Reading) -> str | None:
+def _json_kind(head: bytes, suffix: str, reading: Reading) -> str | None:
     """Return jsonl if most lines are objects, json if records span lines or share one, and otherwise None."""
     start = _JSON_START.match(head)
-    if not start and LATER_JSON_LINE not in head:
+    if not start and b'\n{"' not in head:
         return None
-    if start and not start["array"] and ends_in_first_line(head):
+    if start and not start["array"] and _ends_in_first_line(head):
         return "jsonl"
     lines = [line for line in head.splitlines()[:_SAMPLED_LINES] if line.strip()]
     if len(lines) > 1 and not head.endswith(b"\n"):
@@ -258,12 +283,12 @@ def json_kind(head: bytes, suffix: str, reading: Reading) -> str | None:
     if not start["array"] and not _INDENTED_OBJECT.match(head) and len(lines) > 1:
         return None  # prose that opens with an example
     # One object without the text is more likely a program's settings than a corpus, and a notebook is no corpus.
-    holds_records = start["array"] or (has_text_key(head, reading) and suffix != ".ipynb")
+    holds_records = start["array"] or (_has_text_key(head, reading) and suffix != ".ipynb")
     return "json" if holds_records else None
 
 
-def ends_in_first_line(head: bytes) -> bool:
-    """Whether the first line is too long to be judged by the head."""
+def _ends_in_first_line(head: bytes) -> bool:
+    """Say whether the first line is too long to be judged by the head."""
     return len(head) > HEAD_BYTES // 4 and b"\n" not in head.strip() and not head.rstrip().endswith(b"}")
 
 
@@ -274,20 +299,15 @@ def _is_json_object(line: bytes) -> bool:
         return False
 
 
-def has_text_field(head: bytes, kind: str, reading: Reading) -> bool:
-    """Say whether the first records of a file of that kind seem to have the text's field."""
-    return bool(table_kind(head, reading)) if kind in ("csv", "tsv") else has_text_key(head[:4096], reading)
-
-
-def has_text_key(head: bytes, reading: Reading) -> bool:
-    """Whether JSON has a key that starts the way to the text."""
+def _has_text_key(head: bytes, reading: Reading) -> bool:
+    """Say whether JSON has a key that starts the way to the text."""
     name = (reading.json_field or reading.text_column).partition(".")[0]
     spellings = {name, json.dumps(name)[1:-1]}
     pattern = r'"\s*(?:{})(?:\.[^"]*)?\s*"\s*:'.format("|".join(map(re.escape, spellings)))
     return bool(re.search(pattern, head.decode(errors="replace"), re.IGNORECASE))
 
 
-def table_kind(head: bytes, reading: Reading) -> str | None:
+def _table_kind(head: bytes, reading: Reading) -> str | None:
     """Return csv or tsv if the first line is a header with a text column, and most rows below are as wide as it."""
     first_line = _FIRST_LINE.match(head)[1].decode(errors="replace")  # type: ignore[index]
     if not _header_cell(reading.text_column, reading.delimiter or DELIMITERS).search(first_line.lower()):
@@ -310,39 +330,14 @@ def _header_cell(column: str, delimiters: str) -> re.Pattern[str]:
     return re.compile(f'(?:{names})[ "]*(?:[{re.escape(delimiters)}\r]|$)')
 
 
-# Files that have the data's name but not the data: pointers, and pages that a download saved in its place.
-_MAX_POINTER_BYTES = 2048
-POINTER = re.compile(
-    rb"(?P<lfs>version https://(?:git-lfs|hawser)\.github\.com/spec/v\d+\s+(?:ext-.*\s+)*oid )"
-    rb"|(?P<annex>(?:/|(?:\.\./)*\.git/)annex/objects/\S+\s*\Z)"
-    rb"|(?P<dvc>(?:(?:md5|frozen|deps|wdir):[\s\S]*?)?outs:\s+- (?:md5|hash|etag|checksum|path): )"
-    rb"|(?P<xet># xet version \d)"
-    rb"|(?P<reply>(?:40[0134]: [A-Z][A-Za-z ]+|(?:Entry|Repository|Revision) not found|Invalid username or password\."
-    rb"|Access to (?:dataset|model) \S+ is restricted.*)\s*\Z)"
-)
-_POINTER_MESSAGES = {
-    "lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
-    "annex": "a git-annex pointer, not the data. Run `git annex get`",
-    "dvc": "a DVC pointer, not the data. Run `dvc pull`",
-    "xet": "a Xet pointer, not the data. Download the file itself",
-    "reply": "a server's error message, not the data. Check the address and your access, and download it again",
-}
-_WEB_PAGE = re.compile(
-    rb"\s*(?:<\?xml[^>]*>\s*)?(?:<!--.*?-->\s*)?<(?:!doctype\s+html|html[\s>]|head>|Error>\s*<Code>)", re.I | re.S
-)
-_ERROR_PAGE = re.compile(
-    rb"<Error>\s*<Code>|<title>[^<]*(?:\b[45]\d\d\b|not found|forbidden|denied|sign in|virus scan|just a moment)", re.I
-)
-
-
 def refuse_pointer(path: str, head: bytes) -> None:
     """Refuse what Git LFS, git-annex, DVC or a server left in place of the data."""
-    pointer = POINTER.match(head) if len(head) < _MAX_POINTER_BYTES else None
+    pointer = _POINTER.match(head) if len(head) < _MAX_POINTER_BYTES else None
     if pointer:
         raise TokenmillError(f"{path} is {_POINTER_MESSAGES[str(pointer.lastgroup)]}, or leave it out.")
 
 
-def refuse_web_page(path: str, head: bytes, *, only_errors: bool = False) -> None:
+def _refuse_web_page(path: str, head: bytes, *, only_errors: bool = False) -> None:
     """Refuse a web page under a name that promises something else. With `only_errors`, an ordinary page passes."""
     if _WEB_PAGE.match(head) and (not only_errors or _ERROR_PAGE.search(head)):
         raise TokenmillError(

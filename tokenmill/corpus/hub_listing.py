@@ -24,11 +24,11 @@ from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defin
 from ..errors import TokenmillError
 from ..storage.clients import PINNED, TIMEOUT_SECONDS
 from ..storage.fingerprints import fingerprint
-from ..storage.locations import is_url, shown
-from ..storage.network import TRANSIENT_STATUSES, causes, is_transient, kinds_of, thread_map, with_retries
+from ..storage.locations import shown
+from ..storage.network import TRANSIENT_STATUSES, causes, is_transient, kinds_of, map_for, with_retries
 from ..storage.store import Store, unique_name
 from .detection import refuse_pointer
-from .file_inputs import origin_names, storable
+from .file_inputs import origin_names
 from .input_file import Stamp, stamp_file
 from .source import DatasetSplit
 
@@ -198,7 +198,7 @@ def _describe(paths: list[str]) -> dict[str, DataFile]:
     if all(map(PINNED.fullmatch, paths)) and len({path.partition("@")[0] for path in paths}) == 1:
         return _describe_in_repository(paths)
     names = origin_names(paths)
-    each: Any = thread_map if any(map(is_url, paths)) else map
+    each = map_for(paths)
     return dict(zip(paths, each(lambda pair: _describe_one(*pair), zip(paths, names, strict=True)), strict=True))
 
 
@@ -216,7 +216,7 @@ def _describe_one(path: str, name: str) -> DataFile:
     if "://" not in path:
         stamp, head = stamp_file(path)
         refuse_pointer(path, head)
-        return DataFile(path, storable(name), stamp.size, stamp=stamp)
+        return DataFile(path, name, stamp.size, stamp=stamp)
     if "::" in path:  # a file within another, which only the library can open
         return DataFile(path, name, 0)
     url = str(Store(path).pinned().location)

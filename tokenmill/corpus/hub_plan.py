@@ -6,10 +6,8 @@ that `load_dataset` would, so a worker needs neither the Hub's API nor an Arrow 
 """
 
 import bz2
-import contextlib
 import functools
 import io
-import itertools
 import logging
 import lzma
 import os
@@ -30,7 +28,7 @@ from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from msgspec import structs
 
 from ..errors import TokenmillError
-from ..storage.downloads import fetch_ranges
+from ..storage.downloads import cut_evenly
 from ..storage.fingerprints import fingerprint
 from ..storage.network import BadReplyError, thread_map, with_retries
 from .batch import Batch
@@ -51,11 +49,11 @@ from .hub_listing import (
     require_split,
     split_names,
 )
-from .input_file import HEAD_BYTES, SEARCH_BYTES, InputFile, Stamp, stamp_file, unchanged
+from .input_file import HEAD_BYTES, SEARCH_BYTES, InputFile, Stamp, stamp_file
 from .inputs import Input
 from .readers import reader_of
 from .readers.arrow import require_end_mark
-from .readers.parquet import row_groups, stored_ranges
+from .readers.parquet import joined, row_groups
 from .readers.tables import TableReader
 from .source import DatasetSplit, FileType, Reading
 
@@ -119,7 +117,6 @@ def _plan_files(spec: DatasetSplit, reading: Reading, listing: DatasetListing, c
         name = file.name.lower()
         can_cut = not listing.options and (loader == "parquet" or name.endswith(_LINE_SUFFIXES.get(loader, ())))
         count = max(round(size / wanted), 1) if can_cut else 1
-        edges = [file.size * each // count for each in range(count + 1)]
         chunks += (
             DatasetChunk(
                 reading=reading,
@@ -133,7 +130,7 @@ def _plan_files(spec: DatasetSplit, reading: Reading, listing: DatasetListing, c
                 file=file,
                 part=part,
             )
-            for part in itertools.starmap(range, itertools.pairwise(edges))
+            for part in cut_evenly(range(file.size), count)
         )
     return Input(
         chunks=chunks,
@@ -158,7 +155,7 @@ class DatasetChunk(Chunk):
     part: range
 
     def fill(self, out: BatchBuilder) -> Iterator[Batch]:
-        with explained(self.spec), unchanged(self.file.stamp) if self.file.stamp else contextlib.nullcontext():
+        with explained(self.spec):
             file = self._for_our_reader()
             if file is None:
                 yield from self._iterate(out)
@@ -177,13 +174,14 @@ class DatasetChunk(Chunk):
             return None
         file = _opened(self.spec, self.file, kind)
         if kind == "parquet":  # a download has all columns, so that it serves any later run
-            (expected,) = stored_ranges(file, self.reading, [self.part], all_columns=not self.spec.streaming)
-            return _opened(self.spec, self.file, kind, expected)
+            groups = [group for group in row_groups(file, self.reading, self.part) if group.needed]
+            ranges = (each for group in groups for each in (group.needed if self.spec.streaming else [group.stored]))
+            return _opened(self.spec, self.file, kind, joined(ranges))
         if len(self.part) < self.file.size:
             return _opened(self.spec, self.file, kind, [range(self.part.start, self.part.stop + 2 * SEARCH_BYTES)])
         with file.open() as stream:
             head = stream.read(HEAD_BYTES)
-        file = identify(file, head, Reading(file_type=cast(FileType, kind), sample_by="line"))
+        identify(file, head, Reading(file_type=cast(FileType, kind), sample_by="line"))
         is_indented_object = file.kind == "json" and not file.head().lstrip().startswith(b"[")
         return None if is_indented_object or file.kind in ARCHIVE_KINDS else file
 
@@ -208,10 +206,10 @@ def _opened(spec: DatasetSplit, file: DataFile, kind: str, expected: Iterable[ra
     stamp = file.stamp or Stamp(file.path, file.size, 0, "")
     downloaded = try_to_load_from_cache(**file.on_hub) if file.on_hub else None
     if isinstance(downloaded, str) and os.path.getsize(downloaded) == file.size:
-        stamp = stamp._replace(path=downloaded)
+        stamp, _ = stamp_file(downloaded)
+    opened = InputFile(f"{_title_of(spec)}, {file.name}", stamp, file.size, kind=kind, layout="any_line")
     keep_in = None if spec.streaming or file.stamp else (cache_of(spec) / "files").path  # only what cannot change
-    ranges = fetch_ranges(file.path, file.size, expected, keep_in=keep_in) if stamp.is_remote else None
-    return InputFile(f"{_title_of(spec)}, {file.name}", stamp, file.size, kind, layout="any_line", ranges=ranges)
+    return opened.fetching(expected, keep_in) if stamp.is_remote else opened
 
 
 def _checked_stamp(path: str) -> Stamp:

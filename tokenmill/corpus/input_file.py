@@ -3,21 +3,22 @@
 import codecs
 import collections
 import contextlib
-import errno
+import io
 import os
 import re
 import stat
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any, NamedTuple, cast
+from pathlib import Path
+from typing import IO, Any
 from urllib.parse import parse_qsl, urlsplit
 
 import xxhash
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ..errors import TokenmillError
-from ..storage.downloads import RangeFile, Ranges, fetch_ranges
+from ..storage.downloads import fetch_ranges
 from ..storage.fingerprints import fingerprint
 from ..storage.locations import is_url, shown
 from ..storage.store import Store
@@ -32,7 +33,7 @@ SKIPPED_KINDS = ("binary", "empty", "link")
 MAX_FETCHED_FOR_A_MESSAGE = 1 << 26
 LOCAL_BATCHES = 2  # are read at once, where reading too far costs no download, and may then travel as one
 BLOCKS_AHEAD = 4  # that a decompressor's thread makes
-_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)  # a pipe would wait for a writer
 _SIGNATURE_KEY = re.compile(
     r"x-.*|.*(?:sig|token|expire|key|auth|policy|credential|secret).*|s[eprtv]|sk.+|spr", re.IGNORECASE
 )
@@ -43,60 +44,65 @@ Block = bytes | bytearray
 Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
 
-class Stamp(NamedTuple):
+class Stamp(Struct, frozen=True, array_like=True, gc=False):
     """A stamp tells whether a file has changed, without reading all of it. Stored results go by these."""
 
     path: str  # absolute, or a URL with whatever credential it needs
     size: int
-    modified_ns: int  # for a URL, a hash of its ETag
+    modified_ns: int  # for a URL, a hash of its ETag; 0 for a small local file
     digest: str  # of the head; and of blocks spread over the rest, unless there is an ETag
 
     @property
     def is_remote(self) -> bool:
-        return is_url(self.path)
+        return "://" in self.path
+
+    @property
+    def is_small(self) -> bool:
+        """A small local file is always read whole, and its digest covers all of it."""
+        return self.size <= HEAD_BYTES and "://" not in self.path
 
     def for_key(self) -> "Stamp":
-        """Leave out what may change while the file does not: a URL's signature or commit, or a small file's time."""
+        """Leave out what may change while the file does not: a URL's signature or commit."""
         if not self.is_remote:
-            return self._replace(modified_ns=0) if self.size <= HEAD_BYTES else self  # whose digest covers all of it
+            return self
         path = re.sub(r"@[0-9a-f]{40}/", "/", shown(self.path))
         query = [pair for pair in parse_qsl(urlsplit(self.path).query) if not _SIGNATURE_KEY.fullmatch(pair[0])]
-        return self._replace(path=f"{path}?{fingerprint(query)[:16]}" if query else path)
+        return structs.replace(self, path=f"{path}?{fingerprint(query)[:16]}" if query else path)
 
 
-class InputFile(Struct, frozen=True):
-    """One file to read, and what is known of its contents."""
+class InputFile(Struct):
+    """This is one file to read. Planning fills in what it learns of the contents."""
 
     path: str  # for messages: as the user wrote it, and then the name in an archive
-    stamp: Stamp  # of the stored file, which for a member is its archive
+    stamp: Stamp  # of the stored file, which for a member is its outermost archive
     size: int  # as stored
+    root: str = ""  # the folder that was searched for it; or if it was named outright, its own path
     kind: str = "binary"  # a key of `READERS`, tar or zip, or one of `SKIPPED_KINDS`
     encoding: str = "utf-8"
     bom_bytes: int = 0  # of a UTF-8 mark; the other decoders drop their own
     compression: tuple[str, ...] = ()  # outermost first
     layout: str = "line"  # what a document is, if this is plain text: see `readers.text`
+    role: str = "train"  # or val, test or description
     has_text_field: bool = False  # its first records have the field that the arguments name
     objection: tuple[Any, ...] = ()  # the arguments of the error to raise, unless the file is read as one document
-    # While it is being read: a member's opener, all the bytes of a small file, or what is fetched of a remote one.
-    opener: Opener | None = None
-    content: bytes | None = None
-    ranges: Ranges | None = None
-
-    @property
-    def key(self) -> tuple[str, str]:
-        """This tells the file from every other, even from one whose URL differs only in its query."""
-        return self.stamp.path, self.path
+    archives: tuple["InputFile", ...] = ()  # that it lies in, outermost first
+    position: int = 0  # in the innermost of those: in a tar where its bytes start, and in a zip its number
+    opener: Opener | None = None  # while a member is being read, or a remote file is being fetched
 
     @property
     def is_seekable(self) -> bool:
-        """Whether an offset in the file is an offset in its UTF-8 text."""
+        """An offset in a seekable file is an offset in its UTF-8 text."""
         return not self.compression and self.encoding == "utf-8"
+
+    def fetching(self, expected: Iterable[range], keep_in: Path | None = None) -> "InputFile":
+        """Return the same remote file, with the `expected` ranges on their way. `keep_in` is a cache for them."""
+        return structs.replace(self, opener=fetch_ranges(self.stamp.path, self.size, expected, keep_in=keep_in).open)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """Open the file's bytes, decompressed."""
         try:
-            with self.opener() if self.opener else open_stamped(self.stamp, self.ranges) as stream:
+            with self.opener() if self.opener else _open_stamped(self.stamp) as stream:
                 for compression in self.compression:
                     stream = decompressed(stream, compression, self.path)
                 yield stream
@@ -105,13 +111,14 @@ class InputFile(Struct, frozen=True):
 
     def text(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
         """Yield the text as UTF-8, a megabyte or two at a time, not yet checked. Only a seekable file takes a range."""
-        if self.content is not None:
-            return iter([self.content[self.bom_bytes :]])
+        start = max(start, self.bom_bytes)
+        if self.stamp.is_small and self.size <= builder.BATCH_BYTES and self.is_seekable and not self.opener:
+            return iter([_read_small(self.stamp)[start:end]])
         if end is None:
             end = sys.maxsize if self.compression else self.size
-        stored = self._read(max(start, self.bom_bytes), end)
+        stored = self._read(start, end)
         # A member shares its archive's stream, which only one thread may move.
-        is_worth_a_thread = self.compression and self.size > builder.BATCH_BYTES and not self.opener
+        is_worth_a_thread = self.compression and self.size > builder.BATCH_BYTES and not self.archives
         parts = _read_ahead(stored) if is_worth_a_thread else stored
         return parts if self.encoding == "utf-8" else transcode(parts, self.encoding)
 
@@ -126,7 +133,7 @@ class InputFile(Struct, frozen=True):
             if start:
                 stream.seek(start)
             left = end - start
-            step = builder.BATCH_BYTES * (1 if self.stamp.is_remote or self.opener else LOCAL_BATCHES)
+            step = builder.BATCH_BYTES * (1 if self.stamp.is_remote or self.archives else LOCAL_BATCHES)
             while left > 0:
                 part = stream.read(min(step, left))
                 if not part and self.compression:
@@ -191,13 +198,6 @@ def blocks(parts: Iterable[bytes], cut: Callable[[bytearray, int], int] = after_
         yield pending
 
 
-def open_stamped(stamp: Stamp, ranges: Ranges | None = None) -> IO[bytes]:
-    """Open a stored file. `ranges` holds what has been fetched of a remote one."""
-    if not stamp.is_remote:
-        return open(stamp.path, "rb", buffering=0)
-    return cast(IO[bytes], RangeFile(ranges or fetch_ranges(stamp.path, stamp.size)))
-
-
 def unreadable(path: str, error: OSError) -> TokenmillError:
     if os.path.islink(path) and "annex/objects/" in os.readlink(path):
         return TokenmillError(f"{path} is a git-annex link whose data is not here. Run `git annex get`.")
@@ -206,51 +206,69 @@ def unreadable(path: str, error: OSError) -> TokenmillError:
 
 def stamp_file(path: str) -> tuple[Stamp, bytes]:
     """Return the stamp of the file at an absolute path or a URL, and its first bytes."""
-    size, version = _version_of(path)
-    head = Store(path).read_range("", 0, min(HEAD_BYTES, size)) if is_url(path) else _read_start(path, size)
+    if is_url(path):
+        size, version = _version_of(path)
+        head = Store(path).read_range("", 0, min(HEAD_BYTES, size))
+        has_etag = version != xxhash.xxh3_64_intdigest(b"")
+    else:
+        head, status = _read_head(path)
+        size = status.st_size
+        version = status.st_mtime_ns * (size > HEAD_BYTES)
+        has_etag = False
     digest = xxhash.xxh3_64(head)
-    if size > HEAD_BYTES and (not is_url(path) or version == xxhash.xxh3_64_intdigest(b"")):
-        with open_stamped(Stamp(path, size, version, "")) as file:
+    if size > HEAD_BYTES and not has_etag:
+        with _open_stamped(Stamp(path, size, version, "")) as file:
             for block in range(1, SAMPLED_BLOCKS + 1):
                 file.seek((size - SAMPLED_BLOCK_BYTES) * block // SAMPLED_BLOCKS)
                 digest.update(file.read(SAMPLED_BLOCK_BYTES))
     return Stamp(path, size, version, digest.hexdigest()), head
 
 
-def _read_start(path: str, size: int) -> bytes:
-    """Read up to `HEAD_BYTES` with three system calls, which counts where there are many small files."""
+def _read_head(path: str) -> tuple[bytes, os.stat_result]:
+    """Read up to `HEAD_BYTES` with four system calls, which counts where there are many small files."""
     descriptor = os.open(path, _READ_ONLY)
     try:
-        size = min(size, HEAD_BYTES)
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise TokenmillError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
+        size = min(status.st_size, HEAD_BYTES)
         data = os.read(descriptor, size)
         while len(data) < size and (more := os.read(descriptor, size - len(data))):
             data += more
-        return data
+        return data, status
     finally:
         os.close(descriptor)
 
 
 def _version_of(path: str) -> tuple[int, int]:
     """Return a file's size, and its modification time or a hash of its ETag."""
-    if is_url(path):
-        info = Store(path).info()
-        if info is None:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-        return info.size, xxhash.xxh3_64_intdigest(info.version.encode())
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise TokenmillError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
-    return status.st_size, status.st_mtime_ns
+    if not is_url(path):
+        status = os.stat(path)
+        return status.st_size, status.st_mtime_ns
+    info = Store(path).require_file()
+    return info.size, xxhash.xxh3_64_intdigest(info.version.encode())
 
 
-def read_stamped(stamp: Stamp) -> bytes:
-    """Read a local file of at most `HEAD_BYTES` whole. Its stamp's digest covers all of it, and so shows a change."""
-    try:
-        data = _read_start(stamp.path, stamp.size)
-    except OSError as error:
+@contextlib.contextmanager
+def _open_stamped(stamp: Stamp) -> Iterator[IO[bytes]]:
+    """Open a stored file. A local one must be unchanged, and a remote one is asked about before publishing."""
+    if stamp.is_remote:
+        yield fetch_ranges(stamp.path, stamp.size).open()
+    elif stamp.is_small:
+        yield io.BytesIO(_read_small(stamp))
+    else:
         require_unchanged(stamp)
-        raise unreadable(stamp.path, error) from None
-    if xxhash.xxh3_64_hexdigest(data) != stamp.digest:
+        with open(stamp.path, "rb", buffering=0) as file:
+            yield file
+        require_unchanged(stamp)
+
+
+def _read_small(stamp: Stamp) -> bytes:
+    try:
+        data, status = _read_head(stamp.path)
+    except OSError as error:
+        raise _lost(stamp, error) from None
+    if status.st_size != stamp.size or xxhash.xxh3_64_hexdigest(data) != stamp.digest:
         raise _changed(stamp)
     return data
 
@@ -258,24 +276,20 @@ def read_stamped(stamp: Stamp) -> bytes:
 def require_unchanged(stamp: Stamp) -> None:
     """Stop if a file is no longer as it was when it was stamped."""
     try:
-        now = _version_of(stamp.path)
-    except FileNotFoundError:
-        raise TokenmillError(
-            f"{shown(stamp.path)} is gone, or this worker does not see it. "
-            "Put it where every machine does, and run again."
-        ) from None
-    if now != (stamp.size, stamp.modified_ns):
-        raise _changed(stamp)
+        if stamp.is_small:
+            _read_small(stamp)
+        elif _version_of(stamp.path) != (stamp.size, stamp.modified_ns):
+            raise _changed(stamp)
+    except OSError as error:
+        raise _lost(stamp, error) from None
 
 
-@contextlib.contextmanager
-def unchanged(stamp: Stamp) -> Iterator[None]:
-    """Check a local file before and after it is read. A remote one is asked about once, before publishing."""
-    if not stamp.is_remote:
-        require_unchanged(stamp)
-    yield
-    if not stamp.is_remote:
-        require_unchanged(stamp)
+def _lost(stamp: Stamp, error: OSError) -> TokenmillError:
+    if not isinstance(error, FileNotFoundError):
+        return unreadable(stamp.path, error)
+    return TokenmillError(
+        f"{shown(stamp.path)} is gone, or this worker does not see it. Put it where every machine does, and run again."
+    )
 
 
 def _changed(stamp: Stamp) -> TokenmillError:

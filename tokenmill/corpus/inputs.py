@@ -11,7 +11,7 @@ from ..errors import Setting, TokenmillError
 from ..storage.fingerprints import fingerprint
 from ..storage.locations import shown
 from ..storage.manifests import SPLITS
-from ..storage.network import thread_map
+from ..storage.network import map_for
 from .batch import Tally
 from .chunks import Chunk, ReadStep
 from .input_file import Stamp, require_unchanged
@@ -29,9 +29,8 @@ class Input:
     chunks: Iterable[Chunk] = ()  # in order, as often as wanted; endless only if the input is not repeatable
     size: int = 0  # before max_documents; 0 where it is unknown
     stamps: list[Stamp] = field(default_factory=list)
-    stamp_names: list[str] = field(
-        default_factory=list
-    )  # of those files, where they are the user's own; never absolute
+    # "CONTENT/TIME/KIND" for each of those files, where they are the user's own, by a name that is never absolute.
+    digests: dict[str, str] = field(default_factory=dict)
     remote: Any = None  # identifies what has no stamp
     depends_on: list[Any] = field(default_factory=list)  # whatever else decides its documents, such as their layout
     file_names: list[str] = field(default_factory=list)  # what a batch's `file` column points to; never absolute
@@ -40,8 +39,7 @@ class Input:
     is_stream: bool = False  # a streamed `dataset_name`
     needs_download: bool = False  # that, or one on the Hub: under a budget, it is never read whole
     size_is_of_text: bool = False
-    read_as: list[str] = field(default_factory=list)  # how each of `stamp_names` is read, which other files may decide
-    # Plans some of its files alone. It takes the name that each is to have, by its name in `stamp_names`.
+    # Plans some of its files alone. It takes the name that each is to have, by its name in `digests`.
     only: Callable[[dict[str, str]], "Input"] = lambda names: Input()
 
     def estimate_text_bytes(self, measure: Callable[[Chunk], int]) -> int:
@@ -156,10 +154,10 @@ class SourcePlan:
 
 
 def require_inputs_unchanged(plans: list[SourcePlan]) -> None:
-    """Stop if any input file has changed since it was planned."""
-    stamps = [stamp for plan in plans for stamp in (*plan.train.stamps, *plan.validation.stamps)]
-    each: Any = thread_map if any(stamp.is_remote for stamp in stamps) else map
-    list(each(require_unchanged, stamps))
+    """Stop if any input file has changed since it was planned. Our own readers have checked all of a small one."""
+    inputs = [data for plan in plans for data in (plan.train, plan.validation)]
+    stamps = [stamp for data in inputs for stamp in data.stamps if data.remote is not None or not stamp.is_small]
+    list(map_for(stamp.path for stamp in stamps)(require_unchanged, stamps))
 
 
 def patterns_of(location: InputSpec | None) -> tuple[str, ...]:
@@ -168,12 +166,11 @@ def patterns_of(location: InputSpec | None) -> tuple[str, ...]:
 
 def input_digests(plans: list[SourcePlan]) -> dict[str, str]:
     """Return "CONTENT/TIME/KIND" for each input file, by a name that a manifest can hold. A dataset has one entry."""
-    digests = {}
+    digests: dict[str, str] = {}
     for plan in plans:
         for split, data in zip(SPLITS, (plan.train, plan.validation), strict=True):
             prefix = input_prefix(plans, plan, split)
-            for name, stamp, read_as in zip(data.stamp_names, data.key_stamps, data.read_as, strict=False):
-                digests[prefix + name] = f"{stamp.digest}-{stamp.size}/{stamp.modified_ns}/{read_as}"
+            digests |= {prefix + name: digest for name, digest in data.digests.items()}
             if data.remote is not None:
                 digests[f"{prefix}the dataset"] = f"{data.content_hashes[0]}/"
     return digests

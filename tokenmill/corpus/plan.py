@@ -48,7 +48,7 @@ def plan_corpus(
     temporary folder that lasts as long as the plan.
     """
     named = [find_files(patterns_of(source.validation), "validation_file", output_dir) for source in sources]
-    held_out = {file.real_path for files in named for file in files}
+    held_out = {path for files in named for path in files}
     chunk_bytes = functools.partial(_chunk_bytes, max_chunk_bytes)
     plans = []
     for source, val_files in zip(sources, named, strict=True):

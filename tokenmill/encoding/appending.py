@@ -49,7 +49,7 @@ def new_installment(plans: list[SourcePlan], key: Key, earlier: TokenManifest, f
     # Each old file's digest says how it is read, whether or not `sample_by` had to be given.
     found = [each for each in key.differences(earlier, folder) if not re.match(r"sample_by |.* is new$", each)]
     new = key.inputs.keys() - names.values()
-    held_out = {input_prefix(plans, plan, "val") + name for plan in plans for name in plan.validation.stamp_names}
+    held_out = {input_prefix(plans, plan, "val") + name for plan in plans for name in plan.validation.digests}
     found += [f"{name} is new, and the old training documents may have copies of it" for name in held_out & new]
     found += [f"{name} is new, under the name that another file had" for name in new if name in names]
     if found:
@@ -84,7 +84,7 @@ def _installment(plans: list[SourcePlan], names: dict[str, str]) -> list[SourceP
     narrowed = []
     for plan in plans:
         prefix = input_prefix(plans, plan, "train")
-        own = {prefix + name for name in plan.train.stamp_names}
+        own = {prefix + name for name in plan.train.digests}
         chosen = {now.removeprefix(prefix): name.removeprefix(prefix) for name, now in names.items() if now in own}
         narrowed.append(replace(plan, train=plan.train.only(chosen)))
     return narrowed

@@ -1,4 +1,4 @@
-"""A remote file reads like a local one, from ranges that are asked for before they are needed."""
+"""Remote files are read in ranges that are asked for before they are needed, and kept in caches on this machine."""
 
 import functools
 import hashlib
@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import filelock
 
@@ -23,30 +23,72 @@ MIN_SPAN_BYTES = 1 << 16
 SPANS_IN_MEMORY = 32  # a Parquet file's footer is read for each of its chunks
 AHEAD_BYTES = 4 * SPAN_BYTES
 HELD_BYTES = 2 * AHEAD_BYTES
+# A copy gets this time once it is checked. Writing to it changes the time, and so has it checked again.
+CHECKED_TIME = 1_000_000_000
 Fetch = Callable[[int, int], bytes]  # exactly the bytes from a start to an end
 
 
+class RangeFile(io.RawIOBase):
+    """This is a file of `size` bytes, which a function fetches. A read gives all that it asks for, up to the end."""
+
+    def __init__(self, fetch: Fetch, size: int) -> None:
+        self._fetch = fetch
+        self._size = size
+        self._place = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        place = offset + (0, self._place, self._size)[whence]
+        if place < 0:
+            raise OSError("a seek to before the start of the file")
+        self._place = place
+        return place
+
+    def read(self, size: int | None = -1) -> bytes:
+        end = self._size if size is None or size < 0 else min(self._place + size, self._size)
+        data = self._fetch(self._place, end) if self._place < end else b""
+        self._place += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
 class Ranges:
-    """This holds the spans of a file that have lately been asked for. Several `RangeFile`s may share them."""
+    """This holds the spans of a remote file that have lately been asked for, and asks for the next ones ahead."""
 
     def __init__(self, fetch: Fetch, size: int, expected: Iterable[range] = ()) -> None:
         """The `expected` ranges will be read in that order. The first of them are asked for at once."""
-        self.size = size
+        self._size = size
         self._fetch = fetch
         self._spans: dict[range, Future[bytes]] = {}  # oldest first
-        self._expected = [span for each in expected for span in _cut(range(each.start, min(each.stop, size)))]
+        self._expected = [
+            span
+            for each in (range(each.start, min(each.stop, size)) for each in expected)
+            for span in cut_evenly(each, max(round(len(each) / SPAN_BYTES), 1))
+        ]
         self._reached = 0  # the place in `_expected` of what was read last
+        self._in_order = range(0)  # what has been read since the last jump
         self._lock = threading.Lock()
         self._ask_for_expected()
 
-    def read(self, start: int, end: int, read_in_order: int) -> bytes:
-        """The more bytes a reader has `read_in_order` before, the further ahead is asked for."""
-        end = min(end, self.size)
+    def open(self) -> IO[bytes]:
+        return cast(IO[bytes], RangeFile(self._read, self._size))
+
+    def _read(self, start: int, end: int) -> bytes:
         with self._lock:
+            self._in_order = range(self._in_order.start if start == self._in_order.stop else start, end)
             if self._is_expected(start):
                 self._ask_for_expected()
             else:
-                self._ask_for_more(start, end, read_in_order)
+                self._ask_for_more(start, end, start - self._in_order.start)
             self._ask_for(start, end)
             needed = []
             while start < end and (span := self._span_at(start)):
@@ -71,7 +113,7 @@ class Ranges:
             ahead += max(len(span), SPAN_BYTES // 8)
 
     def _ask_for_more(self, start: int, end: int, read_in_order: int) -> None:
-        """A reader that stops early has cost at most twice what it read."""
+        """The more has been read in order, the more is asked for. Stopping early wastes at most as much again."""
         if read_in_order >= 2 * SPAN_BYTES and not self._expected:
             ahead = min(read_in_order // 2, AHEAD_BYTES)
             self._ask_for(start, (end + ahead) // SPAN_BYTES * SPAN_BYTES)
@@ -80,7 +122,7 @@ class Ranges:
 
     def _ask_for(self, start: int, end: int, span_bytes: int = 0) -> None:
         """Ask for whatever is not yet held or on its way."""
-        end = min(end, self.size)
+        end = min(end, self._size)
         while start < end:
             span = self._span_at(start)
             if not span:
@@ -93,49 +135,10 @@ class Ranges:
         return next((span for span in self._spans if place in span), None)
 
 
-def _cut(whole: range) -> list[range]:
-    """Cut a range into spans of about the same size."""
-    count = max(round(len(whole) / SPAN_BYTES), 1)
+def cut_evenly(whole: range, count: int) -> list[range]:
+    """Cut a range into that many parts of about the same size: range(10), 3 -> 0:3, 3:6, 6:10."""
     edges = [whole.start + len(whole) * number // count for number in range(count + 1)]
-    return [range(start, stop) for start, stop in itertools.pairwise(edges) if start < stop]
-
-
-class RangeFile(io.RawIOBase):
-    """A read gives all that it asks for, up to the end of the file."""
-
-    def __init__(self, ranges: Ranges) -> None:
-        self._ranges = ranges
-        self._place = 0
-        self._read_in_order = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        place = offset + (0, self._place, self._ranges.size)[whence]
-        if place < 0:
-            raise OSError("a seek to before the start of the file")
-        if place != self._place:
-            self._read_in_order = 0
-        self._place = place
-        return place
-
-    def read(self, size: int | None = -1) -> bytes:
-        end = self._ranges.size if size is None or size < 0 else min(self._place + size, self._ranges.size)
-        if end <= self._place:
-            return b""
-        data = self._ranges.read(self._place, end, self._read_in_order)
-        self._place += len(data)
-        self._read_in_order += len(data)
-        return data
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
+    return list(itertools.starmap(range, itertools.pairwise(edges)))
 
 
 def fetch_ranges(url: str, size: int, expected: Iterable[range] = (), *, keep_in: Path | None = None) -> Ranges:
@@ -168,19 +171,11 @@ def _download_span(url: str, span: range, file: IO[bytes]) -> None:
     file.write(read_range(url, span.start, span.stop))
 
 
-# Downloads are kept on this machine: in a cache that processes share, or in temporary files that one process owns.
-
-
-# A copy gets this time once it is checked. Writing to it changes the time, and so has it checked again.
-CHECKED_TIME = 1_000_000_000
-Download = Callable[[IO[bytes]], object]  # fills an empty file
-
-
-def cached_file(path: Path, download: Download, expected: str | int) -> Path:
+def cached_file(path: Path, download: Callable[[IO[bytes]], object], expected: str | int) -> Path:
     """Return `path` once it holds a whole download. One process fetches the file, and the others wait for it.
 
-    `expected` is the file's SHA-256, or else its size. A copy that differs is fetched again, and a download that
-    differs raises `BadReplyError`.
+    `download` fills an empty file. `expected` is the file's SHA-256, or else its size. A copy that differs is fetched
+    again, and a download that differs raises `BadReplyError`.
     """
     if _is_checked(path, expected):
         return path

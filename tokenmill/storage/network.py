@@ -122,6 +122,11 @@ def thread_map(call: Callable[[Item], Result], items: Iterable[Item], at_once: i
         pool.shutdown(cancel_futures=True)
 
 
+def map_for(paths: Iterable[str]) -> Callable[..., Iterator[Any]]:
+    """Return the `map` for calls about these files: `thread_map` if any is behind a URL."""
+    return thread_map if any("://" in path for path in paths) else map
+
+
 def for_each(call: Callable[[Item], object], items: Iterable[Item]) -> None:
     collections.deque(thread_map(call, items), maxlen=0)
 

@@ -16,14 +16,14 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any, Self, cast
+from typing import IO, Any, Self
 
 import numpy as np
 
 from . import clients
 from .clients import Info as Info
 from .clients import copy_temporarily, not_found, request, temporary_copy
-from .downloads import RangeFile, Ranges
+from .downloads import Ranges
 from .locations import Location, is_web, join, parent, shown
 from .network import Item, Result, for_each, thread_map
 
@@ -158,14 +158,15 @@ class Store:
     def _listed_folders(self) -> set[str]:
         return {"", *(each.as_posix() for name in self.listed or () for each in Path(name).parents)}
 
-    def _require_file(self, name: str) -> Info:
+    def require_file(self, name: str = "") -> Info:
+        """Describe a file, or raise `FileNotFoundError`."""
         info = self.file_info(name)
         if info is None:
             raise not_found(self._address(name))
         return info
 
     def size(self, name: str) -> int:
-        return self._require_file(name).size
+        return self.require_file(name).size
 
     def version(self, name: str) -> object:
         """Return a value that changes when the file is replaced, or None if there is no such file."""
@@ -174,7 +175,7 @@ class Store:
 
     def may_have_changed(self, name: str, since: str) -> bool:
         """Say whether a file may have changed after the file `since` was written. Only a disk lets a file decay."""
-        ours, theirs = (self._require_file(each).modified for each in (name, since))
+        ours, theirs = (self.require_file(each).modified for each in (name, since))
         return not self.is_remote or ours is None or theirs is None or ours >= theirs
 
     # Reading
@@ -185,7 +186,7 @@ class Store:
             return open(self._address(name), "rb")
         size = self.size(name)
         fetch = functools.partial(clients.read_range, self._address(name))
-        return cast(IO[bytes], RangeFile(Ranges(fetch, size, [range(size)] if whole else [])))
+        return Ranges(fetch, size, [range(size)] if whole else []).open()
 
     def read_bytes(self, name: str, start: int = 0, size: int = -1) -> bytes:
         """Return up to `size` bytes from `start`, and by default the whole file."""
@@ -196,7 +197,7 @@ class Store:
         if size >= 0:
             return self.read_range(name, start, min(start + size, self.size(name)))
         if self.listed is not None:
-            self._require_file(name)
+            self.require_file(name)
         return self._request(name, "read", lambda client, url: client.read_whole(url))[start:]
 
     def read_range(self, name: str, start: int, end: int) -> bytes:
@@ -222,7 +223,7 @@ class Store:
 
     def map(self, name: str, dtype: Any, start: int = 0) -> np.ndarray:
         """Map a file from byte `start` on, or a temporary copy of a remote one. The array holds a file descriptor."""
-        info = self._require_file(name)
+        info = self.require_file(name)
         if info.size == start:
             return np.empty(0, dtype)
         if not self.is_remote:

@@ -2,14 +2,14 @@
 
 A reader's module has `read(file, out)`, a generator that puts the documents of an `InputFile` into the `BatchBuilder`
 `out`, and yields the batches that this returns. If a file can be read from the middle, the module also has
-`cut(file, reading, size)`, which returns byte ranges with the amount of text in each. Its `read` then takes one such
-range as a third argument.
+`cut(file, reading, size)`, which returns `Part`s. Its `read` then takes one part's range as a third argument.
 """
 
 import functools
 import importlib
 from typing import Any, NamedTuple
 
+Part = tuple[range, int, list[range]]  # a byte range, the amount of text in it, and the bytes that reading it takes
 RECORD_ARGUMENTS = ("messages_column", "prompt_column", "text_template", "text_column", "filters", "id_column")
 
 

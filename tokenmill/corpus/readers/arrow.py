@@ -14,6 +14,7 @@ from ..batch import Batch
 from ..builder import BatchBuilder
 from ..input_file import InputFile
 from ..source import Reading
+from . import Part
 from .tables import TableReader
 from .text import equal_ranges
 
@@ -43,7 +44,7 @@ def opened(file: InputFile) -> Iterator[IO[bytes]]:
             ) from None
 
 
-def cut(file: InputFile, reading: Reading, size: int) -> list[tuple[range, int]]:
+def cut(file: InputFile, reading: Reading, size: int) -> list[Part]:
     """Cut an Arrow file into equal ranges, each of which stands for that share of its batches. A stream stays whole."""
     with opened(file) as stream:
         count = pa.ipc.open_file(stream).num_record_batches if _is_arrow_file(stream) else 0

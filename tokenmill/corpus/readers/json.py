@@ -25,6 +25,7 @@ from ..extraction import Extractor
 from ..fields import UnreadableError, are_messages, match_name, match_path, value_name
 from ..input_file import Block, InputFile, RecordTooLargeError, blocks
 from ..source import Reading
+from . import Part
 from .text import LINE_END, equal_ranges, whole_records
 
 # Joining files with `cat` leaves a byte order mark at each seam.
@@ -37,7 +38,7 @@ _SEAM = re.compile(r"[ \t\r\n\ufeff]*")
 _PYTHON_PARSER = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 600 else float(digits))
 
 
-def cut(file: InputFile, reading: Reading, size: int) -> list[tuple[range, int]]:
+def cut(file: InputFile, reading: Reading, size: int) -> list[Part]:
     """Cut JSON lines into equal ranges. An array can be read only from its start."""
     return equal_ranges(file.size, size) if file.kind == "jsonl" else []
 

@@ -3,11 +3,10 @@
 A byte range of a file stands for the row groups that start in it.
 """
 
-import bisect
+import contextlib
 import io
-import itertools
 from collections.abc import Iterable, Iterator
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,6 +18,7 @@ from ..builder import BatchBuilder
 from ..fields import COMPARISONS, Condition, is_same_kind
 from ..input_file import InputFile, group_sizes
 from ..source import Reading
+from . import Part
 from .arrow import opened, refuse_joined
 from .tables import MAX_BATCH_ROWS, TableReader
 
@@ -26,43 +26,33 @@ from .tables import MAX_BATCH_ROWS, TableReader
 class RowGroup(NamedTuple):
     """This is one row group, as the footer describes it."""
 
-    first_row: int
-    rows: int
+    number: int
+    rows: range
     size: int  # of its text; 0 if it is ruled out
     stored: range  # its bytes in the file
     needed: list[range]  # of those, what reading it takes; nothing if it is ruled out
 
 
-def cut(file: InputFile, reading: Reading, size: int) -> list[tuple[range, int]]:
-    """Group a file's row groups into ranges with about `size` bytes of text each."""
+def cut(file: InputFile, reading: Reading, size: int) -> list[Part]:
+    """Group a file's row groups into parts with about `size` bytes of text each."""
     groups = row_groups(file, reading)
     starts = [0, *(group.stored.start for group in groups[1:]), file.size]
     sizes = [group.size for group in groups]
-    return [(range(starts[first], starts[last]), sum(sizes[first:last])) for first, last in group_sizes(sizes, size)]
-
-
-def stored_ranges(file: InputFile, reading: Reading, parts: list[range], *, all_columns: bool) -> list[list[range]]:
-    """Return the bytes that reading each part takes, so that they can be fetched ahead."""
-    groups = [group for group in row_groups(file, reading) if group.needed]
-    wanted = [[group.stored] if all_columns else group.needed for group in groups]
-    starts = [group.stored.start for group in groups]
+    footer = range(max(file.size - MIN_SPAN_BYTES, 0), file.size)
     return [
-        _joined(
-            sorted(
-                itertools.chain(
-                    *wanted[bisect.bisect_left(starts, part.start) : bisect.bisect_left(starts, part.stop)]
-                ),
-                key=lambda each: each.start,
-            )
+        (
+            range(starts[first], starts[last]),
+            sum(sizes[first:last]),
+            [footer, *joined(each for group in groups[first:last] for each in group.needed)],
         )
-        for part in parts
+        for first, last in group_sizes(sizes, size)
     ]
 
 
-def _joined(ranges: list[range]) -> list[range]:
-    """Join neighbours, where the gap costs less than a request."""
+def joined(ranges: Iterable[range]) -> list[range]:
+    """Sort byte ranges and join neighbours, where the gap costs less than a request."""
     runs: list[range] = []
-    for each in ranges:
+    for each in sorted(ranges, key=lambda each: each.start):
         if runs and each.start - runs[-1].stop <= MIN_SPAN_BYTES:
             runs[-1] = range(runs[-1].start, max(each.stop, runs[-1].stop))
         else:
@@ -72,60 +62,53 @@ def _joined(ranges: list[range]) -> list[range]:
 
 def read(file: InputFile, out: BatchBuilder, part: range | None = None) -> Iterator[Batch]:
     """Read the rows of a file, or of the row groups that start in a part of it."""
+    with _opened(file, out.reading, part) as (parquet, table):
+        columns = list(dict.fromkeys(".".join(path) for path in table.paths.values()))
+        for group in _described(parquet, table, part):
+            if group.needed:
+                yield from table.read(_batches(parquet, group, columns), out, group.rows.start)
+            else:
+                yield from out.flush()
+                out.tally.skipped_filtered += len(group.rows)
+
+
+def row_groups(file: InputFile, reading: Reading, part: range | None = None) -> list[RowGroup]:
+    """Describe a file's row groups, or those that start in a part of it."""
+    with _opened(file, reading, part) as (parquet, table):
+        return list(_described(parquet, table, part))
+
+
+@contextlib.contextmanager
+def _opened(file: InputFile, reading: Reading, part: range | None) -> Iterator[tuple[pq.ParquetFile, TableReader]]:
     with opened(file) as stream:
         parquet = pq.ParquetFile(
             stream, buffer_size=builder.BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
         )
-        table = TableReader(parquet.schema_arrow, out.reading, file.path)
-        columns = list(dict.fromkeys(".".join(path) for path in table.paths.values()))
-        for number, group in _described(file, stream, parquet, table, part):
-            if group.needed:
-                yield from table.read(_batches(parquet, number, group, columns), out, group.first_row)
-            else:
-                yield from out.flush()
-                out.tally.skipped_filtered += group.rows
+        table = TableReader(parquet.schema_arrow, reading, file.path)
+        metadata = parquet.metadata
+        if metadata.num_row_groups and not (part and part.start):
+            last = metadata.row_group(metadata.num_row_groups - 1)
+            data_end = max(_stored_range(last.column(leaf)).stop for leaf in range(last.num_columns))
+            refuse_joined(file, stream, b"PAR1", data_end, stream.seek(0, io.SEEK_END) - metadata.serialized_size)
+        yield parquet, table
 
 
-def row_groups(file: InputFile, reading: Reading) -> list[RowGroup]:
-    """Describe all of a file's row groups."""
-    with opened(file) as stream:
-        parquet = pq.ParquetFile(stream)
-        return [
-            group
-            for _, group in _described(
-                file, stream, parquet, TableReader(parquet.schema_arrow, reading, file.path), None
-            )
-        ]
-
-
-def _described(
-    file: InputFile, stream: IO[bytes], parquet: pq.ParquetFile, table: TableReader, part: range | None
-) -> Iterator[tuple[int, RowGroup]]:
-    """Yield the number and the description of each row group that starts in the part."""
-    metadata = parquet.metadata
-    leaves = range(metadata.num_columns)
-    if metadata.num_row_groups and not (part and part.start):
-        data_end = max(
-            _stored_range(metadata.row_group(metadata.num_row_groups - 1).column(leaf)).stop for leaf in leaves
-        )
-        refuse_joined(file, stream, b"PAR1", data_end, stream.seek(0, io.SEEK_END) - metadata.serialized_size)
+def _described(parquet: pq.ParquetFile, table: TableReader, part: range | None) -> Iterator[RowGroup]:
     needed = _leaves_under(parquet, table.paths.values())
     content = _leaves_under(parquet, (table.paths[field] for field in table.content_fields))
     places = {leaf.path: place for place, leaf in enumerate(parquet.schema)}
-    row = 0
+    rows = range(0)
     start = 0
-    for number in range(metadata.num_row_groups):
-        group = metadata.row_group(number)
+    for number, group in enumerate(map(parquet.metadata.row_group, range(parquet.num_row_groups))):
+        rows = range(rows.stop, rows.stop + group.num_rows)
         start = max(_stored_range(group.column(0)).start, start)  # an empty group may claim to be anywhere
         if part is None or start in part:
-            stored = range(start, _stored_range(group.column(leaves[-1])).stop)
-            if not group.num_rows or _is_ruled_out(group, places, table):
-                yield number, RowGroup(row, group.num_rows, 0, stored, [])
+            stored = range(start, _stored_range(group.column(group.num_columns - 1)).stop)
+            if not rows or _is_ruled_out(group, places, table):
+                yield RowGroup(number, rows, 0, stored, [])
             else:
                 size = sum(group.column(leaf).total_uncompressed_size for leaf in content)
-                ranges = [_stored_range(group.column(leaf)) for leaf in needed]
-                yield number, RowGroup(row, group.num_rows, size, stored, ranges)
-        row += group.num_rows
+                yield RowGroup(number, rows, size, stored, [_stored_range(group.column(leaf)) for leaf in needed])
 
 
 def _leaves_under(parquet: pq.ParquetFile, paths: Iterable[list[str]]) -> list[int]:
@@ -170,11 +153,11 @@ def _stored_range(chunk: pq.ColumnChunkMetaData) -> range:
     return range(start, start + chunk.total_compressed_size)
 
 
-def _batches(parquet: pq.ParquetFile, number: int, group: RowGroup, columns: list[str]) -> Iterator[pa.RecordBatch]:
-    batch_rows = min(max(builder.BATCH_BYTES * group.rows // max(group.size, 1), 1), MAX_BATCH_ROWS)
+def _batches(parquet: pq.ParquetFile, group: RowGroup, columns: list[str]) -> Iterator[pa.RecordBatch]:
+    batch_rows = min(max(builder.BATCH_BYTES * len(group.rows) // max(group.size, 1), 1), MAX_BATCH_ROWS)
     rows = 0
-    for batch in parquet.iter_batches(batch_rows, row_groups=[number], columns=columns, use_threads=False):
+    for batch in parquet.iter_batches(batch_rows, row_groups=[group.number], columns=columns, use_threads=False):
         rows += len(batch)
         yield batch
-    if rows != group.rows:
-        raise pa.ArrowInvalid(f"row group {number + 1} does not hold the number of rows that it states")
+    if rows != len(group.rows):
+        raise pa.ArrowInvalid(f"row group {group.number + 1} does not hold the number of rows that it states")

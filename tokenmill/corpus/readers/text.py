@@ -19,11 +19,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ...kernels.ragged import Ragged
+from ...storage.downloads import cut_evenly
 from .. import builder
 from ..batch import Batch
 from ..builder import ENCODING_REMEDY, BatchBuilder, repair, too_large
 from ..input_file import SEARCH_BYTES, Block, InputFile, RecordTooLargeError, after_last_newline, blocks
 from ..source import Reading
+from . import Part
 
 CR, LF = b"\r\n"
 RUNNING_BYTES = 1 << 16  # about 16,000 tokens, which is more than most training contexts
@@ -66,7 +68,7 @@ _BOMS = rb"(?:\xef\xbb\xbf)+"
 _BOMS_AT_LINE_START = re.compile(rb"\xef\xbb\xbf(?<![^\n]\xef\xbb\xbf)(?:\xef\xbb\xbf)*")
 
 
-def cut(file: InputFile, reading: Reading, size: int) -> list[tuple[range, int]]:
+def cut(file: InputFile, reading: Reading, size: int) -> list[Part]:
     """Cut a file into equal ranges, unless its documents can be told only from its start."""
     separator = reading.document_separator or ""
     overlaps_itself = any(separator.startswith(separator[i:]) for i in range(1, len(separator)))
@@ -75,11 +77,10 @@ def cut(file: InputFile, reading: Reading, size: int) -> list[tuple[range, int]]
     return equal_ranges(file.size, size)
 
 
-def equal_ranges(total: int, size: int) -> list[tuple[range, int]]:
-    """Cut `total` bytes into ranges of at most `size`, each with its length."""
-    count = -(-total // size)
-    edges = [total * number // count for number in range(count + 1)]
-    return [(range(start, end), end - start) for start, end in itertools.pairwise(edges)]
+def equal_ranges(total: int, size: int) -> list[Part]:
+    """Cut `total` bytes into parts of at most `size`. Reading one takes a little of the next, where a record ends."""
+    parts = cut_evenly(range(total), -(-total // size))
+    return [(part, len(part), [range(part.start, part.stop + 2 * SEARCH_BYTES)]) for part in parts]
 
 
 def read(file: InputFile, out: BatchBuilder, part: range | None = None) -> Iterator[Batch]:
@@ -101,9 +102,7 @@ def _read_blocks(file: InputFile, out: BatchBuilder, part: range | None) -> Iter
         start, text = _running_blocks(file, part)
     else:
         start, end = whole_records(file, part, boundary)
-        text = file.text(start, end)
-        if file.content is None:
-            text = blocks(text, after_last_newline if boundary is LINE_END else boundary.after_last)
+        text = blocks(file.text(start, end), after_last_newline if boundary is LINE_END else boundary.after_last)
     line = 0
     try:
         for block in text:
@@ -270,7 +269,7 @@ def _read_whole(file: InputFile, out: BatchBuilder) -> Iterable[Batch]:
     if file.is_seekable and file.size > builder.MAX_DOCUMENT_BYTES:
         raise too_large(file.path)
     try:
-        text = b"".join(file.text() if file.content else blocks(file.text(), lambda data, new_from: 0))
+        text = b"".join(file.text() if file.is_seekable else blocks(file.text(), lambda data, new_from: 0))
     except RecordTooLargeError:
         raise too_large(file.path) from None
     if _first_invalid(text) is None:
