@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import sysconfig
+import typing
 from pathlib import Path
 from unittest import mock
 
@@ -30,6 +31,7 @@ GPT2_STYLE = {
     "special_tokens": json.loads((ROOT / "args/gpt2_style_hub.json").read_bytes())["special_tokens"],
     "num_reserved_tokens": 0,
 }
+FORMATS = typing.get_args(typing.get_type_hints(tokenmill.EncodeArguments)["output_format"])
 PIPELINES = [
     {"pre_tokenizer": name, "individual_digits": digits}
     for name in ("gpt2", "cl100k", "o200k")

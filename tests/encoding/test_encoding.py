@@ -1,10 +1,10 @@
 import hashlib
-import json
 import pickle
 import shutil
 
 import numpy as np
 import pytest
+from faults import change_ids
 from helpers import (
     decoded,
     edit_json,
@@ -23,8 +23,6 @@ from tokenizers import Tokenizer
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.kernels.ragged import Ragged
-from tokenmill.tokenizer.backend import Backend as JobTokenizer
 from tokenmill.tokenizer.samples import edge_cases, random_texts
 
 EOS, BOS = 5, 6
@@ -184,21 +182,9 @@ def test_anything_off_the_allow_list_is_not_native(tmp_path, trained, corpus, ch
         encode(tmp_path, train_file=corpus, engine="native")
 
 
-def test_a_key_that_a_later_library_adds_is_not_native(trained):
-    from tokenmill.tokenizer.recognise import NotNativeError, recognise
-
-    config = json.loads((trained / "tokenizer.json").read_bytes())
-    config["model"]["novelty"] = 1
-    with pytest.raises(NotNativeError, match="novelty"):
-        recognise(config)
-
-
 @pytest.mark.parametrize("repeats", [1, 10_000])
 def test_a_difference_from_the_reference_stops_the_run(tmp_path, trained, monkeypatch, repeats):
-    right = JobTokenizer.encode_documents
-    monkeypatch.setattr(
-        JobTokenizer, "encode_documents", lambda *args: Ragged((ids := right(*args)).values ^ 1, ids.offsets)
-    )
+    change_ids(monkeypatch, lambda text, ids: [each ^ 1 for each in ids])
     with pytest.raises(TokenmillError, match="different ids"):
         encode(tmp_path, tokenizer_name=trained, train_file=write_jsonl(tmp_path / "a.jsonl", ["some text " * repeats]))
     assert not (tmp_path / "tokens").exists()
@@ -259,3 +245,12 @@ def test_load_tokens_refuses_what_is_not_whole(tmp_path, trained, corpus):
     edit_json(folder / "meta.json", lambda meta: meta.update(format_version=99))
     with pytest.raises(TokenmillError, match="newer tokenmill"):
         tokenmill.load_tokens(folder)
+
+
+def test_a_key_that_a_later_library_adds_is_not_native(trained):
+    from tokenmill.tokenizer.recognise import NotNativeError, recognise
+
+    config = json.loads((trained / "tokenizer.json").read_bytes())
+    config["model"]["novelty"] = 1
+    with pytest.raises(NotNativeError, match="novelty"):
+        recognise(config)

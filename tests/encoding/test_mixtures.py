@@ -9,12 +9,12 @@ import shutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from faults import lose_documents_in_a_step
 from helpers import decoded, encode, encoded, failed_checks, ids_of, read_json, write_jsonl
 from limits import set_limits
 from tokenizers import Tokenizer, processors
 
 from tokenmill import TokenmillError
-from tokenmill.corpus.batch import Batch
 
 WORDS = ["river", "stone", "mill", "grain", "wheel", "north", "bread", "water", "field", "slow", "turns", "under"]
 
@@ -158,14 +158,7 @@ def test_nothing_is_published_if_a_step_loses_a_document(tmp_path, trained, corp
     options |= {"tokenizer_name": trained, "train_file": corpus, "overwrite_output_dir": True}
     encode(tmp_path, seed=1, val_fraction=0.2, **options)
     before = read_json(tmp_path / "tokens/meta.json")
-    take = Batch.take
-    monkeypatch.setattr(
-        Batch,
-        "take",
-        lambda self, rows: (
-            take(self, rows).slice(0, 100) if rows.dtype == bool and rows.sum() > 100 else take(self, rows)
-        ),
-    )
+    lose_documents_in_a_step(monkeypatch)
     with pytest.raises(TokenmillError, match=r"default: 60\d documents were read, but \d+ were kept and 0 left out"):
         encode(tmp_path, **options)
     assert read_json(tmp_path / "tokens/meta.json") == before

@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 import pytest
+from faults import before_each_batch
 from helpers import decoded, encode, encoded, ids_of, is_held_out, make_documents, snapshot, write_jsonl
 from limits import set_limits
 
 from tokenmill import TokenmillError
-from tokenmill.tokenizer.backend import Backend as Tokenizer
 
 
 @pytest.fixture
@@ -64,15 +64,13 @@ def test_max_train_tokens_takes_a_prefix_and_stops_reading(tmp_path, options, do
     if is_archive:
         (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(options["train_file"].read_bytes()))
         options["train_file"] = tmp_path / "a.jsonl.gz"
-    read, encode_documents = [], Tokenizer.encode_documents
-    monkeypatch.setattr(
-        Tokenizer, "encode_documents", lambda self, texts: read.append(len(texts)) or encode_documents(self, texts)
-    )
+    read = []
+    before_each_batch(monkeypatch, read.extend)
     tokens = encoded(tmp_path, max_train_tokens=5000, val_fraction=0.2, num_workers=2, take_first=True, **options)
     train, val = (decoded(split, options["tokenizer_name"]) for split in (tokens.train, tokens.val))
     assert just_meets(tokens.train, 5000)
     assert sorted(train + val) == sorted(documents[: len(train + val)])
-    assert sum(read) < len(documents) / 4
+    assert len(read) < len(documents) / 4
 
 
 def test_a_part_that_stopped_too_soon_is_taken_further(tmp_path, trained, documents, small_chunks):

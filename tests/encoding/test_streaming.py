@@ -3,6 +3,7 @@
 import gzip
 
 import pytest
+from faults import Stopped, forbid_spilling, spill_every_chunk, stop_before_publishing
 from helpers import encode, snapshot, write_jsonl
 
 
@@ -23,14 +24,14 @@ def test_streamed_and_spilled_ids_and_an_archive_read_for_all_agree(
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(corpus.read_bytes()))
     encode(tmp_path / "streamed", train_file=corpus, **options)
     encode(tmp_path / "archive", train_file=tmp_path / "a.jsonl.gz", **options)
-    monkeypatch.setattr("tokenmill.executors.processes.Local.shares_memory", False)
+    spill_every_chunk(monkeypatch)
     encode(tmp_path / "spilled", train_file=corpus, **options)
     assert snapshot(tmp_path / "streamed") == snapshot(tmp_path / "spilled")
     assert token_files(tmp_path / "streamed") == token_files(tmp_path / "archive")
 
 
 def test_a_plain_run_writes_each_id_once(tmp_path, trained, corpus, monkeypatch):
-    monkeypatch.setattr("tokenmill.storage.work.WorkFile.store", None)
+    forbid_spilling(monkeypatch)
     assert encode(tmp_path, tokenizer_name=trained, train_file=corpus, shard_tokens=9000).train_tokens > 0
 
 
@@ -43,8 +44,8 @@ def test_chunks_with_no_document_are_counted(tmp_path, trained, documents, small
 
 def test_a_checkpoint_is_not_taken_up_by_a_run_with_other_epochs(tmp_path, trained, corpus, monkeypatch):
     options = {"train_file": corpus, "tokenizer_name": trained}
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("tokenmill.encoding.pipeline.describe_output", lambda *args: 1 / 0)
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        stop_before_publishing(patch)
         encode(tmp_path / "out", **options)
     for name in ("out", "fresh"):
         encode(tmp_path / name, epochs=2, **options)

@@ -10,13 +10,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import LOOPBACK, ROOT, encode, ids_of, make_documents, run_ok, torchrun, train, write_jsonl
-from hypothesis import given
-from hypothesis import strategies as st
+from helpers import FORMATS, LOOPBACK, ROOT, encode, ids_of, make_documents, run_ok, torchrun, train, write_jsonl
 
 from tokenmill import TokenDataset, TokenmillError, load_tokens
-from tokenmill.formats import FORMATS
-from tokenmill.formats.windows import Blend, permuted
 
 
 @pytest.fixture(scope="module")
@@ -73,22 +69,6 @@ def test_folders_blend_by_weight_and_not_by_size(folders):
     from_small = [row for row in rows_of(data.batch(0, 4 * len(small))) if row in small]
     assert set(Counter(from_small).values()) == {3}
     assert sum(tuple(row["input_ids"].tolist()) in small for row in data) == pytest.approx(0.75 * len(data), abs=1)
-
-
-@pytest.mark.slow
-@given(st.integers(1, 300), st.text(max_size=3))
-def test_an_order_is_a_permutation(count, key):
-    assert sorted(permuted(index, count, key) for index in range(count)) == list(range(count))
-
-
-@given(st.lists(st.floats(0.01, 100), min_size=1, max_size=5))
-def test_a_blend_takes_each_stream_in_turn_and_in_its_share(weights):
-    blend, counts = Blend([(0, weights)]), Counter()
-    for position in range(200):
-        stream, drawn = blend.locate(position)
-        assert drawn == counts[stream]
-        counts[stream] += 1
-    assert all(abs(counts[i] - 200 * weight / sum(weights)) < len(weights) for i, weight in enumerate(weights))
 
 
 def test_what_cannot_work_is_refused(tmp_path, folders, corpus):

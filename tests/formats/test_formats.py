@@ -4,20 +4,24 @@ import struct
 
 import numpy as np
 import pytest
-from helpers import ROOT, decoded, edit_json, encode, encoded, failed_checks, ids_of, read_json, run_ok, write_jsonl
+from faults import huge_megatron_files
+from helpers import (
+    FORMATS,
+    ROOT,
+    decoded,
+    edit_json,
+    encode,
+    encoded,
+    failed_checks,
+    ids_of,
+    read_json,
+    run_ok,
+    write_jsonl,
+)
 from limits import set_limits
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.corpus.batch import Batch
-from tokenmill.encoding.shards import cut_into_shards
-from tokenmill.encoding.spill import Spilled
-from tokenmill.formats import FORMATS
-from tokenmill.formats.bin import Shard
-from tokenmill.formats.trainers import in_metric
-from tokenmill.formats.writing import ShardWriter
-from tokenmill.kernels.ragged import Ragged
-from tokenmill.storage.store import Store
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -85,18 +89,6 @@ def test_the_llmc_header(tmp_path, trained, corpus, dtype, magic):
     assert np.array_equal(np.frombuffer(data[1024:], dtype), tokens.val)
 
 
-def huge_megatron_files(folder):
-    """Sparse files whose last document, [7, 8, 9], starts past 2^32 tokens."""
-    ends = np.cumsum([2**30] * 5 + [3])
-    shard = Shard(Store(folder), "train.bin", np.dtype("<u2"), int(ends[-1]), len(ends))
-    with (folder / "train.bin").open("wb") as file:
-        file.seek(2 * int(ends[-2]))
-        file.write(struct.pack("<3H", 7, 8, 9))
-    ends.tofile(folder / "train.bin.index")
-    FORMATS["megatron"].write_companions(shard, "")
-    return shard
-
-
 @pytest.mark.parametrize("name", ["bin", "megatron"])
 def test_offsets_past_2_to_the_31(tmp_path, name):
     shard = huge_megatron_files(tmp_path)
@@ -106,29 +98,6 @@ def test_offsets_past_2_to_the_31(tmp_path, name):
     (tmp_path / "meta.json").write_text(json.dumps({"format": name, "dtype": "uint16", "splits": splits}))
     train = tokenmill.load_tokens(tmp_path).train
     assert train.document(5).tolist() == train[-3:].tolist() == [7, 8, 9]
-
-
-def test_shards_are_planned_past_2_to_the_32():
-    batch = Batch({"ids": Spilled(None, "", np.dtype("<u2"), np.arange(5), np.full(5, 2**31 + 2))})
-    placed = cut_into_shards([batch], 2**32 + 5, {})
-    assert [(number, len(documents)) for number, documents in placed] == [(0, 3), (1, 2)]
-
-
-def test_the_writer_counts_past_2_to_the_32(tmp_path):
-    class Huge:
-        """Says that it has 2^32 ids, and writes none."""
-
-        data = memoryview(b"")
-
-        def __len__(self):
-            return 2**32
-
-    batches = [Ragged(np.zeros(3, np.uint16), np.array([0, size])) for size in (2**32, 3)]
-    object.__setattr__(batches[0], "values", Huge())
-    with ShardWriter(FORMATS["bin"], Shard(Store(tmp_path), "a.bin", np.dtype("<u2"), 0, 0)) as writer:
-        for batch in batches:
-            writer.append(batch)
-        assert writer.finish("").num_tokens == np.fromfile(tmp_path / "a.bin.index", "<u8")[1] == 2**32 + 3
 
 
 def test_megatron_core_reads_our_files(tmp_path, trained, documents, full_python):
@@ -175,11 +144,6 @@ print(json.dumps(rows))
             (theirs,) = folder.glob(f"theirs/*.{suffix}")
             expected = theirs.read_bytes().replace(b"/tokenizer.json|", b"|")
             assert (folder / f"tokens/train/train.{suffix}").read_bytes() == expected
-
-
-@pytest.mark.parametrize(("count", "text"), [(7, "7.00 T"), (999, "999 T"), (12_345, "12.3 kT"), (10**9, "1.00 GT")])
-def test_token_counts_in_metric(count, text):
-    assert in_metric(count) == text
 
 
 @pytest.mark.parametrize("name", ["bin", "npy", "megatron", "llmc", "datatrove"])

@@ -180,7 +180,7 @@ def test_a_stopped_run_neither_reads_nor_uploads_again_what_it_had(
     is_first_run = True
     with pytest.raises(TokenmillError, match="stopped"):
         encode(f"{bucket.url}/out", **options)
-    first_shard = "out/tokens/" + FORMATS[output_format].shard_name("train", 0)
+    first_shard = "out/tokens/" + FORMATS[output_format].name_for("train", 0)
     assert first_shard in bucket.names()
     is_first_run = False
     started.clear()
@@ -355,7 +355,7 @@ def test_work_dir_takes_the_work_of_a_local_output(tmp_path, bucket, options, mo
     encode(tmp_path / "usual", **options)
     options["work_dir"] = f"{bucket.url}/work" if is_remote else tmp_path / "work"
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("tokenmill.encoding.pipeline.describe_output", lambda *args, **more: 1 / 0)
+        patch.setattr("tokenmill.encoding.run.describe_output", lambda *args, **more: 1 / 0)
         encode(tmp_path / "out", **options)
     assert not files_in(tmp_path / "out")
     assert any(str(name).endswith("0.data") for name in bucket.names() + files_in(tmp_path / "work"))

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from faults import change_ids
 from helpers import (
     edit_json,
     encode,
@@ -27,8 +28,6 @@ from limits import set_limits
 from tokenizers import Tokenizer
 
 import tokenmill
-from tokenmill.kernels.ragged import Ragged
-from tokenmill.tokenizer.backend import Backend as JobTokenizer
 
 EOS = 5
 
@@ -188,21 +187,16 @@ def test_texts_that_a_normalizer_makes_equal_are_in_both_splits(tmp_path, docume
     ("token", "expected"), [(None, {"reference_same_ids"}), (99, {"reference_same_ids", "documents_decode"})]
 )
 def test_a_fault_in_the_native_engine_cannot_vouch_for_itself(tmp_path, options, trained, monkeypatch, token, expected):
-    right, reference = JobTokenizer.encode_documents, Tokenizer.from_file(str(trained / "tokenizer.json"))
+    reference = Tokenizer.from_file(str(trained / "tokenizer.json"))
     spelled = {i: [reference.token_to_id(symbol) for symbol in text] for text, i in reference.get_vocab().items()}
 
-    def wrong(self, texts):
+    def wrong(text, ids):
         """Only for the corpus's documents: ids that spell the text in bytes, or one id too many."""
-        ids = right(self, texts)
-        rows = [ids[row].tolist() for row in range(len(ids))]
-        for row, text in enumerate(texts.to_strings()):
-            if " #0-" in text:
-                rows[row] = [*rows[row], token] if token else [byte for each in rows[row] for byte in spelled[each]]
-        return Ragged(np.array([each for row in rows for each in row], np.uint16), np.cumsum([0, *map(len, rows)]))
+        if " #0-" not in text:
+            return ids
+        return [*ids, token] if token else [byte for each in ids for byte in spelled[each]]
 
-    monkeypatch.setattr(JobTokenizer, "encode_documents", wrong)
-    monkeypatch.setattr("tokenmill.encoding.encoder.cross_check", lambda *args, **more: None)
-    monkeypatch.setattr("tokenmill.validation.round_trip.RoundTrip.compare_engines", lambda self: 0)
+    change_ids(monkeypatch, wrong, unnoticed=True)
     encode(tmp_path, **options)
     assert failures(tmp_path, **options).keys() == expected
 

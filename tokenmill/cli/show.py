@@ -12,9 +12,9 @@ import numpy as np
 
 from ..arguments.checks import whole_number
 from ..errors import TokenmillError, counted, printable
-from ..formats.bin import DamagedFileError
 from ..formats.dataset import TokenDataset
 from ..formats.reading import TokenFolder, open_token_folder
+from ..formats.shard import DamagedFileError
 from ..formats.split import TokenSplit
 from ..storage.manifests import SPLITS
 from ..tokenizer.backend import Backend
@@ -158,11 +158,10 @@ def _found(text: str, stored: TokenFolder, splits: Sequence[str], tokenizer: Bac
 
 def _search(needle: bytes, stored: TokenFolder, split: str, spellings: Any) -> Iterator[tuple[int, int]]:
     """Yield the number of each document that holds the needle, and the token in it at which that first starts."""
-    from ..formats.documents import read_documents
 
     first = 0
     for shard in stored.shards(split):
-        for documents in read_documents(stored.kind, shard, range(shard.num_documents)):
+        for documents, _ in shard.documents():
             if not 0 <= documents.values.min(initial=0) <= documents.values.max(initial=0) < len(spellings.lengths):
                 raise DamagedFileError(shard.folder, shard.name, "has an id outside the vocabulary")
             spelled = spellings.decode(documents)

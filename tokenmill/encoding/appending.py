@@ -1,18 +1,16 @@
 """Tell the files that an output holds from the new ones. The files of one run are an *installment*."""
 
 import itertools
-import re
 from dataclasses import replace
-from typing import Any
 
 import msgspec
 
-from ..corpus.inputs import SourcePlan, input_digests, input_prefix
-from ..corpus.source import Files
+from ..corpus.inputs import Input, SourcePlan, input_digests, input_prefix
+from ..corpus.source import Files, Source
 from ..errors import TokenmillError
 from ..storage.fingerprints import present_names
-from ..storage.job import Key, some_of
-from ..storage.manifests import SPLITS, EncodedSource, Selection, TokenManifest
+from ..storage.job import Job, Key, some_of
+from ..storage.manifests import SPLITS, TokenManifest
 from ..storage.store import Store
 from .budgets import is_weighted
 from .shards import files_of, full_shards
@@ -36,8 +34,18 @@ def require_appendable(plans: list[SourcePlan], spec: TokenManifest) -> None:
         raise TokenmillError("--append tells new data from old by its files. Pass --train_file, and not a dataset.")
 
 
-def new_installment(plans: list[SourcePlan], key: Key, earlier: TokenManifest, folder: Store) -> list[SourcePlan]:
-    """Return plans for the files that the output lacks. Stop if anything else differs from the run that wrote it."""
+def named_as_before(sources: tuple[Source, ...], earlier: TokenManifest) -> tuple[Source, ...]:
+    """Give a lone source the name that the output has for it, since its own may come from its files."""
+    if len(earlier.sources) == len(sources) == 1:
+        return (msgspec.structs.replace(sources[0], name=next(iter(earlier.sources))),)
+    return sources
+
+
+def begin_installment(
+    job: Job[TokenManifest], key: Key, plans: list[SourcePlan], earlier: TokenManifest
+) -> list[SourcePlan]:
+    """Return plans for the files that the output lacks, or none. Stop if the run differs in any other way."""
+    folder = job.folder
     remedy = "Undo that, or encode afresh with --overwrite_output_dir in place of --append."
     recorded = earlier.read_inputs(folder)
     if not earlier.settings or recorded is None:
@@ -45,20 +53,27 @@ def new_installment(plans: list[SourcePlan], key: Key, earlier: TokenManifest, f
             f"{folder} does not record which files it holds, so nothing can be appended to it. "
             "Encode afresh, with --overwrite_output_dir in place of --append."
         )
-    names = present_names(recorded, key.inputs)
     # Each old file's digest says how it is read, whether or not `sample_by` had to be given.
-    found = [each for each in key.differences(earlier, folder) if not re.match(r"sample_by |.* is new$", each)]
-    new = key.inputs.keys() - names.values()
+    settings = key.settings | {"sample_by": earlier.settings.get("sample_by")}
+    found, _ = replace(key, settings=settings).differences(earlier, folder)
+    names = present_names(recorded, key.inputs)
+    added = key.inputs.keys() - names.values()
     held_out = {input_prefix(plans, plan, "val") + name for plan in plans for name in plan.validation.digests}
-    found += [f"{name} is new, and the old training documents may have copies of it" for name in held_out & new]
-    found += [f"{name} is new, under the name that another file had" for name in new if name in names]
+    found += [f"{name} is new, and the old training documents may have copies of it" for name in held_out & added]
+    found += [f"{name} is new, under the name that another file had" for name in added if name in names]
     if found:
         raise TokenmillError(f"--append cannot add to {folder}: {some_of(found)}. {remedy}")
     kept = kept_files(earlier)
     for name, digest in earlier.checksums().items():
         if not folder.is_file(name) or (name not in kept and folder.sha256(name) != digest):
             raise TokenmillError(f"--append cannot add to {folder}: {name} is missing or damaged. {remedy}")
-    return _installment(plans, {name: name for name in key.inputs if name in new})
+    if not added:
+        if not job.current(replace(key, fingerprint=earlier.fingerprint)):
+            raise TokenmillError(f"{folder} is damaged. Encode afresh, without --append.")
+        return []
+    new = _installment(plans, {name: name for name in key.inputs if name in added})
+    job.extend(replace(key, inputs=recorded | input_digests([replace(plan, validation=Input()) for plan in new])))
+    return new
 
 
 def installments_of(plans: list[SourcePlan], manifest: TokenManifest, folder: Store) -> list[list[SourcePlan]] | None:
@@ -88,16 +103,3 @@ def _installment(plans: list[SourcePlan], names: dict[str, str]) -> list[SourceP
         chosen = {now.removeprefix(prefix): name.removeprefix(prefix) for name, now in names.items() if now in own}
         narrowed.append(replace(plan, train=plan.train.only(chosen)))
     return narrowed
-
-
-def added_up(earlier: EncodedSource, new: EncodedSource) -> EncodedSource:
-    """Return a source's figures with those of its earlier documents. The counts of files are of all files already."""
-
-    def add(old: Any, value: Any, name: str) -> Any:
-        if name.endswith(("files", "links")) or name in Selection.__struct_fields__:
-            return value
-        if isinstance(value, dict):
-            return {key: add(old.get(key, 0), value.get(key, 0), key) for key in value | old}
-        return old + value if type(value) is int else value
-
-    return msgspec.convert(add(msgspec.to_builtins(earlier), msgspec.to_builtins(new), ""), EncodedSource)

@@ -92,7 +92,7 @@ class SourceShare:
         selection = structs.replace(
             self.selection, epochs=epochs or self.selection.epochs, reads_whole=False, **changes
         )
-        selector = Selector(selection, Selected(), self.val_fraction, self.seed or 0, gives_places=see is not None)
+        selector = Selector(selection, self.val_fraction, self.seed or 0, gives_places=see is not None)
         for batch in self.corpus.select(self.plan.source.name, selector):
             if see:
                 see(batch)
@@ -187,8 +187,8 @@ def has_quotas(spec: TokenManifest, plans: list[SourcePlan]) -> bool:
     return bool(budget.train_tokens or budget.val_tokens or is_weighted(plans))
 
 
-def choose_selections(corpus: EncodedCorpus, spec: TokenManifest) -> tuple[dict[str, Selection], float]:
-    """Return each source's selection, and the val fraction. Under a budget, this encodes all that will be written."""
+def choose_selectors(corpus: EncodedCorpus, spec: TokenManifest) -> dict[str, Selector]:
+    """Return what chooses each source's documents. Under a budget, this encodes all that will be written."""
     budget = spec.budget or Budget()
     shares = [
         SourceShare(
@@ -203,7 +203,10 @@ def choose_selections(corpus: EncodedCorpus, spec: TokenManifest) -> tuple[dict[
     ]
     if has_quotas(spec, list(corpus.plans.values())):
         _share_budget(shares, budget, chooses_fraction=spec.val_fraction is None)
-    return {share.plan.source.name: share.selection for share in shares}, shares[0].val_fraction
+    return {
+        share.plan.source.name: Selector(share.selection, share.val_fraction, spec.shuffle_seed or 0)
+        for share in shares
+    }
 
 
 def _share_budget(shares: list[SourceShare], budget: Budget, *, chooses_fraction: bool) -> None:

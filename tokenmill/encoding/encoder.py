@@ -23,6 +23,10 @@ if TYPE_CHECKING:  # Jinja is slow to import, and text has no need of it
     from ..conversations.chat_encoder import ChatEncoder
 
 Numbered = tuple[int, Batch]  # a batch of text, and its place in its chunk
+# The reference encodes a sample again. It is some hundred times slower, so checking this much adds a few percent.
+CHECKED_BYTES = 1 << 11
+CHECK_EVERY_BATCHES = 8
+MAX_CANDIDATES = 512  # of a batch's documents are hashed, since short ones come by the ten thousand
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,6 @@ class Encoder:
             spec.tokenizer_sha256,
             spec.parse_special_tokens,
             spec.delimiters,
-            spec.dtype,
             spec.packing,
             hash_seed,
             self.chat,
@@ -88,7 +91,7 @@ class Encoder:
             require_fit(batch, self.spec.packing.length, chunk)
         batch = self.check(chunk, number, _with_surprises(batch, encoder.parser), encoder.parser)
         batch = batch.counting(special_tokens_as_text=int(batch["literals"].sum()))
-        ids = Ragged(batch["ids"].values.astype(self.spec.dtype, copy=False), batch["ids"].offsets)
+        ids = Ragged(batch["ids"].values.astype(self.tokenizer.dtype, copy=False), batch["ids"].offsets)
         batch = batch.without("text", "literals").with_columns(ids=ids)
         return batch if self.spec.has_mask else batch.without("mask")
 
@@ -107,7 +110,7 @@ class Encoder:
         return batch
 
     def with_delimiters(self, ids: Ragged) -> Ragged:
-        """Return the documents as they stand in a token file."""
+        """Return the documents with the delimiters around each."""
         delimiters = self.spec.delimiters
         offsets = offsets_of(ids.lengths + delimiters.count)
         starts = offsets[:-1]
@@ -117,21 +120,12 @@ class Encoder:
             values[starts] = delimiters.before
         if delimiters.after is not None:
             values[offsets[1:] - 1] = delimiters.after
-        return Ragged(values.astype(self.spec.dtype, copy=False), offsets)
+        return Ragged(values, offsets)
 
 
 def _with_surprises(batch: Batch, tokenizer: Backend) -> Batch:
     surprises = tokenizer.count_surprises(batch["text"], batch["ids"])
     return batch.counting(**msgspec.structs.asdict(surprises))
-
-
-# While a corpus is encoded natively, the reference encodes a sample of it again.
-
-
-# The reference is some hundred times slower, so checking this much adds a few percent.
-CHECKED_BYTES = 1 << 11
-CHECK_EVERY_BATCHES = 8
-MAX_CANDIDATES = 512  # of a batch's documents are hashed, since short ones come by the ten thousand
 
 
 def cross_check(tokenizer: Backend, documents: Ragged, ids: Ragged, *, source: str) -> None:

@@ -15,7 +15,7 @@ from ..corpus.inputs import SourcePlan
 from ..formats.split import ORIGINS_FILE
 from ..formats.writing import GrowingFile
 from ..kernels.ragged import Array, Ragged, offsets_of
-from ..storage.manifests import SPLITS, ListedFile, TokenManifest
+from ..storage.manifests import SPLITS, TokenManifest
 from ..storage.store import Store
 
 ROW = np.dtype([("file", "<i4"), ("line", "<i8"), ("id_bytes", "<i4"), ("id_is_integer", "?")])
@@ -76,10 +76,8 @@ class OriginWriter:
         self._files[f"{batch.split}.origins"].append(rows.view(np.uint8).data)
         return batch.without(*ORIGIN_COLUMNS)
 
-    def finish(
-        self, table: FileTable, folder: Store, earlier: TokenManifest | None
-    ) -> tuple[ListedFile, dict[str, dict[str, int]]]:
-        """Write origins.parquet. Return its entry, and its number of documents by source and split.
+    def finish(self, table: FileTable, folder: Store, earlier: TokenManifest) -> dict[str, Array]:
+        """Write origins.parquet. Return for each split how many documents each source has added.
 
         The rows of the `earlier` output in `folder` come first. `id` is a column of integers if every id is one that
         int64 holds, and else of text.
@@ -93,7 +91,7 @@ class OriginWriter:
         counts = {split: np.zeros(len(table.sources), np.int64) for split in SPLITS}
         groups = (group for split in SPLITS for group in self._groups(split))
         has_integer_ids = table.has_ids and all(itertools.starmap(_are_integers, groups))
-        old = pq.ParquetFile(folder.open(ORIGINS_FILE), read_dictionary=NAMES) if earlier else None
+        old = pq.ParquetFile(folder.open(ORIGINS_FILE), read_dictionary=NAMES) if earlier.origins else None
         has_integer_ids &= old is None or old.schema_arrow.field("id").type == pa.int64()
         id_type = pa.int64() if has_integer_ids else pa.string()
         text = pa.dictionary(pa.int32(), pa.string())
@@ -120,7 +118,7 @@ class OriginWriter:
             )
             for split in SPLITS:
                 copied = 0
-                while earlier and copied < earlier.splits[split].num_documents:  # no row group has both splits
+                while copied < earlier.splits[split].num_documents:  # no row group has both splits
                     writer.write_table(group := next(old_groups).cast(schema))
                     copied += len(group)
                 for first, (rows, ids) in zip(itertools.count(copied, ROW_GROUP_DOCUMENTS), self._groups(split)):
@@ -129,8 +127,7 @@ class OriginWriter:
                     writer.write_batch(pa.RecordBatch.from_arrays([*columns, _id_array(ids, id_type)], schema=schema))
         if old:
             old.close(force=True)
-        documents = {name: {split: int(counts[split][n]) for split in SPLITS} for n, name in enumerate(table.sources)}
-        return ListedFile(ORIGINS_FILE, self._staging.sha256(ORIGINS_FILE)), documents
+        return counts
 
     def _groups(self, split: str) -> Iterator[tuple[Array, Ragged]]:
         """Yield a row group's rows and ids at a time."""

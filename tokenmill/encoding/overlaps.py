@@ -25,9 +25,10 @@ from ..executors.base import Advance, Executor
 from ..formats.writing import GrowingFile
 from ..kernels.overlap import ANCHOR_WORDS, OverlapIndex, hash_words
 from ..kernels.ragged import Ragged
-from ..storage.manifests import EvaluationSet
+from ..storage.manifests import EvaluationSet, TokenManifest
 from ..storage.store import Store
 from .origin_writer import FileTable
+from .select import Selector
 
 logger = logging.getLogger(__name__)
 MATCHES_FILE = "decontamination.jsonl"
@@ -38,10 +39,10 @@ _loading = threading.Lock()
 class EvaluationData:
     """This reads the evaluation sets into `WORDS_FILE` in a folder, and remembers where each item's words lie."""
 
-    def __init__(self, plans: list[SourcePlan], length: int, folder: Store, executor: Executor) -> None:
+    def __init__(self, plans: list[SourcePlan], spec: TokenManifest, folder: Store, executor: Executor) -> None:
         self.sets = {plan.source.name: EvaluationSet() for plan in plans}
         self._table = FileTable(plans)
-        least_words = min(length, ANCHOR_WORDS)
+        least_words = min(spec.decontaminate_words or 0, ANCHOR_WORDS)
         items = []
         with about_evaluation_data(), folder.writing(WORDS_FILE) as file:
             for plan in plans:
@@ -76,7 +77,16 @@ class EvaluationData:
                     f"{each.items:,}",
                 )
 
-    def write_matches(self, file: GrowingFile, table: FileTable, documents: Batch) -> None:
+    def record_matches(
+        self, selectors: dict[str, Selector], table: FileTable, file: GrowingFile, earlier: TokenManifest, folder: Store
+    ) -> None:
+        """Have the selectors write what they leave out to a file, after the matches of the `earlier` output."""
+        if earlier.decontamination and not file.size:
+            file.append(memoryview(folder.read_bytes(MATCHES_FILE)))
+        for selector in selectors.values():
+            selector.on_overlap = functools.partial(self._write_matches, file, table)
+
+    def _write_matches(self, file: GrowingFile, table: FileTable, documents: Batch) -> None:
         """Write a line for each of these documents, with the item that it overlaps with."""
         items = self._items.take(self._ends.searchsorted(documents["overlap"], "right"))
         ids = documents["id"].to_strings() if "id" in documents.columns else [""] * len(documents)

@@ -1,39 +1,44 @@
 """The encoding job goes from the arguments to the published token files."""
 
+import collections
 import contextlib
 import logging
+import shutil
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import structs
 
 from ..arguments import EncodeArguments
-from ..arguments.sources import evaluation_sources, settings_of
+from ..arguments.sources import evaluation_sources
 from ..cores import usable_cores
-from ..corpus.inputs import Input, SourcePlan, input_digests, require_inputs_unchanged
+from ..corpus.inputs import SourcePlan, require_inputs_unchanged
 from ..corpus.plan import plan_corpus
 from ..corpus.source import Source
-from ..errors import TokenmillError
 from ..executors.base import Executor
-from ..formats import FORMATS
+from ..formats import FORMATS, shard_name, shard_of
 from ..formats.split import ORIGINS_FILE
 from ..jobs import corpus_of, destination_of, output_folder, require_arguments, run_job, tokens_folder
 from ..kernels.compiling import ENCODING, prepare_kernels
 from ..storage.fingerprints import fingerprint
-from ..storage.job import Key, open_job, scratch_folder
+from ..storage.job import Job, open_job, scratch_folder
 from ..storage.locations import Location
-from ..storage.manifests import SPLITS, EncodedSource, TokenManifest
+from ..storage.manifests import SPLITS, ListedFile, TokenManifest
 from ..storage.store import Store, is_inside
-from .appending import kept_files, new_installment, require_appendable
+from .appending import begin_installment, kept_files, named_as_before, require_appendable
+from .budgets import choose_selectors, has_quotas
+from .duplicates import HASHES_FILE
 from .encoder import Encoder
-from .overlaps import about_evaluation_data
-from .pipeline import count_corpus, write_corpus
-from .shards import Layout
-from .spec import encoder_of
-from .stream import CHUNK_BYTES
+from .origin_writer import FileTable
+from .overlaps import MATCHES_FILE, WORDS_FILE, EvaluationData, about_evaluation_data, load_index
+from .select import Selected
+from .shards import open_writer
+from .spec import encoder_of, key_of, tokenizer_name_of
+from .stream import CHUNK_BYTES, EncodedCorpus, arrange, corpus_bytes, without_unwanted
+from .summary import check_splits, describe_output
 
 logger = logging.getLogger(__name__)
 MANY_WORKERS = 16  # more than one file's writer keeps up with
@@ -66,45 +71,85 @@ def encode_corpus(arguments: EncodeArguments, *, dataset: Any = None) -> EncodeR
 
 
 def _encode(arguments: EncodeArguments, sources: tuple[Source, ...], executor: Executor) -> EncodeResult:
+    """Plan the corpus, write what the output lacks of it, and publish that."""
     encoder, tokenizer_files = encoder_of(arguments, sources)
     spec = encoder.spec
-    destination = destination_of(arguments, tokens_folder(arguments))
-    layout = _layout_of(encoder, destination.folder)
-    has_checkpoints = spec.shard_tokens is not None and spec.shuffle_seed is None
     with open_job(
-        destination, TokenManifest, is_shared=not executor.is_local, keep_work_in_bucket=has_checkpoints
+        destination_of(arguments, tokens_folder(arguments)),
+        TokenManifest,
+        is_shared=not executor.is_local,
+        keep_work_in_bucket=spec.shard_tokens is not None and spec.shuffle_seed is None,
     ) as job:
-        earlier = TokenManifest.read(job.folder) if arguments.append else None
-        names = [source.name for source in sources]
-        if earlier and len(earlier.sources) == len(sources) == 1:  # its name may come from its files
-            sources = (structs.replace(sources[0], name=next(iter(earlier.sources))),)
-        plans, evaluation = _plan(sources, arguments, job.scratch, executor)
-        key = _key_of(arguments, encoder, layout, dict(zip(names, plans, strict=True)), evaluation)
+        earlier = (arguments.append and TokenManifest.read(job.folder)) or spec  # which lists no file yet
+        plans, evaluation = _plan(named_as_before(sources, earlier), arguments, job.scratch, executor)
+        key = key_of(arguments, encoder, {each.name: plans[n] for n, each in enumerate(sources)}, evaluation)
         if arguments.append:
             require_appendable(plans, spec)
-        new = new_installment(plans, key, earlier, job.folder) if earlier else plans
-        if earlier and not any(plan.train.stamps for plan in new):
-            if not job.current(replace(key, fingerprint=earlier.fingerprint)):
-                raise TokenmillError(f"{job.folder} is damaged. Encode afresh, without --append.")
-            return _result(arguments, spec, earlier.sources, up_to_date=True)
-        if not earlier and (current := job.current(key)):
-            return _result(arguments, spec, current.sources, up_to_date=True)
-        job.require_room_for([*(layout.shard_name(split, 0) for split in SPLITS), *tokenizer_files, ORIGINS_FILE])
-        _begin(encoder, new, executor, job.scratch)
-        manifest = write_corpus(plans, new, evaluation, encoder, layout, earlier, job, executor)
+        new = plans if earlier is spec else begin_installment(job, key, plans, earlier)
+        if not new or (earlier is spec and job.current(key)):
+            return _result(arguments, TokenManifest.read(job.folder) or spec, up_to_date=True)
+        job.require_room_for([*(shard_name(spec, split, 0) for split in SPLITS), *tokenizer_files, ORIGINS_FILE])
+        manifest = write_corpus(plans, new, evaluation, encoder, earlier, job, executor)
         for name, content in tokenizer_files.items():
             job.staging.write_bytes(name, content)
-        if earlier:
-            held = earlier.read_inputs(job.folder) or {}
-            manifest.appended_after = [*earlier.appended_after, len(held)]
-            job.extend(replace(key, inputs=held | input_digests([replace(plan, validation=Input()) for plan in new])))
         require_inputs_unchanged([*plans, *evaluation])
-        job.publish(manifest, stale=_stale_caches(job.folder, manifest), kept=kept_files(earlier) if earlier else ())
-    return _result(arguments, spec, manifest.sources, up_to_date=False)
+        job.publish(manifest, stale=_stale_caches(job.folder, manifest), kept=kept_files(earlier))
+    return _result(arguments, manifest, up_to_date=False)
+
+
+def write_corpus(
+    plans: list[SourcePlan],
+    new: list[SourcePlan],
+    evaluation: list[SourcePlan],
+    encoder: Encoder,
+    earlier: TokenManifest,
+    job: Job,
+    executor: Executor,
+) -> TokenManifest:
+    """Read, encode, select, arrange and stage `new`, which is what the `earlier` output lacks of `plans`."""
+    spec = encoder.spec
+    files = FileTable(new)
+    seen = job.scratch.local_scratch()
+    if spec.deduplicate and earlier.sources:
+        _copy(HASHES_FILE, job.folder, seen)
+    _begin(encoder, new, executor, job.scratch)
+    items = EvaluationData(evaluation, spec, job.scratch, executor) if evaluation else None
+    new = without_unwanted(new, encoder, job.scratch, executor, seen, is_appended=bool(earlier.sources))
+    with _open_corpus(new, encoder, job.work, executor) as corpus:
+        selectors = choose_selectors(corpus, spec)
+        if spec.shuffle_seed is not None:
+            corpus.encode_ahead(selectors)
+        tokenizer_name = tokenizer_name_of(encoder, job.folder)
+        selections = [selector.selection for selector in selectors.values()]
+        key = fingerprint([spec, tokenizer_name, corpus.keys, selections, items and items.sets, earlier.fingerprint])
+        with open_writer(job, key, earlier, tokenizer_name) as writer:
+            corpus.resume(writer.state.chunks, writer.state.lines, writer.checkpoint)
+            for name, selector in selectors.items():
+                selector.so_far = writer.state.selected.setdefault(name, Selected())
+            if items:
+                items.record_matches(selectors, files, writer.open_file(MATCHES_FILE), earlier, job.folder)
+            with contextlib.closing(corpus.select_all(selectors, files.number)) as chosen:
+                writer.write(arrange(chosen, spec, job.scratch, executor), executor)
+            encoder.tokenizer.drop_caches()
+            splits, added = writer.finish(files)
+    for name, selector in selectors.items():
+        selector.so_far.tally.require_balance(name, kept=added[name])
+    other_files = [_copy(HASHES_FILE, seen, job.staging)] if spec.deduplicate else []
+    other_files += [MATCHES_FILE, _copy(WORDS_FILE, job.scratch, job.staging)] if items else []
+    manifest = describe_output(plans, selectors, spec, earlier, job.folder)
+    manifest.splits = splits
+    manifest.origins, *manifest.other_files = (
+        ListedFile(name, job.staging.sha256(name)) for name in (ORIGINS_FILE, *other_files)
+    )
+    manifest.decontamination = items.summarize(job.staging.path / MATCHES_FILE) if items else {}
+    check_splits(manifest)
+    return manifest
 
 
 def _count(arguments: EncodeArguments, sources: tuple[Source, ...], executor: Executor) -> EncodeResult:
+    """Find the figures that `_encode` would give, and write nothing."""
     encoder, _ = encoder_of(arguments, sources)
+    spec = encoder.spec
     destination = destination_of(arguments, tokens_folder(arguments))
     with contextlib.ExitStack() as stack:
         if executor.is_local:  # so the output folder need not even be writable
@@ -112,9 +157,13 @@ def _count(arguments: EncodeArguments, sources: tuple[Source, ...], executor: Ex
         scratch = stack.enter_context(scratch_folder(destination, "count", is_shared=not executor.is_local))
         plans, evaluation = _plan(sources, arguments, scratch, executor)
         _begin(encoder, plans, executor, scratch)
-        return _result(
-            arguments, encoder.spec, count_corpus(plans, evaluation, encoder, scratch, executor), up_to_date=False
-        )
+        if evaluation:
+            EvaluationData(evaluation, spec, scratch, executor)
+        kept = without_unwanted(plans, encoder, scratch, executor, scratch.local_scratch())
+        with _open_corpus(kept, encoder, scratch / "work", executor) as corpus:
+            selectors = choose_selectors(corpus, spec)
+            collections.deque(corpus.select_all(selectors, lambda batch: batch), maxlen=0)
+    return _result(arguments, describe_output(plans, selectors, spec, spec, destination.folder), up_to_date=False)
 
 
 def _plan(
@@ -126,58 +175,6 @@ def _plan(
     plans = plan_corpus(sources, output_dir, **options)
     with about_evaluation_data():
         return plans, plan_corpus(evaluation_sources(arguments), output_dir, **options)
-
-
-def _layout_of(encoder: Encoder, folder: Store) -> Layout:
-    if not FORMATS[encoder.spec.format].names_tokenizer:
-        return Layout(encoder.spec)
-    # A trainer passes the name to AutoTokenizer. A lone JSON file will not do, but our copy's folder will.
-    own_copy = str(folder if folder.is_remote else folder.path.absolute())
-    return Layout(encoder.spec, encoder.tokenizer.name if encoder.tokenizer.folder else own_copy)
-
-
-def _key_of(
-    arguments: EncodeArguments,
-    encoder: Encoder,
-    layout: Layout,
-    plans: dict[str, SourcePlan],
-    evaluation: list[SourcePlan],
-) -> Key:
-    inputs = [
-        [
-            name,
-            plan.source.reading,
-            plan.source.epochs or 1,
-            len(plans) > 1 and plan.source.weight,
-            plan.train.identity,
-            plan.validation.identity,
-        ]
-        for name, plan in plans.items()
-    ]
-    settings = settings_of(arguments) | {
-        "the tokenizer's SHA-256": encoder.tokenizer.sha256[:12],
-        "the digest of the tokenizer's files": fingerprint(encoder.spec.tokenizer_files)[:12],
-    }
-    settings["decontaminate_words"] = encoder.spec.decontaminate_words
-    for plan in evaluation:
-        hashes = [plan.source.reading, plan.train.content_hashes, plan.validation.content_hashes]
-        settings[f"the digest of the evaluation set {plan.source.name}"] = fingerprint(hashes)[:12]
-    return Key(
-        fingerprint(
-            [
-                layout,
-                encoder.chat,
-                inputs,
-                [
-                    [plan.source.name, plan.source.reading, plan.train.identity, plan.validation.identity]
-                    for plan in evaluation
-                ],
-            ]
-        ),
-        is_repeatable=all(plan.train.is_repeatable for plan in plans.values()),
-        settings=settings,
-        inputs=input_digests(list(plans.values())),
-    )
 
 
 def _begin(encoder: Encoder, plans: list[SourcePlan], executor: Executor, scratch: Store) -> None:
@@ -192,9 +189,8 @@ def _begin(encoder: Encoder, plans: list[SourcePlan], executor: Executor, scratc
         logger.info("One file has one writer, which may hold back this many workers. Pass --shard_tokens.")
 
 
-def _result(
-    arguments: EncodeArguments, spec: TokenManifest, sources: dict[str, EncodedSource], *, up_to_date: bool
-) -> EncodeResult:
+def _result(arguments: EncodeArguments, manifest: TokenManifest, *, up_to_date: bool) -> EncodeResult:
+    sources = manifest.sources
     return EncodeResult(
         tokens_dir=tokens_folder(arguments).location,
         train_tokens=sum(source.train.tokens for source in sources.values()),
@@ -202,19 +198,19 @@ def _result(
         val_tokens=sum(source.val.tokens for source in sources.values()),
         val_documents=sum(source.val.documents for source in sources.values()),
         num_bytes=sum(source.bytes for source in sources.values()),
-        dtype=spec.dtype,
+        dtype=manifest.dtype,
         up_to_date=up_to_date,
         sources=msgspec.to_builtins(sources),
     )
 
 
 def _stale_caches(folder: Store, new: TokenManifest) -> list[str]:
-    """What trainers have derived from the files that are about to be replaced."""
+    """Name the files that trainers have derived from the files that are about to be replaced."""
     stale = []
     for manifest in (TokenManifest.read(folder), new):
-        if manifest and manifest.format in FORMATS:
-            shards = filter(is_inside, (shard.path for shard in manifest.shards))
-            stale += [name for shard in shards for name in FORMATS[manifest.format].stale_caches(folder, shard)]
+        if manifest and manifest.format in FORMATS and manifest.dtype in FORMATS[manifest.format].capacity:
+            shards = (shard_of(manifest, folder, entry) for entry in manifest.shards if is_inside(entry.path))
+            stale += [name for shard in shards for name in shard.stale_caches()]
     if stale:
         logger.warning(
             "Megatron's cached indices of the old files, such as %s, are removed with them. "
@@ -222,3 +218,23 @@ def _stale_caches(folder: Store, new: TokenManifest) -> list[str]:
             folder / stale[0],
         )
     return stale
+
+
+@contextlib.contextmanager
+def _open_corpus(plans: list[SourcePlan], encoder: Encoder, work: Store, executor: Executor) -> Iterator[EncodedCorpus]:
+    spec = encoder.spec
+    is_limited = has_quotas(spec, plans)
+    repeats = any(plan.source.epochs not in (None, 1) for plan in plans)
+    # Documents that wait for a shuffle or for their row cannot be covered by a checkpoint.
+    needs_parts = is_limited or repeats or bool(spec.packing) or spec.shuffle_seed is not None
+    try:
+        with executor.progress("Encoding", None if is_limited else corpus_bytes(plans)) as progress:
+            yield EncodedCorpus(plans, encoder, executor, work, progress, needs_parts=needs_parts)
+    finally:
+        load_index.cache_clear()
+
+
+def _copy(name: str, folder: Store, target: Store) -> str:
+    with folder.open(name) as file, target.writing(name) as copy:
+        shutil.copyfileobj(file, copy)
+    return name

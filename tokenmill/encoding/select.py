@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import msgspec
 import numpy as np
@@ -35,9 +35,9 @@ class Selector:
     """
 
     selection: Selection
-    so_far: Selected
     val_fraction: float  # for a source that is held out by hash
     seed: int  # of the samples
+    so_far: Selected = field(default_factory=Selected)
     gives_places: bool = False  # as the column `place`
     on_overlap: Callable[[Batch], object] = lambda batch: None  # gets the documents that `decontaminate` leaves out
 

@@ -12,32 +12,29 @@ import logging
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 
 from ..corpus.batch import Batch
+from ..corpus.chunks import LineCounter
 from ..errors import TokenmillError
 from ..executors.base import Advance, Executor
-from ..formats import FORMATS
-from ..formats.bin import BinFormat, Shard
-from ..formats.documents import read_documents
-from ..formats.writing import GrowingFile, Position, ShardWriter, shard_writer
-from ..kernels.ragged import Ragged
+from ..formats import FORMATS, shard_name, shard_of
+from ..formats.trainers import ParquetShard
+from ..formats.writing import GrowingFile, Position, ShardWriter
 from ..storage.job import CHECKPOINT_FILE, Job
-from ..storage.manifests import SPLITS, ListedFile, ListedShard, TokenManifest
+from ..storage.manifests import SPLITS, ListedFile, ListedShard, ListedSplit, TokenManifest
 from ..storage.network import thread_map
 from ..storage.publishing import Inbox
 from ..storage.store import OVERLAPPED_CALLS, Store
 from ..storage.work import read_sealed, write_sealed
 from .origin_writer import FileTable, OriginWriter
+from .select import Selected
 from .spill import Spilled, ids_bytes, load
 
 logger = logging.getLogger(__name__)
-State = TypeVar("State", bound=msgspec.Struct)
 Placed = tuple[int, Batch]  # a shard's number, and documents for it
-Listing = dict[str, list[ListedShard]]  # by split
 JOURNAL_FILE = "shards.jsonl"  # a line for each finished shard, so that a checkpoint's cost does not grow with them
 # A checkpoint takes milliseconds, and on many cores so does a chunk. Past its first chunks, a job makes few.
 ALWAYS_NOTED_CHUNKS = 32
@@ -45,71 +42,37 @@ CHECKPOINT_SECONDS = 0.5
 MAX_SENDING = 3  # finished shards on their way to a bucket; the writer waits with the next
 
 
-class Layout(NamedTuple):
-    """How the shards are named and laid out."""
-
-    spec: TokenManifest
-    tokenizer_name: str = ""  # for a format that says where the tokenizer can be loaded from
-
-    @property
-    def kind(self) -> BinFormat:
-        return FORMATS[self.spec.format]
-
-    def shard_name(self, split: str, number: int) -> str:
-        return self.kind.shard_name(split, number if self.spec.shard_tokens else None)
-
-    def shard(self, folder: Store, name: str, counts: Position | ListedShard) -> Shard:
-        rows = (counts.num_rows or 0) if self.spec.packing else None
-        return Shard(
-            folder, name, np.dtype(self.spec.dtype), counts.num_tokens, counts.num_documents, self.spec.has_mask, rows
-        )
-
-
 class Checkpoint(msgspec.Struct):
+    """A checkpoint says how far a run has come. The steps before the writer keep `selected` and `lines` up to date."""
+
     chunks: int = 0  # that are wholly written
-    state: Any = None  # of the steps before the writer
+    selected: dict[str, Selected] = {}  # by source
+    lines: LineCounter = msgspec.field(default_factory=LineCounter)
     open_shards: dict[str, Position] = {}  # by split
     files: dict[str, tuple[int, str]] = {}  # the size and the digest of the journal and of the origins, by name
 
 
-class Written(NamedTuple):
-    shards: Listing
-    origins: ListedFile
-    documents: dict[str, dict[str, int]]  # that were written, by source and split
-
-
-class Writer(Generic[State]):
+class Writer:
     """A writer stands at the end of the staged output. `open_writer` makes one.
 
-    The caller skips the `chunks` that are written already, and keeps in `state` what it needs to go on from there.
+    The documents follow those of the `earlier` output in the job's folder, whose full shards stay as they are. For a
+    new output, that is the spec. `tokenizer_name` is for a format that says where the tokenizer can be loaded from.
     """
 
-    def __init__(
-        self,
-        job: Job,
-        key: str,
-        layout: Layout,
-        table: FileTable,
-        state: State,
-        start: Checkpoint,
-        earlier: TokenManifest | None,
-    ) -> None:
-        self.chunks = start.chunks
+    def __init__(self, job: Job, key: str, earlier: TokenManifest, tokenizer_name: str, state: Checkpoint) -> None:
         self.state = state
         self._next_checkpoint = 0.0
         self._job = job
         self._key = key
-        self._layout = layout
-        self._table = table
-        self._start = start
-        self._inbox = job.inbox
+        self._spec = earlier
+        self._kind = FORMATS[earlier.format]
+        self._tokenizer_name = tokenizer_name
         self._files: dict[str, GrowingFile] = {}
         self._journal = self.open_file(JOURNAL_FILE)
         self._origins = OriginWriter(job.staging, self.open_file)
         self._open: dict[str, ShardWriter] = {}  # each split's last shard
-        self._earlier = earlier
-        self._kept = {split: full_shards(earlier, split) if earlier else [] for split in SPLITS}
-        self._finished: Listing = {split: list(kept) for split, kept in self._kept.items()}
+        self._kept = {split: full_shards(earlier, split) for split in SPLITS}
+        self._finished = {split: list(kept) for split, kept in self._kept.items()}
         self._resumable: dict[str, int] = {}  # the number of the shard that the last checkpoint would open again
         self._unsent: dict[tuple[str, int], list[str]] = {}  # the files that each finished shard grew in
         self._uploader = ThreadPoolExecutor(MAX_SENDING, "tokenmill-upload")
@@ -126,10 +89,10 @@ class Writer(Generic[State]):
         if isinstance(ids, Spilled) and not on_workers:
             batches = thread_map(load, batches, OVERLAPPED_CALLS)  # which leaves this thread only the writing
         ends = {
-            split: (len(listed), self._open[split].position().num_tokens if split in self._open else 0)
+            split: (len(listed), self._open[split].entry.num_tokens if split in self._open else 0)
             for split, listed in self._finished.items()
         }
-        placed = cut_into_shards(batches, self._layout.spec.shard_tokens, ends)
+        placed = cut_into_shards(batches, self._spec.shard_tokens, ends)
         if on_workers:
             self._write_on_workers(placed, executor)
         else:
@@ -137,59 +100,54 @@ class Writer(Generic[State]):
 
     def checkpoint(self) -> None:
         """Note that one more chunk is written. All of its batches, and none of the next, must have reached `write`."""
-        self.chunks += 1
-        if self.chunks > ALWAYS_NOTED_CHUNKS and time.monotonic() < self._next_checkpoint:
+        self.state.chunks += 1
+        if self.state.chunks > ALWAYS_NOTED_CHUNKS and time.monotonic() < self._next_checkpoint:
             return
         write_sealed(self._job.staging, CHECKPOINT_FILE, self._position(), self._key)
         self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
         self._resumable = {split: len(self._finished[split]) for split in self._open}
         self._send()
 
-    def finish(self) -> Written:
-        """Finish the last shards and the origins. It is an error if the shards lack a document that they were given."""
+    def finish(self, table: FileTable) -> tuple[dict[str, ListedSplit], dict[str, int]]:
+        """Finish the last shards and the origins. Return the splits, and how many documents each source has added.
+
+        It is an error if the shards lack a document that they were given.
+        """
         for split in list(self._open):
             self._finish_shard(split)
         self._wait_for_uploads()  # what is unsent goes with the manifest
-        origins, documents = self._origins.finish(self._table, self._job.folder, self._earlier)
-        shards = {
-            split: kept + self._join_small_last_shard(self._finished[split][len(kept) :])
-            for split, kept in self._kept.items()
-        }
-        for split, listed in shards.items():
-            given = sum(counts[split] for counts in documents.values())
-            given += self._earlier.splits[split].num_documents if self._earlier else 0
-            if (held := sum(shard.num_documents for shard in listed)) != given:
+        documents = self._origins.finish(table, self._job.folder, self._spec)
+        splits = {}
+        for split, kept in self._kept.items():
+            splits[split] = ListedSplit.of(kept + self._join_small_last_shard(self._finished[split][len(kept) :]))
+            given = self._spec.splits[split].num_documents + int(documents[split].sum())
+            if (held := splits[split].num_documents) != given:
                 raise TokenmillError(
                     f"The {split} shards hold {held:,} of the {given:,} documents that were written to them, so "
                     "nothing is published. Run again, and keep other programs out of the output and work folders."
                 )
-        return Written(shards, origins, documents)
+        return splits, dict(zip(table.sources, (documents["train"] + documents["val"]).tolist(), strict=True))
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
-            for writer in self._open.values():
-                stack.push(writer)
-            for file in self._files.values():
-                stack.callback(file.close)
+            for close in [each.close for opened in (self._open, self._files) for each in opened.values()]:
+                stack.callback(close)
             stack.callback(self._uploader.shutdown, cancel_futures=True)
 
     def reopen(self) -> None:
         """Copy each last shard of the earlier output that is not full, so that the new documents can follow in it."""
         for split, kept in self._kept.items():
-            for entry in self._earlier.splits[split].files[len(kept) :] if self._earlier else ():
-                self._start_shard(split, Position())
-                _copy_documents(
-                    self._layout.kind, self._layout.shard(self._job.folder, entry.path, entry), self._open[split]
-                )
+            for entry in self._spec.splits[split].files[len(kept) :]:
+                self._start_shard(split).append_shard(shard_of(self._spec, self._job.folder, entry))
 
     def resume(self) -> bool:
         """Take up the files of a stopped run, and return whether they hold what its checkpoint says."""
-        for name in self._start.files.keys() - self._files.keys():
+        for name in self.state.files.keys() - self._files.keys():
             self.open_file(name)
-        if self._position().files != self._start.files:
+        if self._position().files != self.state.files:
             return False
         staging = self._job.staging
-        uploaded = self._inbox.held() if self._job.folder.is_remote else set()
+        uploaded = self._job.inbox.held() if self._job.folder.is_remote else set()
         for line in staging.read_bytes(JOURNAL_FILE).splitlines():
             split, entry = msgspec.json.decode(line, type=tuple[str, ListedShard])
             for file in (ListedFile(entry.path, entry.sha256), *entry.companions):
@@ -198,39 +156,37 @@ class Writer(Generic[State]):
                     return False
             self._unsent[split, len(self._finished[split])] = []
             self._finished[split].append(entry)
-        for split, position in self._start.open_shards.items():
+        for split, position in self.state.open_shards.items():
             self._start_shard(split, position)
             self._resumable[split] = len(self._finished[split])
-        return self._position().open_shards == self._start.open_shards
+        return self._position().open_shards == self.state.open_shards
 
     def open_file(self, name: str) -> GrowingFile:
         """Open a staged file that grows with the shards, and that a checkpoint covers too."""
         if name not in self._files:
-            self._files[name] = GrowingFile(self._job.staging.path / name, self._start.files.get(name, (0, ""))[0])
+            self._files[name] = GrowingFile(self._job.staging.path / name, self.state.files.get(name, (0, ""))[0])
         return self._files[name]
 
     def _position(self) -> Checkpoint:
         open_shards = {split: writer.position() for split, writer in self._open.items()}
         files = {name: (file.size, file.flush()) for name, file in self._files.items()}
-        return Checkpoint(self.chunks, self.state, open_shards, files)
+        return msgspec.structs.replace(self.state, open_shards=open_shards, files=files)
 
     def _write_here(self, placed: Iterable[Placed]) -> None:
         for number, batch in placed:
             if batch.split in self._open and number > len(self._finished[batch.split]):
                 self._finish_shard(batch.split)
                 self._send()
-            if batch.split not in self._open:
-                self._start_shard(batch.split, Position())
-            _append(self._open[batch.split], batch)
+            _append(self._open.get(batch.split) or self._start_shard(batch.split), batch)
 
-    def _start_shard(self, split: str, position: Position) -> None:
-        layout = self._layout
-        shard = layout.shard(self._job.staging, layout.shard_name(split, len(self._finished[split])), position)
-        self._open[split] = shard_writer(layout.kind, shard, position)
+    def _start_shard(self, split: str, position: Position | None = None) -> ShardWriter:
+        position = position or _start_of(self._spec, split, len(self._finished[split]))
+        self._open[split] = _shard_writer(self._spec, self._job.staging, position)
+        return self._open[split]
 
     def _finish_shard(self, split: str) -> None:
-        with self._open.pop(split) as writer:
-            entry = writer.finish(self._layout.tokenizer_name)
+        with contextlib.closing(self._open.pop(split)) as writer:
+            entry = writer.finish(self._tokenizer_name)
         self._journal.append(memoryview(msgspec.json.encode((split, entry)) + b"\n"))
         self._unsent[split, len(self._finished[split])] = list(writer.files)
         self._finished[split].append(entry)
@@ -239,7 +195,7 @@ class Writer(Generic[State]):
         """Hand the finished shards to the inbox in the background, but for those that may be appended to again."""
         for split, number in list(self._unsent):
             is_last = number == len(self._finished[split]) - 1
-            may_be_joined = is_last and self._layout.kind.avoids_small_last_shard
+            may_be_joined = is_last and self._kind.avoids_small_last_shard
             if not may_be_joined and number != self._resumable.get(split):
                 self._wait_for_uploads(until_left=MAX_SENDING - 1)
                 grown = self._unsent.pop((split, number))
@@ -249,7 +205,7 @@ class Writer(Generic[State]):
         staging = self._job.staging
         published = files_of(entry)
         if names := list(filter(staging.is_file, published)):  # a stopped run may have sent some
-            self._inbox.put(staging, names)
+            self._job.inbox.put(staging, names)
         for name in set(grown).difference(published):
             staging.remove(name)
 
@@ -259,45 +215,36 @@ class Writer(Generic[State]):
 
     def _can_write_on_workers(self, executor: Executor) -> bool:
         """Workers need several shards to write, whose files this process will not touch again."""
-        layout = self._layout
-        if not layout.spec.shard_tokens or self.chunks or self._open:
+        if not self._spec.shard_tokens or self.state.chunks or self._open:
             return False
         if self._job.folder.is_remote:
-            return not layout.kind.avoids_small_last_shard
+            return not self._kind.avoids_small_last_shard
         return executor.is_local or not self._job.scratch.is_remote  # or else they may not see the output folder
 
     def _write_on_workers(self, placed: Iterable[Placed], executor: Executor) -> None:
         spool = self._job.work if self._job.work.is_remote else self._job.scratch
-        task = functools.partial(_write_whole_shard, self._layout, self._inbox, spool)
+        spec = msgspec.structs.replace(self._spec, splits={}, inputs={})  # workers get a copy
+        task = functools.partial(_write_whole_shard, spec, self._tokenizer_name, self._job.inbox, spool)
         with executor.progress("Writing") as progress:
             for (_, batches), entry in executor.map(task, _whole_shards(placed), progress, lead=2):
                 self._finished[batches[0].split].append(entry)
 
     def _join_small_last_shard(self, shards: list[ListedShard]) -> list[ListedShard]:
         """Where the format asks for it, a last shard under half the size goes on the end of the one before."""
-        layout = self._layout
-        kind = layout.kind
-        if not kind.avoids_small_last_shard or len(shards) < 2:
+        is_small = len(shards) > 1 and shards[-1].num_tokens < (self._spec.shard_tokens or 0) // 2
+        if not (is_small and self._kind.avoids_small_last_shard):
             return shards
-        before, last = (layout.shard(self._job.staging, entry.path, entry) for entry in shards[-2:])
-        if last.num_tokens >= (layout.spec.shard_tokens or 0) // 2:
-            return shards
-        with ShardWriter(kind, before) as writer:
-            _copy_documents(kind, last, writer)
-            return [*shards[:-2], writer.finish(layout.tokenizer_name)]
+        *others, before, last = shards
+        with contextlib.closing(_shard_writer(self._spec, self._job.staging, Position(before))) as writer:
+            writer.append_shard(shard_of(self._spec, self._job.staging, last))
+            return [*others, writer.finish(self._tokenizer_name)]
 
 
 @contextlib.contextmanager
-def open_writer(
-    job: Job, key: str, layout: Layout, table: FileTable, state: State, earlier: TokenManifest | None = None
-) -> Iterator[Writer[State]]:
-    """Go on from what a stopped run with the same key had staged, or else start with this `state`.
-
-    The documents follow those of the `earlier` output in the job's folder, whose full shards stay as they are.
-    """
+def open_writer(job: Job, key: str, earlier: TokenManifest, tokenizer_name: str) -> Iterator[Writer]:
+    """Go on from what a stopped run with the same key had staged, or else start afresh."""
     if stored := read_sealed(job.staging, CHECKPOINT_FILE, Checkpoint, key):
-        stored_state = msgspec.convert(stored.state, type(state))
-        with contextlib.closing(Writer(job, key, layout, table, stored_state, stored, earlier)) as writer:
+        with contextlib.closing(Writer(job, key, earlier, tokenizer_name, stored)) as writer:
             if writer.resume():
                 logger.info("Resuming: %s chunk(s) are already written.", f"{stored.chunks:,}")
                 yield writer
@@ -305,9 +252,22 @@ def open_writer(
     if job.staging.exists(CHECKPOINT_FILE):
         logger.info("Discarding unfinished work that is damaged, or from other inputs or arguments.")
     job.clear_staging()
-    with contextlib.closing(Writer(job, key, layout, table, state, Checkpoint(), earlier)) as writer:
+    with contextlib.closing(Writer(job, key, earlier, tokenizer_name, Checkpoint())) as writer:
         writer.reopen()
         yield writer
+
+
+def _start_of(spec: TokenManifest, split: str, number: int) -> Position:
+    return Position(ListedShard(path=shard_name(spec, split, number), num_tokens=0, num_documents=0))
+
+
+def _shard_writer(spec: TokenManifest, folder: Store, start: Position) -> ShardWriter:
+    shard = shard_of(spec, folder, start.entry)
+    if isinstance(shard, ParquetShard):
+        from ..formats.parquet_writing import ParquetShardWriter  # pyarrow is slow to import
+
+        return ParquetShardWriter(shard, start)
+    return ShardWriter(shard, start)
 
 
 def cut_into_shards(
@@ -343,18 +303,23 @@ def _whole_shards(placed: Iterable[Placed]) -> Iterator[tuple[int, list[Batch]]]
 
 
 def _write_whole_shard(
-    layout: Layout, inbox: Inbox, spool: Store, shard: tuple[int, list[Batch]], advance: Advance
+    spec: TokenManifest,
+    tokenizer_name: str,
+    inbox: Inbox,
+    spool: Store,
+    shard: tuple[int, list[Batch]],
+    advance: Advance,
 ) -> ListedShard:
     """Its files reach the inbox only once they are whole, since a worker given up for lost may write them too."""
     number, batches = shard
     folder = spool.local_scratch()
-    name = layout.shard_name(batches[0].split, number)
+    start = _start_of(spec, batches[0].split, number)
     try:
-        with shard_writer(layout.kind, layout.shard(folder, name, Position()), Position()) as writer:
+        with contextlib.closing(_shard_writer(spec, folder, start)) as writer:
             for batch in spool.overlapped(load, batches):
                 _append(writer, batch)
                 advance(ids_bytes(batch))
-            entry = writer.finish(layout.tokenizer_name)
+            entry = writer.finish(tokenizer_name)
         inbox.put(folder, files_of(entry))
     finally:
         folder.clear()
@@ -376,13 +341,3 @@ def full_shards(manifest: TokenManifest, split: str) -> list[ListedShard]:
     listed = manifest.splits[split].files
     is_full = listed and manifest.shard_tokens and listed[-1].num_tokens >= manifest.shard_tokens
     return listed if is_full and not FORMATS[manifest.format].avoids_small_last_shard else listed[:-1]
-
-
-def _copy_documents(kind: BinFormat, shard: Shard, writer: ShardWriter) -> None:
-    row_ends = kind.open_row_ends(shard)[:] if shard.num_rows else np.empty(0, np.int64)
-    start = 0
-    for documents in read_documents(kind, shard, range(shard.num_documents)):
-        stop = start + len(documents.values)
-        mask = Ragged(kind.read_mask(shard, start, stop), documents.offsets) if shard.has_mask else None
-        writer.append(documents, mask, np.isin(start + documents.offsets[1:], row_ends) if shard.num_rows else None)
-        start = stop

@@ -10,7 +10,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from ..corpus.batch import Batch
 from ..corpus.hashing import random_keys
 from ..executors.base import Advance, Executor
 from ..kernels.ragged import Array
-from ..progress import Progress
 from ..storage.manifests import SPLITS
 from ..storage.network import prefetch_first
 from ..storage.store import Store, unique_name
@@ -63,29 +62,14 @@ def shuffle(batches: Iterable[Batch], seed: int, scratch: Store, executor: Execu
         for done, added in executor.map(write, _loads(batches), progress, lead=2):
             names[done.split].append(done.run_name)
             sizes[done.split] += added
-        gather = _gather_in_memory if executor.shares_memory else _gather_spilled
         for split in SPLITS:
             runs = Runs(folder / split, names[split])
-            for batch in gather(runs, _bucket_ranges(sizes[split]), scratch, executor, progress):
-                yield replace(batch, split=split)
+            gather = functools.partial(_gather, runs, scratch, executor.shares_memory)
+            lead = 1 if executor.shares_memory else 4
+            for _, result in executor.map(gather, _bucket_ranges(sizes[split]), progress, lead=lead):
+                for batch in result if executor.shares_memory else read_spilled(scratch, *result):
+                    yield replace(batch, split=split)
             runs.folder.clear()
-
-
-def _gather_in_memory(
-    runs: Runs, ranges: Iterator[range], scratch: Store, executor: Executor, progress: Progress
-) -> Iterator[Batch]:
-    def start(buckets: range, advance: Advance) -> Iterator[Batch]:
-        return prefetch_first(_sorted_batches(runs, buckets, scratch, advance))
-
-    for _, batches in executor.map(start, ranges, progress, lead=1):
-        yield from batches
-
-
-def _gather_spilled(
-    runs: Runs, ranges: Iterator[range], scratch: Store, executor: Executor, progress: Progress
-) -> Iterator[Batch]:
-    for _, (name, edges) in executor.map(functools.partial(_write_sorted, runs, scratch), ranges, progress):
-        yield from read_spilled(scratch, name, edges)
 
 
 def _memory_needed(batch: Batch) -> int:
@@ -152,11 +136,14 @@ def _read_run(runs: Store, buckets: range, name: str) -> list[Batch]:
     return load_neighbours(list(filter(len, batches)))
 
 
-def _write_sorted(runs: Runs, scratch: Store, buckets: range, advance: Advance) -> tuple[str, list[int]]:
-    """Write the buckets' documents in order, and return the file's name and edges."""
+def _gather(runs: Runs, scratch: Store, in_memory: bool, buckets: range, advance: Advance) -> Any:
+    """Return the buckets' documents in order: as batches, or as the name and the edges of a file."""
+    batches = _sorted_batches(runs, buckets, scratch, advance)
+    if in_memory:
+        return prefetch_first(batches)
     name = unique_name()
     with scratch.writing(name) as file:
-        return name, write_batches(file, _sorted_batches(runs, buckets, scratch, advance))
+        return name, write_batches(file, batches)
 
 
 def _sorted_batches(runs: Runs, buckets: range, scratch: Store, advance: Advance) -> Iterator[Batch]:

@@ -2,15 +2,21 @@
 
 import hashlib
 import logging
+from typing import Any
 
 from ..arguments import DEFAULT_OVERLAP_WORDS, EncodeArguments
+from ..arguments.sources import settings_of
 from ..conversations import Chat
+from ..corpus.inputs import SourcePlan, input_digests
 from ..corpus.source import Source
 from ..errors import TokenmillError
 from ..formats import FORMATS
 from ..jobs import output_folder, tokens_folder
+from ..storage.fingerprints import fingerprint
+from ..storage.job import Key
 from ..storage.locations import local_path
-from ..storage.manifests import Budget, Delimiters, ListedFile, Packing, TokenManifest
+from ..storage.manifests import SPLITS, Budget, Delimiters, ListedFile, ListedSplit, Packing, TokenManifest
+from ..storage.store import Store
 from ..tokenizer.backend import Backend
 from ..tokenizer.files import TokenizerFiles, named_roles
 from .encoder import Encoder
@@ -42,18 +48,18 @@ def encoder_of(arguments: EncodeArguments, sources: tuple[Source, ...]) -> tuple
 
 
 def _spec_of(arguments: EncodeArguments, sources: tuple[Source, ...], tokenizer: Backend) -> TokenManifest:
-    """With both budgets and no `val_fraction`, that is left None, for `choose_selections` to find."""
+    """With both budgets and no `val_fraction`, that is left None, for `choose_selectors` to find."""
     kind = FORMATS[arguments.output_format]
-    if kind.max_shard_tokens and (arguments.shard_tokens or 0) > kind.max_shard_tokens:
-        raise TokenmillError(f"--shard_tokens must be at most {kind.max_shard_tokens:,} for {kind.name}.")
+    if kind.max_tokens and (arguments.shard_tokens or 0) > kind.max_tokens:
+        raise TokenmillError(f"--shard_tokens must be at most {kind.max_tokens:,} for {kind.format}.")
     val_fraction = arguments.val_fraction
     if val_fraction is None and not (arguments.max_train_tokens and arguments.val_tokens):
         val_fraction = DEFAULT_VAL_FRACTION
     shuffles = len(sources) > 1 if arguments.shuffle is None else arguments.shuffle
     has_text = not all(source.reading.is_conversations for source in sources)
     return TokenManifest(
-        format=kind.name,
-        dtype=kind.choose_dtype(arguments.dtype, tokenizer.vocab_size).name,
+        format=kind.format,
+        dtype=kind.choose_dtype(arguments.dtype, tokenizer.vocab_size),
         vocab_size=tokenizer.vocab_size,
         delimiters=_delimiters_of(arguments, tokenizer) if has_text else Delimiters(),
         eos_id=_id_of("eos_token", arguments, tokenizer, needed=False),
@@ -69,10 +75,10 @@ def _spec_of(arguments: EncodeArguments, sources: tuple[Source, ...], tokenizer:
         decontaminate_words=(arguments.decontaminate_words or DEFAULT_OVERLAP_WORDS)
         if arguments.decontaminate
         else None,
-        shard_tokens=arguments.shard_tokens or kind.max_shard_tokens,
+        shard_tokens=arguments.shard_tokens or kind.max_tokens,
         packing=_packing_of(arguments, tokenizer),
         tokenizer_sha256=tokenizer.sha256,
-        splits={},
+        splits={split: ListedSplit.of([]) for split in SPLITS},
     )
 
 
@@ -167,3 +173,41 @@ def chat_of(
     if all(are_conversations) and (arguments.append_eos or arguments.prepend_bos):
         logger.info("--append_eos and --prepend_bos are for text. Conversations get only their template's.")
     return chat
+
+
+def tokenizer_name_of(encoder: Encoder, folder: Store) -> str:
+    """Return what the format records for its trainer to pass to AutoTokenizer, which cannot load a lone JSON file."""
+    if not FORMATS[encoder.spec.format].names_tokenizer:
+        return ""
+    own_copy = str(folder if folder.is_remote else folder.path.absolute())
+    return encoder.tokenizer.name if encoder.tokenizer.folder else own_copy
+
+
+def key_of(
+    arguments: EncodeArguments, encoder: Encoder, plans: dict[str, SourcePlan], evaluation: list[SourcePlan]
+) -> Key:
+    """Return what tells this run's output from any other's."""
+    sources = [
+        [name, _identity(plan), plan.source.epochs or 1, len(plans) > 1 and plan.source.weight]
+        for name, plan in plans.items()
+    ]
+    settings = settings_of(arguments) | {
+        "the tokenizer's SHA-256": encoder.tokenizer.sha256[:12],
+        "the digest of the tokenizer's files": fingerprint(encoder.spec.tokenizer_files)[:12],
+        "decontaminate_words": encoder.spec.decontaminate_words,
+    }
+    for plan in evaluation:
+        hashes = [plan.source.reading, plan.train.content_hashes, plan.validation.content_hashes]
+        settings[f"the digest of the evaluation set {plan.source.name}"] = fingerprint(hashes)[:12]
+    sets = [[plan.source.name, _identity(plan)] for plan in evaluation]
+    tokenizer_name = tokenizer_name_of(encoder, tokens_folder(arguments))
+    return Key(
+        fingerprint([encoder.spec, tokenizer_name, encoder.chat, sources, sets]),
+        is_repeatable=all(plan.train.is_repeatable for plan in plans.values()),
+        settings=settings,
+        inputs=input_digests(list(plans.values())),
+    )
+
+
+def _identity(plan: SourcePlan) -> list[Any]:
+    return [plan.source.reading, plan.train.identity, plan.validation.identity]

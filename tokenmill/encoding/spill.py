@@ -30,7 +30,6 @@ class _Column(msgspec.Struct, array_like=True):
     dtype: str
     values: bytes | int  # or where they start in the file
     lengths: bytes | None = None  # of a ragged column's rows, as uint32
-    is_narrowed: bool = False  # from int32 to uint16
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,6 @@ class Spilled:
     dtype: np.dtype[Any]
     starts: Array  # of the rows in the file, in bytes; ascending
     lengths: Array
-    is_narrowed: bool = False  # the file has uint16, and the column int32
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -64,10 +62,9 @@ class Spilled:
         """Return the column, from the `data` that the file holds at `span`."""
         values = np.frombuffer(data, self.dtype)
         offsets = offsets_of(self.lengths)
-        column = Ragged(values, offsets)
-        if offsets[-1] != len(values):
-            column = Ragged.from_ranges(values, (self.starts - self.starts[0]) // self.dtype.itemsize, self.lengths)
-        return Ragged(column.values.astype(np.int32), offsets) if self.is_narrowed else column
+        if offsets[-1] == len(values):
+            return Ragged(values, offsets)
+        return Ragged.from_ranges(values, (self.starts - self.starts[0]) // self.dtype.itemsize, self.lengths)
 
 
 def write_batches(file: IO[bytes], batches: Iterable[Batch]) -> list[int]:
@@ -90,12 +87,10 @@ def _write_column(file: IO[bytes], name: str, column: Array | Ragged) -> _Column
     if name not in LARGE_COLUMNS:
         return _Column(column.values.dtype.str, column.values.tobytes(), lengths)
     start = file.tell()
-    # Parquet's ids are int32 whatever the vocabulary, and would take twice the room of the finished files.
-    is_narrowed = column.values.dtype == np.int32 and bool(column.values.max(initial=0) < 1 << 16)
-    values = column.values.astype(np.uint16) if is_narrowed else column.values
+    values = column.values
     file.write(values.data)
     file.write(bytes(-values.nbytes % ALIGNMENT))
-    return _Column(values.dtype.str, start, lengths, is_narrowed)
+    return _Column(values.dtype.str, start, lengths)
 
 
 def read_spilled(folder: Store, name: str, edges: Edges) -> Iterator[Batch]:
@@ -113,7 +108,7 @@ def _read_column(folder: Store, name: str, column: _Column) -> Array | Ragged | 
     lengths = np.frombuffer(column.lengths or b"", np.uint32).astype(np.int64)
     if isinstance(column.values, int):
         starts = column.values + dtype.itemsize * offsets_of(lengths)[:-1]
-        return Spilled(folder, name, dtype, starts, lengths, column.is_narrowed)
+        return Spilled(folder, name, dtype, starts, lengths)
     values = np.frombuffer(column.values, dtype)
     return values.copy() if column.lengths is None else Ragged(values, offsets_of(lengths))
 
@@ -144,6 +139,4 @@ def load_neighbours(batches: list[Batch]) -> list[Batch]:
 def ids_bytes(batch: Batch) -> int:
     """Return the size of a batch's ids once they are in memory."""
     ids = batch["ids"]
-    if not isinstance(ids, Spilled):
-        return ids.values.nbytes
-    return int(ids.lengths.sum()) * (4 if ids.is_narrowed else ids.dtype.itemsize)
+    return int(ids.lengths.sum()) * ids.dtype.itemsize if isinstance(ids, Spilled) else ids.values.nbytes

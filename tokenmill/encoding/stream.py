@@ -22,27 +22,22 @@ from ..corpus.inputs import Input, SourcePlan
 from ..corpus.plan import without_held_out
 from ..executors.base import Advance, Executor
 from ..progress import Progress
-from ..storage.manifests import SPLITS, Selection
+from ..storage.manifests import SPLITS, Selection, TokenManifest
 from ..storage.network import prefetch_first
 from ..storage.store import Store
 from ..storage.work import WorkFile, count_finished, open_work
 from .duplicates import compared_texts, deduplicate
 from .encoder import Encoder, Numbered
 from .overlaps import with_overlaps
-from .select import Batches, Selected, Selector, first_documents
-from .spill import read_spilled, write_batches
+from .packing import pack
+from .select import Batches, Selector, first_documents
+from .shuffle import shuffle
+from .spill import load, read_spilled, write_batches
 
 CHUNK_BYTES = 1 << 23  # a few chunks' ids wait in memory for each worker
 MAX_HELD_BYTES = 2 * CHUNK_BYTES  # of text in one chunk, which only one that cannot be cut has more of
 TYPICAL_EXPANSION = 4  # bytes of text in a compressed byte
 MAX_GROWTH = 16  # of the parts that are begun at once, so that a first chunk with little text is not taken for the rule
-
-
-class Bookmark(msgspec.Struct):
-    """How far the stream has come. A checkpoint holds it."""
-
-    selected: dict[str, Selected]  # by source
-    lines: LineCounter = msgspec.field(default_factory=LineCounter)
 
 
 class Contents(msgspec.Struct):
@@ -109,10 +104,11 @@ class EncodedCorpus:
         self._lines = lines
         self._after_chunk = after_chunk
 
-    def encode_ahead(self, selections: Mapping[str, Selection]) -> None:
+    def encode_ahead(self, selectors: Mapping[str, Selector]) -> None:
         """Make the parts of the sources that have no quota, so that the tokenizer's caches can go before a shuffle."""
         for (source, split), data in self._inputs.items():
-            if selections[source].train_quota is None and selections[source].val_quota is None:
+            selection = selectors[source].selection
+            if selection.train_quota is None and selection.val_quota is None:
                 collections.deque(self._parts((source, split), enumerate(data.chunks), math.inf), maxlen=0)
         self._encoder.tokenizer.drop_caches()
 
@@ -309,3 +305,10 @@ def _read_part(part: Part, contents: Contents, first: int = 0) -> Iterator[Batch
     batches = read_spilled(part.file.folder, part.file.name, contents.edges[first:])
     for batch, tally in zip(batches, contents.tallies[first:], strict=True):
         yield replace(batch, tally=tally, source=part.chunk.source, split=part.chunk.split)
+
+
+def arrange(batches: Iterator[Batch], spec: TokenManifest, scratch: Store, executor: Executor) -> Iterator[Batch]:
+    """Put the chosen documents in the order that they have in the token files."""
+    if spec.shuffle_seed is not None:
+        batches = shuffle(batches, spec.shuffle_seed, scratch, executor)
+    return pack(scratch.overlapped(load, batches), spec.packing.length) if spec.packing else batches

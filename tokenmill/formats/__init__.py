@@ -1,8 +1,24 @@
-"""Token files have one of these formats, each a subclass of `BinFormat`. All are little-endian."""
+"""Token files have one of these formats, each a subclass of `Shard`. All are little-endian."""
 
-from .bin import BinFormat, NpyFormat
-from .parquet import ParquetFormat
-from .trainers import DatatroveFormat, LlmcFormat, MegatronFormat, OlmoFormat
+import numpy as np
 
-_KINDS = (BinFormat, NpyFormat, MegatronFormat, LlmcFormat, DatatroveFormat, ParquetFormat, OlmoFormat)
-FORMATS = {kind.name: kind() for kind in _KINDS}
+from ..storage.manifests import ListedShard, TokenManifest
+from ..storage.store import Store
+from .shard import Shard
+from .trainers import DatatroveShard, LlmcShard, MegatronShard, NpyShard, OlmoShard, ParquetShard
+
+FORMATS: dict[str, type[Shard]] = {
+    kind.format: kind for kind in (Shard, NpyShard, MegatronShard, LlmcShard, DatatroveShard, ParquetShard, OlmoShard)
+}
+
+
+def shard_name(spec: TokenManifest, split: str, number: int) -> str:
+    """Name a split's shard with that number."""
+    return FORMATS[spec.format].name_for(split, number if spec.shard_tokens else None)
+
+
+def shard_of(spec: TokenManifest, folder: Store, entry: ListedShard) -> Shard:
+    """Return the shard that an entry of meta.json describes."""
+    dtype = np.dtype(spec.dtype).newbyteorder("<")
+    rows = (entry.num_rows or 0) if spec.packing else None
+    return FORMATS[spec.format](folder, entry.path, dtype, entry.num_tokens, entry.num_documents, spec.has_mask, rows)

@@ -14,8 +14,8 @@ import numpy as np
 from ..errors import TokenmillError
 from ..storage.locations import shown
 from ..storage.manifests import SPLITS, TokenManifest
-from .bin import IGNORED
 from .reading import open_token_folder
+from .shard import IGNORED
 from .split import Origin, TokenSplit
 from .windows import Blend, Blocks, ScatteredWindows, Windows, permuted
 

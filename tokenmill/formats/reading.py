@@ -20,8 +20,8 @@ from ..storage.network import BadReplyError, StoreError
 from ..storage.publishing import read_committed
 from ..storage.store import Store, is_inside
 from ..tokenizer.files import TOKENIZER_FILE
-from . import FORMATS
-from .bin import BinFormat, DamagedFileError, Shard, chunks_of
+from . import FORMATS, shard_of
+from .shard import DamagedFileError, Shard, bounds_of, chunks_of
 from .split import Origins, TokenSplit
 
 META_FILE = TokenManifest.file_name
@@ -101,50 +101,27 @@ class TokenFolder:
 
     folder: Store
     manifest: TokenManifest
-    kind: BinFormat
-    dtype: np.dtype[Any]
     meta: dict[str, Any]  # as it stands in the file
 
-    def shards(self, split: str) -> list[Shard]:
-        listed = self.manifest.splits[split].files
-        has_mask = self.manifest.has_mask
-        return [
-            Shard(self.folder, file.path, self.dtype, file.num_tokens, file.num_documents, has_mask, file.num_rows)
-            for file in listed
-        ]
-
-    @property
-    def all_shards(self) -> list[Shard]:
-        return [shard for split in SPLITS for shard in self.shards(split)]
+    def shards(self, *splits: str) -> list[Shard]:
+        """Return the shards of these splits, or of both."""
+        listed = (entry for split in splits or SPLITS for entry in self.manifest.splits[split].files)
+        return [shard_of(self.manifest, self.folder, entry) for entry in listed]
 
     def document_lengths(self) -> Iterator[np.ndarray]:
         """Yield the lengths of both splits' documents, in tokens, many at a time."""
-        for shard in self.all_shards:
-            ends = self.kind.open_ends(shard)
-            start = 0
-            for chunk in chunks_of(shard.num_documents):
-                lengths = np.diff(ends[chunk], prepend=start)
-                start += int(lengths.sum())
-                yield lengths
+        for shard in self.shards():
+            ends = shard.open_ends()
+            yield from (np.diff(bounds_of(ends, chunk)) for chunk in chunks_of(shard.num_documents))
 
     def split(self, name: str) -> TokenSplit:
-        origins = Origins(self.folder, self.manifest, name)
-        packing = self.manifest.packing
-        return TokenSplit(
-            self.kind,
-            self.dtype,
-            self.shards(name),
-            origins,
-            vocab_size=self.manifest.vocab_size or 0,
-            has_mask=self.manifest.has_mask,
-            pack_length=packing.length if packing else None,
-        )
+        return TokenSplit(self.manifest, self.shards(name), Origins(self.folder, self.manifest, name))
 
     def check_layout(self) -> None:
         """Check sizes and headers. Remote files need only exist now, and are checked when they are fetched."""
         if not isinstance(self.folder, CachedStore):
-            for shard in self.all_shards:
-                self.kind.check_layout(shard)
+            for shard in self.shards():
+                shard.check_layout()
         elif missing := self.folder.missing():
             raise DamagedFileError(self.folder, missing[0], "is missing")
         for name in SPLITS:
@@ -175,7 +152,7 @@ def read_token_folder(folder: Store) -> TokenFolder:
     is_sound &= all(bool(file.num_rows) == bool(manifest.packing) for file in manifest.shards)
     if kind is None or manifest.dtype not in kind.capacity or manifest.splits.keys() != set(SPLITS) or not is_sound:
         raise DamagedFileError(folder, META_FILE, "is damaged, or was not written by tokenmill")
-    return TokenFolder(folder, manifest, kind, kind.choose_dtype(manifest.dtype, 0), meta)
+    return TokenFolder(folder, manifest, meta)
 
 
 def load_tokens(

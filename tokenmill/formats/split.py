@@ -8,17 +8,19 @@ import itertools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..errors import TokenmillError
 from ..storage.manifests import SPLITS, TokenManifest
 from ..storage.store import Store
-from .bin import BinFormat, Ends, Shard
+from .shard import Columns, Shard, bounds_of
 
 ORIGINS_FILE = "origins.parquet"
 COLUMNS = ["source", "file", "line", "id"]
+MAX_MAPPED_SHARDS = 16  # each holds two to four file descriptors, and a process may have as few as 256
+COUNTED_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,6 @@ class Origin:
     file: str | None = None
     line: int | None = None  # from 1; in a table or a dataset, the row
     id: str | int | None = None  # its field that `id_column` named
-
-
-class RowGroup(NamedTuple):
-    rows: range  # its place in the file
-    table: Any
 
 
 class Origins:
@@ -49,33 +46,34 @@ class Origins:
         counts = [getattr(source, split).documents for source in manifest.sources.values()]
         is_in_order = manifest.shuffle_seed is None or sum(map(bool, counts)) == 1
         self._source_ends = list(itertools.accumulate(counts)) if is_in_order else []
-        self._last_group: RowGroup | None = None
+        self._last_group: tuple[range, Any] = (range(0), None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last_group": None}
+        return vars(self) | {"_last_group": (range(0), None)}
 
     def of(self, document: int) -> Origin:
         if self._listed is None:  # from the first release, whose counts still tell the source unless they are mixed
             place = bisect.bisect_right(self._source_ends, document)
             return Origin(document, self._sources[place] if place < len(self._source_ends) else None)
         row = self._first_row + document
-        group = self._last_group
-        if group is None or row not in group.rows:
-            group = self._last_group = self._read_group(self._listed.path, row)
-        return Origin(document, **{name: group.table[name][row - group.rows.start].as_py() for name in COLUMNS})
+        rows, table = self._last_group
+        if row not in rows:
+            rows, table = self._last_group = self._read_group(self._listed.path, row)
+        return Origin(document, **{name: table[name][row - rows.start].as_py() for name in COLUMNS})
 
     def sources_from(self, document: int) -> np.ndarray:
         """Return the source, by its place in meta.json, of this document and of some that follow it."""
         if self._listed is None:
             raise TokenmillError(f"{self._folder} does not record its documents' sources. Encode it again.")
         row = self._first_row + document
-        group = self._read_group(self._listed.path, row, ["source"])
-        column = group.table["source"].combine_chunks()
+        rows, table = self._read_group(self._listed.path, row, ["source"])
+        column = table["source"].combine_chunks()
         numbers = np.array([self._sources.index(name) for name in column.dictionary.to_pylist()], np.int32)
         places = np.frombuffer(column.indices.buffers()[1], np.int32, len(column))  # `to_numpy` would import pandas
-        return numbers[places[row - group.rows.start :]]
+        return numbers[places[row - rows.start :]]
 
-    def _read_group(self, name: str, row: int, columns: list[str] = COLUMNS) -> RowGroup:
+    def _read_group(self, name: str, row: int, columns: list[str] = COLUMNS) -> tuple[range, Any]:
+        """Return the numbers of the rows in the row group that has this one, and its table."""
         import pyarrow as pa
         import pyarrow.parquet as pq
 
@@ -94,19 +92,7 @@ class Origins:
                 f"{self._folder / name} is missing or damaged, or has changed since the folder was opened. "
                 "Open the folder anew, or run the encoding again."
             )
-        return RowGroup(rows, table)
-
-
-# A mapped shard holds two to four file descriptors, and a process may have as few as 256.
-MAX_MAPPED_SHARDS = 16
-COUNTED_AT_ONCE = 1 << 20
-
-
-class _Mapped(NamedTuple):
-    ids: np.ndarray
-    ends: Ends
-    mask: Any  # None if there is none, like the next
-    row_ends: Any
+        return rows, table
 
 
 class TokenSplit:
@@ -118,30 +104,19 @@ class TokenSplit:
     If the folder is encoded again meanwhile, it gives the old ids or raises `TokenmillError`.
     """
 
-    def __init__(
-        self,
-        kind: BinFormat,
-        dtype: np.dtype[Any],
-        shards: list[Shard],
-        origins: Origins,
-        *,
-        vocab_size: int = 0,
-        has_mask: bool = False,
-        pack_length: int | None = None,
-    ) -> None:
-        self.dtype = dtype
-        self.pack_length = pack_length
+    def __init__(self, manifest: TokenManifest, shards: list[Shard], origins: Origins) -> None:
+        self.dtype = np.dtype(manifest.dtype).newbyteorder("<")
+        self.pack_length = manifest.packing.length if manifest.packing else None
         self.origins = origins
-        self._vocab_size = vocab_size
-        self._has_mask = has_mask
-        self._kind = kind
+        self._vocab_size = manifest.vocab_size
+        self._has_mask = manifest.has_mask
         self._shards = shards
         self._versions = list(map(self._version_of, shards))
         self._is_checked = [False] * len(shards)
         self._first_tokens = [0, *itertools.accumulate(shard.num_tokens for shard in shards)]
         self._first_documents = [0, *itertools.accumulate(shard.num_documents for shard in shards)]
         self._first_rows = [0, *itertools.accumulate(shard.num_rows or 0 for shard in shards)]
-        self._mapped: dict[int, _Mapped] = {}
+        self._mapped: dict[int, Columns] = {}
         self.max_mapped_shards = MAX_MAPPED_SHARDS
 
     @property
@@ -185,10 +160,8 @@ class TokenSplit:
 
     def document(self, index: int) -> np.ndarray:
         shard, at = _locate(self._first_documents, index, "document")
-        ids, ends, *_ = self._map(shard)
-        bounds = ends[max(at - 1, 0) : at + 1]
-        start = bounds[0] if at else 0
-        return self._handed_out(ids[start : bounds[-1]])
+        ids, _, ends, _ = self._map(shard)
+        return self._handed_out(ids[slice(*bounds_of(ends, slice(at, at + 1)))])
 
     def documents(self) -> Iterator[np.ndarray]:
         return map(self.document, range(self.num_documents))
@@ -227,8 +200,7 @@ class TokenSplit:
     def row(self, index: int) -> slice:
         """Return where a packed row lies: `split[split.row(0)]` gives its ids."""
         shard, at = _locate(self._first_rows, index, "packed row")
-        bounds = self._map(shard).row_ends[max(at - 1, 0) : at + 1] + self._first_tokens[shard]
-        return slice(int(bounds[0]) if at else self._first_tokens[shard], int(bounds[-1]))
+        return slice(*(bounds_of(self._map(shard).row_ends, slice(at, at + 1)) + self._first_tokens[shard]).tolist())
 
     def window(self, start: int, size: int) -> tuple[np.ndarray, np.ndarray]:
         """Return `size` ids as int64, and the places among them where a document starts."""
@@ -237,7 +209,7 @@ class TokenSplit:
         done = 0
         while done < size:
             shard, at = _locate(self._first_tokens, start + done, "token")
-            stored, ends, *_ = self._map(shard)
+            stored, _, ends, _ = self._map(shard)
             count = min(size - done, len(stored) - at)
             ids[done : done + count] = stored[at : at + count]
             if at == 0:
@@ -260,7 +232,7 @@ class TokenSplit:
         """A view keeps its shard open, so with many shards the caller gets a copy."""
         return np.array(ids) if len(self._shards) > self.max_mapped_shards else ids
 
-    def _map(self, number: int) -> _Mapped:
+    def _map(self, number: int) -> Columns:
         mapped = self._mapped.get(number)
         if mapped is None:
             if len(self._mapped) >= self.max_mapped_shards:
@@ -268,21 +240,16 @@ class TokenSplit:
             shard = self._shards[number]
             try:
                 if not self._is_checked[number]:
-                    self._kind.check_layout(shard)
+                    shard.check_layout()
                     self._is_checked[number] = True
-                mapped = _Mapped(
-                    ids=self._kind.open_ids(shard),
-                    ends=self._kind.open_ends(shard),
-                    mask=self._kind.open_mask(shard) if shard.has_mask else None,
-                    row_ends=self._kind.open_row_ends(shard) if shard.num_rows else None,
-                )
+                mapped = shard.open()
             finally:  # afterwards, so that no swap can come between the check and the mapping
                 self._require_unchanged(number)
             self._mapped[number] = mapped
         return mapped
 
     def _version_of(self, shard: Shard) -> list[object]:
-        return [shard.folder.version(shard.name), shard.folder.version(self._kind.index_name(shard))]
+        return [shard.folder.version(shard.name), shard.folder.version(shard.ends_name)]
 
     def _require_unchanged(self, number: int) -> None:
         shard = self._shards[number]

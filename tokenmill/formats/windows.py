@@ -11,6 +11,7 @@ import xxhash
 from .split import TokenSplit
 
 MAX_CACHED_BLOCKS = 64  # of up to a megabyte each
+ROUNDS = 8  # of the permutation
 
 
 class Windows:
@@ -89,12 +90,6 @@ class ScatteredWindows(Windows):
             slices.append(slice(start, start + size))
             at += size
         return slices
-
-
-# Orders that can be looked into at any place, with no state: a seeded permutation, and a blend of streams.
-
-
-ROUNDS = 8
 
 
 def permuted(index: int, count: int, key: str) -> int:

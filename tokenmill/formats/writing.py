@@ -3,27 +3,23 @@
 import contextlib
 import hashlib
 import os
-import struct
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 import numpy as np
 import xxhash
 
-from ..cores import usable_cores
 from ..kernels.ragged import Array, Ragged
 from ..storage.manifests import ListedFile, ListedShard
 from ..storage.store import READ_BYTES
-from .bin import INDEX_DTYPE, BinFormat, Shard
-from .parquet import ParquetFormat
+from .shard import INDEX_DTYPE, Columns, Shard
 
 SYNC_STEP_BYTES = 1 << 25
 HASHED_BEHIND = 16  # appends that may still be waiting to be hashed
-_GROUP_HEAD = struct.Struct("<4q")  # a Parquet row group's tokens, documents and rows, and the size of its footer
 
 
 class GrowingFile:
@@ -32,7 +28,7 @@ class GrowingFile:
     That is a quick one, or a SHA-256, which a second thread takes while the caller makes the next batch.
     """
 
-    def __init__(self, path: Path, size: int, *, header_bytes: int = 0, has_sha256: bool = False) -> None:
+    def __init__(self, path: Path, size: int, header_bytes: int = 0, *, has_sha256: bool = False) -> None:
         """Anything past `size` bytes after the header is cut off."""
         path.parent.mkdir(exist_ok=True)
         path.touch()
@@ -86,60 +82,45 @@ class GrowingFile:
         self._file.close()
 
 
-class Position(msgspec.Struct, frozen=True):
+class Position(msgspec.Struct):
     """A position says how far a shard has been written."""
 
-    num_tokens: int = 0
-    num_documents: int = 0
-    num_rows: int | None = None
-    digest: str = ""  # of all its files up to there
-    # Of Parquet, the sizes of its two files, and the ids, mask, ends and row ends that no row group holds yet.
-    sizes: tuple[int, int] = (0, 0)
-    waiting: tuple[bytes, ...] = (b"", b"", b"", b"")
+    entry: ListedShard  # with its name and its counts
+    files: dict[str, tuple[int, str]] = {}  # the size and the digest of each file that it grows in
+    waiting: tuple[bytes, ...] = ()  # of Parquet: the ids, mask, ends and row ends that no row group holds yet
 
 
 class ShardWriter:
-    """This writer appends documents to a shard, after those that `shard` says it has. Anything past those is cut off.
+    """This writer appends documents to a shard, after those that `shard` says it has. Any others are cut off."""
 
-    Use it as a context manager.
-    """
-
-    def __init__(self, kind: BinFormat, shard: Shard) -> None:
-        self._kind = kind
+    def __init__(self, shard: Shard, start: Position) -> None:
         self._shard = shard
-        self._header_bytes = len(kind.header(shard.dtype, 0))
+        # A header is known last, so `finish` must read a file that has one again.
+        self._header_bytes = len(shard.header())
         self.files: dict[str, GrowingFile] = {}  # by name, whether they are published or not
-        for name, size in self._sizes().items():
-            path = shard.folder.path / name
-            if name == shard.name:
-                # A header is known last, so `finish` must read a file that has one again.
-                self.files[name] = GrowingFile(
-                    path, size, header_bytes=self._header_bytes, has_sha256=not self._header_bytes
-                )
-            else:
-                self.files[name] = GrowingFile(path, size)
+        for name, size in self._sizes(start).items():
+            header_bytes = self._header_bytes if name == shard.name else 0
+            has_sha256 = name == shard.name and not header_bytes
+            self.files[name] = GrowingFile(shard.folder.path / name, size, header_bytes, has_sha256=has_sha256)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *details: object) -> None:
+    def close(self) -> None:
         with contextlib.ExitStack() as stack:
             for file in self.files.values():
                 stack.callback(file.close)
 
-    def _sizes(self) -> dict[str, int]:
+    def _sizes(self, start: Position) -> dict[str, int]:
         """Return the size that each growing file has at the start, by its name."""
         shard = self._shard
         sizes = {shard.name: shard.num_tokens * shard.dtype.itemsize}
         sizes[shard.index_name] = shard.num_documents * INDEX_DTYPE.itemsize
         if shard.has_mask:
-            sizes[self._kind.mask_name(shard)] = shard.num_tokens
+            sizes[shard.mask_name] = shard.num_tokens
         if shard.num_rows is not None:
             sizes[shard.rows_name] = shard.num_rows * INDEX_DTYPE.itemsize
         return sizes
 
     def append(self, documents: Ragged, mask: Ragged | None = None, ends_row: Array | None = None) -> None:
-        """`mask` has a byte for each id, and `ends_row` says of each document whether it is its row's last."""
+        """Append documents. `mask` has a byte for each id, and `ends_row` marks each packed row's last document."""
         shard = self._shard
         ends = (documents.offsets[1:] + shard.num_tokens).astype(INDEX_DTYPE)
         row_ends = ends if ends_row is None else ends[np.flatnonzero(ends_row)]
@@ -149,119 +130,42 @@ class ShardWriter:
             num_documents=shard.num_documents + len(documents),
             num_rows=None if shard.num_rows is None else shard.num_rows + len(row_ends),
         )
-        self._write(documents.values, np.empty(0, np.uint8) if mask is None else mask.values, ends, row_ends)
+        ids = documents.values.astype(shard.dtype, copy=False)
+        self._write(Columns(ids, np.empty(0, np.uint8) if mask is None else mask.values, ends, row_ends))
 
-    def _write(self, ids: Array, mask: Array, ends: Array, row_ends: Array) -> None:
+    def append_shard(self, other: Shard) -> None:
+        """Append all documents of another shard with the same settings."""
+        row_ends = other.open().row_ends[:] if other.num_rows else None
+        start = 0
+        for ids, mask in other.documents():
+            self.append(ids, mask, None if row_ends is None else np.isin(start + ids.offsets[1:], row_ends))
+            start += len(ids.values)
+
+    def _write(self, columns: Columns) -> None:
         shard = self._shard
-        columns = {
-            shard.name: ids,
-            shard.index_name: ends,
-            self._kind.mask_name(shard): mask,
-            shard.rows_name: row_ends,
-        }
-        for name, file in self.files.items():
-            file.append(columns[name].data)
+        names = (shard.name, shard.mask_name, shard.index_name, shard.rows_name)
+        for name, column in zip(names, columns, strict=True):
+            if name in self.files:
+                self.files[name].append(column.data)
+
+    @property
+    def entry(self) -> ListedShard:
+        """This is the shard's entry in meta.json so far, with no checksums."""
+        shard = self._shard
+        return ListedShard(
+            path=shard.name, num_tokens=shard.num_tokens, num_documents=shard.num_documents, num_rows=shard.num_rows
+        )
 
     def position(self) -> Position:
         """Return the position, once the files hold that much even if the process is killed."""
-        digest = "".join(file.flush() for file in self.files.values())
-        return Position(self._shard.num_tokens, self._shard.num_documents, self._shard.num_rows, digest)
+        return Position(self.entry, {name: (file.size, file.flush()) for name, file in self.files.items()})
 
     def finish(self, tokenizer_name: str) -> ListedShard:
         """Write the header and the companions, and return the shard's entry in meta.json."""
         shard = self._shard
-        self.files[shard.name].write_header(self._kind.header(shard.dtype, shard.num_tokens))
-        self.position()
-        self._kind.write_companions(shard, tokenizer_name)
-        return ListedShard(
-            path=shard.name,
-            num_tokens=shard.num_tokens,
-            num_documents=shard.num_documents,
-            num_rows=shard.num_rows,
-            sha256=shard.folder.sha256(shard.name) if self._header_bytes else self.files[shard.name].flush(),
-            companions=[ListedFile(name, shard.folder.sha256(name)) for name in self._kind.companions(shard)],
-        )
-
-
-class ParquetShardWriter(ShardWriter):
-    """This writer appends each row group once it is full, so no id is on the disk twice.
-
-    Groups are encoded on all cores. Each one's own footer waits in a second file, until `finish` joins them.
-    """
-
-    def __init__(self, kind: BinFormat, shard: Shard, position: Position) -> None:
-        self._start = position
-        self._footers_name = f"{shard.name}.footers"
-        dtypes: tuple[Any, ...] = (shard.dtype, np.uint8, INDEX_DTYPE, INDEX_DTYPE)
-        self._waiting = [np.frombuffer(data, dtype) for data, dtype in zip(position.waiting, dtypes, strict=True)]
-        self._threads = usable_cores()
-        self._encoders = ThreadPoolExecutor(self._threads)
-        self._encoding: deque[tuple[tuple[int, int, int], Future[tuple[bytes, bytes]]]] = deque()
-        super().__init__(kind, shard)
-
-    def __exit__(self, *details: object) -> None:
-        self._encoders.shutdown(cancel_futures=True)
-        super().__exit__(*details)
-
-    def _sizes(self) -> dict[str, int]:
-        return dict(zip((self._shard.name, self._footers_name), self._start.sizes, strict=True))
-
-    def _write(self, ids: Array, mask: Array, ends: Array, row_ends: Array) -> None:
-        from .parquet_files import ROW_GROUP_TOKENS  # pyarrow is slow to import
-
-        new = (ids, mask.view(np.uint8), ends, row_ends)
-        self._waiting = [np.concatenate(pair) for pair in zip(self._waiting, new, strict=True)]
-        while len(self._waiting[0]) >= ROW_GROUP_TOKENS:
-            start = self._shard.num_tokens - len(self._waiting[0])
-            self._start_row_group(int(self._waiting[3].searchsorted(start + ROW_GROUP_TOKENS)) + 1)
-
-    def _start_row_group(self, rows: int) -> None:
-        from .parquet_files import encode_row_group
-
-        ids, mask, ends, row_ends = self._waiting
-        start = self._shard.num_tokens - len(ids)
-        tokens = int(row_ends[rows - 1]) - start
-        documents = rows if self._shard.num_rows is None else int(ends.searchsorted(start + tokens, "right"))
-        group = (ids[:tokens], mask[:tokens], ends[:documents] - start, row_ends[:rows] - start)
-        self._encoding.append(((tokens, documents, rows), self._encoders.submit(encode_row_group, self._shard, *group)))
-        self._waiting = [ids[tokens:], mask[tokens:], ends[documents:], row_ends[rows:]]
-        self._append_row_groups(2 * self._threads)
-
-    def _append_row_groups(self, left: int) -> None:
-        """Wait for the row groups that are being encoded, but for the last `left`, and append them."""
-        from .parquet_files import MAGIC, moved_footer
-
-        file = self.files[self._shard.name]
-        while len(self._encoding) > left:
-            sizes, encoding = self._encoding.popleft()
-            data, footer = encoding.result()
-            if not file.size:
-                file.append(memoryview(MAGIC))
-            footer = moved_footer(footer, file.size)
-            file.append(memoryview(data))
-            self.files[self._footers_name].append(memoryview(_GROUP_HEAD.pack(*sizes, len(footer)) + footer))
-
-    def position(self) -> Position:
-        self._append_row_groups(0)
-        sizes = tuple(file.size for file in self.files.values())
-        waiting = tuple(column.tobytes() for column in self._waiting)
-        return msgspec.structs.replace(super().position(), sizes=sizes, waiting=waiting)
-
-    def finish(self, tokenizer_name: str) -> ListedShard:
-        from .parquet_files import join_footers
-
-        if rows := len(self._waiting[3]):
-            self._start_row_group(rows)
-        self.position()
-        groups = []
-        with self._shard.folder.open(self._footers_name) as file:
-            while head := file.read(_GROUP_HEAD.size):
-                *sizes, footer_bytes = _GROUP_HEAD.unpack(head)
-                groups.append((sizes, file.read(footer_bytes)))
-        self.files[self._shard.name].append(memoryview(join_footers(self._shard, groups)))
-        return super().finish(tokenizer_name)
-
-
-def shard_writer(kind: BinFormat, shard: Shard, position: Position) -> ShardWriter:
-    """Open the format's writer at a position, whose counts are the shard's."""
-    return ParquetShardWriter(kind, shard, position) if isinstance(kind, ParquetFormat) else ShardWriter(kind, shard)
+        self.files[shard.name].write_header(shard.header())
+        entry = self.position().entry
+        shard.write_companions(tokenizer_name)
+        entry.sha256 = shard.folder.sha256(shard.name) if self._header_bytes else self.files[shard.name].flush()
+        entry.companions = [ListedFile(name, shard.folder.sha256(name)) for name in shard.companions()]
+        return entry

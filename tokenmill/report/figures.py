@@ -211,8 +211,8 @@ def describe_token_files(folder: TokenFolder) -> dict[str, Any]:
     used = np.flatnonzero(bins)
     total = max(splits["train"].num_tokens, 1)
     return {
-        "format": folder.kind.name,
-        "dtype": folder.dtype.name,
+        "format": folder.manifest.format,
+        "dtype": folder.manifest.dtype,
         "splits": {name: {"tokens": each.num_tokens, "documents": each.num_documents} for name, each in splits.items()},
         "longest_document": longest,
         "document_lengths": [

@@ -62,21 +62,23 @@ class Key:
     settings: dict[str, Any] = field(default_factory=dict)  # JSON values, by the argument's name
     inputs: dict[str, str] = field(default_factory=dict)  # a digest of each file's stamp, by the file's name
 
-    def differences(self, manifest: Manifest, folder: Store) -> list[str]:
-        """Say what differs from the run that wrote a manifest, as in "shard_tokens was null and is now 9000"."""
+    def differences(self, manifest: Manifest, folder: Store) -> tuple[list[str], list[str]]:
+        """Say what differs from the run that wrote a manifest, as in "shard_tokens was null and is now 9000".
+
+        Inputs that this run has besides come apart from that, by their names.
+        """
         if not manifest.settings:
-            return []
+            return [], []
         old, new = manifest.settings, msgspec.json.decode(msgspec.json.encode(self.settings))
         found = [
             f"{name} was {_quoted(old.get(name))} and is now {_quoted(new.get(name))}"
             for name in new | old
             if old.get(name) != new.get(name)
         ]
-        if (stored := manifest.read_inputs(folder)) is not None:
-            known = {*stored, *present_names(stored, self.inputs).values()}
-            found += changed_inputs(stored, self.inputs)
-            found += [f"{name} is new" for name in self.inputs if name not in known]
-        return found
+        if (stored := manifest.read_inputs(folder)) is None:
+            return found, []
+        known = {*stored, *present_names(stored, self.inputs).values()}
+        return found + changed_inputs(stored, self.inputs), [name for name in self.inputs if name not in known]
 
 
 def some_of(differences: list[str]) -> str:
@@ -121,10 +123,10 @@ class Job(Generic[M]):
         manifest = self._kind.read(self.folder)
         if manifest is None or not key.is_repeatable or manifest.fingerprint != key.fingerprint:
             origin = "from other inputs or arguments" if key.is_repeatable else "that may be from other data"
-            found = key.differences(manifest, self.folder) if manifest and not self._destination.overwrite else []
-            detail = some_of(found) or f"see {self._kind.file_name}"
-            only_new = self._kind is TokenManifest and found and all(each.endswith(" is new") for each in found)
-            hint = " Pass --append to add the new files to it." if only_new else ""
+            changes, added = key.differences(manifest, self.folder) if manifest else ([], [])
+            detail = some_of(changes + [f"{name} is new" for name in added]) or f"see {self._kind.file_name}"
+            can_append = self._kind is TokenManifest and added and not changes
+            hint = " Pass --append to add the new files to it." if can_append else ""
             self._require_overwrite(f"{self.folder} holds output {origin} ({detail}).{hint}")
             return None
         if not self._is_whole(manifest, may_be_edited=may_be_edited):

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
+from ..arguments import ValidateArguments
 from ..corpus.batch import Tally
 from ..corpus.chunks import Chunk
 from ..corpus.conversations import as_plain_text
@@ -12,43 +13,37 @@ from ..corpus.hashing import hash_documents, held_out, seeded_order
 from ..corpus.inputs import Input, SourcePlan
 from ..corpus.source import DatasetSplit
 from ..executors.base import Advance, Executor
-from ..storage.fingerprints import Spec
 from ..storage.manifests import TrainingManifest
 
 MAX_EVAL_BYTES = 1 << 20  # of one document
 
 
-class Evaluation(Spec, frozen=True, kw_only=True):
-    max_documents: int  # of each source
-    val_fraction: float | None  # None for what training held out
-    split_seed: int
-    seed: int
+class EvalDocuments(NamedTuple):
+    """These are a source's texts to measure on, and whether training is known not to have read them."""
 
-
-@dataclass(frozen=True)
-class EvalDocuments:
     texts: list[str]
     held_out: bool
     detail: str
 
 
 def choose_documents(
-    plan: SourcePlan, spec: Evaluation, training: TrainingManifest | None, executor: Executor
+    plan: SourcePlan, arguments: ValidateArguments, training: TrainingManifest | None, executor: Executor
 ) -> EvalDocuments:
+    """Choose held-out documents: by name, by the given `val_fraction`, or else by the one that training had."""
     data = plan.validation if plan.has_named_val else plan.train
-    fraction = spec.val_fraction
-    split_seed = spec.split_seed
+    fraction = arguments.val_fraction
+    split_seed = arguments.split_seed
     if fraction is None and training:
         fraction = training.arguments.get("val_fraction")
         split_seed = training.arguments.get("split_seed", 0)
     if plan.has_named_val or not fraction:
         fraction = 0
-    texts, tally = _read(data, spec, fraction, split_seed, executor)
+    texts, tally = _read(data, arguments, fraction, split_seed, executor)
     plan.require_documents(tally)
     plan.describe(tally)
     if not texts:
         cause = f"no document falls under --val_fraction {fraction}, so this is training text; raise it"
-        return EvalDocuments(_read(data, spec, 0, split_seed, executor)[0], False, cause)
+        return EvalDocuments(_read(data, arguments, 0, split_seed, executor)[0], False, cause)
     if not training:
         return EvalDocuments(texts, False, "unknown: the tokenizer has no training.json")
     return EvalDocuments(texts, *_was_held_out(plan, data, fraction, split_seed, training))
@@ -71,16 +66,16 @@ def _was_held_out(
 
 
 def _read(
-    data: Input, spec: Evaluation, fraction: float, split_seed: int, executor: Executor
+    data: Input, arguments: ValidateArguments, fraction: float, split_seed: int, executor: Executor
 ) -> tuple[list[str], Tally]:
     """Return documents from chunks in a seeded order: those that `fraction` holds out, or with 0 any."""
     chunks: Iterable[Chunk] = data.chunks
     if data.is_repeatable:  # or else it may never end, and is read in its own order
         listed = list(chunks)
-        chunks = [listed[number] for number in seeded_order(spec.seed, len(listed))]
+        chunks = [listed[number] for number in seeded_order(arguments.seed, len(listed))]
     found: list[str] = []
     total = Tally()
-    task = functools.partial(_read_chunk, spec.max_documents, fraction, split_seed)
+    task = functools.partial(_read_chunk, arguments.max_eval_documents, fraction, split_seed)
     with (
         executor.progress("Finding held-out text") as progress,
         contextlib.closing(executor.map(task, chunks, progress, lead=1)) as results,
@@ -88,9 +83,9 @@ def _read(
         for _, (texts, tally) in results:
             found += texts
             total += tally
-            if len(found) >= spec.max_documents:
+            if len(found) >= arguments.max_eval_documents:
                 break
-    return found[: spec.max_documents], total
+    return found[: arguments.max_eval_documents], total
 
 
 def _read_chunk(

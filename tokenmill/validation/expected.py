@@ -17,10 +17,8 @@ from ..corpus.source import Files, Source
 from ..encoding.encoder import Encoder, Numbered
 from ..encoding.origin_writer import FileTable
 from ..encoding.overlaps import load_index
-from ..encoding.packing import pack
 from ..encoding.select import Selector
-from ..encoding.shuffle import shuffle
-from ..encoding.stream import EncodedCorpus, without_unwanted
+from ..encoding.stream import EncodedCorpus, arrange, without_unwanted
 from ..executors.base import Advance, Executor
 from ..formats.reading import TokenFolder
 from ..kernels.decode import Spellings
@@ -29,6 +27,7 @@ from ..storage.manifests import EncodedSource, Packing, Selection, TokenManifest
 from ..storage.store import Store
 from ..tokenizer.backend import Backend
 from ..tokenizer.reference import encode_by_reference
+from .hashes import hash_masks
 from .meta import copied_settings
 
 # Of every eighth batch, the reference encodes some documents again: about this much, or one that is not too long.
@@ -58,8 +57,8 @@ class CheckingEncoder(Encoder):
 
     def encode(self, chunk: Chunk, numbered: Numbered, advance: Advance) -> Batch:
         batch = super().encode(chunk, numbered, advance)
-        high, low = wide_hashes(batch["ids"])
-        masks = wide_hashes(batch["mask"])[0] if self.spec.has_mask else np.zeros(len(batch), np.uint64)
+        high, low = wide_hashes(Ragged(batch["ids"].values.astype(self.spec.dtype, copy=False), batch["ids"].offsets))
+        masks = hash_masks(batch.columns.get("mask"), len(batch))
         no_ids = Ragged(batch["ids"].values[:0].copy(), np.zeros(len(batch) + 1, np.int64))
         batch = batch.without("mask", *["is_piece"] * (not self.joins_pieces))
         return batch.with_columns(ids=no_ids, high=high, low=low, mask_hash=masks)
@@ -124,8 +123,13 @@ def as_encoded(sources: tuple[Source, ...], manifest: TokenManifest) -> tuple[So
     return tuple(completed)
 
 
-def selection_of(plan: SourcePlan, record: EncodedSource | None, manifest: TokenManifest) -> Selection:
-    """Return what chose a source's documents. Where an earlier release did not record that, its counts stand in."""
+def selector_of(plan: SourcePlan, record: EncodedSource | None, manifest: TokenManifest) -> Selector:
+    """Return what chose a source's documents."""
+    return Selector(_selection_of(plan, record, manifest), manifest.val_fraction or 0, manifest.shuffle_seed or 0)
+
+
+def _selection_of(plan: SourcePlan, record: EncodedSource | None, manifest: TokenManifest) -> Selection:
+    """Return the recorded selection. Where an earlier release did not record it, its counts stand in."""
     by_hash = manifest.val_fraction is not None and (len(manifest.sources) == 1 or not plan.has_named_val)
     held_out_by = (record and record.held_out_by) or ("hash" if by_hash else "name")
     if record is None:
@@ -166,11 +170,8 @@ def replay(
             own = scratch / f"installment-{number}"
             corpus = EncodedCorpus(plans, encoder, executor, own / "parts", progress, needs_parts=not is_read_once)
             with contextlib.closing(corpus.select_all(selectors, files.number)) as chosen:
-                batches: Iterator[Batch] = chosen if files.has_epochs else (batch.without("epoch") for batch in chosen)
-                if manifest.shuffle_seed is not None:
-                    batches = shuffle(batches, manifest.shuffle_seed, own, executor)
-                batches = (batch.without("ids") for batch in batches)
-                yield from pack(batches, manifest.packing.length) if manifest.packing else batches
+                batches = chosen if files.has_epochs else (batch.without("epoch") for batch in chosen)
+                yield from arrange(batches, manifest, own, executor)
     load_index.cache_clear()
 
 

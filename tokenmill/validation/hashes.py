@@ -3,19 +3,19 @@
 Each side is a file of records, in the order of its documents, so memory does not grow with the corpus.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ..kernels.ragged import Array
-from ..storage.work import group_equal
+from ..corpus.hashing import wide_hashes
+from ..kernels.ragged import Array, Ragged
 
 BLOCK_RECORDS = 1 << 20
 FOUND = np.dtype([("high", "<u8"), ("low", "<u8"), ("mask_hash", "<u8")])
 EXPECTED = np.dtype([*FOUND.descr, ("file", "<i4"), ("line", "<i8"), ("id_hash", "<u8"), ("findings", "<u2")])
-_COUNTED = np.dtype([("high", "<u8"), ("low", "<u8"), ("number", "<i8"), ("found", "<i8"), ("expected", "<i8")])
 
 
 class Records:
@@ -56,12 +56,9 @@ class Records:
         return count, first
 
 
-class Difference(NamedTuple):
-    """These are documents that one side has more often than the other."""
-
-    documents: int = 0
-    first: int = 0  # the number of one of them, on that side
-    times: tuple[int, int] = (0, 0)  # that it is found, and expected
+def hash_masks(masks: Ragged | None, count: int) -> Array:
+    """Return the `mask_hash` of that many documents."""
+    return np.zeros(count, np.uint64) if masks is None else wide_hashes(masks)[0]
 
 
 def first_mismatch(found: Records, expected: Records, fields: Sequence[str]) -> int | None:
@@ -74,54 +71,30 @@ def first_mismatch(found: Records, expected: Records, fields: Sequence[str]) -> 
     return None if len(found) == len(expected) else min(len(found), len(expected))
 
 
-def differences(found: Records, expected: Records, *, with_masks: bool) -> tuple[Difference, Difference]:
-    """Return the missing documents and the extra ones, whatever their order. This makes a pass for each block."""
-    passes = max(len(found), len(expected)) // BLOCK_RECORDS + 1
-    totals = {"expected": Difference(), "found": Difference()}
+def surplus(ours: Records, theirs: Records, *, with_masks: bool = False) -> tuple[int, int, tuple[int, int]]:
+    """Count the documents that `ours` has more often than `theirs`, in any order. This makes a pass for each block.
+
+    Also return the number of one such document in `ours`, and how often each side has it.
+    """
+
+    def keys(block: Array) -> Array:
+        return block["high"] ^ block["mask_hash"] * with_masks
+
+    def counted(records: Records, share: int) -> Counter[int]:
+        blocks = (keys(block)[block["low"] % np.uint64(passes) == share] for _, block in records.blocks())
+        return Counter(key for block in blocks for key in block.tolist())
+
+    passes = max(len(ours), len(theirs)) // BLOCK_RECORDS + 1
+    count, first, times = 0, 0, (0, 0)
     for share in range(passes):
-        sides = {
-            name: _counted(records, name, share, passes, with_masks)
-            for name, records in (("found", found), ("expected", expected))
-        }
-        both = _folded(np.concatenate(list(sides.values())))
-        for name, other in (("expected", "found"), ("found", "expected")):
-            excess = both[both[name] > both[other]]
-            if len(excess):
-                own = sides[name][np.isin(sides[name]["high"], excess["high"])]
-                first = own[own["number"].argmin()]
-                counts = excess[excess["high"] == first["high"]][0]
-                example = Difference(0, int(first["number"]), (int(counts["found"]), int(counts["expected"])))
-                example = min(example, totals[name]._replace(documents=0)) if totals[name].documents else example
-                totals[name] = example._replace(
-                    documents=totals[name].documents + int((excess[name] - excess[other]).sum())
-                )
-    return totals["expected"], totals["found"]
-
-
-def _counted(records: Records, side: str, share: int, passes: int, with_masks: bool) -> Array:
-    """Count each distinct document in one share of the hashes, in memory that does not grow with its repeats."""
-    counted = np.empty(0, _COUNTED)
-    for start, block in records.blocks():
-        rows = np.flatnonzero(block["low"] % np.uint64(passes) == share)
-        new = np.zeros(len(rows), _COUNTED)
-        new["high"] = block["high"][rows] ^ (block["mask_hash"][rows] * with_masks)
-        new["low"] = block["low"][rows]
-        new["number"] = start + rows
-        new[side] = 1
-        counted = _folded(np.concatenate([counted, new]))
-    return counted
-
-
-def _folded(records: Array) -> Array:
-    """Keep the first of equal records, with the counts of all."""
-    if not len(records):
-        return records
-    records, groups = group_equal(records)
-    firsts = np.flatnonzero(np.diff(groups, prepend=-1))
-    folded = records[firsts]
-    for side in ("found", "expected"):
-        folded[side] = np.add.reduceat(records[side], firsts)
-    return folded
+        here, there = counted(ours, share), counted(theirs, share)
+        excess = here - there
+        if excess and not count:
+            key = next(iter(excess))
+            _, first = ours.find(lambda block, key=key: keys(block) == key)  # type: ignore[misc]
+            times = (here[key], there[key])
+        count += excess.total()
+    return count, first, times
 
 
 def among(known: Array) -> Callable[[Array], Array]:

@@ -7,6 +7,7 @@ import msgspec
 
 from ..conversations.template import find_chat
 from ..errors import TokenmillError
+from ..formats import FORMATS
 from ..formats.reading import TokenFolder
 from ..storage.manifests import SPLITS, Amount, Budget, EncodedSource, TokenManifest
 from ..tokenizer.backend import Backend
@@ -63,8 +64,8 @@ def _check_listing(stored: TokenFolder) -> None:
     for name, times in Counter(shard.path for shard in manifest.shards).items():
         verify(times == 1, f"meta.json lists {name} {times} times")
     checksums = manifest.checksums()
-    for shard in stored.all_shards:
-        for name in (shard.name, *stored.kind.companions(shard)):
+    for shard in stored.shards():
+        for name in (shard.name, *shard.companions()):
             verify(checksums.get(name), f"meta.json has no checksum for {name}")
     verify(
         checksums.get(TOKENIZER_FILE) == manifest.tokenizer_sha256,
@@ -75,7 +76,7 @@ def _check_listing(stored: TokenFolder) -> None:
 def _check_ids(stored: TokenFolder) -> None:
     manifest = stored.manifest
     verify(
-        manifest.vocab_size <= stored.kind.capacity[manifest.dtype],
+        manifest.vocab_size <= FORMATS[manifest.format].capacity[manifest.dtype],
         f"in meta.json, {manifest.dtype} is too narrow for a vocab_size of {manifest.vocab_size:,}",
     )
     for name, token_id in {"eos_id": manifest.eos_id, "bos_id": manifest.bos_id}.items():

@@ -12,7 +12,6 @@ from ..encoding.appending import installments_of
 from ..encoding.origin_writer import FileTable
 from ..encoding.overlaps import WORDS_FILE
 from ..encoding.packing import overlong_of
-from ..encoding.select import Selected, Selector
 from ..executors.base import Executor
 from ..formats.reading import TokenFolder
 from ..storage.manifests import SPLITS
@@ -27,9 +26,9 @@ from .expected import (
     decodes_exactly,
     record_of,
     replay,
-    selection_of,
+    selector_of,
 )
-from .hashes import EXPECTED, FOUND, Records, among, differences, first_mismatch
+from .hashes import EXPECTED, FOUND, Records, among, first_mismatch, surplus
 from .meta import check_figures, check_tokenizer, holds_file, holds_its_template
 from .origins import check_origins, has_same_inputs
 from .report import Check, CheckFailedError, not_applicable, run_check, verify
@@ -58,6 +57,7 @@ class Proof:
         manifest = self.stored.manifest
         self._local = self.scratch.local_scratch().path
         self._found = {split: Records(self._local / f"found-{split}", FOUND) for split in SPLITS}
+        self._faults: dict[str, str] = {}  # that the scan has met, by the check's name
         self._expected: dict[str, Records] = {}  # once the corpus has been read
         # Without the files that were appended, the order cannot be known.
         self._installments = (
@@ -68,13 +68,7 @@ class Proof:
             plan.source.name: record_of(plan.source.name, len(self.plans), manifest) for plan in self.plans
         }
         self._selectors = {
-            plan.source.name: Selector(
-                selection_of(plan, self._records[plan.source.name], manifest),
-                Selected(),
-                manifest.val_fraction or 0,
-                manifest.shuffle_seed or 0,
-            )
-            for plan in self.plans
+            each.source.name: selector_of(each, self._records[each.source.name], manifest) for each in self.plans
         }
 
     def run(self) -> None:
@@ -89,8 +83,9 @@ class Proof:
             return
         found = scan(stored, self.tokenizer, self._found, self.executor)
         self.unseen_ids = np.flatnonzero(np.logical_not(found.in_train)).tolist()
+        self._faults = found.faults
         self._check("token_id_range", lambda: self._id_range(found))
-        if not self._check("document_index", lambda: self._index(found, sum(map(len, self._found.values())))):
+        if not self._check("document_index", self._index):
             self.not_checked.append("the documents in the token files, since their index is wrong")
             return
         if stored.manifest.packing:
@@ -112,7 +107,8 @@ class Proof:
         return sum(each.find(lambda records: records["findings"] & RE_ENCODED)[0] for each in self._expected.values())
 
     def _check(self, name: str, check: Callable[[], str]) -> bool:
-        self.checks.append(run_check(name, check))
+        fault = self._faults.get(name)
+        self.checks.append(Check(name, False, fault) if fault else run_check(name, check))
         return self.checks[-1].passed
 
     def _compare(self) -> None:
@@ -189,18 +185,15 @@ class Proof:
             self._expected[batch.split].append({**batch.columns, "id_hash": ids})
 
     def _id_range(self, found: Findings) -> str:
-        verify(not found.id_fault, found.id_fault)
         return f"the highest id is {found.highest_id:,}, in a vocabulary of {self.tokenizer.vocab_size:,}"
 
-    def _index(self, found: Findings, documents: int) -> str:
-        verify(not found.index_fault, found.index_fault)
-        detail = f"{documents:,} documents cover every token"
+    def _index(self) -> str:
+        detail = f"{sum(map(len, self._found.values())):,} documents cover every token"
         manifest = self.stored.manifest
         is_delimited = manifest.delimiters.count and has_delimiters_throughout(manifest)
         return f"{detail}, each with its delimiters" if is_delimited else detail
 
     def _mask(self, found: Findings) -> str:
-        verify(not found.mask_fault, found.mask_fault)
         verify(found.learned_tokens, "no token is learned")
         tokens = sum(shard.num_tokens for shard in self.stored.manifest.shards)
         return f"{found.learned_tokens:,} of {tokens:,} tokens are learned ({found.learned_tokens / tokens:.1%})"
@@ -250,19 +243,19 @@ class Proof:
         found, expected = self._found[split], self._expected[split]
         if first_mismatch(found, expected, IDS) is None:
             return
-        missing, extra = differences(found, expected, with_masks=False)
-        if missing.documents:
+        missing, first, _ = surplus(expected, found)
+        if missing:
             other = "val" if split == "train" else "train"
-            is_misplaced = self._found[other].find(among(expected.read(missing.first, 1)))[0] > 0
+            is_misplaced = self._found[other].find(among(expected.read(first, 1)))[0] > 0
             yield (
-                f"{missing.documents:,} document(s) of the corpus are missing from {split} or have other ids there, "
-                f"such as {self._name_expected(split, missing.first)}" + f", which is in {other}" * is_misplaced
+                f"{missing:,} document(s) of the corpus are missing from {split} or have other ids there, "
+                f"such as {self._name_expected(split, first)}" + f", which is in {other}" * is_misplaced
             )
-        if extra.documents:
+        extra, first, times = surplus(found, expected)
+        if extra:
             yield (
-                f"{extra.documents:,} document(s) in {split} do not belong there, such as "
-                f"{self._name_found(split, extra.first)}, "
-                f"which is there {extra.times[0]:,} time(s) and should be {extra.times[1]:,}"
+                f"{extra:,} document(s) in {split} do not belong there, such as {self._name_found(split, first)}, "
+                f"which is there {times[0]:,} time(s) and should be {times[1]:,}"
             )
 
     def _compare_figures(self, plan: SourcePlan, splits: tuple[str, ...]) -> None:
@@ -297,10 +290,8 @@ class Proof:
     def _same_masks(self) -> str:
         for split in self._proven_splits:
             if first_mismatch(self._found[split], self._expected[split], (*IDS, "mask_hash")) is not None:
-                _, wrong = differences(self._found[split], self._expected[split], with_masks=True)
-                if wrong.documents:
-                    example = self._name_found(split, wrong.first)
-                    raise CheckFailedError(f"{wrong.documents:,} document(s) have a wrong mask, such as {example}")
+                wrong, first, _ = surplus(self._found[split], self._expected[split], with_masks=True)
+                verify(not wrong, f"{wrong:,} document(s) have a wrong mask, such as {self._name_found(split, first)}")
         return f"every mask is the one that the template gives with loss_on {self.stored.manifest.loss_on}"
 
     def _same_order(self) -> str:

@@ -14,8 +14,8 @@ from ..encoding.stream import CHUNK_BYTES
 from ..errors import TokenmillError
 from ..executors.base import Executor
 from ..formats import FORMATS
-from ..formats.bin import DamagedFileError
 from ..formats.reading import META_FILE, TokenFolder, read_token_folder
+from ..formats.shard import DamagedFileError
 from ..jobs import destination_of, output_folder, require_arguments, run_job, tokens_folder
 from ..report.figures import (
     describe_mask,
@@ -35,7 +35,7 @@ from ..tokenizer.backend import Backend
 from ..tokenizer.files import BrokenTokenizerError, Engine
 from ..tokenizer.loading import find_files
 from ..tokenizer.samples import EXAMPLE
-from .eval_documents import EvalDocuments, Evaluation, choose_documents
+from .eval_documents import EvalDocuments, choose_documents
 from .expected import as_encoded
 from .proof import Proof
 from .report import JSON_FILE, Check, Domain, ValidateResult, not_applicable, remove_report, run_check, write_report
@@ -83,9 +83,8 @@ def _validate(arguments: ValidateArguments, sources: tuple[Source, ...], executo
             [plan.source.name, plan.source.reading, plan.train.content_hashes, plan.validation.content_hashes]
             for plan in plans
         ]
-        write_report(
-            result, folder, subject=subject, fingerprint=fingerprint([subject, _evaluation_of(arguments), inputs])
-        )
+        choice = [arguments.max_eval_documents, arguments.val_fraction, arguments.split_seed, arguments.seed]
+        write_report(result, folder, subject=subject, fingerprint=fingerprint([subject, choice, inputs]))
     return result
 
 
@@ -102,18 +101,9 @@ def _engine_of(arguments: ValidateArguments) -> Engine:
     return "tokenizers" if arguments.engine == "tokenizers" else "auto"
 
 
-def _evaluation_of(arguments: ValidateArguments) -> Evaluation:
-    return Evaluation(
-        max_documents=arguments.max_eval_documents,
-        val_fraction=arguments.val_fraction,
-        split_seed=arguments.split_seed,
-        seed=arguments.seed,
-    )
-
-
 def _open_token_files(folder: Store) -> TokenFolder | Check | None:
     """Return None if there are no token files; the failed check if they have lost their meta.json, or it is damaged."""
-    names = [kind.shard_name(split, number) for kind in FORMATS.values() for split in SPLITS for number in (None, 0)]
+    names = [kind.name_for(split, number) for kind in FORMATS.values() for split in SPLITS for number in (None, 0)]
     if not any(map(folder.exists, (META_FILE, *names))):
         return None  # one JSON file may drive all three scripts, so validation may come before encoding
     try:
@@ -140,7 +130,7 @@ def _check(
     others = load_others(tokenizer, tuple(as_list(arguments.compare_with)), arguments.cache_dir, _engine_of(arguments))
     tokenizer.log_engine()
     training = TrainingManifest.read(Store(tokenizer.folder)) if tokenizer.folder else None
-    chosen = {plan.source.name: choose_documents(plan, _evaluation_of(arguments), training, executor) for plan in plans}
+    chosen = {plan.source.name: choose_documents(plan, arguments, training, executor) for plan in plans}
     corpus = {name: each.texts for name, each in chosen.items()}
     documents = [text for texts in corpus.values() for text in texts]
     checks = check_vocabulary(

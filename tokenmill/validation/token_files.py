@@ -3,40 +3,31 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
 from ..corpus.hashing import wide_hashes
 from ..executors.base import Advance, Executor
-from ..formats.bin import BinFormat, DamagedFileError, Shard, chunks_of
-from ..formats.documents import read_documents
 from ..formats.reading import TokenFolder
+from ..formats.shard import DamagedFileError, Shard, chunks_of
 from ..kernels.decode import mark_ids
 from ..kernels.ragged import Array, Ragged, offsets_of
 from ..storage.manifests import SPLITS, Delimiters, TokenManifest
 from ..tokenizer.backend import Backend
-from .hashes import Records
+from .hashes import Records, hash_masks
 from .report import verify
 
 RANGE_TOKENS = 1 << 24
 RANGE_DOCUMENTS = 1 << 18
-
-
-class DocumentRange(NamedTuple):
-    split: str
-    shard: Shard
-    documents: range  # within the shard
+DocumentRange = tuple[str, Shard, range]  # a split, one of its shards, and documents of that
 
 
 @dataclass
 class Findings:
-    """This holds what reading some documents turned up. A fault is the first of its kind."""
+    """This holds what reading some documents turned up."""
 
     highest_id: int = 0
-    id_fault: str = ""
-    index_fault: str = ""
-    mask_fault: str = ""
+    faults: dict[str, str] = field(default_factory=dict)  # the first that each check has met, by the check's name
     learned_tokens: int = 0
     in_train: Array | bool = False  # whether the train split has each id
     hashes: list[dict[str, Array]] = field(default_factory=list)  # the columns of `FOUND`
@@ -44,7 +35,8 @@ class Findings:
 
 @dataclass(frozen=True)
 class _Rules:
-    kind: BinFormat
+    """The workers hold every document to these."""
+
     vocab_size: int
     delimiters: Delimiters
     never_in_text: frozenset[int]  # of the delimiters
@@ -65,7 +57,7 @@ def check_checksums(stored: TokenFolder, executor: Executor) -> str:
 def check_sizes(stored: TokenFolder) -> str:
     stored.check_layout()
     train, val = (stored.manifest.splits[split].num_tokens for split in SPLITS)
-    return f"{train:,} train and {val:,} val tokens, as {stored.dtype.name} in {stored.kind.name}"
+    return f"{train:,} train and {val:,} val tokens, as {stored.manifest.dtype} in {stored.manifest.format}"
 
 
 def scan(stored: TokenFolder, tokenizer: Backend, hashes: dict[str, Records], executor: Executor) -> Findings:
@@ -73,24 +65,21 @@ def scan(stored: TokenFolder, tokenizer: Backend, hashes: dict[str, Records], ex
     manifest = stored.manifest
     is_delimited = has_delimiters_throughout(manifest)
     rules = _Rules(
-        kind=stored.kind,
         vocab_size=tokenizer.vocab_size,
         delimiters=manifest.delimiters if is_delimited else Delimiters(),
         never_in_text=_never_in_text(manifest, tokenizer) if is_delimited else frozenset(),
         must_learn=not any(source.overlong and source.overlong.split for source in manifest.sources.values()),
     )
     total = Findings()
-    size = sum(shard.num_tokens for shard in manifest.shards) * stored.dtype.itemsize
+    size = sum(shard.num_tokens * shard.dtype.itemsize for shard in stored.shards())
     with executor.progress("Reading token files", size) as progress:
-        for part, found in executor.map(functools.partial(_scan_range, rules), _ranges(stored), progress):
+        for (split, *_), found in executor.map(functools.partial(_scan_range, rules), _ranges(stored), progress):
             total.highest_id = max(total.highest_id, found.highest_id)
-            total.id_fault = total.id_fault or found.id_fault
-            total.index_fault = total.index_fault or found.index_fault
-            total.mask_fault = total.mask_fault or found.mask_fault
+            total.faults = found.faults | total.faults
             total.learned_tokens += found.learned_tokens
             total.in_train |= found.in_train
             for columns in found.hashes:
-                hashes[part.split].append(columns)
+                hashes[split].append(columns)
     return total
 
 
@@ -115,44 +104,43 @@ def _ranges(stored: TokenFolder) -> Iterator[DocumentRange]:
             step = RANGE_TOKENS * shard.num_documents // max(shard.num_tokens, 1)
             step = min(max(step, 1), RANGE_DOCUMENTS)
             for start in range(0, shard.num_documents, step):
-                yield DocumentRange(split, shard, range(start, min(start + step, shard.num_documents)))
+                yield split, shard, range(start, min(start + step, shard.num_documents))
 
 
 def _scan_range(rules: _Rules, part: DocumentRange, advance: Advance) -> Findings:
+    split, shard, numbers = part
     found = Findings()
-    first = part.documents.start
+    first = numbers.start
+    is_used = np.zeros(rules.vocab_size, np.bool_)
     try:
         if not first:
-            rules.kind.check_second_index(part.shard)
-        token = int(rules.kind.open_ends(part.shard)[first - 1 : first][0]) if first else 0
-        for documents in read_documents(rules.kind, part.shard, part.documents):
+            shard.check_second_index()
+        for documents, masks in shard.documents(numbers):
             found.highest_id = max(found.highest_id, int(documents.values.max(initial=0)))
-            if not found.id_fault and (found.highest_id >= rules.vocab_size or documents.values.min(initial=0) < 0):
-                found.id_fault = _describe_stray_id(documents, rules.vocab_size, part.shard, first)
-            if part.split == "train" and not found.id_fault:
-                is_used = np.zeros(rules.vocab_size, np.bool_)
+            faults = {
+                "token_id_range": _id_fault(documents, rules.vocab_size, shard, first),
+                "document_index": _delimiter_fault(documents, rules, shard, first),
+                "loss_mask": "" if masks is None else _mask_fault(masks, rules, shard, first),
+            }
+            found.faults = {check: fault for check, fault in faults.items() if fault} | found.faults
+            if split == "train" and not faults["token_id_range"]:
                 mark_ids(documents.values, is_used)
-                found.in_train |= is_used
-            found.index_fault = found.index_fault or _delimiter_fault(documents, rules, part.shard, first)
             high, low = wide_hashes(documents)
-            found.hashes.append({"high": high, "low": low, "mask_hash": np.zeros(len(high), np.uint64)})
-            if part.shard.has_mask:
-                masks = Ragged(
-                    rules.kind.read_mask(part.shard, token, token + len(documents.values)), documents.offsets
-                )
-                found.mask_fault = found.mask_fault or _mask_fault(masks, rules, part.shard, first)
-                found.learned_tokens += int(np.count_nonzero(masks.values))
-                found.hashes[-1]["mask_hash"] = wide_hashes(masks)[0]
+            found.hashes.append({"high": high, "low": low, "mask_hash": hash_masks(masks, len(documents))})
+            found.learned_tokens += 0 if masks is None else int(np.count_nonzero(masks.values))
             first += len(documents)
-            token += len(documents.values)
             advance(documents.values.nbytes)
     except DamagedFileError as error:
-        found.index_fault = str(error)
+        found.faults["document_index"] = str(error)
+    found.in_train = is_used
     return found
 
 
-def _describe_stray_id(documents: Ragged, vocab_size: int, shard: Shard, first: int) -> str:
-    place = int(((documents.values >= vocab_size) | (documents.values < 0)).argmax())
+def _id_fault(documents: Ragged, vocab_size: int, shard: Shard, first: int) -> str:
+    ids = documents.values.view(f"u{documents.values.itemsize}")  # so that a negative one is too large
+    if ids.max(initial=0) < vocab_size:
+        return ""
+    place = int((ids >= vocab_size).argmax())
     where = _document_at(place, documents, shard, first)
     return f"{where} has the id {documents.values[place]:,}, outside the vocabulary of {vocab_size:,}"
 
@@ -189,24 +177,21 @@ def _document_at(place: int, documents: Ragged, shard: Shard, first: int) -> str
     return f"document {first + int(documents.offsets.searchsorted(place, 'right')) - 1:,} of {shard.name}"
 
 
-# Check that packed rows hold whole documents, fit their length and leave none out.
-
-
 def check_rows(stored: TokenFolder) -> str:
+    """Check that packed rows hold whole documents, fit their length and leave none out."""
     packing = stored.manifest.packing
     assert packing
-    shards = stored.all_shards
+    shards = stored.shards()
     for shard in shards:
-        _check_shard(stored.kind, shard, packing.length)
+        _check_shard(shard, packing.length)
     rows = sum(shard.num_rows or 0 for shard in shards)
     verify(rows, "there are no rows")
     waste = 1 - sum(shard.num_tokens for shard in shards) / (rows * packing.length)
     return f"{rows:,} rows of whole documents have at most {packing.length:,} tokens each, and waste {waste:.2%}"
 
 
-def _check_shard(kind: BinFormat, shard: Shard, length: int) -> None:
-    document_ends = kind.open_ends(shard)
-    stored_ends = kind.open_row_ends(shard)
+def _check_shard(shard: Shard, length: int) -> None:
+    *_, document_ends, stored_ends = shard.open()
     start = 0
     for chunk in chunks_of(shard.num_rows or 0):
         ends = np.asarray(stored_ends[chunk])

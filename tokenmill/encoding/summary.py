@@ -1,4 +1,4 @@
-"""meta.json for a finished run, with a warning for whatever its owner would not expect."""
+"""Sum up a finished run for meta.json, and log whatever its owner would not expect."""
 
 import logging
 from typing import Any
@@ -8,11 +8,11 @@ import msgspec
 from ..corpus.batch import Tally
 from ..corpus.inputs import SourcePlan
 from ..errors import TokenmillError
-from ..storage.manifests import EncodedSource, ListedSplit, Overlong, Packing, Selection, TokenManifest
+from ..storage.manifests import EncodedSource, Overlong, Packing, Selection, TokenManifest
+from ..storage.store import Store
 from ..tokenizer.surprises import Surprises
 from .packing import overlong_of
-from .select import Selected
-from .shards import Written
+from .select import Selected, Selector
 
 logger = logging.getLogger(__name__)
 _REASONS = {
@@ -25,21 +25,35 @@ _REASONS = {
 
 
 def describe_output(
-    spec: TokenManifest, sources: dict[str, EncodedSource], val_fraction: float, written: Written
+    plans: list[SourcePlan], selectors: dict[str, Selector], spec: TokenManifest, earlier: TokenManifest, folder: Store
 ) -> TokenManifest:
-    """Complete the spec with what was written."""
-    manifest = msgspec.structs.replace(
-        spec,
-        val_fraction=val_fraction if any(source.held_out_by == "hash" for source in sources.values()) else None,
-        origins=written.origins,
-        sources=sources,
-        splits={split: ListedSplit.of(listed) for split, listed in written.shards.items()},
-    )
-    _check_splits(manifest)
-    return manifest
+    """Complete the spec with what was chosen of each source, and what the `earlier` output in `folder` has of it."""
+    sources = {}
+    for plan, (name, selector) in zip(plans, selectors.items(), strict=True):
+        before = earlier.sources.get(name)
+        if before is None:
+            plan.require_documents(selector.so_far.tally)
+        source = _describe_source(plan, selector.selection, selector.so_far, spec.packing)
+        sources[name] = _added_up(before, source) if before else source
+    by_hash = (each.val_fraction for each in selectors.values() if each.selection.held_out_by == "hash")
+    installments = [*earlier.appended_after, len(earlier.read_inputs(folder) or {})] if earlier.sources else []
+    return msgspec.structs.replace(spec, sources=sources, val_fraction=next(by_hash, None), appended_after=installments)
 
 
-def describe_source(
+def _added_up(earlier: EncodedSource, new: EncodedSource) -> EncodedSource:
+    """Return a source's figures with those of its earlier documents. The counts of files are of all files already."""
+
+    def add(old: Any, value: Any, name: str) -> Any:
+        if name.endswith(("files", "links")) or name in Selection.__struct_fields__:
+            return value
+        if isinstance(value, dict):
+            return {key: add(old.get(key, 0), value.get(key, 0), key) for key in value | old}
+        return old + value if type(value) is int else value
+
+    return msgspec.convert(add(msgspec.to_builtins(earlier), msgspec.to_builtins(new), ""), EncodedSource)
+
+
+def _describe_source(
     plan: SourcePlan, selection: Selection, selected: Selected, packing: Packing | None
 ) -> EncodedSource:
     """Return a source's entry in meta.json, and log what it left out."""
@@ -88,7 +102,8 @@ def _describe_overlong(plan: SourcePlan, tally: Tally, packing: Packing) -> Over
     return overlong
 
 
-def _check_splits(manifest: TokenManifest) -> None:
+def check_splits(manifest: TokenManifest) -> None:
+    """Stop if the train split is empty, and warn if the val split is so by accident."""
     fraction = manifest.val_fraction
     if not manifest.splits["train"].num_documents:
         raise TokenmillError(f"The train split is empty: {_why_train_is_empty(manifest)}.")
