@@ -23,6 +23,8 @@ from tokenmill.corpus.batch import Tally
 from tokenmill.corpus.plan import plan_corpus
 from tokenmill.kernels.ragged import Ragged
 from tokenmill.tokenizer.samples import EDGE_CASES
+from tokenmill.tokenizer.samples import edge_cases as edge_cases
+from tokenmill.tokenizer.samples import random_texts as random_texts
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = {"train": "run_train_tokenizer.py", "encode": "run_encode.py", "validate": "run_validate.py"}

@@ -33,6 +33,8 @@ LIMITS = {
     "lease_seconds": "storage.job.LEASE_SECONDS",
     "renewal_seconds": "storage.job.RENEWAL_SECONDS",
     "first_wait_seconds": "storage.network.FIRST_WAIT_SECONDS",
+    "encode_batch_bytes": "tokenizer.batches.BATCH_BYTES",
+    "single_call_slot_bits": "tokenizer.model.SINGLE_CALL_SLOT_BITS",
     "text_bytes_per_group": "training.counting.TEXT_BYTES_PER_GROUP",
     "max_pair_count": "training.by_library.MAX_PAIR_COUNT",
     "usable_memory": "training.merging.usable_memory",  # a function

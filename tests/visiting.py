@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 
 GPT2, CHAT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SLOW, FAILING = "google-t5/t5-small", "google-bert/bert-base-uncased"
+MAX_UPLOAD_BYTES = 20_000_000
 ATTACK = "<script>document.title='run'</script>${document.title='run'}{{x}}<img/src=x/onerror=document.title='run'>"
 
 

@@ -1,22 +1,35 @@
 import dataclasses
+import io
 import json
 import re
 import tomllib
+from contextlib import redirect_stderr
+from unittest import mock
 
 import pytest
-from helpers import ROOT, run_command
+from helpers import ROOT, decoded, encoded, read_json, run_command
 
 import tokenmill
 from tokenmill import EncodeArguments, TokenmillError, TrainArguments, ValidateArguments
-from tokenmill.arguments.data import resolve_sources
-from tokenmill.arguments.new_tokenizer import resolve_vocabulary
-from tokenmill.arguments.parsing import parse_arguments
 
 KINDS = {"train": TrainArguments, "encode": EncodeArguments, "validate": ValidateArguments}
+SCRIPTS = dict(
+    zip(KINDS.values(), zip(KINDS, ("train_tokenizer", "encode_corpus", "validate"), strict=True), strict=True)
+)
 
 
 def parse(*words, kind=TrainArguments):
-    return parse_arguments(kind, [str(word) for word in words], prog="test", description="")
+    """Return the arguments with which a script calls its function, or raise the error that it prints."""
+    name, function = SCRIPTS[kind]
+    with mock.patch.object(tokenmill, function, side_effect=SystemExit) as job, redirect_stderr(io.StringIO()) as said:
+        if run_command(name, list(map(str, words)), "test"):
+            raise TokenmillError(said.getvalue())
+    return job.call_args.args[0]
+
+
+def vocabulary_of(folder, arguments):
+    tokenmill.train_tokenizer(dataclasses.replace(arguments, train_file=None, output_dir=folder), dataset=["text"])
+    return read_json(folder / "training.json")["vocabulary"]
 
 
 @pytest.fixture
@@ -56,10 +69,18 @@ def test_a_null_is_unset(json_file, kind):
     assert parse(json_file(**nulls), kind=kind) == parse(json_file(), kind=kind)
 
 
-def test_the_values_of_a_source_are_read_as_flags_too():
-    entry = {"name": 2024, "train_file": "x", "weight": "3", "sample_by": "LINE", "text_column": None}
-    (source,) = resolve_sources(EncodeArguments(sources=[entry], text_column="body"))
-    assert (source.name, source.weight, source.sample_by, source.text_column) == ("2024", 3, "line", "body")
+def test_the_values_of_a_source_are_read_as_flags_too(tmp_path, trained):
+    (tmp_path / "a.txt").write_text("one\ntwo")
+    (tmp_path / "b.jsonl").write_text('{"text": "other", "body": "three"}')
+    sources = [
+        {"name": 2024, "train_file": str(tmp_path / "a.txt"), "epochs": "2", "sample_by": "LINE"},
+        {"name": "b", "train_file": str(tmp_path / "b.jsonl"), "text_column": None},
+    ]
+    tokens = encoded(tmp_path, tokenizer_name=trained, sources=sources, text_column="body", shuffle=False)
+    assert (list(tokens.meta["sources"]), decoded(tokens.train, trained)) == (
+        ["2024", "b"],
+        ["one", "two"] * 2 + ["three"],
+    )
 
 
 def test_a_flag_at_its_default_value_still_overrides(json_file):
@@ -75,9 +96,9 @@ def test_a_byte_order_mark_and_dashed_keys_are_read(json_file, encoding):
     assert parse(json_file(encoding, **{"vocab-size": 999})).vocab_size == 999
 
 
-def test_a_string_in_a_list_field_is_one_item(json_file):
-    vocabulary = resolve_vocabulary(parse(json_file(special_tokens="<|end|>", num_reserved_tokens=0)))
-    assert (vocabulary.special_tokens, vocabulary.roles) == (["<|end|>"], {"eos_token": "<|end|>"})
+def test_a_string_in_a_list_field_is_one_item(tmp_path, json_file):
+    vocabulary = vocabulary_of(tmp_path, parse(json_file(special_tokens="<|end|>", num_reserved_tokens=0)))
+    assert (vocabulary["special_tokens"], vocabulary["roles"]) == (["<|end|>"], {"eos_token": "<|end|>"})
 
 
 def test_no_args_file_is_loaded_unasked(tmp_path, monkeypatch):
@@ -141,18 +162,25 @@ def test_bad_sources_are_refused(sources, message):
         parse("--sources", sources)
 
 
-def test_a_source_inherits_what_applies_to_it():
-    entries = [{"name": "a", "train_file": "x"}, {"name": "b", "dataset_name": "y", "text_column": "own"}]
-    a, b = resolve_sources(EncodeArguments(sources=entries, text_column="body", sample_by="paragraph"))
-    assert (a.text_column, a.sample_by, b.text_column, b.sample_by) == ("body", "paragraph", "own", None)
+def test_a_source_inherits_what_applies_to_it(tmp_path, trained):
+    (tmp_path / "a.txt").write_text("one\ntwo")
+    (tmp_path / "b.jsonl").write_text('{"body": "three", "own": "four"}')
+    sources = [
+        {"name": "a", "train_file": [str(tmp_path / "a.txt"), str(tmp_path / "b.jsonl")]},
+        {"name": "b", "dataset_name": "json", "data_files": str(tmp_path / "b.jsonl"), "text_column": "own"},
+    ]
+    shared = {"text_column": "body", "sample_by": "paragraph", "shuffle": False}
+    tokens = encoded(tmp_path, tokenizer_name=trained, sources=sources, **shared)
+    assert decoded(tokens.train, trained) == ["one\ntwo", "three", "four"]
 
 
-def test_roles_take_usual_names_and_named_ones_are_added_before_the_reserved():
-    vocabulary = resolve_vocabulary(
-        TrainArguments(train_file="a", special_tokens=["</s>", "<|bos|>"], pad_token="<p>", num_reserved_tokens=1)
+def test_roles_take_usual_names_and_named_ones_are_added_before_the_reserved(tmp_path):
+    vocabulary = vocabulary_of(
+        tmp_path,
+        TrainArguments(train_file="a", special_tokens=["</s>", "<|bos|>"], pad_token="<p>", num_reserved_tokens=1),
     )
-    assert vocabulary.special_tokens == ["</s>", "<|bos|>", "<p>", "<|reserved_1|>"]
-    assert vocabulary.roles == {"eos_token": "</s>", "bos_token": "<|bos|>", "pad_token": "<p>"}
+    assert vocabulary["special_tokens"] == ["</s>", "<|bos|>", "<p>", "<|reserved_1|>"]
+    assert vocabulary["roles"] == {"eos_token": "</s>", "bos_token": "<|bos|>", "pad_token": "<p>"}
 
 
 @pytest.mark.parametrize(

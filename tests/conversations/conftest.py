@@ -3,7 +3,7 @@ import datetime
 import pytest
 from transformers import AutoTokenizer
 
-from tokenmill.conversations.template import TODAY
+TODAY = datetime.datetime(2024, 7, 26)  # as the docs say
 
 
 @pytest.fixture(scope="module")

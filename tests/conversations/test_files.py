@@ -16,17 +16,14 @@ from chat_samples import (
     user,
     write_chats,
 )
-from helpers import edit_json, encode, encoded, failed_checks, ids_of, run_ok, snapshot
+from helpers import edit_json, encode, encoded, failed_checks, ids_of, run_command, run_ok, snapshot
 from limits import set_limits
 from transformers import AutoTokenizer
 
 from tokenmill import TokenDataset, TokenmillError
-from tokenmill.cli.show import show
-from tokenmill.conversations.chat_encoder import ChatEncoder
 from tokenmill.encoding.shards import Writer
-from tokenmill.formats import FORMATS
 
-WITH_MASKS = [name for name, kind in FORMATS.items() if kind.holds_mask]
+WITH_MASKS = ["bin", "npy", "parquet", "olmo"]
 
 
 def answers(chat, marker):
@@ -106,7 +103,7 @@ def test_workers_chunks_and_engine_change_nothing(tmp_path, chat_options, reques
 def test_processes_give_what_threads_do(tmp_path, chat_options, monkeypatch):
     encode(tmp_path / "threads", shard_tokens=10_000, **chat_options)
     set_limits(monkeypatch, min_python_bytes_for_processes=0)
-    monkeypatch.setattr(ChatEncoder, "render", None)  # which only this process sees
+    monkeypatch.setattr("jinja2.Template.new_context", None)  # which only this process sees
     encode(tmp_path / "processes", num_workers=2, shard_tokens=10_000, **chat_options)
     assert snapshot(tmp_path / "threads") == snapshot(tmp_path / "processes")
 
@@ -213,7 +210,7 @@ def test_show_marks_what_is_learned(tmp_path, chat_options, capsys):
     options = chat_options | {"train_file": write_chats(tmp_path / "a.jsonl", [[user("Hi"), assistant("Hello")]])}
     encode(tmp_path, chat_template=TEMPLATES["gemma"], output_format="parquet", pack_length=100, **options)
     for words in ([], ["--document", "0"]):
-        show([str(tmp_path), *words], "show", "")
+        assert run_command("show", [str(tmp_path), *words], "show") == 0
     shown = capsys.readouterr().out
     assert "packed into 1 rows of up to 100 tokens" in shown and "model\n⟦Hello<end_of_turn>⟧\n" in shown
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 from chat_encoders import CHATML, CONVERSATIONS, ROLES, each_turn, encode_one, encode_records
-from chat_samples import TEMPLATES, TOOLS, assistant, learned_texts, system, user
-from helpers import run_ok, texts
+from chat_samples import TEMPLATES, TOOLS, assistant, learned_texts, system, user, write_chats
+from helpers import encoded, ids_of, run_ok, texts
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
@@ -237,15 +237,20 @@ READERS_OF_CONTENT = [
 
 
 @pytest.mark.parametrize("expression", READERS_OF_CONTENT)
-def test_a_template_runs_whenever_it_could_tell_one_text_from_another(theirs, expression):
-    """For the others, a skeleton stands in. This goes below the loss check, which would refuse some of these."""
+def test_a_template_runs_whenever_it_could_tell_one_text_from_another(tmp_path, theirs, expression):
+    """For the others, a skeleton stands in. A conversation of which the template loses a part is skipped."""
     template = each_turn("<|start|>{{ " + expression + " }}</s>")
-    renderer, _ = make_renderers(Chat(template=template, loss_on="all", verbatim=True), [], [])
+    (tmp_path / "a.jinja").write_text(template)
     contents = ["a", "b", "x", " x\n", "", 'it\'s "<"\n', "x" * 50]
-    for question, answer in itertools.product(contents, contents):
-        messages = [user(question), assistant(answer)]
-        expected = theirs.apply_chat_template(messages, chat_template=template, tokenize=False)
-        assert renderer.render(Conversation(messages))[0].text == expected
+    chats = [[user(question), assistant(answer)] for question, answer in itertools.product(contents, contents)]
+    options = {"messages_column": "messages", "loss_on": "all", "on_bad_record": "skip", "val_fraction": 0}
+    options |= {"tokenizer_name": theirs.name_or_path, "chat_template": tmp_path / "a.jinja"}
+    split = encoded(tmp_path, train_file=write_chats(tmp_path / "a.jsonl", chats), **options).train
+    assert split.num_documents >= 25
+    for number, ids in enumerate(ids_of(split)):
+        assert (
+            ids == theirs.apply_chat_template(chats[split.origin(number).line - 1], chat_template=template)["input_ids"]
+        )
 
 
 MARKED = each_turn(

@@ -23,8 +23,7 @@ from chat_samples import (
 )
 from helpers import encode, encoded, read, read_json, train
 
-from tokenmill import TokenmillError
-from tokenmill.tokenizer.backend import Backend as JobTokenizer
+from tokenmill import Tokenizer, TokenmillError
 
 CHATS = [
     [system("Be brief."), user("Rain?"), calling(city="Oslo"), result("Wet"), assistant("Yes.")],
@@ -105,7 +104,7 @@ def test_of_a_prompt_and_a_completion_only_the_completion_is_learned(tmp_path, d
     ]
     options = {"messages_column": None, "prompt_column": "q", "completion_column": "a"}
     found = documents_of(write_records(tmp_path / "a.jsonl", records), chat_template=TEMPLATES["gemma"], **options)
-    tokenizer = JobTokenizer.from_pretrained(chat_model)
+    tokenizer = Tokenizer.from_pretrained(chat_model)
     assert [learned_texts(tokenizer, *each) for each in found] == [["Hello<end_of_turn>"], ["Learned<end_of_turn>"]]
 
 

@@ -18,7 +18,7 @@ def test_no_kernel_reads_past_its_buffer():
     """Compiled for the plainest processor too, so that the vector code is seen to need no particular instructions."""
     checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CPU_NAME": "generic"}
     assert "IndexError" in run([sys.executable, "-c", PROBE], env=checked, cwd=ROOT).stderr
-    tests = [HERE.parent, ROOT / "tests/tokenizer/test_pipelines.py", ROOT / "tests/tokenizer/test_serving.py"]
+    tests = [HERE.parent, ROOT / "tests/tokenizer/test_serving.py"]
     tests += [
         "--ignore",
         HERE,

@@ -4,7 +4,7 @@ import os
 import sys
 
 import pytest
-from helpers import command_line, make_documents, run_ok, snapshot, write_jsonl
+from helpers import ROOT, command_line, make_documents, run_ok, snapshot, write_jsonl
 
 CALL = """
 from tokenmill.kernels.ragged import Ragged
@@ -59,3 +59,15 @@ def test_a_small_first_job_compiles_nothing_and_after_compiling_ahead_no_job_doe
     run_ok([sys.executable, "-m", "tokenmill", "compile"], env=os.environ | {"NUMBA_CACHE_DIR": cache})
     assert outputs(tmp_path / "later", small, cache) == first
     assert not outputs(tmp_path / "large", write_jsonl(tmp_path / "large.jsonl", make_documents(20_000)), cache)[1]
+
+
+@pytest.mark.slow
+def test_kernels_run_with_no_folder_to_cache_them_in(tmp_path):
+    (tmp_path / "file").touch()
+    script = "import logging; logging.basicConfig(level='INFO')\n"
+    script += "from tokenmill.kernels.jit import always_compile; always_compile()\n"
+    script += "from tokenmill.kernels.utf8 import *; print(invalid_rows(Ragged.from_bytes([b'\\xff'])))"
+    finished = run_ok(
+        [sys.executable, "-c", script], env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "file")}, cwd=ROOT
+    )
+    assert (finished.stdout, "set NUMBA_CACHE_DIR" in finished.stderr) == ("[ True]\n", True)

@@ -2,21 +2,24 @@ import functools
 import itertools
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import ASCII_PIECES, OTHER_PIECES, PIPELINES, pipeline_id, ragged, texts
+from helpers import ASCII_PIECES, OTHER_PIECES, PIPELINES, pipeline_id, ragged, reference_ids, texts
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer
 
+import tokenmill
 from tokenmill import TrainArguments
 from tokenmill.arguments.new_tokenizer import resolve_vocabulary
 from tokenmill.kernels.bpe import new_model
 from tokenmill.kernels.encode import WordEncoder
 from tokenmill.kernels.ragged import Ragged
 from tokenmill.tokenizer import model as bpe
-from tokenmill.tokenizer.recognise import NotNativeError, recognise
+from tokenmill.tokenizer.files import NotNativeError
+from tokenmill.tokenizer.recognise import recognise
 from tokenmill.training.building import untrained_tokenizer
 
 
@@ -112,3 +115,16 @@ def test_ignore_merges_and_missing_bytes_equal_the_reference(documents):
     model["merges"] = [pair for pair in model["merges"][::2] if "t" not in pair]
     del model["vocab"]["t"]
     assert_same_ids(Tokenizer.from_str(json.dumps(config)), documents, False)
+
+
+def test_many_threads_share_a_few_caches(trained, documents, monkeypatch):
+    made, make = [], bpe.WordEncoder
+    monkeypatch.setattr(bpe, "WordEncoder", lambda *args, **named: made.append(1) or make(*args, **named))
+    tokenizer, expected = (
+        tokenmill.Tokenizer.from_pretrained(trained),
+        reference_ids(trained / "tokenizer.json", documents),
+    )
+    for _ in range(3):
+        with ThreadPoolExecutor(32) as pool:
+            assert list(pool.map(lambda text: tokenizer.encode_batch([text])[0].as_py(), documents)) == expected
+    assert 1 <= len(made) <= bpe.usable_cores()

@@ -6,16 +6,17 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from helpers import ROOT, run, run_ok
 from hub_stand_in import Hub
+from huggingface_hub import hf_hub_download
 from playwright.sync_api import expect
 from visiting import CHAT, FAILING, GPT2, SLOW
 
-from tokenmill.tokenizer.loading import find_files
-
+FILES = ("tokenizer.json", "tokenizer_config.json")
 expect.set_options(timeout=60_000)
 
 
@@ -23,8 +24,10 @@ expect.set_options(timeout=60_000)
 def hub(trained):
     """Published tokenizers come from here, so that a test can make the Hub fail."""
     with Hub() as hub:
-        hub.models = {name: find_files(name).contents for name in (GPT2, CHAT)}
-        hub.models |= dict.fromkeys((SLOW, FAILING), find_files(trained).contents)
+        hub.models = {
+            name: {each: Path(hf_hub_download(name, each)).read_bytes() for each in FILES} for name in (GPT2, CHAT)
+        }
+        hub.models |= {name: {each: (trained / each).read_bytes() for each in FILES} for name in (SLOW, FAILING)}
         yield hub
 
 

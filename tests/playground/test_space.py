@@ -13,9 +13,7 @@ from helpers import ROOT, make_documents, run, write_jsonl
 from huggingface_hub import SpaceCard
 from playwright.sync_api import expect
 from tokenizers import Tokenizer
-from visiting import download, expect_ids, train_on, type_text, upload
-
-from tokenmill.playground.wording import MAX_UPLOAD_BYTES
+from visiting import MAX_UPLOAD_BYTES, download, expect_ids, train_on, type_text, upload
 
 EXAMPLE_INPUTS = ("Text", "text", "", False)
 HUB_SANDBOX = (

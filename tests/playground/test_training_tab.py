@@ -9,9 +9,18 @@ import pytest
 from helpers import is_held_out, make_documents, write_jsonl
 from playwright.sync_api import expect
 from tokenizers import Tokenizer
-from visiting import ATTACK, choose, download, expect_ids, report_of, start, train_on, type_text, upload
-
-from tokenmill.playground.wording import MAX_UPLOAD_BYTES
+from visiting import (
+    ATTACK,
+    MAX_UPLOAD_BYTES,
+    choose,
+    download,
+    expect_ids,
+    report_of,
+    start,
+    train_on,
+    type_text,
+    upload,
+)
 
 
 @pytest.fixture

@@ -12,11 +12,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import is_held_out
+from visiting import MAX_UPLOAD_BYTES
 
 from tokenmill import TokenmillError
 from tokenmill.errors import Setting
 from tokenmill.playground.visits import Corpus, Form, Visit, resume, train
-from tokenmill.playground.wording import MAX_UPLOAD_BYTES, explain
+from tokenmill.playground.wording import explain
 
 TOO_MUCH = b"word\n" * (MAX_UPLOAD_BYTES // 5 + 1)
 RECORDS = b'{"text": "one"}\n{"text": "two"}\n'

@@ -57,15 +57,3 @@ def test_a_git_url_installs(tmp_path, source):
     )
     assert "validate" in run_ok([tmp_path / "bin/tokenmill", "--help"], env=environment).stdout
     assert run([tmp_path / "bin/tokenmill"], env=environment).returncode == 2
-
-
-@pytest.mark.slow
-def test_kernels_run_with_no_folder_to_cache_them_in(tmp_path):
-    (tmp_path / "file").touch()
-    script = "import logging; logging.basicConfig(level='INFO')\n"
-    script += "from tokenmill.kernels.jit import always_compile; always_compile()\n"
-    script += "from tokenmill.kernels.utf8 import *; print(invalid_rows(Ragged.from_bytes([b'\\xff'])))"
-    finished = run_ok(
-        [sys.executable, "-c", script], env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "file")}, cwd=ROOT
-    )
-    assert (finished.stdout, "set NUMBA_CACHE_DIR" in finished.stderr) == ("[ True]\n", True)

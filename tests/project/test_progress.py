@@ -3,10 +3,8 @@ import pty
 import subprocess
 
 import pytest
-from helpers import command_line, run_ok
+from helpers import command_line, run_command, run_ok, write_jsonl
 from limits import set_limits
-
-from tokenmill.progress import Progress
 
 
 @pytest.mark.slow
@@ -19,9 +17,8 @@ def test_bars_are_drawn_on_a_terminal_and_never_in_a_log(tmp_path, corpus):
     assert b"B/s" in os.read(reader, 1 << 16)
 
 
-def test_a_log_gets_a_line_now_and_then(monkeypatch, caplog):
-    caplog.set_level("INFO")
+def test_a_log_gets_a_line_now_and_then(tmp_path, monkeypatch, caplog):
     set_limits(monkeypatch, log_every_seconds=0)
-    with Progress("Encoding", 9_000_000, shown=True) as progress:
-        progress.advance(2_000_000)
-    assert caplog.messages == ["Encoding: 2 of 9 MB."]
+    corpus = write_jsonl(tmp_path / "a.jsonl", ["word " * 2000] * 200)
+    assert run_command("train", ["--train_file", str(corpus), "--output_dir", str(tmp_path)], "test") == 0
+    assert "Counting words: 2 of 2 MB." in caplog.messages

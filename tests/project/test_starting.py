@@ -17,5 +17,4 @@ def test_encoding_local_text_imports_nothing_that_it_does_not_use(tmp_path, trai
     said = run_ok([python, "-X", "importtime", *words])
     imported = {line.rpartition("|")[2].strip() for line in said.stderr.splitlines()}
     assert "tokenizers" in imported
-    assert not imported & {"datasets", "transformers", "huggingface_hub", "pandas", "aiohttp", "tenacity"}
-    assert "tokenmill.conversations.template" not in imported
+    assert not imported & {"datasets", "transformers", "huggingface_hub", "pandas", "aiohttp", "tenacity", "jinja2"}

@@ -6,11 +6,13 @@ import shutil
 import pytest
 import tiktoken
 from helpers import (
+    EDGE_CASES,
     PIPELINES,
     command_line,
     edit_json,
     encode,
     pipeline_id,
+    random_texts,
     read_json,
     reference_ids,
     run,
@@ -21,7 +23,6 @@ from huggingface_hub import RepoCard
 from tiktoken.load import load_tiktoken_bpe
 
 from tokenmill import TokenmillError
-from tokenmill.tokenizer.samples import EDGE_CASES, random_texts
 
 TOKENIZER_FILES = {"tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"}
 

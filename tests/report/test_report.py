@@ -2,7 +2,6 @@ import json
 import re
 import shutil
 
-import numpy as np
 import pytest
 import tokenization_scorer
 from helpers import (
@@ -21,7 +20,6 @@ from tokenizers import Tokenizer
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.report.figures import gini
 
 ATTACK = "<script>document.title='run'</script><img src=x onerror=document.title='run'>\x1b[31m"
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
@@ -79,14 +77,12 @@ def test_compression_figures_are_the_reference_s(full):
         )
         assert figures["vocabulary_use"] == len(set(" ".join(lines).split())) / size
         assert figures["cost_ratio"] == pytest.approx(max(costs) / min(costs))
+        low, middle, high = sorted(costs)
+        assert figures["cost_gini"] == pytest.approx(2 * (high - low) / (3 * (low + middle + high)))
     assert report["sources_without_words"] == ["japanese"]
     assert [row["vocab_size"] for row in report["sweep"]] == [400, 800, 1500]
     tokens = sum(map(len, reference_ids(out / "sweep/400/tokenizer.json", held["hindi"])))
     assert report["sweep"][0]["bytes_per_token"]["hindi"] == len("".join(held["hindi"]).encode()) / tokens
-
-
-def test_gini_to_check_by_eye():
-    assert [gini(np.array(values)) for values in ([2, 2], [1, 3], [0, 0, 0, 1])] == [0, 0.25, 0.75]
 
 
 def test_samples_and_token_file_figures(full):

@@ -4,13 +4,10 @@ import random
 
 import pytest
 import tokenizers
-from helpers import ASCII_PIECES, OTHER_PIECES, ragged
+from helpers import ASCII_PIECES, OTHER_PIECES, edge_cases, encoded, random_texts
 
 from benchmarks.real_tokenizers import FAMILIES, config_of, write_tokenizer
 from tokenmill import Tokenizer
-from tokenmill.tokenizer.backend import Backend as JobTokenizer
-from tokenmill.tokenizer.samples import edge_cases, random_texts
-from tokenmill.tokenizer.surprises import Surprises
 
 pytestmark = pytest.mark.slow
 AWKWARD = [*ASCII_PIECES, *OTHER_PIECES, *"▁▁漢字かナ。，…।²¹¼$+|(", "1234567", "<0x41>", "<s>", " the", "\r\n"]
@@ -32,8 +29,9 @@ def test_a_family_gives_the_reference_s_ids(tmp_path, documents, family):
         expected = [encoding.ids for encoding in reference.encode_batch_fast(texts, add_special_tokens=False)]
         assert tokenizer.encode_batch(texts).to_pylist() == list(map(tokenizer.encode, texts)) == expected
         assert tokenizer.decode_batch(expected) == reference.decode_batch(expected, skip_special_tokens=False)
-    batch, loaded = ragged(documents), JobTokenizer.from_pretrained(path, parse_special_tokens=parse)
-    assert loaded.count_surprises(batch, loaded.encode_documents(batch)) == Surprises()
+    options = {"tokenizer_name": path, "parse_special_tokens": parse, "append_eos": False}
+    source = encoded(tmp_path / "out", dataset=documents, **options).meta["sources"]["default"]
+    assert source["bytes_without_token"] == source["unknown_tokens"] == source["special_tokens_as_text"] == 0
 
 
 def test_tokens_that_span_spaces_are_not_cut(tmp_path, documents):

@@ -1,18 +1,18 @@
 """Finding a tokenizer's files, and copying them."""
 
 import hashlib
-import json
+import pickle
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
-from helpers import edit_json, reference_ids
-from huggingface_hub import constants
+from helpers import edit_json, encode, read_json, reference_ids, train
+from huggingface_hub import constants, hf_hub_download
 from transformers import AutoTokenizer
 
-from tokenmill import TokenmillError
-from tokenmill.tokenizer.backend import Backend as Tokenizer
+from tokenmill import Tokenizer, TokenmillError
 
 
 class ModelFiles(BaseHTTPRequestHandler):
@@ -58,44 +58,41 @@ def test_a_failed_fetch_is_not_a_missing_file(tmp_path, hub, name):
 
 
 def test_a_warm_cache_serves_when_the_hub_does_not(tmp_path, hub, monkeypatch):
-    digest = Tokenizer.from_pretrained("me/model", cache_dir=tmp_path).files.digest
+    whole = pickle.dumps(Tokenizer.from_pretrained("me/model", cache_dir=tmp_path))  # which holds all its files
     hub.refused = ["tokenizer.json", "tokenizer_config.json", "config.json"]
-    assert Tokenizer.from_pretrained("me/model", cache_dir=tmp_path).files.digest == digest
+    assert pickle.dumps(Tokenizer.from_pretrained("me/model", cache_dir=tmp_path)) == whole
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     shutil.rmtree(tmp_path / "models--me--model" / ".no_exist")  # as `hf download` leaves a cache
-    assert Tokenizer.from_pretrained("me/model", cache_dir=tmp_path).files.digest == digest
+    assert pickle.dumps(Tokenizer.from_pretrained("me/model", cache_dir=tmp_path)) == whole
     next(tmp_path.rglob("snapshots/*/tokenizer_config.json")).unlink()
     with pytest.raises(TokenmillError, match="could not be fetched"):
         Tokenizer.from_pretrained("me/model", cache_dir=tmp_path)
 
 
-def write_copy(tokenizer, folder, roles=None):
-    for name, content in tokenizer.copy_files(roles).items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
-    return folder
-
-
 def test_a_copy_has_the_chat_template_and_the_ids_of_tokenizer_json(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    tokenizer = Tokenizer.from_pretrained(name)
-    copy = AutoTokenizer.from_pretrained(write_copy(tokenizer, tmp_path, {"eos_token": "<|endoftext|>"}))
-    assert copy.chat_template == json.loads((tokenizer.folder / "tokenizer_config.json").read_bytes())["chat_template"]
+    copy = AutoTokenizer.from_pretrained(
+        encode(tmp_path, ["a"], tokenizer_name=name, eos_token="<|endoftext|>").tokens_dir
+    )
+    assert copy.chat_template == read_json(Path(hf_hub_download(name, "tokenizer_config.json")))["chat_template"]
     assert (copy.eos_token, copy.bos_token) == ("<|endoftext|>", "<|im_start|>")
-    assert copy.encode("a  1234") == tokenizer.encode("a  1234")
+    assert [copy.encode("a  1234")] == reference_ids(hf_hub_download(name, "tokenizer.json"), ["a  1234"])
 
 
-def test_templates_in_files_are_copied_and_count_in_the_digest(tmp_path, trained):
+def test_templates_in_files_are_copied_and_count_in_the_fingerprint(tmp_path, trained):
+    def fingerprint():
+        train(tmp_path / "new", extend_tokenizer=folder, special_tokens="<|a|>", overwrite_output_dir=True)
+        return read_json(tmp_path / "new/training.json")["fingerprint"]
+
     folder = shutil.copytree(trained, tmp_path / "a")
-    digests = [Tokenizer.from_pretrained(folder).files.digest]
+    fingerprints = {fingerprint()}
     (folder / "additional_chat_templates").mkdir()
     for name in ("chat_template.jinja", "additional_chat_templates/tools.jinja"):
         (folder / name).write_text(name)
-        digests.append(Tokenizer.from_pretrained(folder).files.digest)
+        fingerprints.add(fingerprint())
     edit_json(folder / "tokenizer_config.json", lambda settings: settings.update(eos_token="</s>"))
-    tokenizer = Tokenizer.from_pretrained(folder)
-    assert len({*digests, tokenizer.files.digest}) == 4
-    copy = AutoTokenizer.from_pretrained(write_copy(tokenizer, tmp_path / "b"))
+    assert len({*fingerprints, fingerprint()}) == 4
+    copy = AutoTokenizer.from_pretrained(encode(tmp_path / "b", ["a"], tokenizer_name=folder).tokens_dir)
     assert copy.chat_template == {"default": "chat_template.jinja", "tools": "additional_chat_templates/tools.jinja"}
 
 
@@ -111,4 +108,4 @@ def test_two_tokens_with_one_id_run_on_the_reference_and_a_huge_id_is_refused(tm
     assert Tokenizer.from_pretrained(path).encode_batch(documents).to_pylist() == reference_ids(path, documents)
     edit_json(path, lambda config: config["model"]["vocab"].update(e=4_000_000_000))
     with pytest.raises(TokenmillError, match="has the id 4,000,000,000"):
-        Tokenizer.from_pretrained(path)
+        Tokenizer.from_pretrained(path).encode_batch(documents)

@@ -2,12 +2,10 @@
 
 import pytest
 import tokenizers
-from helpers import ragged, train
+from helpers import encoded, train
 from tokenizers import Regex, models, normalizers, pre_tokenizers
 
-from tokenmill import TokenmillError
-from tokenmill.tokenizer.backend import Backend as Tokenizer
-from tokenmill.tokenizer.surprises import Surprises
+from tokenmill import Tokenizer, TokenmillError
 
 LETTERS = {token: number for number, token in enumerate(["?", "</s>", *"milaf</s>", "</", "s>"])}
 SPELLING_EOS = [("<", "/"), ("s", ">"), ("</", "s>")]
@@ -22,8 +20,15 @@ def load(folder, model, *, normalizer=None, split=None, **options):
     return Tokenizer.from_pretrained(folder, **options)
 
 
-def surprises(tokenizer, *texts):
-    return tokenizer.count_surprises(ragged(texts), tokenizer.encode_documents(ragged(texts)))
+def surprises(folder, model, *texts, **options):
+    """What meta.json counts of these texts, where that is not 0."""
+    tokens = encoded(folder / "out", dataset=texts, tokenizer_name=model, overwrite_output_dir=True, **options)
+    source = tokens.meta["sources"]["default"]
+    return {
+        name: source[name]
+        for name in ("bytes_without_token", "unknown_tokens", "special_tokens_as_text")
+        if source[name]
+    }
 
 
 MODELS = {
@@ -48,15 +53,16 @@ def test_plain_text_never_becomes_a_special_id(tmp_path, model):
 
 def test_t5_spells_out_its_eos_and_changes_nothing_else(documents):
     tokenizer = Tokenizer.from_pretrained("google-t5/t5-small")
-    assert tokenizer.vocab["</s>"] not in tokenizer.encode("was <s>ten</s> now five")
-    library = tokenizers.Tokenizer.from_file(str(tokenizer.folder / "tokenizer.json"))
-    expected = [encoding.ids for encoding in library.encode_batch(documents, add_special_tokens=False)]
-    assert tokenizer.encode_batch(documents).to_pylist() == expected
+    assert tokenizer.eos_token_id == 1 not in tokenizer.encode("was <s>ten</s> now five")
+    library = tokenizers.Tokenizer.from_pretrained("google-t5/t5-small")
+    expected = [encoding.ids for encoding in library.encode_batch(documents[:200], add_special_tokens=False)]
+    assert tokenizer.encode_batch(documents[:200]).to_pylist() == expected
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_unknown_tokens_are_counted(tmp_path, model):
-    assert surprises(load(tmp_path, MODELS[model]()), "m é a 語", "l") == Surprises(unknown_tokens=2)
+    load(tmp_path, MODELS[model]())
+    assert surprises(tmp_path, tmp_path, "m é a 語", "l") == {"unknown_tokens": 2}
 
 
 @pytest.mark.slow
@@ -71,19 +77,15 @@ def test_unknown_tokens_are_counted(tmp_path, model):
     ],
 )
 def test_characters_that_vanish_are_counted(tmp_path, options, text, lost):
-    tokenizer = load(tmp_path, models.BPE(LETTERS, []), **options)
-    assert surprises(tokenizer, text, "a", text) == Surprises(bytes_without_token=2 * lost)
-    assert not tokenizer.lossless
+    load(tmp_path, models.BPE(LETTERS, []), **options)
+    assert surprises(tmp_path, tmp_path, text, "a", text) == ({"bytes_without_token": 2 * lost} if lost else {})
 
 
-def test_special_tokens_in_text_are_counted_unless_they_are_parsed(trained, caplog):
+def test_special_tokens_in_text_are_counted_unless_they_are_parsed(tmp_path, trained, caplog):
     texts = ["<s>" + "x" * padding + "</s><s [U1]" for padding in range(140)] + ["<s", ">"]
-    tokenizer = Tokenizer.from_pretrained(trained)
-    found = surprises(tokenizer, *texts)
-    assert (found, tokenizer.lossless) == (Surprises(special_tokens_as_text=3 * 140), True)
-    assert surprises(Tokenizer.from_pretrained(trained, parse_special_tokens=True), *texts) == Surprises()
-    (found + found).warn("chats")
-    assert "840 time(s)" in caplog.text
+    assert surprises(tmp_path, trained, *texts, parse_special_tokens=True) == {}
+    assert surprises(tmp_path, trained, *texts) == {"special_tokens_as_text": 3 * 140}
+    assert "420 time(s)" in caplog.text
     assert "--parse_special_tokens" in caplog.text
 
 

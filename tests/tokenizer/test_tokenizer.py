@@ -9,12 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 import pytest
-from helpers import reference_ids, run_ok
+from helpers import EDGE_CASES, reference_ids, run_ok
+from limits import set_limits
 
 from tokenmill import Tokenizer, TokenmillError
-from tokenmill.tokenizer import batches
-from tokenmill.tokenizer import model as bpe
-from tokenmill.tokenizer.samples import EDGE_CASES
 
 
 @pytest.fixture(scope="module", params=["native", "tokenizers"])
@@ -34,7 +32,7 @@ def expected(trained, texts):
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr(batches, "BATCH_BYTES", 4000)
+    set_limits(monkeypatch, encode_batch_bytes=4000)
 
 
 def test_encode_gives_the_reference_s_ids_and_decode_the_text(tokenizer, texts, expected):
@@ -113,19 +111,8 @@ def test_a_pickle_is_small_unchanged_by_use_and_needs_no_folder(tmp_path, traine
     assert pickle.dumps(restored) == pickled
 
 
-def test_many_threads_share_a_few_caches(trained, texts, expected, monkeypatch):
-    made = []
-    make = bpe.WordEncoder
-    monkeypatch.setattr(bpe, "WordEncoder", lambda *args, **named: made.append(1) or make(*args, **named))
-    tokenizer = Tokenizer.from_pretrained(trained)
-    for _ in range(3):
-        with ThreadPoolExecutor(32) as pool:
-            assert list(pool.map(lambda text: tokenizer.encode_batch([text])[0].as_py(), texts)) == expected
-    assert 1 <= len(made) <= bpe.usable_cores()
-
-
 def test_threads_share_the_single_calls_while_their_cache_keeps_filling(trained, texts, expected, monkeypatch):
-    monkeypatch.setattr(bpe, "SINGLE_CALL_SLOT_BITS", 11)
+    set_limits(monkeypatch, single_call_slot_bits=11)
     tokenizer = Tokenizer.from_pretrained(trained)
     with ThreadPoolExecutor(32) as pool:
         assert list(pool.map(tokenizer.encode, texts * 3)) == expected * 3

@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 from helpers import (
+    EDGE_CASES,
     edit_json,
     failed_checks,
     make_documents,
@@ -22,7 +23,6 @@ from tokenizers import AddedToken, Tokenizer, normalizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tokenmill import TokenmillError
-from tokenmill.tokenizer.samples import EDGE_CASES
 
 CYRILLIC = str.maketrans("abcdefghijklmnopqrstuvwxyz", "абцдефгхийклмнопярстувшщыз")
 GPT2 = "openai-community/gpt2"

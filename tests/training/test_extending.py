@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 from helpers import (
+    EDGE_CASES,
     GPT2_STYLE,
     PIPELINES,
     decoded,
@@ -27,7 +28,6 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from tokenmill import TokenmillError
-from tokenmill.tokenizer.samples import EDGE_CASES
 
 CYRILLIC = str.maketrans("abcdefghijklmnopqrstuvwxyz", "абцдефгхийклмнопярстувшщыз")
 MULTILINE = [{"multiline_superwords": True, "pre_tokenizer": name} for name in ("gpt2", "cl100k")]

@@ -3,6 +3,7 @@ import random
 
 import pytest
 from helpers import (
+    EDGE_CASES,
     PIPELINES,
     is_held_out,
     make_documents,
@@ -19,7 +20,6 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoTokenizer
 
 from tokenmill import TokenmillError
-from tokenmill.tokenizer.samples import EDGE_CASES
 
 FILES = ("vocab.json", "merges.txt", "tokenizer.json")
 

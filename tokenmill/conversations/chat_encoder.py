@@ -111,7 +111,7 @@ class ChatEncoder:
         if not is_done.all() and self._literal_steps and not self.parser.is_small_work(encode_words, len(texts.values)):
             pieces = self._literal_steps.apply(Ragged.from_bytes(list(map(_with_breaks, documents))))
             model = self.parser if self.parser.is_byte_level else self._tokenizer  # whose merges make no special token
-            ids = pieces.join(model.bpe().encode(pieces.texts, pieces.first_pieces))
+            ids = pieces.join(model.bpe.encode(pieces.texts, pieces.first_pieces))
             is_done[:] = True
         else:
             ids = self.parser.encode_documents(texts)

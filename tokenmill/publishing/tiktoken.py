@@ -8,9 +8,9 @@ from ..errors import TokenmillError
 from ..kernels.split import GPT2, GPT2_PHRASES, Splitter
 from ..storage.store import Store
 from ..tokenizer.backend import Backend
-from ..tokenizer.files import SYMBOLS, Json, to_bytes
+from ..tokenizer.files import SYMBOLS, Json, NotNativeError, missing_bytes, to_bytes
 from ..tokenizer.patterns import dialect_warnings
-from ..tokenizer.recognise import NotNativeError, missing_bytes, recognise
+from ..tokenizer.recognise import recognise
 from ..tokenizer.samples import EDGE_CASES
 from ..tokenizer.steps import SCANNERS, Normalize, Prepend, Replace, Scan, Split
 

@@ -1,8 +1,9 @@
-"""The jobs and the public `Tokenizer` all encode through this class. It imports the kernels on first use."""
+"""The jobs and the public `Tokenizer` all encode through a `Backend`. It imports the kernels on first use."""
 
 import hashlib
 import itertools
 import json
+import logging
 import operator
 import os
 import threading
@@ -10,12 +11,12 @@ import zlib
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 import msgspec
 import tokenizers
 
-from ..cores import return_freed_memory, usable_cores
+from ..cores import return_freed_memory
 from ..errors import TokenmillError
 from .files import (
     ALL_ROLES,
@@ -27,6 +28,7 @@ from .files import (
     TokenizerFiles,
     find_roles,
     is_byte_level,
+    missing_bytes,
     named_roles,
     portable_settings,
     sentencepiece_bytes,
@@ -54,7 +56,17 @@ if TYPE_CHECKING:
     from .steps import PreTokenizer
     from .surprises import SurpriseCounter, Surprises
 
+logger = logging.getLogger(__name__)
+Value = TypeVar("Value")
 TEXT = 2**32 - 1  # as an id, it stands for the text among the special tokens that go around it
+
+
+class _shared(cached_property[Value]):  # noqa: N801
+    """This is a `cached_property` that threads which start together build only once."""
+
+    def __get__(self, backend: Any, owner: Any = None) -> Any:
+        with backend.building:
+            return super().__get__(backend, owner)
 
 
 class Backend:
@@ -62,15 +74,14 @@ class Backend:
 
     def __init__(self, files: TokenizerFiles, parse_special_tokens: bool = False, engine: Engine = "auto") -> None:
         """Nothing is parsed until it is needed."""
+        if engine not in get_args(Engine):
+            raise TokenmillError(f"engine must be auto, native or tokenizers, not {engine!r}.")
         self.files = files
         self.name = files.name
         self.folder = files.folder
         self.parse_special_tokens = parse_special_tokens
-        self._engine = engine
-        self._building = threading.RLock()  # so that threads that start together share what is built
-        self._built_bpe: BPE | None = None
-        self._parsed: dict[str, Any] = {}  # "reference", "post_processor" and "steps"; later "config" and "model"
-        self._parser: Backend | None = None
+        self.engine = engine
+        self.building = threading.RLock()
 
     @classmethod
     def from_pretrained(
@@ -87,7 +98,7 @@ class Backend:
         A special token's text, such as "<|endoftext|>", is ordinary text unless `parse_special_tokens` is set.
         """
         tokenizer = cls(find_files(name, cache_dir, flag), parse_special_tokens, engine)
-        _ = tokenizer.pre_tokenizer  # a broken file, or an engine that cannot run it, is found now
+        _ = tokenizer.pre_tokenizer if engine == "native" else tokenizer.config  # so that a fault is found now
         return tokenizer
 
     def encode(self, text: str) -> list[int]:
@@ -99,16 +110,6 @@ class Backend:
         utf8_of(text, "The text")
         with library_errors(f"{self.name} cannot encode this text", "Use a tokenizer that has a token for any text."):
             return self.reference.encode(text, add_special_tokens=False)
-
-    def encode_batch(self, texts: Any) -> Any:
-        """Return the ids of strings or of an Arrow array as an Arrow array, made on all cores."""
-        from .batches import encode_in_threads
-
-        return encode_in_threads(texts, self.encode_documents, self._threads)
-
-    @cached_property
-    def _threads(self) -> int:
-        return usable_cores() if self.pre_tokenizer else 1  # the library has threads of its own
 
     def decode(self, ids: Any, skip_special_tokens: bool = False) -> str:
         """Return the text of some ids from the library, which would pass over an id that it does not know."""
@@ -137,28 +138,39 @@ class Backend:
     def _packed(self) -> bytes:
         """Return one value that use never changes, so that `datasets` gives a map the same fingerprint each time."""
         folder = self.folder and os.fsencode(self.folder)
-        state = [os.fsencode(self.name), folder, self.files.contents, self.parse_special_tokens, self._engine]
+        state = [os.fsencode(self.name), folder, self.files.contents, self.parse_special_tokens, self.engine]
         return zlib.compress(msgspec.msgpack.encode(state), level=1)
 
     # Encoding, for jobs.
 
     def log_engine(self) -> None:
-        from .recognise import log_engine
+        logger.info(self._choice[1])
 
-        log_engine(self.config, self._engine)
-
-    @cached_property
+    @property
     def pre_tokenizer(self) -> "PreTokenizer | None":
         """Return the steps before the model, or None where the reference runs."""
+        return self._choice[0]
+
+    @_shared
+    def _choice(self) -> "tuple[PreTokenizer | None, str]":
         from .recognise import choose_engine
 
-        return choose_engine(self.config, self._engine, parse_special_tokens=self.parse_special_tokens)
+        return choose_engine(self.config, self.engine, self.parse_special_tokens)
+
+    @_shared
+    def _native_steps(self) -> "PreTokenizer | None":
+        """Return the steps that the kernels could run, whichever engine does, since they tell what is lost."""
+        from .recognise import choose_engine
+
+        is_chosen = self.engine != "tokenizers"
+        return self.pre_tokenizer if is_chosen else choose_engine(self.config, "auto", self.parse_special_tokens)[0]
 
     @cached_property
     def dtype(self) -> "np.dtype":
-        from .model import id_dtype
+        """Return the narrowest type that holds every id."""
+        import numpy as np
 
-        return id_dtype(self.vocab_size)
+        return np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4")
 
     def encode_documents(self, documents: "Ragged") -> "Ragged":
         """Turn valid UTF-8 into ids of `dtype`. The kernels run on the calling thread, and release the GIL."""
@@ -169,82 +181,80 @@ class Backend:
             ids = encode_by_reference(self.reference, documents, self.name)
             return Ragged(ids.values.astype(self.dtype), ids.offsets)
         pieces = self.pre_tokenizer.apply(documents)
-        return pieces.join(self.bpe().encode(pieces.texts, pieces.first_pieces))
+        return pieces.join(self.bpe.encode(pieces.texts, pieces.first_pieces))
 
     def is_small_work(self, kernel: Any, size: int) -> bool:
         """Return whether the library should do this work, to spare the wait for the compiler."""
         from ..kernels.jit import is_small_work
 
-        return self._engine == "auto" and is_small_work(kernel, size)
+        return self.engine == "auto" and is_small_work(kernel, size)
 
     def count_surprises(self, documents: "Ragged", ids: "Ragged") -> "Surprises":
         """Return what was lost, or may not be what the user meant, when `documents` became `ids`."""
         with library_errors(f"{self.name} cannot encode this text", "Use another tokenizer."):
             return self._surprise_counter.count(documents, ids)
 
-    @cached_property
+    @_shared
     def _surprise_counter(self) -> "SurpriseCounter":
-        from .recognise import choose_engine
         from .surprises import SurpriseCounter
 
-        return SurpriseCounter(
-            self.config,
-            self.reference,
-            choose_engine(self.config, "auto", parse_special_tokens=self.parse_special_tokens),
-        )
+        return SurpriseCounter(self.config, self.reference, self._native_steps)
 
     def drop_caches(self) -> None:
         """Free the memory that encoding took, about 100 MB for each thread."""
-        self._built_bpe = None
-        if self._parser:
-            self._parser.drop_caches()
+        for each in (self, vars(self).get("_parser", self)):
+            vars(each).pop("bpe", None)
 
     def drop_parsed(self) -> None:
         """Free all but the files, for when other processes do the encoding."""
-        self.drop_caches()
-        self._parsed = {}
-        self._parser = None
-        for name in ("reference", "config", "vocab", "_surprise_counter"):
-            vars(self).pop(name, None)
+        for name, member in vars(Backend).items():
+            if isinstance(member, _shared):
+                vars(self).pop(name, None)
         return_freed_memory()
 
     @property
     def special_token_parser(self) -> "Backend":
         """Return the same tokenizer, but reading a special token's text as that token."""
-        with self._building:
-            if self._parser is None and not self.parse_special_tokens:
-                self._parser = Backend(self.files, parse_special_tokens=True, engine=self._engine)
-                if self._parsed and self._runnable_model is self.config["model"]:
-                    self._parser._parsed = self._parsed | {"reference": sharing_model(self.reference)}
-        return self._parser or self
+        return self if self.parse_special_tokens else self._parser
 
+    @_shared
+    def _parser(self) -> "Backend":
+        parser = Backend(self.files, parse_special_tokens=True, engine=self.engine)
+        if self._runnable_model is self.config["model"]:  # so the two can share all that is large
+            vars(parser).update(_parsed=(sharing_model(self.reference), *self._parsed[1:]), config=self.config)
+        return parser
+
+    @_shared
     def bpe(self) -> "BPE":
         """Return the model for the kernels. Only a tokenizer that has a `pre_tokenizer` has one."""
         from .model import BPE, CharacterBPE
 
-        bpe = self._built_bpe
-        if bpe is None:
-            kind = BPE if self.pre_tokenizer and self.pre_tokenizer.yields_bytes else CharacterBPE
-            with self._building:
-                bpe = self._built_bpe = self._built_bpe or kind(self._runnable_model, self.dtype)
-        return bpe
+        kind = BPE if self.pre_tokenizer and self.pre_tokenizer.yields_bytes else CharacterBPE
+        return kind(self._runnable_model, self.dtype)
 
     # What the tokenizer is.
 
-    def _load(self) -> dict[str, Any]:
-        with self._building:
-            self._parsed = self._parsed or _parse(self.files, self.parse_special_tokens)
-            return self._parsed
+    @_shared
+    def _parsed(self) -> tuple[tokenizers.Tokenizer, tokenizers.processors.PostProcessor | None, Json]:
+        """Return the library's tokenizer, the post-processor that is taken off it, and its `steps`."""
+        reference = load_reference(self.files)
+        return_freed_memory()
+        post_processor, reference.post_processor = reference.post_processor, None
+        return reference, post_processor, describe_steps(reference)
 
-    @cached_property
+    @_shared
     def reference(self) -> tokenizers.Tokenizer:
         """Return the library's own tokenizer, with the same ids. It is shared, so change nothing in it."""
-        return self._load()["reference"]
+        reference = self._parsed[0]
+        if self._hides_special_tokens and self._runnable_model is not self.config["model"]:
+            reference.model = load_model(self._runnable_model)
+        reference.encode_special_tokens = not self.parse_special_tokens
+        return reference
 
     @property
     def post_processor(self) -> tokenizers.processors.PostProcessor | None:
         """Return the step that would add BOS or EOS, which `reference` goes without."""
-        return self._load()["post_processor"]
+        return self._parsed[1]
 
     @cached_property
     def template(self) -> list[int]:
@@ -262,29 +272,31 @@ class Backend:
     @property
     def steps(self) -> Json:
         """Return `config` with an empty model, which needs no vocabulary to be parsed."""
-        return self._load()["steps"]
+        return self._parsed[2]
 
-    @cached_property
+    @_shared
     def config(self) -> Json:
         """Return tokenizer.json as the reference writes it, with every default spelled out."""
-        with self._building:
-            parsed = self._load()
-            if "config" not in parsed:
-                parsed["config"] = describe(self.reference, self.steps, self.files)
-            return parsed["config"]
+        return describe(self._parsed[0], self.steps, self.files)
 
     @property
+    def _hides_special_tokens(self) -> bool:
+        """Return whether the model may make special tokens out of plain text, and must not."""
+        return not self.parse_special_tokens and not self.is_byte_level
+
+    @_shared
     def _runnable_model(self) -> Json:
-        """Return the model as it runs: without the special tokens, if it could make them out of plain text."""
-        return self._load().get("model") or self.config["model"]
+        model = self.config["model"]
+        return without_tokens(model, self.special_tokens) if self._hides_special_tokens else model
 
     @cached_property
     def sha256(self) -> str:
         """Return the hash of tokenizer.json. `files.digest` covers the settings and chat templates too."""
         return hashlib.sha256(self.files.contents[TOKENIZER_FILE]).hexdigest()
 
-    @cached_property
+    @_shared
     def vocab(self) -> dict[str, int]:
+        """Return the id of each token, added ones included."""
         vocab = self.config["model"]["vocab"]
         if isinstance(vocab, list):  # Unigram
             vocab = {token: token_id for token_id, (token, _) in enumerate(vocab)}
@@ -310,9 +322,8 @@ class Backend:
     @cached_property
     def lossless(self) -> bool:
         """Return whether every step is known to keep all of any text, so that different texts get different ids."""
-        from .recognise import is_lossless
-
-        return is_lossless(self.config, parse_special_tokens=self.parse_special_tokens)
+        native = self._native_steps
+        return native is not None and all(step.lossless for step in native.steps) and not missing_bytes(self.config)
 
     def token_bytes(self, token_id: int) -> bytes:
         """Return what one id stands for, which may be a part of a character."""
@@ -330,10 +341,7 @@ class Backend:
         return spelled
 
     def copy_files(self, roles: Mapping[str, str] | None = None, chat_template: str | None = None) -> dict[str, bytes]:
-        """Return a whole copy, by file name, that AutoTokenizer loads with these ids.
-
-        The arguments override its own.
-        """
+        """Return a copy, by file name, that AutoTokenizer loads with these ids, and any other roles or template."""
         own = {role: token for role, token in (self.roles | named_roles(self.files)).items() if token in self.vocab}
         kept = {key: value for key, value in portable_settings(self.files).items() if key not in ALL_ROLES}
         settings = transformers_config(self.config, own | dict(roles or {}))
@@ -345,22 +353,6 @@ class Backend:
             CONFIG_FILE: (json.dumps(settings, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace"),
             **(self.files.templates if chat_template is None else {TEMPLATE_FILE: chat_template.encode()}),
         }
-
-
-def _parse(files: TokenizerFiles, parse_special_tokens: bool) -> dict[str, Any]:
-    reference = load_reference(files)
-    return_freed_memory()
-    parsed = {"reference": reference, "post_processor": reference.post_processor}
-    reference.post_processor = None
-    parsed["steps"] = steps = describe_steps(reference)
-    if not parse_special_tokens and not is_byte_level(steps):
-        parsed["config"] = config = describe(reference, steps, files)
-        special = [token["content"] for token in config["added_tokens"] if token["special"]]
-        parsed["model"] = model = without_tokens(config["model"], special)
-        if model is not config["model"]:
-            reference.model = load_model(model)
-    reference.encode_special_tokens = not parse_special_tokens
-    return parsed
 
 
 def _unpack(packed: bytes) -> Backend:

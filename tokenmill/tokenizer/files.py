@@ -1,4 +1,4 @@
-"""Hold a tokenizer's files in memory."""
+"""Hold a Hugging Face tokenizer's files in memory, and know their conventions: names, roles, steps and spellings."""
 
 import codecs
 import hashlib
@@ -17,9 +17,50 @@ from ..storage.locations import Location, is_url
 Json = dict[str, Any]
 Engine = Literal["auto", "native", "tokenizers"]
 
+TOKENIZER_FILE = "tokenizer.json"
+CONFIG_FILE = "tokenizer_config.json"
+SETTINGS_FILES = (CONFIG_FILE, "special_tokens_map.json", "added_tokens.json", "config.json")
+SENTENCEPIECE_FILE = "tokenizer.model"
+TEMPLATE_FILE = "chat_template.jinja"
+TEMPLATE_FOLDER = "additional_chat_templates"
+# What training writes.
+TOKENIZER_FILES = (TOKENIZER_FILE, "vocab.json", "merges.txt", CONFIG_FILE)
+# What it adds where it adapts another tokenizer.
+NEW_TOKENS_FILE = "new_tokens.json"
+OLD_IDS_FILE = "old_ids.json"
+BASE_FILE = f"base/{TOKENIZER_FILE}"
+# What a tokenizer.json can be built from, beside vocab.json and merges.txt.
+OLDER_FILES = (SENTENCEPIECE_FILE, "spiece.model", "sentencepiece.bpe.model", "vocab.txt")
+
+MAX_VOCAB_SIZE = 1 << 24
+ALL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+# For each role, the special tokens that take it when nothing else says, the first choice first.
+USUAL_NAMES = {
+    "eos_token": ("<|endoftext|>", "<|eos|>", "</s>", "<eos>"),
+    "bos_token": ("<|startoftext|>", "<|bos|>", "<s>", "<bos>"),
+    "pad_token": ("<pad>", "<|pad|>"),
+    "unk_token": ("<unk>", "<|unk|>"),
+    "mask_token": ("<mask>", "<|mask|>"),
+}
+# What a saved config may hold of the machine that it came from, or of code that it would have run.
+_LOCAL_SETTINGS = ("name_or_path", "auto_map", "is_local", "local_files_only", "backend")
+
+_KEPT = [*range(ord("!"), ord("~") + 1), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_MOVED = [byte for byte in range(256) if byte not in _KEPT]
+# The printable symbol for each byte of a byte-level vocabulary, by code point, which is the order of their ids.
+BYTE_OF = {chr(byte): byte for byte in _KEPT} | {chr(0x100 + i): byte for i, byte in enumerate(_MOVED)}
+SYMBOLS = sorted(BYTE_OF, key=BYTE_OF.__getitem__)  # indexed by byte
+NEVER_IN_UTF8 = frozenset([0xC0, 0xC1, *range(0xF5, 0x100)])
+FALLBACK_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]  # how a SentencePiece vocabulary writes each byte
+SPACE_MARK = "\u2581"  # and each space
+
 
 class BrokenTokenizerError(TokenmillError):
     """The tokenizer was found, but cannot be loaded."""
+
+
+class NotNativeError(Exception):
+    """The message says which part of a tokenizer the kernels do not cover."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,6 +92,7 @@ class TokenizerFiles:
         return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
 
     def lie_in(self, location: Location) -> bool:
+        """Return whether writing a tokenizer into that folder would replace these files."""
         if isinstance(location, str):
             return self.name == location.rstrip("/")
         return self.folder is not None and self.folder.resolve() == location.resolve()
@@ -83,93 +125,6 @@ def read_file(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise TokenmillError(f"{path} cannot be read: {error.strerror}. Mend that, or fetch it again.") from None
-
-
-def is_byte_level(config: Json) -> bool:
-    """Return whether the model sees nothing but the symbols that stand for bytes."""
-    kinds = [step["type"] for step in flatten(config["pre_tokenizer"]) if step["type"] in ("ByteLevel", "Metaspace")]
-    return kinds[-1:] == ["ByteLevel"]
-
-
-def isolating_split(regex: str) -> Json:
-    """Return the pre-tokenizer step that makes a piece of each match, and of each gap between them."""
-    return {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
-
-
-def flatten(stage: Json | None) -> list[Json]:
-    """Return a normalizer or a pre-tokenizer as a flat list of steps."""
-    if stage is None:
-        return []
-    for key in ("normalizers", "pretokenizers"):
-        if stage.keys() == {"type", key}:
-            return [step for member in stage[key] for step in flatten(member)]
-    return [stage]
-
-
-# These are the names of a Hugging Face tokenizer's files.
-
-
-TOKENIZER_FILE = "tokenizer.json"
-CONFIG_FILE = "tokenizer_config.json"
-SETTINGS_FILES = (CONFIG_FILE, "special_tokens_map.json", "added_tokens.json", "config.json")
-SENTENCEPIECE_FILE = "tokenizer.model"
-TEMPLATE_FILE = "chat_template.jinja"
-TEMPLATE_FOLDER = "additional_chat_templates"
-# What training writes.
-TOKENIZER_FILES = (TOKENIZER_FILE, "vocab.json", "merges.txt", CONFIG_FILE)
-# What it adds where it adapts another tokenizer.
-NEW_TOKENS_FILE = "new_tokens.json"
-OLD_IDS_FILE = "old_ids.json"
-BASE_FILE = f"base/{TOKENIZER_FILE}"
-# What a tokenizer.json can be built from, beside vocab.json and merges.txt.
-OLDER_FILES = (SENTENCEPIECE_FILE, "spiece.model", "sentencepiece.bpe.model", "vocab.txt")
-
-
-# Describe a byte-level vocabulary: the printable character that stands for each byte, and what training is to fill.
-
-
-_KEPT = [*range(ord("!"), ord("~") + 1), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_MOVED = [byte for byte in range(256) if byte not in _KEPT]
-
-# In order of code point, which is the order of their ids in a trained vocabulary.
-BYTE_OF = {chr(byte): byte for byte in _KEPT} | {chr(0x100 + i): byte for i, byte in enumerate(_MOVED)}
-SYMBOLS = sorted(BYTE_OF, key=BYTE_OF.__getitem__)  # indexed by byte
-NEVER_IN_UTF8 = frozenset([0xC0, 0xC1, *range(0xF5, 0x100)])
-FALLBACK_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]  # how a SentencePiece vocabulary writes each byte
-SPACE_MARK = "\u2581"  # and each space
-
-
-def to_bytes(token: str) -> bytes | None:
-    """Return the bytes that a token spells ("Ġcat" -> b" cat"), or None if it has a character that is no byte."""
-    try:
-        return bytes(map(BYTE_OF.__getitem__, token))
-    except KeyError:
-        return None
-
-
-def sentencepiece_bytes(token: str) -> bytes:
-    """Return the bytes that a SentencePiece token stands for: "▁cat" -> b" cat", and "<0x0A>" -> a newline."""
-    is_byte = re.fullmatch("<0x[0-9a-fA-F]{2}>", token)
-    return bytes.fromhex(token[3:5]) if is_byte else token.replace(SPACE_MARK, " ").encode()
-
-
-MAX_VOCAB_SIZE = 1 << 24
-# For each role, the special tokens that take it when nothing else says, the first choice first.
-USUAL_NAMES = {
-    "eos_token": ("<|endoftext|>", "<|eos|>", "</s>", "<eos>"),
-    "bos_token": ("<|startoftext|>", "<|bos|>", "<s>", "<bos>"),
-    "pad_token": ("<pad>", "<|pad|>"),
-    "unk_token": ("<unk>", "<|unk|>"),
-    "mask_token": ("<mask>", "<|mask|>"),
-}
-
-
-# Read the roles of special tokens from tokenizer_config.json, and write that file.
-
-
-ALL_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-# What a saved config may hold of the machine that it came from, or of code that it would have run.
-_LOCAL_SETTINGS = ("name_or_path", "auto_map", "is_local", "local_files_only", "backend")
 
 
 def named_roles(files: TokenizerFiles) -> dict[str, str]:
@@ -221,3 +176,50 @@ def transformers_config(config: Json, roles: Mapping[str, str], max_length: int 
         "additional_special_tokens": [token for token in special if token not in roles.values()],
         **({"model_max_length": max_length} if max_length else {}),
     }
+
+
+def is_byte_level(config: Json) -> bool:
+    """Return whether the model sees nothing but the symbols that stand for bytes."""
+    kinds = [step["type"] for step in flatten(config["pre_tokenizer"]) if step["type"] in ("ByteLevel", "Metaspace")]
+    return kinds[-1:] == ["ByteLevel"]
+
+
+def isolating_split(regex: str) -> Json:
+    """Return the pre-tokenizer step that makes a piece of each match, and of each gap between them."""
+    return {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
+
+
+def flatten(stage: Json | None) -> list[Json]:
+    """Return a normalizer or a pre-tokenizer as a flat list of steps."""
+    if stage is None:
+        return []
+    for key in ("normalizers", "pretokenizers"):
+        if stage.keys() == {"type", key}:
+            return [step for member in stage[key] for step in flatten(member)]
+    return [stage]
+
+
+def to_bytes(token: str) -> bytes | None:
+    """Return the bytes that a token spells ("Ġcat" -> b" cat"), or None if it has a character that is no byte."""
+    try:
+        return bytes(map(BYTE_OF.__getitem__, token))
+    except KeyError:
+        return None
+
+
+def sentencepiece_bytes(token: str) -> bytes:
+    """Return the bytes that a SentencePiece token stands for: "▁cat" -> b" cat", and "<0x0A>" -> a newline."""
+    is_byte = re.fullmatch("<0x[0-9a-fA-F]{2}>", token)
+    return bytes.fromhex(token[3:5]) if is_byte else token.replace(SPACE_MARK, " ").encode()
+
+
+def missing_bytes(config: Json) -> list[int]:
+    """Return the bytes that text can hold, but that the vocabulary has no token for."""
+    model = config["model"]
+    vocab = dict(model["vocab"]) if model["type"] == "Unigram" else model["vocab"]
+    possible = [byte for byte in range(256) if byte not in NEVER_IN_UTF8]
+    if is_byte_level(config):
+        return [byte for byte in possible if SYMBOLS[byte] not in vocab]
+    if model.get("byte_fallback"):
+        possible = [byte for byte in possible if FALLBACK_TOKENS[byte] not in vocab]
+    return [byte for byte in possible if byte >= 0x80 or chr(byte) not in vocab]

@@ -1,4 +1,7 @@
-"""Find a tokenizer's files and read them: from a folder, a lone file, a URL or the Hub. No remote code is run."""
+"""Find a tokenizer's files, in a folder, a lone file, a URL or on the Hub, and read them. No remote code is run.
+
+Whatever else a tokenizer is saved as becomes a tokenizer.json here, through the libraries' own converters.
+"""
 
 import hashlib
 import json
@@ -38,11 +41,17 @@ from .files import (
     Json,
     TokenizerFiles,
     flatten,
+    isolating_split,
     read_file,
 )
 from .patterns import GPT2_PATTERN, to_oniguruma
 from .reference import library_errors
 
+logger = logging.getLogger(__name__)
+_USUAL_FILES = {*TOKENIZER_FILES, *SETTINGS_FILES, *OLDER_FILES, TEMPLATE_FILE}
+_MANIFEST = TrainingManifest.file_name
+_BRACKETED = re.compile(r"<.+>|\[.+\]")  # how special tokens are spelled
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_SUFFIXES = (".json", ".model")
 
@@ -110,9 +119,6 @@ def _convert(files: TokenizerFiles, folder: Path, cache_dir: str | None, flag: s
     )
 
 
-logger = logging.getLogger(__name__)
-
-
 def download(repository: str, cache_dir: str | None, flag: str) -> Path:
     """Fetch a tokenizer's files, and return their folder in the Hub's cache. Only a 404 means that one is absent."""
     from huggingface_hub import constants, errors
@@ -174,15 +180,8 @@ def _fetch(repository: str, name: str, cache_dir: str | None) -> Path | None:
         raise
 
 
-# Copy a tokenizer from behind a URL into the user's cache, where it is read like any local one.
-
-
-_USUAL_FILES = {*TOKENIZER_FILES, *SETTINGS_FILES, *OLDER_FILES, TEMPLATE_FILE}
-_MANIFEST = TrainingManifest.file_name
-
-
 def copy_to_cache(url: str, flag: str) -> Path:
-    """Return the copy of the folder or of the file. One of a tokenizer's usual files comes with its neighbours."""
+    """Copy a folder or a file into the user's cache, and return the copy. A usual file comes with its neighbours."""
     try:
         given = Store(url).pinned()
         info = given.info()
@@ -225,14 +224,6 @@ def _read_files(folder: Store) -> dict[str, bytes]:
         names.update(name for name in folder.files() if name.startswith(f"{TEMPLATE_FOLDER}/") and is_inside(name))
     found = zip(names, thread_map(read, names), strict=True)
     return {name: content for name, content in found if content is not None}
-
-
-# Make a tokenizer.json out of what else a tokenizer may be saved as, through the libraries' own converters.
-
-
-_BRACKETED = re.compile(r"<.+>|\[.+\]")  # how special tokens are spelled
-_SPLIT = {"type": "Split", "behavior": "Isolated", "invert": False}
-_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def is_sentencepiece(content: bytes) -> bool:
@@ -280,7 +271,7 @@ def _old_pre_tokenizers(piece_normalizer: Json, steps: list[Json], is_byte_level
     kind = piece_normalizer.get("type")
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
     if is_byte_level:
-        is_gpt2 = steps[-1:] == [_SPLIT | {"pattern": {"Regex": GPT2_PATTERN}}]
+        is_gpt2 = steps[-1:] == [isolating_split(GPT2_PATTERN)]
         steps = [*steps[: len(steps) - is_gpt2], byte_level | {"use_regex": is_gpt2}]
     if kind == "Metaspace":
         scheme = {"replacement": piece_normalizer["replacement"], "prepend_scheme": piece_normalizer["prepend"]}
@@ -301,9 +292,8 @@ def _with_old_patterns(value: Any) -> Any:
         return value
     if isinstance(regex := value.get("Regex"), dict):
         return {"Regex": regex["pattern"] if regex["syntax"] == "oniguruma" else to_oniguruma(regex["pattern"])}
-    return (_SPLIT if value.get("type") == "Split" else {}) | {
-        key: _with_old_patterns(each) for key, each in value.items()
-    }
+    defaults = isolating_split("") if value.get("type") == "Split" else {}
+    return defaults | {key: _with_old_patterns(each) for key, each in value.items()}
 
 
 def _old_template(config: Json) -> Json:
@@ -382,8 +372,8 @@ def with_settings_tokens(files: TokenizerFiles) -> bytes:
     """
     stored = files.contents[TOKENIZER_FILE]
     try:
-        listed = msgspec.json.decode(stored, type=dict[str, msgspec.Raw]).get("added_tokens", b"[]")
-        known = {str(token.get("content")) for token in msgspec.json.decode(listed, type=list[Json])}
+        listed = msgspec.convert(files.read_steps().get("added_tokens", []), list[Json])
+        known = {str(token.get("content")) for token in listed}
         wanted = _settings_tokens(files)
     except (msgspec.DecodeError, BrokenTokenizerError):  # whatever needs the broken file will say so
         return stored
@@ -399,7 +389,7 @@ def with_settings_tokens(files: TokenizerFiles) -> bytes:
     if not new:
         return stored
     with library_errors(f"{files.name} is not a usable tokenizer", "Train or fetch it again.", BrokenTokenizerError):
-        tokenizer = tokenizers.Tokenizer.from_buffer(stored)
+        tokenizer = tokenizers.Tokenizer.from_buffer(files.tokenizer_json)
     # An ordinary token, such as a newline, may have a role and still be ordinary text.
     new = [token for token in new if not token.special or not _is_ordinary(token.content, tokenizer)]
     if not new:

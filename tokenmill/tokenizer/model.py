@@ -19,7 +19,6 @@ from .files import BYTE_OF, FALLBACK_TOKENS, NEVER_IN_UTF8, SPACE_MARK, SYMBOLS,
 from .regex_automaton import Pattern
 from .steps import AddedTokens, Normalize, Prepend, PreTokenizer, Replace, Scan, Split, Step, with_prefix
 
-MANY_MERGES = 100_000  # from here on, looking up their tokens in a kernel is worth compiling one
 SINGLE_CALL_SLOT_BITS = 19  # 16 MB, for some 400,000 words
 _MARK_SPACES = Replace(Pattern("string", " "), SPACE_MARK)
 # transformers converts a SentencePiece model to these steps, which come to one mark before the text.
@@ -29,10 +28,6 @@ _CONVERTED_STEPS = [
 ]
 StepKind = TypeVar("StepKind", bound=Step)
 WholeWords = tuple[Ragged, Array]  # words that are one token each, whatever the merges would make, and their ids
-
-
-def id_dtype(vocab_size: int) -> np.dtype:
-    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
 
 
 def _spelled_bytes(tokens: list[str]) -> tuple[Ragged, Array]:
@@ -47,36 +42,11 @@ def _spelled_bytes(tokens: list[str]) -> tuple[Ragged, Array]:
     return spelled.take(is_spelled), is_spelled
 
 
-def word_model(model: Json) -> tuple[Model, WholeWords | None]:
-    """Return what a `WordEncoder` needs of a byte-level BPE model."""
-    vocab = model["vocab"]
-    merges = new_model(np.array([vocab.get(symbol, NO_TOKEN) for symbol in SYMBOLS]), _merge_ids(model))
-    if not model["ignore_merges"]:
-        return merges, None
-    words, is_spelled = _spelled_bytes(list(vocab))
-    return merges, (words, np.fromiter(vocab.values(), np.int64)[is_spelled])
-
-
 def _merge_ids(model: Json) -> Array:
     """Return a row of (left id, right id, new id) for each merge."""
     vocab = model["vocab"]
-    if len(model["merges"]) < MANY_MERGES:
-        ids = [vocab[token] for left, right in model["merges"] for token in (left, right, left + right)]
-        return np.array(ids, np.int64).reshape(-1, 3)
-    halves = _utf8(list(itertools.chain.from_iterable(model["merges"])))
-    joined = Ragged(halves.values, halves.offsets[::2].copy())
-    # With no merges and every token a whole word, the encoder is a dictionary, and far faster than Python's.
-    no_merges = new_model(np.full(256, NO_TOKEN), np.empty((0, 3), np.int64))
-    tokens = (_utf8(list(vocab)), np.fromiter(vocab.values(), np.int64))
-    dictionary = WordEncoder(no_merges, np.dtype(np.uint32), tokens, slot_bits=8)
-    half_ids, new_ids = (dictionary.encode(words, np.array([0, len(words)])).values for words in (halves, joined))
-    return np.column_stack((half_ids.reshape(-1, 2), new_ids)).astype(np.int64)
-
-
-def _utf8(tokens: list[str]) -> Ragged:
-    values = np.frombuffer("".join(tokens).encode(), np.uint8)
-    char_starts = np.append(np.flatnonzero(values & 0xC0 != 0x80), len(values))
-    return Ragged(values, char_starts[offsets_of(np.fromiter(map(len, tokens), np.int64, len(tokens)))])
+    ids = [vocab[token] for left, right in model["merges"] for token in (left, right, left + right)]
+    return np.array(ids, np.int64).reshape(-1, 3)
 
 
 class BPE:
@@ -90,7 +60,13 @@ class BPE:
         self._renew_caches()
 
     def _tables(self, model: Json) -> tuple[Model, WholeWords | None]:
-        return word_model(model)
+        """Return the merges as a `WordEncoder` takes them, and any words that skip them."""
+        vocab = model["vocab"]
+        merges = new_model(np.array([vocab.get(symbol, NO_TOKEN) for symbol in SYMBOLS]), _merge_ids(model))
+        if not model["ignore_merges"]:
+            return merges, None
+        words, is_spelled = _spelled_bytes(list(vocab))
+        return merges, (words, np.fromiter(vocab.values(), np.int64)[is_spelled])
 
     def _as_words(self, tokens: list[str]) -> Ragged:
         return _spelled_bytes(tokens)[0]
@@ -205,4 +181,4 @@ class CharacterBPE(BPE):
         return None if steps or self._whole_words else (self._may_cut, self._char_ids, not self._spells_all)
 
     def _as_words(self, tokens: list[str]) -> Ragged:
-        return _utf8(tokens)
+        return Ragged.from_bytes(list(map(str.encode, tokens)))

@@ -1,6 +1,5 @@
 """This is the `Tokenizer` that users get. It picks the fastest way for each call, and imports only what that needs."""
 
-import codecs
 import os
 import sysconfig
 import unicodedata
@@ -8,12 +7,10 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-import tokenizers
-
+from ..cores import usable_cores
 from ..errors import TokenmillError
-from .backend import Backend, as_python, whole_numbers
-from .files import CONFIG_FILE, TOKENIZER_FILE, Engine, Json, flatten, sentencepiece_bytes, to_bytes
+from .backend import TEXT, Backend, as_python, whole_numbers
+from .files import CONFIG_FILE, Engine, Json, flatten, sentencepiece_bytes, to_bytes
 from .loading import find_files
 from .reference import utf8_of
 
@@ -23,7 +20,6 @@ if TYPE_CHECKING:
 FIRST_CALLS = 8  # the library serves this many short ones, so that a program that makes no more never imports numba
 SHORT_CHARS = 256  # the library encodes this much in the fixed time of a call to the batch kernels
 _HAS_GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")  # which is what lets threads share the single calls' arrays
-_TEXT = 2**32 - 1  # as an id, it stands for the text among the special tokens that go around it
 _SENTENCEPIECE_DECODER = [
     {"type": "Replace", "pattern": {"String": "\u2581"}, "content": " "},
     {"type": "ByteFallback"},
@@ -47,9 +43,9 @@ class Tokenizer:
     It pickles, and threads may share it.
     """
 
-    def __init__(self, loaded: Backend) -> None:
+    def __init__(self, backend: Backend) -> None:
         """Wrap the jobs' tokenizer. Users call `from_pretrained`."""
-        self._engine = loaded
+        self._backend = backend
         self._calls = 0  # that no kernel has served
         self._encode_text: Callable[[str, bool], Any] = _not_ready
         self._needs_encoder: Callable[[], bool] = lambda: True
@@ -68,9 +64,9 @@ class Tokenizer:
 
         A special token's text, such as "<|endoftext|>", is ordinary text unless `parse_special_tokens` is set.
         """
-        loaded = Backend(find_files(name, cache_dir), parse_special_tokens, engine)
-        _ = loaded.reference if engine == "auto" else loaded.pre_tokenizer  # so that a fault is found now
-        return cls(loaded)
+        backend = Backend(find_files(name, cache_dir), parse_special_tokens, engine)
+        _ = backend.reference if engine == "auto" else backend.pre_tokenizer  # so that a fault is found now
+        return cls(backend)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """Return the ids of one text. `add_special_tokens` adds what the post-processor does, such as BOS."""
@@ -87,12 +83,14 @@ class Tokenizer:
 
     def encode_batch(self, texts: "Iterable[str] | pa.Array | pa.ChunkedArray") -> "pa.Array":
         """Return the ids of each text, as a pyarrow list array of int32. It runs on all cores."""
-        return self._engine.encode_batch(texts)
+        from .batches import encode_in_threads
+
+        return encode_in_threads(texts, self._backend.encode_documents, self._threads)
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
         """Return the (start, end) in characters of each id of `encode(text)`. The `tokenizers` library finds them."""
-        encoding = self._engine.encode_fully(text)
-        processor = self._engine.post_processor  # which may trim the spaces off them
+        encoding = self._backend.encode_fully(text)
+        processor = self._backend.post_processor  # which may trim the spaces off them
         return (processor.process(encoding, add_special_tokens=False) if processor else encoding).offsets
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
@@ -123,7 +121,9 @@ class Tokenizer:
         _require_choice("padding", padding, (False, "do_not_pad", True, "longest", "max_length"))
         _require_choice("truncation", truncation, (None, False, "do_not_truncate", True, "longest_first", "only_first"))
         _require_choice("return_tensors", return_tensors, (None, "np", "pt"))
-        if max_length is not None and not (isinstance(max_length, int) and max_length >= len(self._template) - 1):
+        if max_length is not None and not (
+            isinstance(max_length, int) and max_length >= len(self._backend.template) - 1
+        ):
             raise TokenmillError(
                 f"max_length must be a whole number with room for the special tokens, not {max_length!r}."
             )
@@ -134,14 +134,14 @@ class Tokenizer:
             list(map(self.encode, listed)) if isinstance(listed, list | tuple) else self.encode_batch(texts).to_pylist()
         )
         if truncation and truncation != "do_not_truncate" and limit is not None:
-            room = max(limit - len(self._template) + 1, 0)
+            room = max(limit - len(self._backend.template) + 1, 0)
             from_left = self._settings["truncation_side"] == "left"
             rows = [row[max(len(row) - room, 0) :] if from_left else row[:room] for row in rows]
         rows = list(map(self._with_special_tokens, rows))
         width = (limit or 0) if padding == "max_length" else max(map(len, rows), default=0)
         is_padded = padding and padding != "do_not_pad"
         if is_padded and self.pad_token_id is None:
-            raise TokenmillError(f"{self._engine.name} has no pad token. Name one as pad_token in its {CONFIG_FILE}.")
+            raise TokenmillError(f"{self._backend.name} has no pad token. Name one as pad_token in its {CONFIG_FILE}.")
         columns = {
             "input_ids": self._padded(rows, width if is_padded else 0, self.pad_token_id),
             "attention_mask": self._padded([[1] * len(row) for row in rows], width if is_padded else 0, 0),
@@ -152,16 +152,16 @@ class Tokenizer:
 
     def token_to_id(self, token: str) -> int | None:
         """Return the id of a token as the vocabulary spells it, such as "Ġcat", or None."""
-        return self._engine.vocab.get(token)
+        return self._backend.vocab.get(token)
 
     def id_to_token(self, id: int) -> str | None:
         """Return an id's token as the vocabulary spells it, or None."""
-        return self._engine.reference.id_to_token(id) if 0 <= id < 2**32 else None
+        return self._backend.reference.id_to_token(id) if 0 <= id < 2**32 else None
 
     @property
     def vocab_size(self) -> int:
         """Return one more than the highest id, which is the size of a model's embedding table. So does `len`."""
-        return self._engine.vocab_size
+        return self._backend.vocab_size
 
     @property
     def eos_token_id(self) -> int | None:
@@ -182,13 +182,17 @@ class Tokenizer:
         return self.vocab_size
 
     def __repr__(self) -> str:
-        return repr(self._engine)
+        return repr(self._backend)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._engine,)
+        return type(self), (self._backend,)
+
+    @cached_property
+    def _threads(self) -> int:
+        return usable_cores() if self._backend.pre_tokenizer else 1  # the library has threads of its own
 
     def _id_of_role(self, role: str) -> int | None:
-        token = self._engine.roles.get(role)
+        token = self._backend.roles.get(role)
         return None if token is None else self.token_to_id(token)
 
     def _is_first_call(self, size: int) -> bool:
@@ -198,21 +202,21 @@ class Tokenizer:
     def _encode_generally(self, text: str) -> Any:
         """Return the ids as a list or an array, and load the kernel for single calls once that is worth it."""
         utf8 = utf8_of(text, "The text")
-        loaded = self._engine
-        if self._is_first_call(len(text)) or loaded.pre_tokenizer is None:
-            return loaded.encode(text)
+        backend = self._backend
+        if self._is_first_call(len(text)) or backend.pre_tokenizer is None:
+            return backend.encode(text)
         from ..kernels.ragged import Ragged
         from ..kernels.single_calls import MAX_TEXT_BYTES, encode_text
 
         if _HAS_GIL and len(utf8) <= MAX_TEXT_BYTES and self._needs_encoder():
-            if loaded.is_small_work(encode_text, len(utf8)):
-                return loaded.encode(text)
-            encoder = loaded.bpe().text_encoder(loaded.pre_tokenizer, self.vocab_size)
+            if backend.is_small_work(encode_text, len(utf8)):
+                return backend.encode(text)
+            encoder = backend.bpe.text_encoder(backend.pre_tokenizer, self.vocab_size)
             encode, self._needs_encoder = encoder or (_not_ready, lambda: False)
-            self._encode_text = _if_normalized(encode, [step["type"] for step in flatten(loaded.steps["normalizer"])])
+            self._encode_text = _if_normalized(encode, [step["type"] for step in flatten(backend.steps["normalizer"])])
         if len(text) <= SHORT_CHARS:
-            return loaded.encode(text)
-        return loaded.encode_documents(Ragged.from_bytes([utf8])).values
+            return backend.encode(text)
+        return backend.encode_documents(Ragged.from_bytes([utf8])).values
 
     def _decode_generally(self, ids: Any, skips: bool) -> str:
         """Decode anything that holds ids, and load the kernel for lists once that is worth it."""
@@ -220,34 +224,26 @@ class Tokenizer:
         if self._decoders[skips] is _not_ready and _HAS_GIL and not self._is_first_call(len(numbers)):
             from ..kernels.single_calls import decode_list
 
-            if not self._engine.is_small_work(decode_list, len(numbers)):
-                self._decoders[skips] = _decoder_of(self._engine, skips)
+            if not self._backend.is_small_work(decode_list, len(numbers)):
+                self._decoders[skips] = _decoder_of(self._backend, skips)
         text = self._decoders[skips](numbers)
-        return self._engine.decode(numbers, skips) if text is None else text
-
-    @cached_property
-    def _template(self) -> list[int]:
-        """Return what the post-processor makes of a text whose one id is _TEXT."""
-        text = tokenizers.Encoding()
-        text.pad(1, pad_id=_TEXT)
-        processor = self._engine.post_processor
-        return (processor.process(text) if processor else text).ids
+        return self._backend.decode(numbers, skips) if text is None else text
 
     def _with_special_tokens(self, ids: list[int]) -> list[int]:
         wrapped = []
-        for each in self._template:
-            wrapped += ids if each == _TEXT else [each]
+        for each in self._backend.template:
+            wrapped += ids if each == TEXT else [each]
         return wrapped
 
     @cached_property
     def _settings(self) -> Json:
         """Return tokenizer_config.json, over the sides that tokenizer.json stores."""
-        files = self._engine.files
-        stored = msgspec.json.decode(
-            files.contents[TOKENIZER_FILE].removeprefix(codecs.BOM_UTF8), type=dict[str, msgspec.Raw]
-        )
-        steps = {step: msgspec.json.decode(stored.get(step, b"null")) or {} for step in ("padding", "truncation")}
-        sides = {f"{step}_side": values.get("direction", "right").lower() for step, values in steps.items()}
+        files = self._backend.files
+        stored = files.read_steps()
+        sides = {
+            f"{step}_side": (stored.get(step) or {}).get("direction", "right").lower()
+            for step in ("padding", "truncation")
+        }
         return sides | files.read_settings(CONFIG_FILE)
 
     def _padded(self, rows: list[list[int]], width: int, filler: Any) -> list[list[int]]:
@@ -265,24 +261,24 @@ def _if_normalized(encode: Callable[[str, bool], Any], normalizers: list[Any]) -
     return lambda text, as_list: encode(text, as_list) if type(text) is str and is_normalized(form, text) else None
 
 
-def _decoder_of(loaded: Backend, skips_special: bool) -> Callable[[Any], Any]:
+def _decoder_of(backend: Backend, skips_special: bool) -> Callable[[Any], Any]:
     """Return the kernel for a byte-level or SentencePiece-style decoder. Any other is left to the library."""
     from ..kernels.single_calls import list_decoder
 
-    decoder = loaded.steps["decoder"] or {}
+    decoder = backend.steps["decoder"] or {}
     steps = decoder.get("decoders", [decoder])
     is_byte_level = [step.get("type") for step in steps] == ["ByteLevel"]
     is_known = is_byte_level or steps in (_SENTENCEPIECE_DECODER, [*_SENTENCEPIECE_DECODER, _STRIP_ONE_SPACE])
-    if not is_known or loaded.pre_tokenizer is None:
+    if not is_known or backend.pre_tokenizer is None:
         return lambda ids: None
-    skipped = set(loaded.special_tokens if skips_special else ())
+    skipped = set(backend.special_tokens if skips_special else ())
 
     def spell(token: str | None) -> bytes | None:
         if token is None or token in skipped:
             return None if token is None else b""
         return (to_bytes(token) or token.encode()) if is_byte_level else sentencepiece_bytes(token)
 
-    tokens = [spell(loaded.reference.id_to_token(number)) for number in range(loaded.vocab_size)]
+    tokens = [spell(backend.reference.id_to_token(number)) for number in range(backend.vocab_size)]
     # The library replaces stray fallback bytes by rules of its own, so those are left to it.
     return list_decoder(tokens, "replace" if is_byte_level else "strict", strips_space=_STRIP_ONE_SPACE in steps)
 

@@ -3,23 +3,30 @@
 This is an allow-list: a key or a value that is not named here sends the tokenizer to the reference.
 """
 
-import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 from ..errors import TokenmillError
 from ..kernels.added import PLAIN_TEXT, AddedToken
 from ..kernels.bpe import MAX_IDS, MAX_MERGES
 from ..kernels.ragged import Ragged
 from ..kernels.split import GPT2, Splitter
-from .files import FALLBACK_TOKENS, NEVER_IN_UTF8, SPACE_MARK, SYMBOLS, Json, flatten, is_byte_level
-from .files import Engine as Engine
+from .files import (
+    SPACE_MARK,
+    Engine,
+    Json,
+    NotNativeError,
+    flatten,
+    is_byte_level,
+    missing_bytes,
+)
 from .patterns import DIGITS_FROM_RIGHT_SPELLINGS, GPT2_PATTERN
 from .regex_automaton import Pattern, automaton_of
-from .regex_syntax import UnsupportedRegexError, can_be_empty
+from .regex_syntax import can_be_empty
 from .steps import (
     SCANNERS,
     AddedTokens,
+    Behavior,
     GroupDigits,
     Normalize,
     Pieces,
@@ -36,7 +43,29 @@ ANY = None
 BOOL = (True, False)
 Allowed = Mapping[str, tuple[Any, ...] | None]  # the values that each key may have
 
-_BEHAVIORS = ("Isolated", "Removed", "Contiguous", "MergedWithPrevious", "MergedWithNext")
+_TOP_LEVEL = {
+    "version": ("1.0",),
+    "truncation": (None,),
+    "padding": (None,),
+    "post_processor": ANY,  # never applied: delimiters are added by the token file's writer
+    "decoder": ANY,
+    **dict.fromkeys(("added_tokens", "normalizer", "pre_tokenizer", "model"), ANY),  # each has its own list
+}
+_MODEL = {
+    "type": ("BPE",),
+    "dropout": (None,),
+    "continuing_subword_prefix": (None, ""),
+    "end_of_word_suffix": (None, ""),
+    "ignore_merges": BOOL,
+    **dict.fromkeys(("vocab", "merges", "unk_token", "fuse_unk", "byte_fallback"), ANY),
+}
+_ADDED_TOKEN = {
+    "id": ANY,
+    "content": ANY,
+    "single_word": (False,),
+    **dict.fromkeys(("lstrip", "rstrip", "normalized", "special"), BOOL),
+}
+_BEHAVIORS = get_args(Behavior)
 _NORMALIZERS: dict[str, Allowed] = {
     **{form: {} for form in ("NFC", "NFKC", "NFD", "NFKD")},
     "Prepend": {"prepend": ANY},
@@ -53,17 +82,57 @@ _EACH_DIGIT = Split(Pattern("digit"))
 _DIGITS_FROM_RIGHT = [Split(Pattern("regex", text)) for text in DIGITS_FROM_RIGHT_SPELLINGS]
 
 
-class NotNativeError(Exception):
-    """The message says which part of a tokenizer the kernels do not cover."""
+def choose_engine(
+    config: Json,
+    engine: Engine,
+    parse_special_tokens: bool = False,
+    fallback: str = "tokenizers (the slower reference)",
+) -> tuple[PreTokenizer | None, str]:
+    """Return the steps before the model, or None to run on the reference; and a line for the log that says why."""
+    if engine == "tokenizers":
+        return None, "Engine: tokenizers, as asked."
+    try:
+        return recognise(config, parse_special_tokens=parse_special_tokens), "Engine: native."
+    except NotNativeError as reason:
+        if engine == "native":
+            raise TokenmillError(f"--engine native cannot run this tokenizer: {reason}. Pass --engine auto.") from None
+        return None, f"Engine: {fallback}, because {reason}."
 
 
-def allow(part: str, found: Json, allowed: Allowed) -> None:
+def recognise(config: Json, *, parse_special_tokens: bool = False) -> PreTokenizer:
+    """Return the steps before the model, or raise `NotNativeError`. `config` has every default spelled out."""
+    _allow("tokenizer", config, _TOP_LEVEL)
+    model = config["model"]
+    _require_plain_bpe(model)
+    lacks_bytes = bool(missing_bytes(config))
+    if lacks_bytes and model["unk_token"] is not None and model["unk_token"] not in model["vocab"]:
+        raise NotNativeError("its unknown token is not in its vocabulary")
+    has_fallback = model["unk_token"] is not None or model["byte_fallback"]
+    keep_bytes = is_byte_level(config) and not (lacks_bytes and has_fallback)
+    normalizers = _normalizer_steps(flatten(config["normalizer"]))
+    raw_tokens, normalized_tokens = _added_tokens(config["added_tokens"], normalizers, parse_special_tokens)
+    splits = _pre_tokenizer_steps(flatten(config["pre_tokenizer"]), keep_bytes=keep_bytes)
+    steps = (*_step_for(raw_tokens), *normalizers, *_step_for(normalized_tokens), *splits)
+    _require_known_start(steps)
+    return PreTokenizer(steps, yields_bytes=keep_bytes)
+
+
+def require_adaptable(config: Json) -> None:
+    """Raise `NotNativeError` unless the model is BPE that the kernels can run, over bytes or with byte fallback."""
+    model = config["model"]
+    _require_plain_bpe(model)
+    marks_spaces = SPACE_MARK in model["vocab"] and model["byte_fallback"] and not model["ignore_merges"]
+    if not is_byte_level(config) and (not marks_spaces or missing_bytes(config)):
+        raise NotNativeError("its model neither starts from bytes, nor falls back on them as SentencePiece's does")
+
+
+def _allow(part: str, found: Json, allowed: Allowed) -> None:
     for key, value in found.items():
         if key not in allowed or (allowed[key] is not None and value not in (allowed[key] or ())):
             raise NotNativeError(f"its {part} has {key} {str(value)[:60]}")
 
 
-def normalizer_steps(entries: list[Json]) -> list[Step]:
+def _normalizer_steps(entries: list[Json]) -> list[Step]:
     steps: list[Step] = []
     for entry in entries:
         _allow_entry("normalizer", entry, _NORMALIZERS)
@@ -81,7 +150,7 @@ def normalizer_steps(entries: list[Json]) -> list[Step]:
     return steps
 
 
-def pre_tokenizer_steps(entries: list[Json], *, keep_bytes: bool) -> list[Step]:
+def _pre_tokenizer_steps(entries: list[Json], *, keep_bytes: bool) -> list[Step]:
     """Turn pre-tokenizers into steps. With `keep_bytes`, the last ByteLevel leaves the bytes as they are."""
     for entry in entries:
         _allow_entry("pre-tokenizer", entry, _PRE_TOKENIZERS)
@@ -115,7 +184,7 @@ def pre_tokenizer_steps(entries: list[Json], *, keep_bytes: bool) -> list[Step]:
 
 
 def _allow_entry(stage: str, entry: Json, kinds: Mapping[str, Allowed]) -> None:
-    allow(stage, entry, {"type": tuple(kinds), **kinds.get(entry["type"], {})})
+    _allow(stage, entry, {"type": tuple(kinds), **kinds.get(entry["type"], {})})
 
 
 def _pattern(entry: Json, on_symbols: bool) -> Pattern:
@@ -127,7 +196,7 @@ def _pattern(entry: Json, on_symbols: bool) -> Pattern:
 def _runnable(pattern: Pattern) -> Pattern:
     try:
         automaton_of(pattern)
-    except UnsupportedRegexError as reason:
+    except NotNativeError as reason:
         raise NotNativeError(f"its pattern {reason}") from None
     return pattern
 
@@ -167,88 +236,8 @@ def _scanner(step: Step) -> Splitter | None:
     return SCANNERS.get(step.pattern.text) if isolates else None
 
 
-logger = logging.getLogger(__name__)
-
-_TOP_LEVEL = {
-    "version": ("1.0",),
-    "truncation": (None,),
-    "padding": (None,),
-    "post_processor": ANY,  # never applied: delimiters are added by the token file's writer
-    "decoder": ANY,
-    **dict.fromkeys(("added_tokens", "normalizer", "pre_tokenizer", "model"), ANY),  # each has its own list
-}
-_MODEL = {
-    "type": ("BPE",),
-    "dropout": (None,),
-    "continuing_subword_prefix": (None, ""),
-    "end_of_word_suffix": (None, ""),
-    "ignore_merges": BOOL,
-    **dict.fromkeys(("vocab", "merges", "unk_token", "fuse_unk", "byte_fallback"), ANY),
-}
-_ADDED_TOKEN = {
-    "id": ANY,
-    "content": ANY,
-    "single_word": (False,),
-    **dict.fromkeys(("lstrip", "rstrip", "normalized", "special"), BOOL),
-}
-
-
-def choose_engine(config: Json, engine: Engine, *, parse_special_tokens: bool = False) -> PreTokenizer | None:
-    """Return the steps before the model, or None to run on the reference."""
-    if engine not in ("auto", "native", "tokenizers"):
-        raise TokenmillError(f"engine must be auto, native or tokenizers, not {engine!r}.")
-    if engine == "tokenizers":
-        return None
-    try:
-        return recognise(config, parse_special_tokens=parse_special_tokens)
-    except NotNativeError as reason:
-        if engine == "native":
-            raise TokenmillError(f"--engine native cannot run this tokenizer: {reason}. Pass --engine auto.") from None
-        return None
-
-
-def log_engine(config: Json, engine: Engine, fallback: str = "tokenizers (the slower reference)") -> None:
-    """Say what `choose_engine` chose, and why."""
-    if engine == "tokenizers":
-        logger.info("Engine: tokenizers, as asked.")
-        return
-    try:
-        recognise(config)
-    except NotNativeError as reason:
-        logger.info("Engine: %s, because %s.", fallback, reason)
-    else:
-        logger.info("Engine: native.")
-
-
-def recognise(config: Json, *, parse_special_tokens: bool = False) -> PreTokenizer:
-    """Return the steps before the model, or raise `NotNativeError`. `config` has every default spelled out."""
-    allow("tokenizer", config, _TOP_LEVEL)
-    model = config["model"]
-    _require_plain_bpe(model)
-    lacks_bytes = bool(missing_bytes(config))
-    if lacks_bytes and model["unk_token"] is not None and model["unk_token"] not in model["vocab"]:
-        raise NotNativeError("its unknown token is not in its vocabulary")
-    has_fallback = model["unk_token"] is not None or model["byte_fallback"]
-    keep_bytes = is_byte_level(config) and not (lacks_bytes and has_fallback)
-    normalizers = normalizer_steps(flatten(config["normalizer"]))
-    raw_tokens, normalized_tokens = _added_tokens(config["added_tokens"], normalizers, parse_special_tokens)
-    splits = pre_tokenizer_steps(flatten(config["pre_tokenizer"]), keep_bytes=keep_bytes)
-    steps = (*_step_for(raw_tokens), *normalizers, *_step_for(normalized_tokens), *splits)
-    _require_known_start(steps)
-    return PreTokenizer(steps, yields_bytes=keep_bytes)
-
-
-def require_adaptable(config: Json) -> None:
-    """Raise `NotNativeError` unless the model is BPE that the kernels can run, over bytes or with byte fallback."""
-    model = config["model"]
-    _require_plain_bpe(model)
-    marks_spaces = SPACE_MARK in model["vocab"] and model["byte_fallback"] and not model["ignore_merges"]
-    if not is_byte_level(config) and (not marks_spaces or missing_bytes(config)):
-        raise NotNativeError("its model neither starts from bytes, nor falls back on them as SentencePiece's does")
-
-
 def _require_plain_bpe(model: Json) -> None:
-    allow("model", model, _MODEL)
+    _allow("model", model, _MODEL)
     if max(model["vocab"].values(), default=0) >= MAX_IDS or len(model["merges"]) > MAX_MERGES:
         raise NotNativeError(f"it has over {MAX_IDS:,} ids or {MAX_MERGES:,} merges")
     if "" in model["vocab"] or len(set(model["vocab"].values())) < len(model["vocab"]):
@@ -262,7 +251,7 @@ def _added_tokens(
     raw: list[AddedToken] = []
     normalized: list[AddedToken] = []
     for entry in entries:
-        allow(f"added token {entry['content']!r}", entry, _ADDED_TOKEN)
+        _allow(f"added token {entry['content']!r}", entry, _ADDED_TOKEN)
         token_id = PLAIN_TEXT if entry["special"] and not parse_special_tokens else entry["id"]
         token = AddedToken(entry["content"].encode(), token_id, strip_left=entry["lstrip"], strip_right=entry["rstrip"])
         (normalized if entry["normalized"] else raw).append(token)
@@ -301,23 +290,3 @@ def _require_known_start(steps: tuple[Step, ...]) -> None:
         if is_normalized and cuts and not replaces_one_char:
             is_cut = True
         is_normalized |= isinstance(step, Normalize)
-
-
-def is_lossless(config: Json, *, parse_special_tokens: bool) -> bool:
-    """Return whether every step keeps all of any text. Only native ones are known well enough to say so."""
-    pre_tokenizer = choose_engine(config, "auto", parse_special_tokens=parse_special_tokens)
-    if pre_tokenizer is None:
-        return False
-    return all(step.lossless for step in pre_tokenizer.steps) and not missing_bytes(config)
-
-
-def missing_bytes(config: Json) -> list[int]:
-    """Return the bytes that text can hold, but that the vocabulary has no token for."""
-    model = config["model"]
-    vocab = dict(model["vocab"]) if model["type"] == "Unigram" else model["vocab"]
-    possible = [byte for byte in range(256) if byte not in NEVER_IN_UTF8]
-    if is_byte_level(config):
-        return [byte for byte in possible if SYMBOLS[byte] not in vocab]
-    if model.get("byte_fallback"):
-        possible = [byte for byte in possible if FALLBACK_TOKENS[byte] not in vocab]
-    return [byte for byte in possible if byte >= 0x80 or chr(byte) not in vocab]

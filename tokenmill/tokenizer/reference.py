@@ -1,6 +1,5 @@
 """Load and run the `tokenizers` library, which defines every result and runs whatever the kernels cannot."""
 
-import codecs
 import contextlib
 import itertools
 from collections.abc import Collection, Iterator
@@ -10,22 +9,13 @@ import msgspec
 import tokenizers
 
 from ..errors import TokenmillError
-from .files import MAX_VOCAB_SIZE, TOKENIZER_FILE, BrokenTokenizerError, Json, TokenizerFiles
+from .files import MAX_VOCAB_SIZE, BrokenTokenizerError, Json, TokenizerFiles
 
 if TYPE_CHECKING:
     from ..kernels.ragged import Ragged
 
 # Put before a token's text to make it one that no document holds: noncharacters, which Unicode keeps for such use.
 HIDDEN = "\U0010ffff\ufdd0\U000ffffe\ufdef"
-
-
-class _StoredModel(msgspec.Struct):
-    vocab: dict[str, int]
-    merges: list[list[str] | str] | None = None  # older files have "a b"
-
-
-class _StoredTokenizer(msgspec.Struct):
-    model: _StoredModel
 
 
 @contextlib.contextmanager
@@ -42,7 +32,7 @@ def library_errors(problem: str, remedy: str, kind: type[Exception] = TokenmillE
 def load_reference(files: TokenizerFiles) -> tokenizers.Tokenizer:
     """Return the library's tokenizer, without the stored settings that would cut, pad or vary a document."""
     with library_errors(f"{files.name} is not a usable tokenizer", "Train or fetch it again.", BrokenTokenizerError):
-        reference = tokenizers.Tokenizer.from_buffer(files.contents[TOKENIZER_FILE].removeprefix(codecs.BOM_UTF8))
+        reference = tokenizers.Tokenizer.from_buffer(files.tokenizer_json)
     reference.no_truncation()
     reference.no_padding()
     if getattr(reference.model, "dropout", None) is not None:
@@ -75,24 +65,20 @@ def describe(reference: tokenizers.Tokenizer, steps: Json, files: TokenizerFiles
     Writing out a large BPE model and reading it back takes most of a second, so that part comes from the file.
     """
     model = reference.model
-    try:
-        stored = msgspec.json.decode(
-            files.contents[TOKENIZER_FILE].removeprefix(codecs.BOM_UTF8), type=_StoredTokenizer
-        ).model
-    except msgspec.DecodeError:  # a Unigram model, whose vocabulary is a list
-        return msgspec.json.decode(reference.to_str())
-    highest_id = max(stored.vocab.values(), default=0)
+    stored = msgspec.json.decode(files.tokenizer_json)["model"]
+    vocab = stored["vocab"]  # which is a list in a Unigram model
+    highest_id = max(vocab.values(), default=0) if isinstance(vocab, dict) else 0
     if highest_id >= MAX_VOCAB_SIZE:  # the reference would walk through every id below it
         raise BrokenTokenizerError(
             f"{files.name} has the id {highest_id:,}, and ids must be under {MAX_VOCAB_SIZE:,}. Fetch it again."
         )
-    if stored.merges is None or not isinstance(model, tokenizers.models.BPE):
+    if not isinstance(model, tokenizers.models.BPE):
         return msgspec.json.decode(reference.to_str())
     settings = {key: getattr(model, key) for key in steps["model"].keys() - {"type", "vocab", "merges"}}
-    merges = stored.merges
-    if merges and isinstance(merges[0], str):
-        merges = [str(line).split(" ") for line in merges if not str(line).startswith("#version")]
-    return steps | {"model": steps["model"] | settings | {"vocab": stored.vocab, "merges": merges}}
+    merges = stored["merges"]
+    if merges and isinstance(merges[0], str):  # as older files have them
+        merges = [line.split(" ") for line in merges if not line.startswith("#version")]
+    return steps | {"model": steps["model"] | settings | {"vocab": vocab, "merges": merges}}
 
 
 def load_model(model: Json) -> tokenizers.models.Model:
@@ -106,8 +92,8 @@ def without_tokens(model: Json, tokens: Collection[str]) -> Json:
     Leaving special tokens unmatched is not enough: T5's model, for one, spells "</s>" with its id all the same.
     """
     unwanted = set(tokens)
+    prefix = model.get("continuing_subword_prefix") or ""
     if model["type"] == "BPE" and not model["ignore_merges"]:
-        prefix = model["continuing_subword_prefix"] or ""
         made = {left + right.removeprefix(prefix) for left, right in model["merges"]}
         unwanted = {token for token in unwanted if token in made or len(token) == 1}
     if not unwanted:
@@ -122,7 +108,6 @@ def without_tokens(model: Json, tokens: Collection[str]) -> Json:
     if model["unk_token"]:
         changed["unk_token"] = renamed(model["unk_token"])
     if model["type"] == "BPE":
-        prefix = model["continuing_subword_prefix"] or ""
         changed["merges"] = [
             [left, right]
             for left, right in model["merges"]

@@ -1,13 +1,16 @@
-"""Compile a regex into the tables of an automaton, so that a new split pattern needs no new machine code.
+"""Compile a regex into the tables that `kernels.automaton` runs, so that a new pattern needs no new machine code.
 
 Characters are sorted into classes by asking the reference about each of the pattern's sets, since Python, the
 reference's regex engine and Rust each follow their own version of Unicode.
+
+A state is an ordered list of NFA nodes, cut off after the first that is a match. That gives the match that a
+backtracking engine finds first. A match is reported one character late, so looking ahead by one costs nothing.
 """
 
 import contextlib
 import functools
 import hashlib
-import tempfile
+import io
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -23,21 +26,88 @@ from ..kernels.automaton import DEAD, EDGE, PARTIAL, Automaton
 from ..kernels.chars import DIGIT, char_classes
 from ..kernels.jit import cache_folder
 from ..kernels.ragged import Array
-from .files import SYMBOLS
+from ..storage.store import Store, unique_name
+from .files import SYMBOLS, NotNativeError
 from .reference import library_errors
-from .regex_syntax import Char, Choice, Look, Node, Repeat, Sequence, UnsupportedRegexError, literal, parse
+from .regex_syntax import Char, Choice, Look, Node, Repeat, Sequence, literal, parse
 
 CODE_POINTS = 0x110000
 TAIL_BYTES = 64  # the values that a byte of UTF-8 can have after the first
+MAX_NODES = 100_000
+MAX_STATES = 4096
+MAX_CELLS = 1 << 21  # states times classes
+MAX_SETS = 4096  # distinct characters and classes in a pattern
+MAX_QUERIES = 200  # of those, the ones that the reference is asked about, which takes a tenth of a second each
+MAX_WORK = 3_000_000  # NFA nodes visited, which is a few seconds
+MAX_BYTE_RANGES = 8  # that the vector search for a match's first byte tests
+MATCH = 0  # the node at which the pattern has matched
 
 
-class Classes(NamedTuple):
-    of_code: Array  # [code point] -> class
-    members: dict[Char, frozenset[int]]  # the classes that each set is made of
-    width: int  # the number of classes, PARTIAL and EDGE included
+class Pattern(msgspec.Struct, frozen=True):
+    """A split or a replacement looks for this. A digit or a punctuation mark is as the reference defines it."""
+
+    kind: Literal["regex", "string", "digit", "punctuation"]
+    text: str = ""
+    on_symbols: bool = False  # it comes after ByteLevel, and so sees each byte as its printable symbol
+
+    def tree(self) -> Node:
+        if self.kind == "regex":
+            return parse(self.text)
+        return literal(self.text) if self.kind == "string" else Char("", self.kind)
 
 
-def classify(chars: list[Char]) -> Classes:
+@functools.lru_cache(maxsize=64)
+def automaton_of(pattern: Pattern) -> Automaton:
+    """Return a pattern's tables, or raise `NotNativeError`. They take a second, and are kept beside the kernels."""
+    digest = hashlib.sha256(msgspec.json.encode([pattern, tokenizers.__version__]))
+    for source in sorted(Path(__file__).parent.glob("regex_*.py")):
+        digest.update(source.read_bytes())
+    name = f"pattern-{digest.hexdigest()[:32]}.npz"
+    if folder := cache_folder():
+        with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            stored = np.load(io.BytesIO(Store(Path(folder)).read_bytes(name)), allow_pickle=False)
+            return Automaton(
+                *(each if each.ndim else each.item() for each in map(stored.__getitem__, Automaton._fields))
+            )
+    try:
+        automaton = build_automaton(pattern.tree(), on_symbols=pattern.on_symbols)
+    except RecursionError:
+        raise NotNativeError("has groups that are nested too deeply") from None
+    if folder:  # a full disk only costs the next run a second
+        with contextlib.suppress(OSError), Store(Path(folder)).writing(name, partial_suffix=unique_name()) as file:
+            np.savez(file, **automaton._asdict())
+    return automaton
+
+
+def build_automaton(pattern: Node, *, on_symbols: bool) -> Automaton:
+    """Compile a pattern. With `on_symbols`, it reads each byte as its byte-level symbol, and else UTF-8."""
+    builder = _Builder(Nfa(pattern))
+    moves, accepts = builder.explore()
+    width = builder.width
+    starts = np.array(builder.starts)
+    run_moves, run_cuts = _run_tables(moves, accepts, starts, builder.states)
+    by_symbol = np.zeros(256, np.uint32), builder.of_code[list(map(ord, SYMBOLS))]
+    char_rows, char_classes = by_symbol if on_symbols else utf8_tables(builder.of_code)
+    inner_starts = starts[EDGE + 1 :]
+    begins_match = ((moves[inner_starts] != DEAD) | accepts[inner_starts]).any(axis=0)  # by class
+    can_start = begins_match[char_classes] if on_symbols else _lead_bytes(begins_match[builder.of_code])
+    return Automaton(
+        char_rows=char_rows,
+        char_classes=char_classes,
+        starts=(starts * width).astype(np.uint32),
+        moves=(moves * width).astype(np.uint32).ravel(),
+        accepts=accepts.ravel(),
+        run_moves=(run_moves * width).astype(np.uint32).ravel(),
+        run_cuts=run_cuts.ravel(),
+        can_start=can_start,
+        first_bytes=_ranges(can_start),
+        looks_behind=len(set(builder.starts)) > 1,
+        leaves_no_gaps=_always_matches(moves, accepts, starts),
+    )
+
+
+def classify(chars: list[Char]) -> tuple[Array, dict[Char, frozenset[int]]]:
+    """Return the class of each code point, and the classes that each of these sets is made of."""
     edges = [_edges(char) for char in chars]
     starts = np.unique(np.concatenate([[0], *edges]))  # of the ranges within which no set changes
     inside = np.array([own.searchsorted(starts, "right") % 2 for own in edges], np.bool_).reshape(-1, len(starts))
@@ -45,7 +115,7 @@ def classify(chars: list[Char]) -> Classes:
     first = EDGE + 1
     of_code = np.repeat(range_classes.ravel() + first, np.diff(starts, append=CODE_POINTS)).astype(np.uint16)
     members = [frozenset((np.flatnonzero(row) + first).tolist()) for row in signatures]
-    return Classes(of_code, dict(zip(chars, members, strict=True)), first + int(range_classes.max()) + 1)
+    return of_code, dict(zip(chars, members, strict=True))
 
 
 def utf8_tables(of_code: Array) -> tuple[Array, Array]:
@@ -61,11 +131,6 @@ def utf8_tables(of_code: Array) -> tuple[Array, Array]:
         rows[0][lead : lead + lead_count] = entries[:lead_count]
     table = np.concatenate(rows)
     return (table >> 16).astype(np.uint32), table.astype(np.uint16)
-
-
-def symbol_tables(of_code: Array) -> tuple[Array, Array]:
-    """Return what `utf8_tables` does, for a pattern after ByteLevel, which sees each byte as its symbol."""
-    return np.zeros(256, np.uint32), of_code[list(map(ord, SYMBOLS))]
 
 
 @functools.cache
@@ -98,28 +163,20 @@ def _chars_outside(char: Char) -> str:
         return "".join(piece for piece, _ in pre_tokenizers.Punctuation("removed").pre_tokenize_str(_all_chars()))
     source = rf"\x{{{ord(char.source):x}}}" if char.kind == "literal" else char.source
     source = f"(?i:{source})" if char.ignore_case else source
-    with library_errors(f"has {char.source!r}, which cannot be read alone", "", UnsupportedRegexError):
+    with library_errors(f"has {char.source!r}, which cannot be read alone", "", NotNativeError):
         if char.ignore_case:
             remove_whole = normalizers.Replace(Regex(rf"\A{source}\z"), "").normalize_str
             if not all(map(remove_whole, long_foldings())):
-                raise UnsupportedRegexError(f"ignores case in {char.source!r}, which can then match two letters")
+                raise NotNativeError(f"ignores case in {char.source!r}, which can then match two letters")
         return str(normalizers.Replace(Regex(f"{source}+"), "").normalize_str(_all_chars()))
-
-
-MAX_NODES = 100_000
-MATCH = 0  # the node at which the pattern has matched
-
-
-class NfaNode(NamedTuple):
-    test: Char | Look | None  # None for a plain fork
-    targets: list[int]  # the preferred one first
 
 
 class Nfa:
     """This automaton is nondeterministic, and its choices are in a backtracking engine's order."""
 
     def __init__(self, pattern: Node) -> None:
-        self.nodes = [NfaNode(None, [])]
+        # Each node has a test, or None for a plain fork; and its targets, the preferred one first.
+        self.nodes: list[tuple[Char | Look | None, list[int]]] = [(None, [])]
         self.start = self._add(pattern, MATCH)
         self._refuse_long_foldings()
 
@@ -140,8 +197,8 @@ class Nfa:
 
     def _new(self, test: Char | Look | None, targets: list[int]) -> int:
         if len(self.nodes) >= MAX_NODES:
-            raise UnsupportedRegexError("needs too many states")
-        self.nodes.append(NfaNode(test, targets))
+            raise NotNativeError("needs too many states")
+        self.nodes.append((test, targets))
         return len(self.nodes) - 1
 
     def _add(self, pattern: Node, then: int) -> int:
@@ -164,7 +221,7 @@ class Nfa:
         first = then
         if repeat.most is None:
             first = self._new(None, [])
-            self.nodes[first].targets.extend(ordered(self._add(repeat.body, first)))
+            self.nodes[first][1].extend(ordered(self._add(repeat.body, first)))
         else:
             for _ in range(repeat.most - repeat.least):
                 first = self._new(None, ordered(self._add(repeat.body, first)))
@@ -181,24 +238,10 @@ class Nfa:
         }
         pairs = {folded[:2] for folded in long_foldings()} if letters else set()
         for number, letter in letters.items():
-            for following in self.reach(tuple(self.nodes[number].targets), lambda look: True):
+            for following in self.reach(tuple(self.nodes[number][1]), lambda look: True):
                 pair = letter + letters.get(following, "")
                 if pair in pairs:
-                    raise UnsupportedRegexError(f"ignores case in {pair!r}, which one character can then match")
-
-
-# Turn a pattern into the tables that `kernels.automaton` runs.
-#
-# A state is an ordered list of NFA nodes, cut off after the first that is a match. That gives the match that a
-# backtracking engine finds first. A match is reported one character late, so looking ahead by one costs nothing.
-
-
-MAX_STATES = 4096
-MAX_CELLS = 1 << 21  # states times classes
-MAX_SETS = 4096  # distinct characters and classes in a pattern
-MAX_QUERIES = 200  # of those, the ones that the reference is asked about, which takes a tenth of a second each
-MAX_WORK = 3_000_000  # NFA nodes visited, which is a few seconds
-MAX_BYTE_RANGES = 8  # that the vector search for a match's first byte tests
+                    raise NotNativeError(f"ignores case in {pair!r}, which one character can then match")
 
 
 class State(NamedTuple):
@@ -207,42 +250,19 @@ class State(NamedTuple):
     is_start: bool = False
 
 
-def build_automaton(pattern: Node, *, on_symbols: bool) -> Automaton:
-    """Compile a pattern. With `on_symbols`, it reads each byte as its byte-level symbol, and else UTF-8."""
-    builder = _Builder(Nfa(pattern))
-    moves, accepts = builder.explore()
-    width = builder.classes.width
-    starts = np.array(builder.starts)
-    run_moves, run_cuts = _run_tables(moves, accepts, starts, builder.states)
-    char_rows, char_classes = (symbol_tables if on_symbols else utf8_tables)(builder.classes.of_code)
-    inner_starts = starts[EDGE + 1 :]
-    begins_match = ((moves[inner_starts] != DEAD) | accepts[inner_starts]).any(axis=0)  # by class
-    can_start = begins_match[char_classes] if on_symbols else _lead_bytes(begins_match[builder.classes.of_code])
-    return Automaton(
-        char_rows=char_rows,
-        char_classes=char_classes,
-        starts=(starts * width).astype(np.uint32),
-        moves=(moves * width).astype(np.uint32).ravel(),
-        accepts=accepts.ravel(),
-        run_moves=(run_moves * width).astype(np.uint32).ravel(),
-        run_cuts=run_cuts.ravel(),
-        can_start=can_start,
-        first_bytes=_ranges(can_start),
-        looks_behind=len(set(builder.starts)) > 1,
-        leaves_no_gaps=_always_matches(moves, accepts, starts),
-    )
-
-
 class _Builder:
+    """This finds the deterministic states of an NFA, and the moves between them."""
+
     def __init__(self, nfa: Nfa) -> None:
         self._nfa = nfa
-        tests = dict.fromkeys(node.test for node in nfa.nodes if node.test)
+        tests = dict.fromkeys(test for test, _ in nfa.nodes if test)
         looks = [test for test in tests if isinstance(test, Look)]
         chars = list(filter(None, dict.fromkeys(test.char if isinstance(test, Look) else test for test in tests)))
         queries = sum(char.kind != "literal" or char.ignore_case for char in chars)
         if len(chars) > MAX_SETS or queries > MAX_QUERIES:
-            raise UnsupportedRegexError("has too many different characters and classes")
-        self.classes = classify(chars)
+            raise NotNativeError("has too many different characters and classes")
+        self.of_code, self._members = classify(chars)
+        self.width = int(self.of_code.max()) + 1  # the number of classes, PARTIAL and EDGE included
         self._behind = self._lookalikes([look for look in looks if look.side == "behind"])
         self._ahead: dict[int, set[int]] = defaultdict(set)
         for number, lookalike in enumerate(self._lookalikes([look for look in looks if look.side == "ahead"])):
@@ -254,18 +274,18 @@ class _Builder:
 
     def _holds(self, look: Look, behind: int, ahead: int) -> bool:
         seen = behind if look.side == "behind" else ahead
-        return (seen in self.classes.members[look.char] if look.char else seen == EDGE) != look.negated
+        return (seen in self._members[look.char] if look.char else seen == EDGE) != look.negated
 
     def _lookalikes(self, looks: list[Look]) -> list[int]:
         """Return for each class the first that gives all of `looks` the same answers."""
         firsts: dict[tuple[bool, ...], int] = {}
-        numbers = [max(number, EDGE) for number in range(self.classes.width)]
+        numbers = [max(number, EDGE) for number in range(self.width)]
         return [firsts.setdefault(tuple(self._holds(look, each, each) for look in looks), each) for each in numbers]
 
     def _number(self, state: State) -> int:
         if state not in self._numbers:
-            if len(self.states) >= min(MAX_STATES, MAX_CELLS // self.classes.width):
-                raise UnsupportedRegexError("needs too many states")
+            if len(self.states) >= min(MAX_STATES, MAX_CELLS // self.width):
+                raise NotNativeError("needs too many states")
             self._numbers[state] = len(self.states)
             self.states.append(state)
         return self._numbers[state]
@@ -276,8 +296,8 @@ class _Builder:
         return np.array([moves for moves, _ in rows]), np.array([accepts for _, accepts in rows])
 
     def _row(self, state: State) -> tuple[Array, Array]:
-        moves = np.full(self.classes.width, DEAD)
-        accepts = np.zeros(self.classes.width, np.bool_)
+        moves = np.full(self.width, DEAD)
+        accepts = np.zeros(self.width, np.bool_)
         for ahead, group in self._ahead.items():
             targets: dict[int, list[int]] = defaultdict(list)
             for node in self._nfa.reach(state.nodes, lambda look: self._holds(look, state.behind, ahead)):  # noqa: B023
@@ -286,12 +306,12 @@ class _Builder:
                     break
                 test, (target,) = self._nfa.nodes[node]
                 assert isinstance(test, Char)
-                passing = self.classes.members[test] & group
+                passing = self._members[test] & group
                 for number in passing:
                     targets[number].append(target)
                 self._work += 1 + len(passing) // 8
             if self._work > MAX_WORK:
-                raise UnsupportedRegexError("needs too many states")
+                raise NotNativeError("needs too many states")
             for number, nodes in sorted(targets.items()):
                 moves[number] = self._number(State(tuple(dict.fromkeys(nodes)), self._behind[number]))
         return moves, accepts
@@ -337,64 +357,3 @@ def _ranges(chosen: Array) -> Array:
         _, _, row = min((ranges[i][1] < 0x80, ranges[i + 1][0] - ranges[i][1], i) for i in range(len(ranges) - 1))
         ranges[row : row + 2] = [[ranges[row][0], ranges[row + 1][1]]]
     return np.array(ranges, np.int64).reshape(-1, 2)
-
-
-class Pattern(msgspec.Struct, frozen=True):
-    """A split or a replacement looks for this. A digit or a punctuation mark is as the reference defines it."""
-
-    kind: Literal["regex", "string", "digit", "punctuation"]
-    text: str = ""
-    on_symbols: bool = False  # it comes after ByteLevel, and so sees each byte as its printable symbol
-
-    def tree(self) -> Node:
-        if self.kind == "regex":
-            return parse(self.text)
-        return literal(self.text) if self.kind == "string" else Char("", self.kind)
-
-
-def automaton_of(pattern: Pattern) -> Automaton:
-    """Return a pattern's tables, or raise `UnsupportedRegexError`. They take a second, and are kept on disk."""
-    found = _automaton_or_reason(pattern)
-    if isinstance(found, str):
-        raise UnsupportedRegexError(found)
-    return found
-
-
-@functools.lru_cache(maxsize=64)
-def _automaton_or_reason(pattern: Pattern) -> Automaton | str:
-    path = _cache_path(pattern)
-    if path:
-        with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-            return _load(path)
-    try:
-        automaton = build_automaton(pattern.tree(), on_symbols=pattern.on_symbols)
-    except UnsupportedRegexError as reason:
-        return str(reason)
-    except RecursionError:
-        return "has groups that are nested too deeply"
-    if path:
-        with contextlib.suppress(OSError):  # a full disk only costs the next run a second
-            _save(automaton, path)
-    return automaton
-
-
-def _cache_path(pattern: Pattern) -> Path | None:
-    """Return a path that is named for the pattern, the reference's version and the source of the builder."""
-    folder = cache_folder()
-    digest = hashlib.sha256(msgspec.json.encode([pattern, tokenizers.__version__]))
-    for source in sorted(Path(__file__).parent.glob("regex_*.py")):
-        digest.update(source.read_bytes())
-    return Path(folder, f"pattern-{digest.hexdigest()[:32]}.npz") if folder else None
-
-
-def _load(path: Path) -> Automaton:
-    with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
-        fields = [stored[name] for name in Automaton._fields]
-    return Automaton(*(field if field.ndim else field.item() for field in fields))
-
-
-def _save(automaton: Automaton, path: Path) -> None:
-    """Write the tables and then rename them, since other processes may be reading."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
-        np.savez(file, **automaton._asdict())
-    Path(file.name).replace(path)

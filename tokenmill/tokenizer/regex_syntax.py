@@ -8,9 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-
-class UnsupportedRegexError(Exception):
-    """The message says what a pattern has that cannot be run exactly."""
+from .files import NotNativeError
 
 
 @dataclass(frozen=True)
@@ -74,10 +72,8 @@ _CLASS_PART = re.compile(r"\[:\^?[a-z]+:\]|\[\^?\]?|\\.|.", re.DOTALL)
 
 
 def parse(pattern: str) -> Node:
-    try:
-        return _Parser(pattern).whole()
-    except RecursionError:
-        raise UnsupportedRegexError("has groups that are nested too deeply") from None
+    """Return a regex's tree, or raise `NotNativeError`, whose message then goes on from "its pattern"."""
+    return _Parser(pattern).whole()
 
 
 def literal(text: str) -> Node:
@@ -119,8 +115,8 @@ class _Parser:
         self._at += is_next
         return is_next
 
-    def _unsupported(self) -> UnsupportedRegexError:
-        return UnsupportedRegexError(f"has {self._pattern[self._at : self._at + 4]!r} at character {self._at + 1}")
+    def _unsupported(self) -> NotNativeError:
+        return NotNativeError(f"has {self._pattern[self._at : self._at + 4]!r} at character {self._at + 1}")
 
     def _choice(self, options: frozenset[str]) -> Node:
         choices = [self._sequence(options)]
@@ -151,12 +147,12 @@ class _Parser:
         if escape := self._take(_CODE_ESCAPE):
             code = int(escape[1] or escape[2] or escape[3], 16)
             if code > 0x10FFFF or 0xD800 <= code <= 0xDFFF:
-                raise UnsupportedRegexError(f"has {escape[0]}, which is no character")
+                raise NotNativeError(f"has {escape[0]}, which is no character")
             return chr(code)
         is_escaped = self._pattern[self._at] == "\\"
         char = self._pattern[self._at + is_escaped]
         if is_escaped and char in "123456789k":
-            raise UnsupportedRegexError("has a back-reference")
+            raise NotNativeError("has a back-reference")
         if is_escaped and char.isascii() and char.isalnum() and char not in _CONTROLS:
             raise self._unsupported()
         self._at += is_escaped + 1
@@ -211,11 +207,11 @@ class _Parser:
 
 def _repeat(body: Node, least: int, most: int | None, *, greedy: bool) -> Node:
     if most is not None and most < least:
-        raise UnsupportedRegexError(f"has the count {{{least},{most}}}")
+        raise NotNativeError(f"has the count {{{least},{most}}}")
     if can_be_empty(body) and most != 1:  # engines differ in when they leave such a loop
-        raise UnsupportedRegexError("repeats something that can be empty")
+        raise NotNativeError("repeats something that can be empty")
     if isinstance(body, Repeat) and not (greedy and body.greedy):  # Oniguruma folds these into other repeats
-        raise UnsupportedRegexError("has a repeat of a repeat, and one is lazy")
+        raise NotNativeError("has a repeat of a repeat, and one is lazy")
     return Repeat(body, least, most, greedy)
 
 
@@ -224,7 +220,7 @@ def _atomic(node: Node) -> Node:
     if isinstance(node, Char):
         return node
     if not (isinstance(node, Repeat) and isinstance(node.body, Char) and node.greedy):
-        raise UnsupportedRegexError("has an atomic group, or a possessive repeat, of more than one character")
+        raise NotNativeError("has an atomic group, or a possessive repeat, of more than one character")
     stopped = Sequence((node, Look("ahead", node.body, negated=True)))
     return stopped if node.most is None else Choice((Repeat(node.body, node.most, node.most), stopped))
 
@@ -244,7 +240,7 @@ def _lookaround(side: Literal["ahead", "behind"], body: Node, *, negated: bool) 
             return Choice(looks) if negated else Sequence(looks)
         case Repeat(Char() as char, 1):  # where there is one, there are one or more
             return Look(side, char, negated)
-    raise UnsupportedRegexError(f"looks {side} by more than one character")
+    raise NotNativeError(f"looks {side} by more than one character")
 
 
 def _is_condition(node: Node) -> bool:

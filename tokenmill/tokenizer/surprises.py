@@ -12,8 +12,7 @@ import tokenizers
 from ..kernels.added import AddedToken, Trie, count_matches, count_tokens, new_trie
 from ..kernels.jit import is_small_work
 from ..kernels.ragged import Ragged
-from .files import FALLBACK_TOKENS, Json, flatten, is_byte_level
-from .recognise import missing_bytes
+from .files import FALLBACK_TOKENS, Json, flatten, is_byte_level, missing_bytes
 from .reference import HIDDEN, load_model
 from .steps import Normalize, Prepend, PreTokenizer, Replace, SpellBytes, visible_bytes
 

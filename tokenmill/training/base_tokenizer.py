@@ -19,14 +19,16 @@ from ..tokenizer.files import (
     FALLBACK_TOKENS,
     SPACE_MARK,
     Json,
+    NotNativeError,
     flatten,
     isolating_split,
+    missing_bytes,
     named_roles,
     portable_settings,
     transformers_config,
 )
 from ..tokenizer.patterns import SENTENCEPIECE_WORDS
-from ..tokenizer.recognise import NotNativeError, missing_bytes, require_adaptable
+from ..tokenizer.recognise import require_adaptable
 
 logger = logging.getLogger(__name__)
 _VERBS = {"extend_tokenizer": "extended", "prune_tokenizer": "pruned", "pipeline_from": "trained anew"}

@@ -32,7 +32,7 @@ from ..storage.manifests import SWEEP_FOLDER, BaseTokenizer, TrainedSource, Trai
 from ..storage.store import Store
 from ..tokenizer.files import SENTENCEPIECE_FILE, TOKENIZER_FILES, is_byte_level
 from ..tokenizer.patterns import dialect_warnings
-from ..tokenizer.recognise import choose_engine, log_engine, recognise
+from ..tokenizer.recognise import choose_engine, recognise
 from ..tokenizer.steps import PreTokenizer
 from . import TrainSpec
 from .adapting import adapt, extended, fit_to_base, retrained
@@ -269,8 +269,8 @@ def _spec_of(arguments: TrainArguments, base: Base | None) -> TrainSpec:
 def _choose_engine(arguments: TrainArguments, vocabulary: Vocabulary, base: Base | None) -> PreTokenizer | None:
     """Return the steps that cut text into words, or None to train with the library. Check any tiktoken export too."""
     config = base.pipeline if base else untrained_config(msgspec.structs.replace(vocabulary, superword_fraction=None))
-    pre_tokenizer = choose_engine(config, arguments.engine)
-    log_engine(config, arguments.engine, fallback="native, on words that tokenizers cuts")
+    pre_tokenizer, why = choose_engine(config, arguments.engine, fallback="native, on words that tokenizers cuts")
+    logger.info(why)
     for warning in dialect_warnings(vocabulary.split_pattern or ""):
         logger.warning("--split_pattern has %s", warning)
     if arguments.export_tiktoken:

@@ -12,8 +12,7 @@ from ..report.advice import Advice, describe_advice
 from ..storage.manifests import TrainingManifest
 from ..storage.store import Store
 from ..tokenizer.backend import Backend
-from ..tokenizer.files import SPACE_MARK, flatten
-from ..tokenizer.recognise import missing_bytes
+from ..tokenizer.files import SPACE_MARK, flatten, missing_bytes
 from ..tokenizer.reference import library_errors, load_reference
 from ..tokenizer.samples import edge_cases, random_texts
 from .report import Check, CheckFailedError, run_check, verify

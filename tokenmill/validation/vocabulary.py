@@ -20,8 +20,8 @@ from ..tokenizer.files import (
     TOKENIZER_FILE,
     Json,
     flatten,
+    missing_bytes,
 )
-from ..tokenizer.recognise import missing_bytes
 from ..tokenizer.reference import load_reference
 from ..tokenizer.samples import EDGE_CASES
 from .report import Check, CheckFailedError, run_check, verify

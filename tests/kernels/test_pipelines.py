@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 import tokenmill
 from tokenmill.tokenizer import model as bpe
-from tokenmill.tokenizer.backend import Backend as Tokenizer
+from tokenmill.tokenizer.backend import Backend
 from tokenmill.tokenizer.files import FALLBACK_TOKENS, TokenizerFiles
 from tokenmill.tokenizer.patterns import GPT2_PATTERN, cl100k_pattern, o200k_pattern
 
@@ -95,7 +95,7 @@ def check_random_pipeline(rng, split_counts):
         flags = {name: rng.random() < 0.3 for name in ("lstrip", "rstrip", "normalized")}
         reference.add_tokens([AddedToken(content, **flags)])
     serialized = reference.to_str()
-    tokenizer = Tokenizer(TokenizerFiles("generated", None, {"tokenizer.json": serialized.encode()}))
+    tokenizer = Backend(TokenizerFiles("generated", None, {"tokenizer.json": serialized.encode()}))
     if tokenizer.pre_tokenizer is None:
         return False
     ids = tokenizer.encode_documents(ragged(texts))
@@ -103,7 +103,8 @@ def check_random_pipeline(rng, split_counts):
     public = tokenmill.Tokenizer(tokenizer)
     for row, text in enumerate(texts):
         assert ids[row].tolist() == public.encode(text) == reference.encode(text).ids, (text, described)
-    tokenizer.count_surprises(ragged(texts), ids)
+    surprises = tokenizer.count_surprises(ragged(texts), ids)
+    assert not (tokenizer.lossless and (surprises.bytes_without_token or surprises.unknown_tokens))
     return True
 
 

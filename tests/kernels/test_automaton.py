@@ -11,8 +11,9 @@ from tokenizers import Regex, pre_tokenizers
 
 from tokenmill.kernels import automaton
 from tokenmill.tokenizer import regex_automaton as regex
+from tokenmill.tokenizer.files import NotNativeError
 from tokenmill.tokenizer.patterns import DIGITS_FROM_RIGHT_SPELLINGS
-from tokenmill.tokenizer.regex_automaton import Pattern, UnsupportedRegexError, automaton_of
+from tokenmill.tokenizer.regex_automaton import Pattern, automaton_of
 from tokenmill.tokenizer.steps import GroupDigits, PreTokenizer, Split
 
 BEHAVIORS = {
@@ -104,7 +105,7 @@ def check_random_pattern(rng):
         return False
     try:
         assert native_pieces(*case) == expected, case
-    except UnsupportedRegexError:
+    except NotNativeError:
         return False
     return True
 
@@ -143,7 +144,7 @@ def test_every_behavior(pattern, behavior, invert):
     ],
 )
 def test_what_cannot_be_exact_is_refused_with_its_reason(pattern, reason):
-    with pytest.raises(UnsupportedRegexError, match=reason):
+    with pytest.raises(NotNativeError, match=reason):
         automaton_of(Pattern("regex", pattern))
 
 
@@ -196,7 +197,7 @@ def test_tables_are_kept_on_disk_and_a_damaged_file_is_replaced(tmp_path, monkey
     built = []
     build = regex.build_automaton
     monkeypatch.setattr(regex, "build_automaton", lambda *args, **named: built.append(1) or build(*args, **named))
-    load = regex._automaton_or_reason.__wrapped__
+    load = automaton_of.__wrapped__
     first = load(Pattern("regex", "ab+"))
     assert all(map(np.array_equal, first, load(Pattern("regex", "ab+"))))
     assert len(built) == 1
