@@ -1,4 +1,5 @@
 import hashlib
+import json
 import pickle
 import shutil
 
@@ -248,7 +249,8 @@ def test_load_tokens_refuses_what_is_not_whole(tmp_path, trained, corpus):
 
 
 def test_a_key_that_a_later_library_adds_is_not_native(trained):
-    from tokenmill.tokenizer.recognise import NotNativeError, recognise
+    from tokenmill.tokenizer.files import NotNativeError
+    from tokenmill.tokenizer.recognise import recognise
 
     config = json.loads((trained / "tokenizer.json").read_bytes())
     config["model"]["novelty"] = 1
