@@ -67,6 +67,7 @@ class Writer:
         self._spec = earlier
         self._kind = FORMATS[earlier.format]
         self._tokenizer_name = tokenizer_name
+        self._inbox = job.inbox  # now, since asking for it begins the run's turn in a bucket
         self._files: dict[str, GrowingFile] = {}
         self._journal = self.open_file(JOURNAL_FILE)
         self._origins = OriginWriter(job.staging, self.open_file)
@@ -147,7 +148,7 @@ class Writer:
         if self._position().files != self.state.files:
             return False
         staging = self._job.staging
-        uploaded = self._job.inbox.held() if self._job.folder.is_remote else set()
+        uploaded = self._inbox.held() if self._job.folder.is_remote else set()
         for line in staging.read_bytes(JOURNAL_FILE).splitlines():
             split, entry = msgspec.json.decode(line, type=tuple[str, ListedShard])
             for file in (ListedFile(entry.path, entry.sha256), *entry.companions):
@@ -205,7 +206,7 @@ class Writer:
         staging = self._job.staging
         published = files_of(entry)
         if names := list(filter(staging.is_file, published)):  # a stopped run may have sent some
-            self._job.inbox.put(staging, names)
+            self._inbox.put(staging, names)
         for name in set(grown).difference(published):
             staging.remove(name)
 
@@ -224,7 +225,7 @@ class Writer:
     def _write_on_workers(self, placed: Iterable[Placed], executor: Executor) -> None:
         spool = self._job.work if self._job.work.is_remote else self._job.scratch
         spec = msgspec.structs.replace(self._spec, splits={}, inputs={})  # workers get a copy
-        task = functools.partial(_write_whole_shard, spec, self._tokenizer_name, self._job.inbox, spool)
+        task = functools.partial(_write_whole_shard, spec, self._tokenizer_name, self._inbox, spool)
         with executor.progress("Writing") as progress:
             for (_, batches), entry in executor.map(task, _whole_shards(placed), progress, lead=2):
                 self._finished[batches[0].split].append(entry)
