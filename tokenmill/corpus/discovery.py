@@ -88,9 +88,7 @@ class Walker:
                 wanted, rest = (left[0], left[1:]) if left else ("*", ())
                 if wanted == "**" and rest:
                     below[folder, rest] = None
-                for name, kind in listings[folder]:
-                    if not _fits(name.lstrip("/"), wanted):
-                        continue
+                for name, kind in _matching(listings[folder], wanted):
                     if kind == "folder":
                         below[(*folder, name), left if wanted == "**" else rest] = None
                     elif not rest:
@@ -119,10 +117,10 @@ class Walker:
         return [entry for entry in listing if entry[0] not in left_out]
 
 
-def _fits(name: str, wildcard: str) -> bool:
-    """As in a shell, only a pattern that starts with a dot matches a hidden name."""
-    is_visible = wildcard.startswith(".") or not name.startswith(".")
-    return is_visible and (wildcard in ("*", "**") or fnmatch.fnmatchcase(name, wildcard))
+def _matching(listing: Listing, wildcard: str) -> Listing:
+    """Return the entries that a wildcard matches. As in a shell, a hidden name needs one with a dot first."""
+    matches = re.compile("/*+" + r"(?!\.)" * (not wildcard.startswith(".")) + fnmatch.translate(wildcard)).match
+    return [entry for entry in listing if matches(entry[0])]
 
 
 def find_files(patterns: Sequence[str], flag: str, output_dir: Location, held_out: Collection[str] = ()) -> Found:

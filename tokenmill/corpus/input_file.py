@@ -3,10 +3,10 @@
 import codecs
 import collections
 import contextlib
+import errno
 import io
 import os
 import re
-import stat
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -70,7 +70,7 @@ class Stamp(Struct, frozen=True, array_like=True, gc=False):
         return structs.replace(self, path=f"{path}?{fingerprint(query)[:16]}" if query else path)
 
 
-class InputFile(Struct):
+class InputFile(Struct, gc=False):
     """This is one file to read. Planning fills in what it learns of the contents."""
 
     path: str  # for messages: as the user wrote it, and then the name in an archive
@@ -199,6 +199,8 @@ def blocks(parts: Iterable[bytes], cut: Callable[[bytearray, int], int] = after_
 
 
 def unreadable(path: str, error: OSError) -> TokenmillError:
+    if error.errno == errno.ESPIPE:
+        return TokenmillError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
     if os.path.islink(path) and "annex/objects/" in os.readlink(path):
         return TokenmillError(f"{path} is a git-annex link whose data is not here. Run `git annex get`.")
     return TokenmillError(f"{path} cannot be read ({error.strerror or error}). Mend that, or leave it out.")
@@ -206,36 +208,38 @@ def unreadable(path: str, error: OSError) -> TokenmillError:
 
 def stamp_file(path: str) -> tuple[Stamp, bytes]:
     """Return the stamp of the file at an absolute path or a URL, and its first bytes."""
-    if is_url(path):
+    if "://" in path:
         size, version = _version_of(path)
         head = Store(path).read_range("", 0, min(HEAD_BYTES, size))
-        has_etag = version != xxhash.xxh3_64_intdigest(b"")
+        is_sampled = size > HEAD_BYTES and version == xxhash.xxh3_64_intdigest(b"")  # it has no ETag
     else:
-        head, status = _read_head(path)
-        size = status.st_size
-        version = status.st_mtime_ns * (size > HEAD_BYTES)
-        has_etag = False
-    digest = xxhash.xxh3_64(head)
-    if size > HEAD_BYTES and not has_etag:
+        head = _read_start(path)
+        is_sampled = len(head) > HEAD_BYTES
+        size, version = _version_of(path) if is_sampled else (len(head), 0)
+        head = head[:HEAD_BYTES]
+    sample = head
+    if is_sampled:
         with _open_stamped(Stamp(path, size, version, "")) as file:
             for block in range(1, SAMPLED_BLOCKS + 1):
                 file.seek((size - SAMPLED_BLOCK_BYTES) * block // SAMPLED_BLOCKS)
-                digest.update(file.read(SAMPLED_BLOCK_BYTES))
-    return Stamp(path, size, version, digest.hexdigest()), head
+                sample += file.read(SAMPLED_BLOCK_BYTES)
+    return Stamp(path, size, version, xxhash.xxh3_64_hexdigest(sample)), head
 
 
-def _read_head(path: str) -> tuple[bytes, os.stat_result]:
-    """Read up to `HEAD_BYTES` with four system calls, which counts where there are many small files."""
+def _read_start(path: str, size: int | None = None) -> bytes:
+    """Read a small file whole, and of a large one a little more than `HEAD_BYTES`. `size` is the one that it had.
+
+    This makes fewer and cheaper system calls than `open` and `stat`, which counts where there are many small files.
+    """
     descriptor = os.open(path, _READ_ONLY)
     try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise TokenmillError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
-        size = min(status.st_size, HEAD_BYTES)
-        data = os.read(descriptor, size)
+        if size is None:
+            size = min(os.lseek(descriptor, 0, os.SEEK_END), HEAD_BYTES + 1)
+            os.lseek(descriptor, 0, os.SEEK_SET)
+        data = os.read(descriptor, size + 1)
         while len(data) < size and (more := os.read(descriptor, size - len(data))):
             data += more
-        return data, status
+        return data
     finally:
         os.close(descriptor)
 
@@ -265,10 +269,10 @@ def _open_stamped(stamp: Stamp) -> Iterator[IO[bytes]]:
 
 def _read_small(stamp: Stamp) -> bytes:
     try:
-        data, status = _read_head(stamp.path)
+        data = _read_start(stamp.path, stamp.size)
     except OSError as error:
         raise _lost(stamp, error) from None
-    if status.st_size != stamp.size or xxhash.xxh3_64_hexdigest(data) != stamp.digest:
+    if xxhash.xxh3_64_hexdigest(data) != stamp.digest:
         raise _changed(stamp)
     return data
 
