@@ -131,6 +131,7 @@ def test_a_wrapped_list_may_be_larger_than_a_document(file, monkeypatch):
 
 
 FRAME = pandas.DataFrame({"id": [1, 2], "text": ["a", "b"]})
+PANDAS = 'as pandas writes it.*orient="records"'
 
 
 @pytest.mark.parametrize("on_bad_record", ["error", "skip"])
@@ -142,12 +143,12 @@ FRAME = pandas.DataFrame({"id": [1, 2], "text": ["a", "b"]})
         ({"result": {"hits": [{"text": "a"}]}}, "Pass --json_field result.hits"),
         ({"data": [{"body": "a"}]}, "Pass --json_field data, and --text_column with one of: body"),
         (FRAME.to_dict("list"), "Pass --json_field text"),
-        (json.loads(FRAME.to_json()), 'default "columns" layout.*orient="records"'),
-        (FRAME.set_axis(["x", "y"]).to_dict(), 'default "columns" layout'),
-        (json.loads(FRAME.to_json(orient="index")), '"index" layout'),
-        (json.loads(FRAME.to_json(orient="split")), '"split" layout'),
+        (json.loads(FRAME.to_json()), PANDAS),
+        (FRAME.set_axis(["x", "y"]).to_dict(), PANDAS),
+        (json.loads(FRAME.to_json(orient="index")), PANDAS),
+        (json.loads(FRAME.to_json(orient="split")), PANDAS),
         (json.loads(FRAME.to_json(orient="table")), "Pass --json_field data"),
-        (json.loads(FRAME["text"].to_json()), "a Series"),
+        (json.loads(FRAME["text"].to_json()), PANDAS),
     ],
 )
 def test_other_layouts_are_named_and_never_skipped_whole(file, value, message, indent, on_bad_record):

@@ -204,5 +204,5 @@ def to_utf8(text: str, errors: EncodingErrors) -> bytes:
     except UnicodeEncodeError as error:
         if errors != "strict":
             return repair(text, errors)
-        problem = f"the text holds half of a surrogate pair ({text[error.start]!a})"
+        problem = f"the text holds half of a surrogate pair, or a byte that is not UTF-8 ({text[error.start]!a})"
         raise UnreadableError(problem, REPAIR_REMEDY) from None

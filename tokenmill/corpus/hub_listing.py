@@ -33,6 +33,7 @@ from .input_file import Stamp, stamp_file
 from .source import DatasetSplit
 
 logger = logging.getLogger(__name__)
+OUT_OF_REACH = "The Hub is out of reach, so %s is read as %s was when it was downloaded."
 _HUB_ID = re.compile(r"(?:hf://datasets/)?((?!buckets/)\w[\w.-]*(?:/\w[\w.-]*)?)")
 # A card's features would have every shard cast to them, in columns that nobody wants too.
 _NOT_OPTIONS = {"name", "version", "data_dir", "data_files", "description", "features", "columns"}
@@ -53,7 +54,7 @@ class DataFile(msgspec.Struct, frozen=True):
 
     @property
     def on_hub(self) -> dict[str, Any] | None:
-        """These arguments name the file to `hf_hub_download`."""
+        """These are the arguments that name the file to `hf_hub_download`, if it is on the Hub."""
         pinned = PINNED.fullmatch(self.path)
         if not pinned or not pinned["repository"].startswith("datasets/"):
             return None
@@ -62,7 +63,7 @@ class DataFile(msgspec.Struct, frozen=True):
 
 
 class DatasetListing(msgspec.Struct, frozen=True):
-    """What `datasets` has resolved a name to."""
+    """This is what `datasets` has resolved a name to."""
 
     loader: str  # the library's name for it, such as parquet
     options: dict[str, Any]  # for the loader, from the dataset's card
@@ -76,10 +77,6 @@ class DatasetListing(msgspec.Struct, frozen=True):
     @property
     def stamps(self) -> list[Stamp]:
         return [file.stamp for file in self.all_files if file.stamp]
-
-
-class UnlistedError(TokenmillError):
-    """The Hub is out of reach, and no listing is kept for these arguments."""
 
 
 def hub_id_of(spec: DatasetSplit) -> str | None:
@@ -99,8 +96,8 @@ def require_split(split: str, known: list[str], spec: DatasetSplit, flag: str) -
         raise TokenmillError(f'{spec.name} has no split "{split}" (found: {found}). Pass another --{flag}.')
 
 
-def list_dataset(spec: DatasetSplit, flag: str) -> DatasetListing:
-    """List a split's files. `flag` is the argument that named the split."""
+def list_dataset(spec: DatasetSplit, flag: str) -> DatasetListing | None:
+    """List the files of the split that `flag` named. Return None if the Hub is out of reach, and no listing is kept."""
     repository = hub_id_of(spec)
     if repository is None:
         return _list(spec, spec.revision, flag)
@@ -126,15 +123,12 @@ def _kept_name(spec: DatasetSplit, revision: str) -> str:
     return f"listings/{fingerprint(key)[:32]}.json"
 
 
-def _kept_listing(spec: DatasetSplit, revision: str) -> DatasetListing:
+def _kept_listing(spec: DatasetSplit, revision: str) -> DatasetListing | None:
     try:
         listing = msgspec.json.decode(cache_of(spec).read_bytes(_kept_name(spec, revision)), type=DatasetListing)
     except (OSError, msgspec.DecodeError):
-        raise UnlistedError(
-            f"--dataset_name {spec.name} is no local folder, the Hub is unreachable, and its revision {revision} has "
-            "not been downloaded with these arguments. Check the network, HF_ENDPOINT and HF_HUB_OFFLINE."
-        ) from None
-    logger.info("The Hub is out of reach, so %s is read as %s was when it was downloaded.", spec.name, revision)
+        return None
+    logger.info(OUT_OF_REACH, spec.name, revision)
     return msgspec.structs.replace(listing, identity=[spec.split, *listing.identity[1:]])
 
 

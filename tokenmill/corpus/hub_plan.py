@@ -1,17 +1,20 @@
-"""Plan a `dataset_name`: on the Hub, in a folder, or saved with `save_to_disk`.
+"""Plan what `datasets` gives: a `dataset_name` on the Hub, in a folder or saved with `save_to_disk`, or a `Dataset`.
 
 `datasets` resolves the name to its files and settings. Our own readers read the files where they give the documents
 that `load_dataset` would, so a worker needs neither the Hub's API nor an Arrow copy. Any other file is iterated from
 `load_dataset`. What cannot be read a file at a time, such as a slice of a split, the library prepares in its cache.
+That `Dataset`, like a user's own, is read in ranges of rows where it lies.
 """
 
 import bz2
+import contextlib
 import functools
 import io
 import logging
 import lzma
 import os
 import tempfile
+import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,9 +41,9 @@ from .compression import SUFFIXES, compression_of, decompressed
 from .detection import ARCHIVE_KINDS, identify, refuse_pointer, split_suffixes
 from .extraction import Extractor
 from .hub_listing import (
+    OUT_OF_REACH,
     DataFile,
     DatasetListing,
-    UnlistedError,
     cache_of,
     explained,
     hub_id_of,
@@ -59,6 +62,7 @@ from .source import DatasetSplit, FileType, Reading
 
 logger = logging.getLogger(__name__)
 DOWNLOADS_AT_ONCE = 8
+BATCH_ROWS = 1000
 LOADERS = ("parquet", "json", "text", "csv", "arrow", "webdataset", "xml")  # each file stands alone
 _KINDS = {"parquet": "parquet", "arrow": "arrow", "json": "jsonl", "text": "text"}  # our reader for each loader
 _LINE_SUFFIXES = {"json": (".jsonl", ".ndjson"), "text": (".txt",)}  # of files that can be read from the middle
@@ -74,19 +78,16 @@ def plan_dataset(
     is_sliced = "[" in spec.split
     if is_sliced and spec.streaming:
         raise TokenmillError(f"--streaming cannot take a slice, as in {spec.split}. Pass --max_documents instead.")
-    in_rows = functools.partial(plan_rows, reading=reading, chunk_bytes=chunk_bytes, where=_title_of(spec))
+    in_rows = functools.partial(_plan_rows, reading=reading, chunk_bytes=chunk_bytes, where=_title_of(spec))
     with explained(spec), library_settings(show_progress=show_progress):
         if any(os.path.isfile(os.path.join(name, marker)) for marker in ("state.json", "dataset_dict.json")):
             dataset = _load_saved(name, spec, flag)
             return in_rows(
                 dataset, stamps=[_checked_stamp(file["filename"]) for file in dataset.cache_files], identity=spec.split
             )
-        try:
-            listing = list_dataset(spec, flag)
-        except UnlistedError as error:
-            if cached := _load_cached(spec):
-                return in_rows(cached[0], stamps=[], identity=[spec.split, cached[1]])
-            raise error from None
+        if (listing := list_dataset(spec, flag)) is None:
+            dataset, folder = _load_cached(spec)
+            return in_rows(dataset, stamps=[], identity=[spec.split, folder])
         is_plain = not any("::" in file.path for file in listing.all_files)
         skips_files = listing.options.get("on_bad_files", "error") != "error"
         if listing.loader in LOADERS and is_plain and not is_sliced and not skips_files:
@@ -297,29 +298,22 @@ def _download(file: DataFile) -> str:
         raise TokenmillError(f"{on_hub['repo_id']}: {error}. Run the same command again.") from None
 
 
-def _load_cached(spec: DatasetSplit) -> tuple[Any, str] | None:
+def _load_cached(spec: DatasetSplit) -> tuple[Any, str]:
     """Return the copy that `load_dataset` has left and its folder, if it is of this revision. The library takes any."""
     revision = spec.revision or "main"
     repository = f"datasets/{hub_id_of(spec)}".replace("/", "--")
     reference = Path(constants.HF_HUB_CACHE, repository, "refs", revision)
     commit = reference.read_text().strip() if reference.is_file() else revision
     options = {"name": spec.config_name, "cache_dir": spec.cache_dir}
-    with library_settings(HF_HUB_OFFLINE=True):
-        try:
-            builder = datasets.load_dataset_builder(spec.name, **options)
-        except (ConnectionError, ValueError):
-            return None
-        if spec.data_files or builder.hash != commit:
-            return None
-        dataset = datasets.load_dataset(spec.name, split=spec.split, **options)
-    logger.info("The Hub is out of reach, so %s is read as %s was when it was downloaded.", spec.name, revision)
-    return dataset, builder.cache_dir
-
-
-# Plan a `datasets.Dataset`, which is read in ranges of rows where it lies.
-
-
-BATCH_ROWS = 1000
+    with library_settings(HF_HUB_OFFLINE=True), contextlib.suppress(ConnectionError, ValueError):
+        builder = datasets.load_dataset_builder(spec.name, **options)
+        if builder.hash == commit and not spec.data_files:
+            logger.info(OUT_OF_REACH, spec.name, revision)
+            return datasets.load_dataset(spec.name, split=spec.split, **options), builder.cache_dir
+    raise TokenmillError(
+        f"--dataset_name {spec.name} is no local folder, the Hub is unreachable, and its revision {revision} has "
+        "not been downloaded with these arguments. Check the network, HF_ENDPOINT and HF_HUB_OFFLINE."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -362,7 +356,7 @@ def _serialize(tables: Iterable[pa.Table], schema: pa.Schema, sink: Any) -> None
             writer.write_table(table)
 
 
-def plan_rows(
+def _plan_rows(
     dataset: Any, reading: Reading, chunk_bytes: ChunkBytes, where: str, stamps: list[Stamp], identity: Any
 ) -> Input:
     """Cut a dataset into ranges of rows. `where` is for messages, and is its documents' origin."""
@@ -387,39 +381,14 @@ def plan_given_dataset(dataset: Any, reading: Reading, chunk_bytes: ChunkBytes, 
         stamps = [stamp_file(os.path.abspath(path))[0] for path in dict.fromkeys(block.path for block in blocks)]
         contents = dataset._fingerprint
     else:
-        contents = _hash_table(_needed_columns(dataset, reading, where).data.table)
-    return plan_rows(dataset, reading, chunk_bytes, where, stamps, [where, contents, _hash_indices(dataset._indices)])
+        table = _needed_columns(dataset, reading, where).data.table
+        digest = xxhash.xxh3_128()
+        _serialize([table], table.schema, types.SimpleNamespace(write=digest.update, closed=False))
+        contents = digest.hexdigest()
+    rows = dataset._indices  # that a filter, a selection or a shuffle has chosen
+    chosen = None if rows is None else xxhash.xxh3_128_hexdigest(rows.column(0).to_numpy().astype("int64").data)
+    return _plan_rows(dataset, reading, chunk_bytes, where, stamps, [where, contents, chosen])
 
 
 def _needed_columns(dataset: Any, reading: Reading, where: str) -> Any:
     return dataset.with_format("arrow").select_columns(TableReader(dataset.data.schema, reading, where).column_names)
-
-
-class _HashingSink(io.RawIOBase):
-    """Hashes what is written to it."""
-
-    def __init__(self) -> None:
-        self.digest = xxhash.xxh3_128()
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self.digest.update(data)
-        return len(data)
-
-
-def _hash_table(table: pa.Table) -> str:
-    sink = _HashingSink()
-    _serialize([table], table.schema, sink)
-    return sink.digest.hexdigest()
-
-
-def _hash_indices(indices: Any) -> str | None:
-    """Hash the rows that a filter, a selection or a shuffle has chosen."""
-    if indices is None:
-        return None
-    digest = xxhash.xxh3_128()
-    for chunk in indices.column(0).chunks:
-        digest.update(chunk.cast(pa.int64()).to_numpy().data)
-    return digest.hexdigest()

@@ -20,7 +20,7 @@ from ..kernels.ragged import Array, Ragged
 from ..storage.store import Store, unique_name
 from . import builder
 from .batch import Batch, Tally
-from .builder import REPAIR_REMEDY, BatchBuilder, Id, repair, to_utf8, too_large
+from .builder import BatchBuilder, Id, too_large
 from .chunks import Chunk, ChunkBytes
 from .extraction import Extractor
 from .fields import UnreadableError, value_name
@@ -32,7 +32,7 @@ FILE_NAME = "dataset"  # as a document's origin
 _KINDS = "a datasets.Dataset, an IterableDataset or an iterable of str"
 
 
-def is_instance(data: object, module: str, class_name: str) -> bool:
+def _is_instance(data: object, module: str, class_name: str) -> bool:
     """Do as `isinstance` does, without importing a library that the user has not."""
     return isinstance(data, getattr(sys.modules.get(module), class_name, ()))
 
@@ -41,7 +41,7 @@ def require_documents_in(data: Any) -> None:
     """Refuse what would iterate as something other than documents: letters, keys or column names."""
     if isinstance(data, str | bytes | os.PathLike):
         remedy = "For files pass train_file, for a Hub dataset dataset_name, and for one document [text]"
-    elif is_instance(data, "datasets", "DatasetDict") or is_instance(data, "datasets", "IterableDatasetDict"):
+    elif _is_instance(data, "datasets", "DatasetDict") or _is_instance(data, "datasets", "IterableDatasetDict"):
         remedy = f"Pass one of its splits ({', '.join(map(str, data))}), as in dataset=data[{next(iter(data), '')!r}]"
     elif isinstance(data, Mapping):
         remedy = 'Pass its texts, as in dataset=data["text"] or dataset=data.values()'
@@ -61,11 +61,11 @@ def require_documents_in(data: Any) -> None:
 def plan_python_data(data: Any, reading: Reading, chunk_bytes: ChunkBytes, scratch: Store | None) -> Input:
     """Plan a `Dataset` or an iterable. Without `scratch`, a temporary folder holds the spooled items."""
     # A transform makes its texts as they are asked for, so such a dataset is only an iterable.
-    if is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
-        from .hub_plan import plan_given_dataset  # pyarrow is slow to import
+    if _is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
+        from .hub_plan import plan_given_dataset  # `datasets` is slow to import
 
         return replace(plan_given_dataset(data, reading, chunk_bytes, NAME), file_names=[FILE_NAME])
-    if is_instance(data, "datasets", "IterableDataset"):
+    if _is_instance(data, "datasets", "IterableDataset"):
         data = data.with_format(None)
     folder = (scratch or Store(Path(tempfile.gettempdir()))) / f"spool-{unique_name()}"
     coming = _spool(data, reading, folder, chunk_bytes)
@@ -157,7 +157,7 @@ def _arrays(column: Array | Ragged) -> list[tuple[str, memoryview]]:
 def _take(item: Any, extractor: Extractor) -> tuple[bytes | None, Id]:
     """Return the text and the id of an item, which is a text or a record."""
     reading = extractor.reading
-    if not isinstance(item, str) and is_instance(item, "pyarrow", "Scalar"):
+    if not isinstance(item, str) and _is_instance(item, "pyarrow", "Scalar"):
         item = item.as_py()
     if isinstance(item, Mapping):
         return extractor.take({key: None if _is_missing(value) else value for key, value in item.items()})
@@ -171,21 +171,11 @@ def _take(item: Any, extractor: Extractor) -> tuple[bytes | None, Id]:
     if not extractor.is_text_only:
         remedy = "Give a dict for each document, or leave out text_template, filters and id_column"
         raise UnreadableError("the item is text, which has no fields", remedy)
-    return to_utf8(item, reading.encoding_errors) if isinstance(item, str) else _checked(bytes(item), reading), b""
+    return extractor.take({reading.text_column: item})
 
 
 def _is_missing(value: Any) -> bool:
-    """Whether a value is None, or what pandas puts in its place."""
+    """Say whether a value is None, or what pandas puts in its place."""
     if isinstance(value, float):
         return math.isnan(value)
     return value is None or type(value).__name__ == "NAType"
-
-
-def _checked(text: bytes, reading: Reading) -> bytes:
-    try:
-        text.decode()
-    except UnicodeDecodeError:
-        if reading.encoding_errors == "strict":
-            raise UnreadableError("not valid UTF-8", REPAIR_REMEDY) from None
-        return repair(text, reading.encoding_errors)
-    return text

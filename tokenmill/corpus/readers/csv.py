@@ -1,4 +1,7 @@
-"""Find a table's header, its delimiter, and whether its quotes are syntax or text."""
+"""Read CSV and TSV. Every cell is text, and a row that does not fit the header is never read in part.
+
+The header, the delimiter, and whether quotes are syntax or text are found from the file's first rows.
+"""
 
 import csv
 import itertools
@@ -20,9 +23,16 @@ from ..source import FIELD_END, Reading
 
 NO_DELIMITER = "\udc00"  # for a file of one column; no decoded text holds it
 MAX_TITLE_LINES = 20
+_NO_QUOTING = Setting("quoting", "none", "if quotes are plain text in this file")
+_BOM = "\ufeff"
+_SPACES = r"(?:[^\S\n]|\ufeff)*+"
+_SPLIT_BYTES = 1 << 12  # are cut into lines at a time, since the kernel may take the rest
+_MAX_CELL_LINES = 200  # how far to look for the end of a cell that a misplaced quote has broken
 
 
 class Layout(NamedTuple):
+    """This is what a header says of the rows below it."""
+
     header_line: int
     delimiter: str
     names: list[str]
@@ -34,14 +44,48 @@ class Layout(NamedTuple):
         return len(self.names)
 
     def fits(self, line: str) -> bool:
-        """Whether a line has a row's number of cells, if its quotes are text."""
+        """Say whether a line has a row's number of cells, if its quotes are text."""
         return line.count(self.delimiter) == self.width - 1
 
 
 Row = tuple[list[str] | csv.Error, list[str]]  # its cells, or why it has none; and the lines that it came from
 
 
-def split_line(line: str, delimiter: str) -> list[str]:
+def read(file: InputFile, out: BatchBuilder) -> Iterator[Batch]:
+    """Read the rows below the header."""
+    reading = out.reading
+    # The csv module's limit is global, so it is only ever raised. Reaching ours takes a quote that never closes.
+    csv.field_size_limit(max(csv.field_size_limit(), builder.MAX_DOCUMENT_BYTES))
+    head = list(itertools.islice(_Lines(file), MAX_TITLE_LINES + 2))
+    if len(head) < MAX_TITLE_LINES + 2 and not "".join(head).strip():
+        return
+    if reading.all_fields:
+        yield from _read_all_cells(file, _widest_delimiter(head, reading), out)
+        return
+    layout = _find_header(file, head, reading)
+    if titles := sum(bool(line.strip()) for line in head[: layout.header_line]):
+        logger.info("%s: skipped %d line(s) above the header.", file.path, titles)
+    yield from _Table(file, reading, layout, head[layout.header_line]).read(out)
+
+
+def _read_all_cells(file: InputFile, delimiter: str, out: BatchBuilder) -> Iterator[Batch]:
+    """Make a document of each row's cells. There may be no header, so only a first row of single words is one."""
+    rows = csv.reader(
+        _Lines(file),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if out.reading.quoting == "none" else csv.QUOTE_MINIMAL,
+    )
+    line = 1
+    try:
+        for cells in rows:
+            if line > 1 or not all(re.fullmatch(r"[\w.-]{0,32}", cell.strip(), re.ASCII) for cell in cells):
+                yield from out.add(to_utf8(FIELD_END.join(cells), out.reading.encoding_errors), line)
+            line = rows.line_num + 1
+    except (csv.Error, UnreadableError) as error:
+        raise TokenmillError(f"{file.path}, line {line}: {error}. Mend it.") from None
+
+
+def _split_line(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != " "), [])
 
 
@@ -49,23 +93,21 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def find_header(file: InputFile, head: list[str], reading: Reading) -> Layout:
+def _find_header(file: InputFile, head: list[str], reading: Reading) -> Layout:
     """Find the first line that names the text column. Lines above it are titles if they have fewer cells."""
     delimiters = reading.delimiter or (DELIMITERS if file.kind == "csv" else "\t" + DELIMITERS)
     candidates = head[: MAX_TITLE_LINES + 1]
     for number, line in enumerate(candidates):
-        for delimiter in sorted(delimiters, key=lambda delimiter: -len(split_line(line, delimiter))):
-            cells = split_line(line, delimiter)
+        for delimiter in sorted(delimiters, key=lambda delimiter: -len(_split_line(line, delimiter))):
+            cells = _split_line(line, delimiter)
             name = match_name(reading.text_column, cells)
             if name is None:
                 continue
             # Directly under a row as wide as itself, it is a row of data that happens to hold the word.
-            if number and _filled(split_line(head[number - 1], delimiter)) >= max(_filled(cells), 2):
+            if number and _filled(_split_line(head[number - 1], delimiter)) >= max(_filled(cells), 2):
                 continue
             if len(cells) == 1 and name != reading.text_column and _is_wide_header(head[number + 1 :], reading):
                 continue
-            if cells.count(name) > 1:
-                raise TokenmillError(f'{file.place(0, number)}: two columns are named "{name}". Rename one of them.')
             return Layout(
                 header_line=number,
                 delimiter=delimiter if len(cells) > 1 else NO_DELIMITER,
@@ -78,10 +120,10 @@ def find_header(file: InputFile, head: list[str], reading: Reading) -> Layout:
 
 def _no_header(file: InputFile, lines: list[str], delimiters: str, reading: Reading) -> TokenmillError:
     """Word the error for a missing column, with the names in the line that is most likely the header."""
-    splits = [(number, split_line(line, delimiter)) for number, line in enumerate(lines) for delimiter in delimiters]
+    splits = [(number, _split_line(line, delimiter)) for number, line in enumerate(lines) for delimiter in delimiters]
     usual_width = max(_filled(cells) for number, cells in splits if number < 5)
     number, cells = next(split for split in splits if _filled(split[1]) >= min(usual_width, 2))
-    if are_values(cells):
+    if _are_values(cells):
         return TokenmillError(
             f'{file.place(0, number)}: the first row seems to be data, so there is no "{reading.text_column}" column',
             "Add a header row that names the columns",
@@ -92,35 +134,22 @@ def _no_header(file: InputFile, lines: list[str], delimiters: str, reading: Read
     return TokenmillError(f"{file.place(0, number)}: {problem}", remedy, recut)
 
 
-def are_values(cells: list[str]) -> bool:
-    """Whether a row has a sentence or a number, as no header does. pandas numbers unnamed columns from 0."""
+def _are_values(cells: list[str]) -> bool:
+    """Say whether a row has a sentence or a number, as no header does. pandas numbers unnamed columns from 0."""
     if cells[-2:] in ([str(len(cells) - 2), str(len(cells) - 1)], [str(len(cells) - 3), str(len(cells) - 2)]):
         return False
     return any(len(cell.split()) > 3 or re.fullmatch(r"[-+]?[\d.]+|.*[\w)][.!]", cell.strip()) for cell in cells)
 
 
 def _is_wide_header(lines: list[str], reading: Reading) -> bool:
-    """Whether the next line with any text has several columns, the text column among them."""
+    """Say whether the next line with any text has several columns, the text column among them."""
     line = next((line for line in lines if line.strip()), "")
     return any(
         reading.text_column in line.rstrip("\r\n").split(delimiter) for delimiter in DELIMITERS if delimiter in line
     )
 
 
-def later_header(cells: list[str], layout: Layout, column: str, *, follows_bom: bool) -> Layout | None:
-    """Return the layout from here on, if a row is the header of a file that was joined to this one."""
-    name = match_name(column, cells)
-    if name is None:
-        return None
-    names = [plain_name(cell) for cell in cells]
-    known = [plain_name(cell) for cell in layout.names]
-    shares_another_name = len((set(names) & set(known)) - {""}) > 1
-    if follows_bom or shares_another_name or (names == known and layout.width > 1):
-        return layout._replace(names=cells, column=cells.index(name))
-    return None
-
-
-def quotes_are_syntax(rows: Iterable[Row], layout: Layout) -> bool:
+def _quotes_are_syntax(rows: Iterable[Row], layout: Layout) -> bool:
     """TSV comes in two kinds: spreadsheets and pandas quote cells, while most scripts write quotes as text.
 
     `rows` are parsed as if quotes were syntax. The first that only one kind of writer could have made decides.
@@ -145,8 +174,8 @@ def quotes_are_syntax(rows: Iterable[Row], layout: Layout) -> bool:
     return every_row_has_quotes or not needless_quotes
 
 
-def depends_on_guess(text: str, lines: list[str], layout: Layout, *, has_quotes: bool) -> bool:
-    """Whether a row would have had another text, had the other rows led `quotes_are_syntax` to the other answer.
+def _depends_on_guess(text: str, lines: list[str], layout: Layout, *, has_quotes: bool) -> bool:
+    """Say whether a row would have had another text, had the other rows led `_quotes_are_syntax` to the other answer.
 
     Taken alone, a cell is quoted only if it needs to be: if it holds a quote, a tab or a line end.
     """
@@ -165,59 +194,17 @@ def _quoted(cell: str) -> str:
     return '"' + cell.replace('"', '""') + '"'
 
 
-def widest_delimiter(head: list[str], reading: Reading) -> str:
+def _widest_delimiter(head: list[str], reading: Reading) -> str:
     """Return the delimiter that cuts most of these lines into the same number of cells, and that above one."""
 
     def lines_alike(delimiter: str) -> tuple[int, int]:
-        widths = Counter(len(split_line(line, delimiter)) for line in head)
+        widths = Counter(len(_split_line(line, delimiter)) for line in head)
         return max(((count, width) for width, count in widths.items() if width > 1), default=(0, 0))
 
     return max(reading.delimiter or DELIMITERS, key=lines_alike)
 
 
-# Read CSV and TSV. Every cell is text, and a row that does not fit the header is never read in part.
-
-
 logger = logging.getLogger(__name__)
-_NO_QUOTING = Setting("quoting", "none", "if quotes are plain text in this file")
-_BOM = "\ufeff"
-_SPACES = r"(?:[^\S\n]|\ufeff)*+"
-_SPLIT_BYTES = 1 << 12  # are cut into lines at a time, since the kernel may take the rest
-_MAX_CELL_LINES = 200  # how far to look for the end of a cell that a misplaced quote has broken
-
-
-def read(file: InputFile, out: BatchBuilder) -> Iterator[Batch]:
-    """Read the rows below the header."""
-    reading = out.reading
-    # The csv module's limit is global, so it is only ever raised. Reaching ours takes a quote that never closes.
-    csv.field_size_limit(max(csv.field_size_limit(), builder.MAX_DOCUMENT_BYTES))
-    head = list(itertools.islice(_Lines(file), MAX_TITLE_LINES + 2))
-    if len(head) < MAX_TITLE_LINES + 2 and not "".join(head).strip():
-        return
-    if reading.all_fields:
-        yield from _read_all_cells(file, widest_delimiter(head, reading), out)
-        return
-    layout = find_header(file, head, reading)
-    if titles := sum(bool(line.strip()) for line in head[: layout.header_line]):
-        logger.info("%s: skipped %d line(s) above the header.", file.path, titles)
-    yield from _Table(file, reading, layout, head[layout.header_line]).read(out)
-
-
-def _read_all_cells(file: InputFile, delimiter: str, out: BatchBuilder) -> Iterator[Batch]:
-    """Make a document of each row's cells. There may be no header, so only a first row of single words is one."""
-    rows = csv.reader(
-        _Lines(file),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_NONE if out.reading.quoting == "none" else csv.QUOTE_MINIMAL,
-    )
-    line = 1
-    try:
-        for cells in rows:
-            if line > 1 or not all(re.fullmatch(r"[\w.-]{0,32}", cell.strip(), re.ASCII) for cell in cells):
-                yield from out.add(to_utf8(FIELD_END.join(cells), out.reading.encoding_errors), line)
-            line = rows.line_num + 1
-    except (csv.Error, UnreadableError) as error:
-        raise TokenmillError(f"{file.path}, line {line}: {error}. Mend it.") from None
 
 
 class _Table:
@@ -230,14 +217,14 @@ class _Table:
         self._extractor = Extractor(reading)
         self._columns = self._find_columns(layout.header_line)
         self._header = header.strip()
-        self._max_header_chars = 4 * len(header) + 256  # of a later header that has as many cells
+        self._max_header_chars = 4 * len(header) + 1024  # of a later header
         self._name = reading.text_column.strip().casefold()
         self._line = layout.header_line + 1  # where the current row starts
         self._open_quote_line: int | None = None  # of the latest skipped row that left a quote open
         is_tabbed = layout.delimiter == "\t" or file.kind == "tsv"
         self._is_guessed = is_tabbed and not reading.quoting and '"' not in header
         if self._is_guessed:
-            self._has_quotes = quotes_are_syntax(_parse(self._lines_below_header(), layout, has_quotes=True), layout)
+            self._has_quotes = _quotes_are_syntax(_parse(self._lines_below_header(), layout, has_quotes=True), layout)
         else:
             self._has_quotes = reading.quoting != "none"
 
@@ -265,17 +252,19 @@ class _Table:
         return self._file.place(0, self._line)
 
     def read(self, out: BatchBuilder) -> Iterator[Batch]:
-        """Give each block to the kernel first. Of the rows that it leaves, look closely at any that is not ordinary."""
+        """Give each block to the kernel first. The rows that it leaves go to the `csv` module, and are checked."""
         lines = self._lines_below_header()
         block = None
         while block is not lines.block:
             block = lines.block
             yield from self._read_by_kernel(lines, out)
             for row in _parse(lines, self._layout, self._has_quotes):
-                if (text := self._ordinary_text(row)) is not None:
-                    yield from out.add(text, self._line + 1)
-                else:
-                    yield from self._read_closely(row, out)
+                try:
+                    if not self._take_header(row):
+                        text, document_id = self._document_of(row)
+                        yield from out.add(text, self._line + 1, document_id)
+                except UnreadableError as error:
+                    yield from out.reject(self._place, *error.args)
                 self._line += len(row[1])
                 if block is not lines.block:
                     break
@@ -301,48 +290,25 @@ class _Table:
             self._line += int(rows.lines[-1])
             lines.skip(rows.size, int(rows.lines[-1]))
 
-    def _ordinary_text(self, row: Row) -> bytes | None:
-        cells, lines = row
-        first = lines[0]
-        if isinstance(cells, csv.Error) or len(cells) != len(self._layout.names) or not self._extractor.is_text_only:
-            return None
-        if self._open_quote_line is not None or (self._is_guessed and '"' in first):
-            return None
-        if len(first) < self._max_header_chars and self._name in first.casefold() and self._names_text(cells):
-            return None
-        try:
-            return cells[self._layout.column].encode()
-        except UnicodeEncodeError:
-            return None
-
-    def _read_closely(self, row: Row, out: BatchBuilder) -> Iterable[Batch]:
-        try:
-            if self._take_header(row):
-                return ()
-            text, document_id = self._document_of(row)
-        except UnreadableError as error:
-            return out.reject(self._place, *error.args)
-        return out.add(text, self._line + 1, document_id)
-
     def _take_header(self, row: Row) -> bool:
         """Files joined by `cat` each bring their header, which holds for the rows below it."""
         cells, (line, *_) = row
-        if isinstance(cells, csv.Error) or not self._names_text(cells):
+        if isinstance(cells, csv.Error) or len(line) >= self._max_header_chars or self._name not in line.casefold():
             return False
-        layout = later_header(cells, self._layout, self._reading.text_column, follows_bom=line.startswith(_BOM))
-        if layout:
-            self._layout = layout
+        if (name := match_name(self._reading.text_column, cells)) is None:
+            return False
+        names, known = (list(map(plain_name, each)) for each in (cells, self._layout.names))
+        shares_another_name = len((set(names) & set(known)) - {""}) > 1
+        if line.startswith(_BOM) or shares_another_name or (names == known and len(names) > 1):
+            self._layout = self._layout._replace(names=cells, column=cells.index(name))
             self._columns = self._find_columns(self._line)
-        elif line.strip() == self._header:
+            return True
+        if line.strip() == self._header:
             raise UnreadableError(
                 "this row repeats the header, so it may start a file that was joined to this one",
                 "Pass joined files apart; if it is a document, put it in quotes",
             )
-        return bool(layout)
-
-    def _names_text(self, cells: list[str]) -> bool:
-        """Whether a cell may be the text column's name."""
-        return any(len(cell) < len(self._name) + 16 and self._name in cell.casefold() for cell in cells)
+        return False
 
     def _document_of(self, row: Row) -> tuple[bytes | None, Id]:
         cells, lines = row
@@ -382,7 +348,7 @@ class _Table:
 
     def _is_ambiguous(self, cells: list[str], lines: list[str]) -> bool:
         return any(
-            depends_on_guess(cells[column], lines, self._layout._replace(column=column), has_quotes=self._has_quotes)
+            _depends_on_guess(cells[column], lines, self._layout._replace(column=column), has_quotes=self._has_quotes)
             for column in self._columns.values()
         )
 

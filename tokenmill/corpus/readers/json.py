@@ -1,4 +1,4 @@
-"""Read JSON: one record on each line, an array, or indented objects.
+"""Read JSON: one record on each line, an array, indented objects, or the list at `json_field`.
 
 A block of ordinary lines goes to our kernel. Any other record goes to msgspec, and if that refuses it, to Python's
 own parser, which is more lenient and words the errors.
@@ -8,7 +8,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypedDict
 
 import msgspec
@@ -36,6 +36,10 @@ MAX_SPELLINGS = 64  # of the wanted fields, such as Text for text, that the quic
 _SEAM = re.compile(r"[ \t\r\n\ufeff]*")
 # Python refuses to make an int of thousands of digits.
 _PYTHON_PARSER = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 600 else float(digits))
+# A string, with its colon if it is a key; a bracket; or the quote of a string that has not ended yet.
+_TOKEN = re.compile(rb'(?P<string>"(?:[^"\\]++|\\.)*+")\s*+(?P<colon>:)?|[\[\]{}"]', re.DOTALL)
+_MAX_NAMES = 12
+_MAX_DEPTH = 1000
 
 
 def cut(file: InputFile, reading: Reading, size: int) -> list[Part]:
@@ -49,16 +53,17 @@ def read(file: InputFile, out: BatchBuilder, part: range | None = None) -> Itera
     array = ArrayToLines()
     text: Iterable[bytes] = file.text(start, end)
     if out.reading.json_field:
-        text = Unwrapper(text, out.reading.json_field, file.path).lines()
+        text = _Unwrapper(text, out.reading.json_field, file.path).lines()
     elif file.kind == "json":
         text = map(array.rewrite, text)
-    reader = _Reader(file, out, start, is_whole_file=start == 0 and end in (None, file.size))
+    reader = _Reader(file, out, start)
     try:
         for block in blocks(text):
             yield from reader.read_block(block)
     except RecordTooLargeError:
         raise too_large(reader.place(), "if it is an object that holds the records, pass --json_field") from None
-    reader.finish()
+    if reader.table_error and reader.records == 1 and end in (None, file.size):
+        raise reader.table_error
     if array.lacks_closing_bracket:
         yield from out.reject(reader.place, "the array has no closing ], so the file is cut off")
     if part:
@@ -68,7 +73,7 @@ def read(file: InputFile, out: BatchBuilder, part: range | None = None) -> Itera
 class _Reader:
     """This reads blocks with one value on each line, and keeps count of the file's own lines."""
 
-    def __init__(self, file: InputFile, out: BatchBuilder, start: int, *, is_whole_file: bool) -> None:
+    def __init__(self, file: InputFile, out: BatchBuilder, start: int) -> None:
         reading = out.reading
         self._file = file
         self._out = out
@@ -81,18 +86,17 @@ class _Reader:
         )
         self._fields = () if reading.all_fields else (*self._extractor.flags, *self._extractor.optional_fields)
         self.line = 0  # how many lie behind
-        self._is_first = start == 0
-        self._may_be_table = is_whole_file and not reading.json_field
-        self._held: tuple[Callable[[], str], UnreadableError, tuple[str, Remedy]] | None = None
+        self.records = 0
+        self.table_error: TokenmillError | None = None  # if the first record was skipped, and looks like a whole table
 
     def place(self) -> str:
         return self._file.place(self._start, self.line)
 
     def read_block(self, block: Block) -> Iterator[Batch]:
-        if not self._held and self._extractor.is_text_only and (extracted := self._extract(block)):
+        if self._extractor.is_text_only and (extracted := self._extract(block)):
             yield from self._out.add_many(*extracted)
             return
-        if not self._held and self._is_lines and (taken := self._take_ordinary(block)):
+        if self._is_lines and (taken := self._take_ordinary(block)):
             lines = self._pass_lines(block, len(taken), block.count(b"\n"))
             for (text, document_id), line in zip(taken, lines, strict=True):
                 yield from self._out.add(text, line, document_id)
@@ -118,7 +122,7 @@ class _Reader:
         line_ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord(self._line_end))
         first = self.line + 1
         self.line += len(line_ends)
-        self._is_first &= not len(texts)
+        self.records += len(texts)
         return texts, first + line_ends.searchsorted(starts)
 
     def _take_ordinary(self, block: Block) -> list[tuple[bytes | None, Id]] | None:
@@ -135,16 +139,13 @@ class _Reader:
         """Move past a block that has a record on each line but the blank ones, and return the records' lines."""
         first = self.line + 1
         self.line += newlines
-        self._is_first &= not records
+        self.records += records
         if records == newlines + (not block.endswith(b"\n")):
             return range(first, first + records)
         return first + np.flatnonzero([bool(line.strip()) for line in block.split(b"\n")])
 
     def _read_record(self, record: Block) -> Iterator[Batch]:
         """Read one line, which has several records where files were joined that did not end their last line."""
-        if self._held:
-            yield from self._out.reject(self._held[0], *self._held[1].args)
-            self._held = None
         value = None
         taken = []
         try:
@@ -158,25 +159,22 @@ class _Reader:
         else:
             for text, document_id in taken:
                 yield from self._out.add(text, self.line + 1, document_id)
-        self._is_first = False
+        self.records += 1
 
     def _reject(self, value: Any, error: UnreadableError) -> Iterator[Batch]:
-        """A value that is no record may be a whole table, and must then not be skipped."""
-        column = self._out.reading.text_column
-        place = functools.partial(self._file.place, self._start, self.line)
-        is_conversation = self._out.reading.is_conversations and isinstance(value, dict)
-        layout = None if is_conversation and isinstance(value.get(column), list) else describe_layout(value, column)
-        if layout and isinstance(value, list):
-            raise TokenmillError(f"{self.place()}: {layout[0]}", layout[1])
-        if layout and self._is_first and self._may_be_table:
-            self._held = place, error, layout  # it is only a bad record if others follow
-        else:
-            yield from self._out.reject(place, *error.args)
-
-    def finish(self) -> None:
-        if self._held:
-            place, _, (problem, remedy) = self._held
-            raise TokenmillError(f"{place()}: {problem}", remedy)
+        """A value that is no record may hold many, and must then not be skipped unless other records follow it."""
+        reading = self._out.reading
+        column = reading.text_column
+        is_first = not (self._start or self.records or reading.json_field)
+        if isinstance(value, list) and any(_has_column(item, column) for item in value):
+            problem = "this is an array of records, where one record should be"
+            raise TokenmillError(f"{self.place()}: {problem}", "Give it a file of its own")
+        is_conversation = reading.is_conversations and isinstance(value, dict) and isinstance(value.get(column), list)
+        if is_first and not is_conversation and (table := _as_table(value, column)):
+            self.table_error = TokenmillError(f"{self.place()}: {table[0]}", table[1])
+            if reading.on_bad_record == "error":
+                raise self.table_error
+        yield from self._out.reject(self.place, *error.args)
 
     def _parse(self, record: Block) -> list[Any]:
         """Python's parser also takes what Python's writer may leave in other fields, such as NaN."""
@@ -214,7 +212,7 @@ class _Reader:
         if not isinstance(record, dict) and not reading.all_fields:
             remedy = 'Write each as an object, as to_json(orient="records") does, not as "values" does'
             raise UnreadableError(f"the record is {value_name(record)}, not an object", remedy)
-        if reading.missing_is_null and not self._is_first:
+        if reading.missing_is_null and (self._start or self.records):
             record = {field: None for field in self._extractor.text_fields if not match_path(field, record)} | record
         taken = self._extractor.take(record)
         spelled = [found[0] for field in self._fields if (found := match_path(field, record))]
@@ -237,36 +235,22 @@ def _may_hold_several(element: Block) -> bool:
     return bool(_LATER_RECORD.search(element)) if element.startswith(b"{") else b'"' in element
 
 
-# Handle JSON whose records are not at the top: wrapped in an object, or laid out as pandas does.
-
-
-_PANDAS_REMEDY = 'Write it again with to_json(orient="records", lines=True)'
-# A string, with its colon if it is a key; a bracket; or the quote of a string that has not ended yet.
-_TOKEN = re.compile(rb'(?P<string>"(?:[^"\\]++|\\.)*+")\s*+(?P<colon>:)?|[\[\]{}"]', re.DOTALL)
-_MAX_NAMES = 12
-_MAX_DEPTH = 1000
-
-
-def describe_layout(value: Any, column: str) -> tuple[str, Remedy] | None:
-    """If a value that is no record holds many, return the problem and its remedy."""
-    if isinstance(value, list):
-        is_array = any(_has_column(item, column) for item in value)
-        problem = "this is an array of records, where one record should be"
-        return (problem, "Give it a file of its own") if is_array else None
-    if not isinstance(value, dict) or any(map(are_messages, value.values())):
+def _as_table(value: Any, column: str) -> tuple[str, Remedy] | None:
+    """If an object holds many records, return the problem and its remedy."""
+    if not isinstance(value, dict) or not value or any(map(are_messages, value.values())):
         return None
-    if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
-        return 'this is pandas\' "split" layout, with the names apart from the rows', _PANDAS_REMEDY
-    if _is_by_columns(value, column):
-        return 'this is pandas\' default "columns" layout, with an object for each column', _PANDAS_REMEDY
-    if value and all(_has_column(inner, column) for inner in value.values()) and (len(value) > 1 or _is_indexed(value)):
-        return 'the records lie under keys of their own, as in pandas\' "index" layout', _PANDAS_REMEDY
-    if _is_indexed(value):
-        return "the values lie under their row numbers, as pandas writes a Series", _PANDAS_REMEDY
+    first = next(iter(value.values()))
+    is_nested = bool(first) and all(isinstance(inner, dict) for inner in value.values())
+    if (
+        all(isinstance(value.get(key), list) for key in ("columns", "data"))
+        or all(map(str.isdigit, value))
+        or (is_nested and (all(map(str.isdigit, first)) or (len(value) > 1 and (column in value or column in first))))
+    ):
+        return "this is a table in one object, as pandas writes it", 'Write it with to_json(orient="records")'
     lists = dict(_lists_in(value, depth=3))
-    holds_text = [name for name, items in lists.items() if name == column or _has_column(items[0], column)]
-    if holds_text:
-        return f'the records are in a list under "{holds_text[0]}"', Setting("json_field", holds_text[0])
+    for name, items in lists.items():
+        if name == column or _has_column(items[0], column):
+            return f'the records are in a list under "{name}"', Setting("json_field", name)
     for name, items in lists.items():
         if isinstance(items[0], dict) and not _has_column(value, column):
             problem = f'there is no "{column}" field, but a list of records under "{name}"'
@@ -279,19 +263,6 @@ def _has_column(value: Any, column: str) -> bool:
     return isinstance(value, dict) and match_path(column, value) is not None
 
 
-def _is_by_columns(value: dict[str, Any], column: str) -> bool:
-    """Whether each value is an object with the same row labels."""
-    if not value or not all(isinstance(inner, dict) for inner in value.values()):
-        return False
-    first = next(iter(value.values()))
-    has_same_labels = all(inner.keys() == first.keys() for inner in value.values())
-    return has_same_labels and (_is_indexed(first) or (column in value and len(value) > 1))
-
-
-def _is_indexed(value: Any) -> bool:
-    return isinstance(value, dict) and bool(value) and all(key.isdigit() for key in value)
-
-
 def _lists_in(value: dict[str, Any], depth: int) -> Iterator[tuple[str, list[Any]]]:
     """Yield the lists that are not empty, by dotted name."""
     for key, inner in value.items():
@@ -301,8 +272,8 @@ def _lists_in(value: dict[str, Any], depth: int) -> Iterator[tuple[str, list[Any
             yield from ((f"{key}.{name}", items) for name, items in _lists_in(inner, depth - 1))
 
 
-class Unwrapper:
-    """Gives the elements of the list at `json_field` as `ArrayToLines` would, without holding the file in memory.
+class _Unwrapper:
+    """This gives the elements of the list at `json_field` as `ArrayToLines` would, a little of the file at a time.
 
     Outside that list it follows only strings and brackets, and keeps only the line ends.
     """
@@ -345,7 +316,7 @@ class Unwrapper:
         return line_ends
 
     def _read_more(self) -> bool:
-        """Doubles what is pending, so that a long string is not scanned once for each part."""
+        """Double what is pending, so that a long string is not scanned once for each part."""
         pending = [self._data[self._at :]]
         if len(pending[0]) > builder.MAX_DOCUMENT_BYTES:
             raise RecordTooLargeError

@@ -1,6 +1,7 @@
 """Take documents from Arrow tables, a column at a time, as `Extractor` takes them from single records."""
 
 import functools
+import itertools
 import json
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import TokenmillError
-from ...kernels.ragged import Array, Ragged, copy_ranges, offsets_of
+from ...kernels.ragged import Array, Ragged
 from .. import builder
 from ..batch import Batch
 from ..builder import REPAIR_REMEDY, BatchBuilder, Id, too_large
@@ -17,61 +18,58 @@ from ..extraction import Extractor, as_id
 from ..fields import MEMBERSHIPS, Condition, Template, UnreadableError, match_path, value_name
 from ..source import Reading
 
+MAX_BATCH_ROWS = 16384
 _OFFSET_TYPES = {"string": np.int32, "binary": np.int32, "large_string": np.int64, "large_binary": np.int64}
 _VIEW_TYPES = ("string_view", "binary_view")
 _MAX_EXPANDED_BYTES = 1 << 24  # of repeated values written out at a time
 
 
-def value_type(kind: pa.DataType) -> pa.DataType:
+def _value_type(kind: pa.DataType) -> pa.DataType:
     """Return the type of the values, however they are laid out."""
     is_encoded = pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind)
-    return value_type(kind.value_type) if is_encoded else kind
+    return _value_type(kind.value_type) if is_encoded else kind
 
 
-def holds_text(kind: pa.DataType) -> bool:
-    kind = value_type(kind)
+def _holds_text(kind: pa.DataType) -> bool:
+    kind = _value_type(kind)
     if isinstance(kind, pa.BaseExtensionType):
         # `datasets` stores a column of mixed types as JSON, where a text has quotes and escapes.
-        return kind.extension_name != "arrow.json" and holds_text(kind.storage_type)
+        return kind.extension_name != "arrow.json" and _holds_text(kind.storage_type)
     return str(kind) in (*_OFFSET_TYPES, *_VIEW_TYPES, "null") or pa.types.is_fixed_size_binary(kind)
 
 
-def texts_of(array: pa.Array) -> Iterator[Ragged]:
-    """Yield the array's rows, in one part or several, not yet checked for UTF-8. A null is empty."""
+def _plain(array: pa.Array) -> pa.Array:
+    """Write out an array's repeated values, and turn every layout of text into bytes, which compare as text does."""
     if isinstance(array.type, pa.BaseExtensionType):
-        yield from texts_of(array.storage)
-    elif pa.types.is_dictionary(array.type):
-        rows = array.indices.cast(pa.int64()).fill_null(len(array.dictionary)).to_numpy()
-        yield from _repeated(array.dictionary, rows)
-    elif pa.types.is_run_end_encoded(array.type):
-        positions = np.arange(array.offset, array.offset + len(array))
-        yield from _repeated(array.values, array.run_ends.to_numpy().searchsorted(positions, "right"))
-    else:
-        yield _as_ragged(array)
+        return _plain(array.storage)
+    if pa.types.is_dictionary(array.type):
+        return _plain(array.dictionary).take(array.indices)
+    if pa.types.is_run_end_encoded(array.type):
+        rows = np.arange(array.offset, array.offset + len(array))
+        return _plain(array.values).take(array.run_ends.to_numpy().searchsorted(rows, "right"))
+    if not _holds_text(array.type) or pa.types.is_null(array.type):
+        return array
+    if str(array.type) in _VIEW_TYPES:
+        array = array.view(pa.binary_view())
+        array.validate(full=True)  # pyarrow would trust the file's views
+        return array.cast(pa.large_binary())
+    array = array.cast(pa.large_binary())
+    array.validate(full=True)  # and its offsets
+    return array
 
 
-def _repeated(values: pa.Array, rows: np.ndarray) -> Iterator[Ragged]:
-    """Yield `values[rows]` a little at a time, since a small dictionary can stand for any amount of text.
-
-    The row after the last value is a null.
-    """
-    if not len(rows):
-        return
-    if rows.min() < 0 or rows.max() > len(values):
-        raise pa.ArrowInvalid("indices lie outside their dictionary")
-    parts = list(texts_of(values)) or [Ragged.from_bytes([])]
-    known = parts[0] if len(parts) == 1 else Ragged.join(parts)
-    known = Ragged(known.values, np.append(known.offsets, known.offsets[-1]))
-    step = max(_MAX_EXPANDED_BYTES // int(known.lengths.max(initial=1)), 1)
-    for start in range(0, len(rows), step):
-        yield known.take(rows[start : start + step])
+def _longest_repeat(array: pa.Array) -> int:
+    """Return the size of the longest text that an array stores once for many rows, or 0."""
+    is_dictionary = pa.types.is_dictionary(array.type)
+    if not _holds_text(array.type) or not (is_dictionary or pa.types.is_run_end_encoded(array.type)):
+        return 0
+    return int(_as_ragged(array.dictionary if is_dictionary else array.values).lengths.max(initial=0))
 
 
 def _as_ragged(array: pa.Array) -> Ragged:
-    if str(array.type) in _VIEW_TYPES:
-        array.view(pa.binary_view()).validate(full=True)  # a cast would trust the file's views
+    """Return an array's texts, not yet checked for UTF-8. A null is empty."""
     if str(array.type) not in _OFFSET_TYPES:
-        array = array.cast(pa.large_binary())
+        array = _plain(array).cast(pa.large_binary())
     if not len(array):
         return Ragged.from_bytes([])
     validity, offset_buffer, data = array.buffers()
@@ -89,35 +87,8 @@ def _as_ragged(array: pa.Array) -> Ragged:
     return Ragged(values[offsets[0] : offsets[-1]], offsets - offsets[0])
 
 
-Restore = Callable[[Any], Any]
-INVALID = object()  # stands for a row that cannot be read
-
-
-def values_of(array: pa.Array) -> list[Any]:
-    """Return nested values as the JSON that they were made from. A struct has every row's keys, so its nulls go."""
-    restore = _restorer(array.type)
-
-    def convert(rows: pa.Array) -> list[Any]:
-        return [restore(value) for value in rows.to_pylist()]
-
-    try:
-        return convert(array)
-    except ValueError:
-        if len(array) == 1:
-            return [INVALID]
-    return [value for row in range(len(array)) for value in values_of(array.slice(row, 1))]
-
-
-def require_valid(values: Iterable[Any]) -> None:
-    if any(value is INVALID for value in values):
-        raise UnreadableError("not valid UTF-8, or not valid JSON")
-
-
-def _same(value: Any) -> Any:
-    return value
-
-
-def _restorer(kind: pa.DataType) -> Restore:
+def _restorer(kind: pa.DataType) -> Callable[[Any], Any]:
+    """Return what gives nested values as the JSON that they were made from. A struct has all keys, so its nulls go."""
     if isinstance(kind, pa.BaseExtensionType):
         if kind.extension_name == "arrow.json":
             return lambda text: text and json.loads(text)
@@ -133,10 +104,7 @@ def _restorer(kind: pa.DataType) -> Restore:
         return lambda items: items and list(map(element, items))
     if pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
         return lambda data: None if data is None else data.decode(errors="surrogateescape")
-    return _same
-
-
-MAX_BATCH_ROWS = 16384
+    return lambda value: value
 
 
 class TableReader:
@@ -183,20 +151,20 @@ class TableReader:
         if not self._reading.is_conversations:
             self._check_text_types()
         if field := self._reading.id_column:
-            kind = value_type(self._types[field])
+            kind = _value_type(self._types[field])
             if pa.types.is_nested(kind) or pa.types.is_boolean(kind):
                 raise self._wrong_type(field, "not text or numbers. Pass --id_column with a column that holds one")
         for group in self.extractor.filters:
             for condition in group:
-                if not _can_compare(value_type(self._types[condition.field]), condition.example):
+                if not _can_compare(_value_type(self._types[condition.field]), condition.example):
                     raise self._cannot_compare(condition)
 
     def _check_text_types(self) -> None:
         for field in self.extractor.text_fields:
             kind = self._types[field]
-            if self.extractor.template and not (holds_text(kind) or pa.types.is_integer(kind)):
+            if self.extractor.template and not (_holds_text(kind) or pa.types.is_integer(kind)):
                 raise self._wrong_type(field, "not text or whole numbers. Check the name in --text_template")
-            if not self.extractor.template and not holds_text(kind):
+            if not self.extractor.template and not _holds_text(kind):
                 raise self._wrong_type(
                     field,
                     "not text. Pass --text_column with a column of text, or --messages_column for conversations. "
@@ -215,8 +183,10 @@ class TableReader:
         row = first_row
         for table in tables:
             for batch in table.to_batches() if isinstance(table, pa.Table) else [table]:
-                for start in range(0, len(batch), MAX_BATCH_ROWS):
-                    yield from self._read_batch(batch.slice(start, MAX_BATCH_ROWS), out, row + start)
+                longest = max((_longest_repeat(self._array(batch, field)) for field in self.paths), default=0)
+                step = min(_MAX_EXPANDED_BYTES // (longest + 1) + 1, MAX_BATCH_ROWS)
+                for start in range(0, len(batch), step):
+                    yield from self._read_batch(batch.slice(start, step), out, row + start)
                 row += len(batch)
         return row
 
@@ -227,21 +197,18 @@ class TableReader:
         if self._reading.is_conversations or self._reading.all_fields:
             yield from self._read_nested(batch, out, row, filtered, ids)
             return
-        rows = slice(0, 0)
-        for texts in self._texts(batch):
-            rows = slice(rows.stop, rows.stop + len(texts))
-            lines = range(row + rows.start + 1, row + rows.stop + 1)
-            if filtered is not None:
-                texts = Ragged.from_ranges(texts.values, texts.offsets[:-1], texts.lengths * ~filtered[rows])
-            if texts.lengths.max(initial=0) > builder.MAX_DOCUMENT_BYTES:
-                raise too_large(self._place(lines[int(texts.lengths.argmax())]))
+        arrays = [self._array(batch, field) for field in self.extractor.text_fields]
+        texts = _fill(self.extractor.template, arrays) if self.extractor.template else _as_ragged(arrays[0])
+        if filtered is not None:
+            texts = Ragged.from_ranges(texts.values, texts.offsets[:-1], texts.lengths * ~filtered)
+        lines = range(row + 1, row + len(texts) + 1)
+        if texts.lengths.max() > builder.MAX_DOCUMENT_BYTES:
+            raise too_large(self._place(lines[int(texts.lengths.argmax())]))
 
-            def reject(index: int, lines: range = lines) -> Iterator[Batch]:
-                return out.reject(lambda: self._place(lines[index]), "not valid UTF-8", REPAIR_REMEDY)
+        def reject(index: int) -> Iterator[Batch]:
+            return out.reject(lambda: self._place(lines[index]), "not valid UTF-8", REPAIR_REMEDY)
 
-            yield from out.add_unchecked(
-                texts, lines, reject, ids and ids[rows], None if filtered is None else filtered[rows]
-            )
+        yield from out.add_unchecked(texts, lines, reject, ids, filtered)
 
     def _place(self, row: int) -> str:
         return f"{self._where}, row {row:,}"
@@ -249,19 +216,28 @@ class TableReader:
     def _read_nested(
         self, batch: pa.RecordBatch, out: BatchBuilder, row: int, filtered: Array | None, ids: list[Id] | None
     ) -> Iterator[Batch]:
-        columns = [values_of(self._array(batch, field)) for field in self.content_fields]
+        """Read conversations, or all fields, a record at a time."""
+        arrays = [self._array(batch, field) for field in self.content_fields]
+        try:
+            columns = [list(map(_restorer(array.type), array.to_pylist())) for array in arrays]
+        except ValueError:
+            if len(batch) > 1:
+                for index in range(len(batch)):
+                    yield from self._read_batch(batch.slice(index, 1), out, row + index)
+            elif filtered is not None and filtered[0]:
+                yield from out.add(None, row + 1)
+            else:
+                yield from out.reject(lambda: self._place(row + 1), "not valid UTF-8, or not valid JSON")
+            return
         for index, values in enumerate(zip(*columns, strict=True)):
             line = row + index + 1
-            if filtered is not None and filtered[index]:
-                yield from out.add(None, line)
-                continue
             try:
-                require_valid(values)
-                text = self.extractor.nested(dict(zip(self.content_fields, values, strict=True)))
+                is_kept = filtered is None or not filtered[index]
+                text = self.extractor.nested(dict(zip(self.content_fields, values, strict=True))) if is_kept else None
             except UnreadableError as error:
                 yield from out.reject(functools.partial(self._place, line), *error.args)
                 continue
-            if len(text) > builder.MAX_DOCUMENT_BYTES:
+            if len(text or b"") > builder.MAX_DOCUMENT_BYTES:
                 raise too_large(self._place(line))
             yield from out.add(text, line, ids[index] if ids else b"")
 
@@ -272,18 +248,12 @@ class TableReader:
             array = array.flatten()[array.type.get_field_index(name)]
         return array
 
-    def _texts(self, batch: pa.RecordBatch) -> Iterable[Ragged]:
-        arrays = [self._array(batch, field) for field in self.extractor.text_fields]
-        if not self.extractor.template:
-            return texts_of(arrays[0])
-        return [_fill(self.extractor.template, [_whole(array) for array in arrays])]
-
     def _kept(self, batch: pa.RecordBatch) -> Array:
         """Mark the rows that pass `filters`, as pyarrow evaluates them."""
         import pyarrow.parquet as pq
 
         fields = {condition.field for group in self.extractor.filters for condition in group}
-        arrays = [_comparable(self._array(batch, field)) for field in fields]
+        arrays = [_plain(self._array(batch, field)) for field in fields]
         table = pa.table([*arrays, pa.array(np.arange(len(batch)))], [*fields, ""])
         filters = [
             [(each.field, each.operator, self._typed(each)) for each in group] for group in self.extractor.filters
@@ -298,13 +268,13 @@ class TableReader:
 
     def _typed(self, condition: Condition) -> Any:
         """Give a condition's value the column's type where JSON cannot spell that, as for a date."""
-        kind = value_type(self._types[condition.field])
+        kind = _value_type(self._types[condition.field])
         is_list = condition.operator in MEMBERSHIPS
         try:
             values = pa.array(condition.value if is_list else [condition.value])
-            if holds_text(kind) or pa.types.is_null(kind):
-                values = values.cast(pa.large_binary()) if holds_text(values.type) else values
-            elif holds_text(values.type):
+            if _holds_text(kind) or pa.types.is_null(kind):
+                values = values.cast(pa.large_binary()) if _holds_text(values.type) else values
+            elif _holds_text(values.type):
                 values = values.cast(kind)
         except (pa.ArrowException, OverflowError, UnicodeError):
             raise self._cannot_compare(condition) from None
@@ -317,37 +287,21 @@ def _can_compare(kind: pa.DataType, example: Any) -> bool:
     if isinstance(example, bool):
         return pa.types.is_boolean(kind)
     if isinstance(example, str):
-        return holds_text(kind) or pa.types.is_temporal(kind)
+        return _holds_text(kind) or pa.types.is_temporal(kind)
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
 
-def _comparable(array: pa.Array) -> pa.Array:
-    """Write out a dictionary, and turn every layout of text into bytes, which compare as their text does."""
-    if pa.types.is_dictionary(array.type):
-        return _comparable(array.dictionary).take(array.indices)
-    return array.cast(pa.large_binary()) if holds_text(array.type) and not pa.types.is_null(array.type) else array
+def _fill(template: Template, arrays: list[pa.Array]) -> Ragged:
+    """Fill the template for every row at once. Where every field is empty, so is the document."""
+    import pyarrow.compute as pc  # slow to import
 
-
-def _whole(array: pa.Array) -> Ragged:
-    parts = list(texts_of(array.cast(pa.string()) if pa.types.is_integer(array.type) else array))
-    return parts[0] if len(parts) == 1 else Ragged.join(parts)
-
-
-def _fill(template: Template, fields: list[Ragged]) -> Ragged:
-    """Fill the template for every row at once."""
-    has_text = np.any([field.lengths for field in fields], axis=0)
-    zeros = np.zeros(len(fields[0]), np.int64)
-    # Each part is bytes, and for every row where its share of them starts and how long that is.
-    parts: list[tuple[Array, Array, Array]] = []
-    for literal, field in zip(template.literals, [*fields, None], strict=True):
-        encoded = np.frombuffer(literal.encode(), np.uint8)
-        parts.append((encoded, zeros, len(encoded) * has_text))
-        if field is not None:
-            parts.append((field.values, field.offsets[:-1], field.lengths))
-    offsets = offsets_of(np.sum([lengths for _, _, lengths in parts], axis=0))
-    texts = np.empty(offsets[-1], np.uint8)
-    places = offsets[:-1].copy()
-    for values, starts, lengths in parts:
-        copy_ranges(values, starts, lengths, texts, places)
-        places += lengths
-    return Ragged(texts, offsets)
+    kind = pa.large_binary()
+    fields = [
+        _plain(array.cast(pa.string()) if pa.types.is_integer(array.type) else array).cast(kind) for array in arrays
+    ]
+    first, *literals = (pa.scalar(literal.encode(), kind) for literal in template.literals)
+    empty = pa.scalar(b"", kind)
+    parts = itertools.chain(*zip(fields, literals, strict=True))
+    texts = pc.binary_join_element_wise(first, *parts, empty, null_handling="replace")
+    has_text = pc.greater(pc.binary_length(texts), len("".join(template.literals).encode()))
+    return _as_ragged(pc.if_else(has_text, texts, empty))
