@@ -4,6 +4,7 @@ import secrets
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from chat_samples import make_chats, with_markers, write_chats
@@ -29,6 +30,13 @@ os.environ.setdefault("HF_HOME", str(USER_CACHE / "huggingface"))
 @pytest.fixture(scope="session", autouse=True)
 def session_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """No test cuts the power, and syncing thousands of small files would take a seventh of the suite's time."""
+    with mock.patch("os.fsync", lambda descriptor: None):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -104,7 +104,7 @@ def check_random_pipeline(rng, split_counts):
     for row, text in enumerate(texts):
         assert ids[row].tolist() == public.encode(text) == reference.encode(text).ids, (text, described)
     surprises = tokenizer.count_surprises(ragged(texts), ids)
-    assert not (tokenizer.lossless and (surprises.bytes_without_token or surprises.unknown_tokens))
+    assert not (tokenizer.lossless and (surprises["bytes_without_token"] or surprises["unknown_tokens"]))
     return True
 
 

@@ -78,7 +78,9 @@ def show(argv: Sequence[str], prog: str, description: str) -> None:
         if given.find:
             lines = _found(given.find, stored, splits, tokenizer)
         else:
-            lines = (_documents if given.step is None else _batch)(given, split, tokenizer)
+            lines = (
+                _documents(given, split, tokenizer) if given.step is None else _batch(given, stored, split, tokenizer)
+            )
     for line in lines:
         print("\t".join(map(printable, line.split("\t"))))
 
@@ -123,8 +125,8 @@ def _documents(given: argparse.Namespace, split: TokenSplit, tokenizer: Backend)
             yield _excerpt(split, number, 0, SAMPLE_TOKENS, tokenizer) + "\n"
 
 
-def _batch(given: argparse.Namespace, split: TokenSplit, tokenizer: Backend) -> Iterator[str]:
-    data = TokenDataset(given.folder, given.seq_len, given.split, given.seed, weights=given.weights)
+def _batch(given: argparse.Namespace, stored: TokenFolder, split: TokenSplit, tokenizer: Backend) -> Iterator[str]:
+    data = TokenDataset(stored, given.seq_len, given.split, given.seed, weights=given.weights)
     if given.batch_size > MAX_SHOWN_ROWS:
         raise TokenmillError(f"--batch_size counts rows, not tokens, and must be at most {MAX_SHOWN_ROWS:,}.")
     yield f"With seq_len {data.seq_len:,}, seed {given.seed} and {'these' if given.weights else 'no'} weights:"

@@ -4,7 +4,6 @@ import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 import numpy as np
 
 from ..conversations import Chat
@@ -72,7 +71,8 @@ class Encoder:
 
     def _encode_texts(self, chunk: Chunk, number: int, batch: Batch) -> Batch:
         batch = batch.with_columns(ids=self.tokenizer.encode_documents(batch["text"]))
-        batch = self.check(chunk, number, _with_surprises(batch, self.tokenizer), self.tokenizer)
+        batch = batch.counting(**self.tokenizer.count_surprises(batch["text"], batch["ids"]))
+        batch = self.check(chunk, number, batch, self.tokenizer)
         ids = self.with_delimiters(batch["ids"])
         batch = batch.without("text").with_columns(ids=ids)
         if self.spec.has_mask:
@@ -89,7 +89,8 @@ class Encoder:
         )
         if self.spec.packing and self.spec.packing.overlong_conversations == "error":
             require_fit(batch, self.spec.packing.length, chunk)
-        batch = self.check(chunk, number, _with_surprises(batch, encoder.parser), encoder.parser)
+        batch = batch.counting(**encoder.parser.count_surprises(batch["text"], batch["ids"]))
+        batch = self.check(chunk, number, batch, encoder.parser)
         batch = batch.counting(special_tokens_as_text=int(batch["literals"].sum()))
         ids = Ragged(batch["ids"].values.astype(self.tokenizer.dtype, copy=False), batch["ids"].offsets)
         batch = batch.without("text", "literals").with_columns(ids=ids)
@@ -121,11 +122,6 @@ class Encoder:
         if delimiters.after is not None:
             values[offsets[1:] - 1] = delimiters.after
         return Ragged(values, offsets)
-
-
-def _with_surprises(batch: Batch, tokenizer: Backend) -> Batch:
-    surprises = tokenizer.count_surprises(batch["text"], batch["ids"])
-    return batch.counting(**msgspec.structs.asdict(surprises))
 
 
 def cross_check(tokenizer: Backend, documents: Ragged, ids: Ragged, *, source: str) -> None:

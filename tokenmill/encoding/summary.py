@@ -10,7 +10,7 @@ from ..corpus.inputs import SourcePlan
 from ..errors import TokenmillError
 from ..storage.manifests import EncodedSource, Overlong, Packing, Selection, TokenManifest
 from ..storage.store import Store
-from ..tokenizer.surprises import Surprises
+from ..tokenizer.surprises import SURPRISES, warn_about
 from .packing import overlong_of
 from .select import Selected, Selector
 
@@ -62,11 +62,9 @@ def _describe_source(
     left_out = {reason: count for reason, count in sorted(tally.left_out.items()) if count and reason != "unread"}
     for reason in left_out.keys() & _REASONS.keys():
         logger.info("%s: left out %s %s.", name, f"{left_out[reason]:,}", _REASONS[reason])
-    surprises: dict[str, Any] = {field: tally[field] for field in Surprises.__struct_fields__}
+    surprises: dict[str, Any] = {field: tally[field] for field in SURPRISES}
     # In a conversation, the template marks the structure, so a special token in a message is only quoted.
-    Surprises(**surprises | {"special_tokens_as_text": 0} if plan.source.reading.is_conversations else surprises).warn(
-        name
-    )
+    warn_about(surprises | {"special_tokens_as_text": 0} if plan.source.reading.is_conversations else surprises, name)
     return EncodedSource(
         documents=selected.train.documents + selected.val.documents,
         bytes=selected.train.bytes + selected.val.bytes,

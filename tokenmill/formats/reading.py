@@ -103,6 +103,9 @@ class TokenFolder:
     manifest: TokenManifest
     meta: dict[str, Any]  # as it stands in the file
 
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
     def shards(self, *splits: str) -> list[Shard]:
         """Return the shards of these splits, or of both."""
         listed = (entry for split in splits or SPLITS for entry in self.manifest.splits[split].files)
@@ -185,6 +188,9 @@ def load_tokens(
 @contextlib.contextmanager
 def open_token_folder(location: object, cache_dir: str | os.PathLike[str] | None = None) -> Iterator[TokenFolder]:
     """Open a folder of token files. The splits that are made within the block all belong to one meta.json."""
+    if isinstance(location, TokenFolder):  # which is open already
+        yield location
+        return
     given = _locate_folder(location)
     folder = _find_token_folder(given)
     if folder.is_remote:

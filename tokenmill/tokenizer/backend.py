@@ -54,7 +54,7 @@ if TYPE_CHECKING:
     from ..kernels.ragged import Ragged
     from .model import BPE
     from .steps import PreTokenizer
-    from .surprises import SurpriseCounter, Surprises
+    from .surprises import SurpriseCounter
 
 logger = logging.getLogger(__name__)
 Value = TypeVar("Value")
@@ -189,7 +189,7 @@ class Backend:
 
         return self.engine == "auto" and is_small_work(kernel, size)
 
-    def count_surprises(self, documents: "Ragged", ids: "Ragged") -> "Surprises":
+    def count_surprises(self, documents: "Ragged", ids: "Ragged") -> dict[str, int]:
         """Return what was lost, or may not be what the user meant, when `documents` became `ids`."""
         with library_errors(f"{self.name} cannot encode this text", "Use another tokenizer."):
             return self._surprise_counter.count(documents, ids)

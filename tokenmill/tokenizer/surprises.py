@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import Counter
+from collections.abc import Mapping
 from functools import cached_property
 
 import msgspec
@@ -19,35 +20,21 @@ from .steps import Normalize, Prepend, PreTokenizer, Replace, SpellBytes, visibl
 logger = logging.getLogger(__name__)
 # Normalizers that turn no character into nothing.
 _KEEPING = ("NFC", "NFKC", "NFD", "NFKD", "Lowercase", "Prepend", "ByteLevel")
+# The warning for each count, by its name in meta.json. Whitespace that a step drops by design is not counted as lost.
+SURPRISES = {
+    "bytes_without_token": "{:,} byte(s) have no token in this vocabulary, and are lost as they are in the "
+    "tokenizers library.",
+    "unknown_tokens": "{:,} unknown token(s) stand for text that this vocabulary cannot spell.",
+    "special_tokens_as_text": "the text of a special token occurs {:,} time(s), and is encoded as ordinary text. "
+    "If it marks structure, as in rendered chats, pass --parse_special_tokens.",
+}
 
 
-class Surprises(msgspec.Struct, frozen=True):
-    """These count what some documents lost, or may not have meant. They add up with +."""
-
-    bytes_without_token: int = 0  # of characters that vanish; whitespace that a step drops by design is not counted
-    unknown_tokens: int = 0
-    special_tokens_as_text: int = 0
-
-    def __add__(self, other: "Surprises") -> "Surprises":
-        return Surprises(*map(sum, zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)))
-
-    def warn(self, where: str) -> None:
-        if self.bytes_without_token:
-            logger.warning(
-                "%s: %s byte(s) have no token in this vocabulary, and are lost as they are in the tokenizers library.",
-                *(where, f"{self.bytes_without_token:,}"),
-            )
-        if self.unknown_tokens:
-            logger.warning(
-                "%s: %s unknown token(s) stand for text that this vocabulary cannot spell.",
-                *(where, f"{self.unknown_tokens:,}"),
-            )
-        if self.special_tokens_as_text:
-            logger.warning(
-                "%s: the text of a special token occurs %s time(s), and is encoded as ordinary text. "
-                "If it marks structure, as in rendered chats, pass --parse_special_tokens.",
-                *(where, f"{self.special_tokens_as_text:,}"),
-            )
+def warn_about(surprises: Mapping[str, int], source: str) -> None:
+    """Log each of the `SURPRISES` that a source's documents had."""
+    for name, count in surprises.items():
+        if count:
+            logger.warning("%s: %s", source, SURPRISES[name].format(count))
 
 
 class SurpriseCounter:
@@ -68,13 +55,12 @@ class SurpriseCounter:
         unknown_id = model["unk_id"] if model["type"] == "Unigram" else model["vocab"].get(model["unk_token"])
         self._unknown_id = None if spells_all else unknown_id
 
-    def count(self, documents: Ragged, ids: Ragged) -> Surprises:
+    def count(self, documents: Ragged, ids: Ragged) -> dict[str, int]:
+        """Return each of the `SURPRISES` of documents that became these ids."""
         steps = self._pre_tokenizer
-        return Surprises(
-            bytes_without_token=self._lost_natively(documents, steps) if steps else self._lost_by_reference(documents),
-            unknown_tokens=0 if self._unknown_id is None else int(np.count_nonzero(ids.values == self._unknown_id)),
-            special_tokens_as_text=self._special_as_text(documents),
-        )
+        lost = self._lost_natively(documents, steps) if steps else self._lost_by_reference(documents)
+        unknown = 0 if self._unknown_id is None else int(np.count_nonzero(ids.values == self._unknown_id))
+        return dict(zip(SURPRISES, (lost, unknown, self._special_as_text(documents)), strict=True))
 
     def _special_as_text(self, documents: Ragged) -> int:
         if self._special is None:
@@ -155,9 +141,7 @@ class SurpriseCounter:
 
     @cached_property
     def _marking_reference(self) -> tuple[tokenizers.Tokenizer, int]:
-        """Return the same tokenizer with an unknown token, which marks each character that ours drops; and that token's
-        id.
-        """
+        """Return the same tokenizer with an unknown token to mark each character that ours drops, and its id."""
         model = self._config["model"]
         marker = max(self._reference.get_vocab().values(), default=0) + 1
         marking = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(self._config))
