@@ -140,7 +140,7 @@ def test_the_report_speaks_of_controls_and_owns_up_to_training_text(uploaded):
     assert "comes from training text" in first.report
     assert "choose paragraph" not in train(uploaded("a.txt", b"one line\n\n" * 5), Form(), None).report
     assert not re.search("val_fraction|Not checked", first.report)
-    assert train(corpus, Form(), first.choice).compared == "your previous tokenizer"
+    assert train(corpus, Form(), first.tokenizer).compared == "your previous tokenizer"
 
 
 def test_a_visit_is_resumed_by_its_key_and_its_file_goes_with_it(uploaded):
@@ -158,4 +158,4 @@ def test_a_document_that_is_most_of_the_file_is_trained_on_even_if_its_hash_woul
     texts = ("\n".join(["to be or not to be"] * 50 + [f"act {number}"]) for number in range(1000))
     play = next(text for text in texts if is_held_out(text, 0.05))
     trained = train(uploaded("play.txt", "\n\n".join([*map(str, range(40)), play]).encode()), Form(), None)
-    assert trained.vocab_size > 260
+    assert trained.tokenizer.vocab_size > 260

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 from ..errors import TokenmillError
 from ..storage.locations import local_path, locate
 from .checks import Texts, check_types, option, require, require_range
-from .data import DataArguments, resolve_sources
+from .data import DataArguments, names_held_out, resolve_sources
 from .new_tokenizer import VocabularyArguments, check_vocabulary
 
 DEFAULT_OVERLAP_WORDS = 13  # as for GPT-3
@@ -159,9 +159,7 @@ class EncodeArguments(RunArguments):
         require(not (self.append and self.count_only), "--count_only counts the whole corpus. Leave out --append.")
         require_range(self, 2, "pack_length", high=1 << 24)
         require(self.pack_length or not self.on_overlong, "--on_overlong has no use without --pack_length. Pass both.")
-        has_held_out = self.val_fraction != 0 or any(
-            source.validation_file or source.validation_split for source in resolve_sources(self)
-        )
+        has_held_out = self.val_fraction != 0 or any(map(names_held_out, resolve_sources(self)))
         require(
             has_held_out or not self.val_tokens,
             "--val_tokens cannot be met with --val_fraction 0. Raise the fraction, or leave one of them out.",

@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import difflib
+import functools
 import json
 import math
 import os
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -18,6 +19,7 @@ _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", 
 _TRUTH = dict.fromkeys(("yes", "true", "t", "y", "1"), True) | dict.fromkeys(("no", "false", "f", "n", "0"), False)
 # One text or several. HfArgumentParser makes a flag of a union's first member only if None comes second.
 Texts = list[str] | None | str
+_hints: Callable[[type], dict[str, Any]] = functools.cache(get_type_hints)
 
 
 def option(default: Any, help_text: str) -> Any:
@@ -50,12 +52,24 @@ def as_list(value: Texts) -> list[str]:
     return [value] if isinstance(value, str) else list(value or [])
 
 
+def parse_json(text: str | bytes, where: object) -> Any:
+    """Parse arguments, whose keys may have dashes for underscores. A key that is given twice is refused."""
+
+    def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key.replace("-", "_") for key, _ in pairs]
+        for key in keys:
+            require(keys.count(key) == 1, f"{where} gives {key!r} twice in one object. Keep one.")
+        return {key: value for key, (_, value) in zip(keys, pairs, strict=True)}
+
+    return json.loads(text, object_pairs_hook=unique_keys)
+
+
 def as_flags_read(values: dict[str, Any], kind: type) -> dict[str, Any]:
     """Read JSON values as the flags of the dataclass `kind` read their text. A null is left out, as unset.
 
     {"num_workers": "3", "output_format": "BIN", "seed": null} -> {"num_workers": 3, "output_format": "bin"}
     """
-    hints = get_type_hints(kind)
+    hints = _hints(kind)
     return {name: _as_flag_reads(value, hints.get(name)) for name, value in values.items() if value is not None}
 
 
@@ -89,7 +103,7 @@ def whole_number(text: str) -> int | float:
 
 def check_types(arguments: Any) -> None:
     """Refuse a value of the wrong type, and store the right one in its plain form: 2e9 as an int, a Path as text."""
-    hints = get_type_hints(type(arguments))
+    hints = _hints(type(arguments))
     for field in dataclasses.fields(arguments):
         value = getattr(arguments, field.name)
         try:

@@ -1,7 +1,6 @@
 """The arguments that say what to read and how. All three scripts take them."""
 
 import codecs
-import json
 import re
 from dataclasses import dataclass, fields
 from typing import Any, Literal
@@ -10,7 +9,7 @@ from ..corpus.fields import parse_filters, parse_template
 from ..corpus.source import EncodingErrors, FileType
 from ..errors import TokenmillError
 from ..storage.locations import is_url, shown
-from .checks import Texts, as_flags_read, as_list, check_types, option, require, require_range, suggest
+from .checks import Texts, as_flags_read, as_list, check_types, option, parse_json, require, require_range, suggest
 
 # Names an input, so a source in `sources` does not inherit it from the top level.
 INPUT_FIELDS = (
@@ -33,7 +32,7 @@ FILE_FIELDS = ("file_type", "json_field", "delimiter", "quoting", "sample_by", "
 # Each says what a document is in plain text, so one that a source sets overrides the other from the top level.
 _DOCUMENT_FIELDS = ("sample_by", "document_separator")
 # Likewise, each says what a document is in a record.
-_CONTENT_FIELDS = ("text_column", "text_template", "messages_column", "prompt_column")
+CONTENT_FIELDS = ("text_column", "text_template", "messages_column", "prompt_column")
 
 
 @dataclass(kw_only=True)
@@ -115,7 +114,7 @@ class ReadingArguments:
             f"--sample_by document reads each file whole, not as --file_type {self.file_type}. Pass one of them.",
         )
         require(self.epochs is None or self.epochs > 0, f"--epochs must be above 0, not {self.epochs}.")
-        given = [name for name in _CONTENT_FIELDS if getattr(self, name) != getattr(ReadingArguments, name)]
+        given = [name for name in CONTENT_FIELDS if getattr(self, name) != getattr(ReadingArguments, name)]
         if len(given) > 1:
             raise TokenmillError(f"Pass --{given[0]} or --{given[1]}, not both.")
         require(
@@ -251,22 +250,14 @@ def parse_sources(entries: Any, flag: str) -> list[dict[str, Any]]:
     """Return the entries of a list of sources, which may still be JSON text."""
     if isinstance(entries, str):
         try:
-            entries = json.loads(entries, object_pairs_hook=_without_repeats)
+            entries = parse_json(entries, flag)
         except (ValueError, RecursionError) as error:
             raise TokenmillError(f'{flag} is not JSON ({error}). Write [{{"name": ..., "train_file": ...}}].') from None
     require(
         isinstance(entries, list) and entries and all(isinstance(entry, dict) for entry in entries),
         f'{flag} must be a list of objects, such as [{{"name": "web", "train_file": "web/"}}].',
     )
-    return list(entries)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON would keep the last of two equal keys."""
-    names = [key.replace("-", "_") for key, _ in pairs]
-    for name in names:
-        require(names.count(name) == 1, f"--sources gives {name!r} twice in one source. Keep one of them.")
-    return dict(pairs)
+    return [{key.replace("-", "_"): value for key, value in entry.items()} for entry in entries]
 
 
 def _inherited(entry: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
@@ -276,8 +267,8 @@ def _inherited(entry: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
         foreign.remove("dataset_split")
     if entry.keys() & _DOCUMENT_FIELDS or entry.get("file_type") not in (None, "text"):
         foreign.update(_DOCUMENT_FIELDS)
-    if entry.keys() & _CONTENT_FIELDS:
-        foreign.update(_CONTENT_FIELDS)
+    if entry.keys() & CONTENT_FIELDS:
+        foreign.update(CONTENT_FIELDS)
         if "prompt_column" not in entry:
             foreign.add("completion_column")
     if entry.get("sample_by") == "document":

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from ..errors import TokenmillError
 from . import EncodeArguments, RunArguments, TrainArguments, ValidateArguments
-from .checks import as_flags_read, require, suggest, whole_number
+from .checks import as_flags_read, parse_json, require, suggest, whole_number
 
 
 def _load() -> Any:
@@ -68,16 +68,9 @@ def _refuse_flag(flag: str, kind: type[RunArguments]) -> NoReturn:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key.replace("-", "_") for key, _ in pairs]
-        for key in keys:
-            require(keys.count(key) == 1, f"{path}: {key!r} is given twice. Keep one.")
-        return {key: value for key, (_, value) in zip(keys, pairs, strict=True)}
-
     usage = "The first argument must be a JSON file of arguments, or a flag; a corpus goes after --train_file."
     try:
-        # Given bytes, json detects a byte order mark and UTF-16.
-        values = json.loads(path.read_bytes(), object_pairs_hook=unique_keys)
+        values = parse_json(path.read_bytes(), path)  # in bytes, json detects a byte order mark and UTF-16
     except OSError as error:
         raise TokenmillError(f"{path}: {error.strerror}. {usage}") from None
     except json.JSONDecodeError as error:

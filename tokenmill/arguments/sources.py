@@ -1,7 +1,6 @@
 """From the reading arguments to the corpus's specs."""
 
 import dataclasses
-import json
 import os
 import re
 from typing import Any
@@ -14,7 +13,16 @@ from ..corpus.source import DatasetSplit, Files, InputSpec, PythonData, Reading,
 from ..storage.locations import is_url, shown
 from . import EncodeArguments
 from .checks import Texts, as_list, require
-from .data import FILE_FIELDS, DataArguments, SourceArguments, default_source, parse_sources, resolve_sources, source_of
+from .data import (
+    CONTENT_FIELDS,
+    FILE_FIELDS,
+    DataArguments,
+    SourceArguments,
+    default_source,
+    parse_sources,
+    resolve_sources,
+    source_of,
+)
 
 _NO_EFFECT = {
     *("output_dir", "tokenizer_name", "tokens_dir", "work_dir", "overwrite_output_dir", "show_progress"),
@@ -61,12 +69,7 @@ def evaluation_sources(arguments: EncodeArguments) -> tuple[Source, ...]:
         else:  # test.jsonl of two folders are two sets
             name = _last_part(entry).removeprefix("./").rstrip("/")
             is_taken = any(each.get("name") == name for each in entries)
-            entries.append(
-                {
-                    "name": f"{name} ({len(entries) + 1})" if is_taken else name,
-                    "train_file": entry,
-                }
-            )
+            entries.append({"name": f"{name} ({len(entries) + 1})" if is_taken else name, "train_file": entry})
     sources = []
     for number, entry in enumerate(entries, 1):
         shared = {"cache_dir": arguments.cache_dir, "dataset_split": None}
@@ -75,7 +78,7 @@ def evaluation_sources(arguments: EncodeArguments) -> tuple[Source, ...]:
             "dataset_split" in entry or "dataset_name" not in entry,
             f'--decontaminate, entry {number}: name the split that you evaluate on, as in "dataset_split": "test".',
         )
-        all_fields = not entry.keys() & {"text_column", "text_template", "messages_column", "prompt_column"}
+        all_fields = not entry.keys() & CONTENT_FIELDS
         sources.append(structs.replace(source, reading=structs.replace(source.reading, all_fields=all_fields)))
     require(
         len({each.name for each in sources}) == len(sources), "--decontaminate has two entries of one name. Rename one."
@@ -134,12 +137,8 @@ def recorded_arguments(arguments: DataArguments) -> dict[str, Any]:
     They are the same whether they came as flags, as JSON or from Python.
     """
     values = {name: value for name, value in dataclasses.asdict(arguments).items() if name not in _NO_EFFECT}
-    if isinstance(arguments.sources, str):
-        values["sources"] = json.loads(arguments.sources)
-    if values["sources"]:
-        values["sources"] = [
-            _publishable({key.replace("-", "_"): value for key, value in each.items()}) for each in values["sources"]
-        ]
+    if arguments.sources:
+        values["sources"] = list(map(_publishable, parse_sources(arguments.sources, "--sources")))
     return _publishable(values)
 
 
@@ -171,8 +170,6 @@ def _publishable(values: dict[str, Any]) -> dict[str, Any]:
 def _last_part(location: str) -> str:
     """Cut a path that tells of the machine, or a bucket's URL, down to its last part."""
     is_private = os.path.isabs(location) or location.startswith(("~", "..", "file:")) or is_url(location)
-    return (
-        re.split(r"[/\\]", shown(location).rstrip("/"))[-1]
-        if is_private and not location.startswith("hf://")
-        else shown(location)
-    )
+    if not is_private or location.startswith("hf://"):
+        return shown(location)
+    return re.split(r"[/\\]", shown(location).rstrip("/"))[-1]

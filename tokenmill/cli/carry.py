@@ -14,18 +14,18 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TokenmillError
+from ..storage.store import Store
 from ..tokenizer.backend import Backend
 from ..tokenizer.files import NEW_TOKENS_FILE, OLD_IDS_FILE
-from ..tokenizer.samples import probe_texts
+from ..tokenizer.samples import text_with_other_ids
 
-Spellings = list[list[int]]  # for each new id, the old ids that it stands for
+OldIds = list[list[int]]  # for each new id, the old ids that it stands for
 MAX_TEXT_BYTES = 50_000  # of each text that is measured
 MAX_WINDOW = 1024
 
 
-def main(argv: Sequence[str], prog: str, description: str) -> None:
+def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     """Write the new model folder, whole or not at all, and print what changed."""
-    parser = argparse.ArgumentParser(prog=prog, description=description)
     parser.add_argument("model", help="a folder or a Hub id")
     parser.add_argument("tokenizer", help="the output_dir of the tokenizer that was adapted from the model's")
     parser.add_argument("output", type=Path, help="a new folder, for the model with that tokenizer")
@@ -47,9 +47,12 @@ def main(argv: Sequence[str], prog: str, description: str) -> None:
         staged = Path(scratch, "model")
         model.save_pretrained(staged)
         for name, content in new.copy_files().items():
-            (staged / name).parent.mkdir(exist_ok=True)
-            (staged / name).write_bytes(content)
-        _require_our_ids(staged, new, list(texts.values()))
+            Store(staged).write_bytes(name, content)
+        if (text := text_with_other_ids(staged, texts.values())) is not None:
+            raise TokenmillError(
+                f"Beside this model's config.json, AutoTokenizer gives other ids than {new.name} does, as for "
+                f"{text[:40]!r}, so nothing was written. Adapt the tokenizer as AutoTokenizer saves it for this model."
+            )
         staged.replace(given.output)
     print(f"{len(kept):,} tokens kept their embeddings, and {len(spellings) - len(kept):,} are new.")
     print(f"The model is in {given.output}, where AutoTokenizer gives this tokenizer's ids.")
@@ -59,7 +62,7 @@ def main(argv: Sequence[str], prog: str, description: str) -> None:
         print("Train the model next: until then, it is often worse on text that has new tokens.")
 
 
-def _read_spellings(old: Backend, new: Backend) -> tuple[Spellings, dict[int, int]]:
+def _read_spellings(old: Backend, new: Backend) -> tuple[OldIds, dict[int, int]]:
     """Return the old ids of each new one, and the new id of each old token that stayed."""
     old_ids = new.files.read_settings(OLD_IDS_FILE).get("old_ids")
     new_tokens = new.files.read_settings(NEW_TOKENS_FILE).get("new_tokens")
@@ -104,7 +107,7 @@ def _load_model(name: str, tokenizer: Backend) -> Any:
     return model
 
 
-def _carry_embeddings(model: Any, spellings: Spellings) -> None:
+def _carry_embeddings(model: Any, spellings: OldIds) -> None:
     """Change the model in place. Tied embeddings stay tied."""
 
     def tables() -> list[Any]:
@@ -131,23 +134,6 @@ def _renumber(settings: Any, kept: dict[int, int], old: Backend, new: Backend) -
             setattr(settings, name, [kept[old_id] for old_id in value if old_id in kept])
         elif name.endswith("_token_id"):
             setattr(settings, name, kept.get(value))
-
-
-def _require_our_ids(folder: Path, tokenizer: Backend, texts: list[str]) -> None:
-    """Stop where transformers, seeing the model's type, would put its own pipeline in place of the tokenizer's."""
-    from transformers import AutoTokenizer
-
-    reference = tokenizer.special_token_parser.reference
-    texts = [*texts, *probe_texts(reference)]
-    found = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)(
-        texts, add_special_tokens=False, verbose=False
-    )
-    for text, ids, expected in zip(texts, found["input_ids"], reference.encode_batch(texts), strict=True):
-        if ids != expected.ids:
-            raise TokenmillError(
-                f"Beside this model's config.json, AutoTokenizer gives other ids than {tokenizer.name} does, as for "
-                f"{text[:40]!r}, so nothing was written. Adapt the tokenizer as AutoTokenizer saves it for this model."
-            )
 
 
 def _bits_per_byte(model: Any, tokenizer: Backend, text: str) -> float:

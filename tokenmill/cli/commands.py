@@ -1,5 +1,6 @@
 """Each command parses its arguments, calls the library, prints a summary and returns the exit code."""
 
+import argparse
 import contextlib
 import importlib
 import logging
@@ -7,7 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import tokenmill
 
@@ -16,6 +17,15 @@ from ..cores import MainRankError, launched_rank
 from ..errors import TokenmillError, counted, printable
 
 DONE, CHECK_FAILED, BAD_INPUT = range(3)
+# A command that is no job has a module of its name, with a `main`.
+DESCRIPTIONS = {
+    "train": "Train a byte-level BPE tokenizer.",
+    "encode": "Encode a corpus into token files.",
+    "validate": "Check a tokenizer and its token files.",
+    "show": "Summarize token files, or print their documents with their origins.",
+    "carry": "Carry a model's embeddings over to a tokenizer that was adapted from its own.",
+    "compile": "Compile the kernels ahead of time, into NUMBA_CACHE_DIR or the user's cache.",
+}
 
 
 def _say(line: str) -> None:
@@ -23,33 +33,33 @@ def _say(line: str) -> None:
         print(printable(line), flush=True)
 
 
-class _Clock:
-    """Times a command, apart from what compiling its kernels takes."""
+def _start_clock() -> Callable[[int], str]:
+    """Return a function that words the pace of some bytes of text since now, apart from what compiling has taken."""
+    from numba.core import event
 
-    def __init__(self) -> None:
-        from numba.core import event
+    started = time.monotonic()
+    listener = event.TimingListener()
+    event.register("numba:compile", listener)
 
-        self._started = time.monotonic()
-        self._compiling = event.TimingListener()
-        event.register("numba:compile", self._compiling)
+    def pace(text_bytes: int) -> str:
+        compiling = listener.duration if listener.done else 0
+        seconds = time.monotonic() - started - compiling
+        said = f"{text_bytes / 1e6:,.1f} MB of text in {seconds:,.1f} s ({text_bytes / 1e6 / seconds:,.1f} MB/s"
+        return f"{said}, apart from {compiling:.0f} s of compiling)" if compiling else f"{said})"
 
-    def pace(self, text_bytes: int) -> str:
-        compiling = self._compiling.duration if self._compiling.done else 0
-        seconds = time.monotonic() - self._started - compiling
-        pace = f"{text_bytes / 1e6:,.1f} MB of text in {seconds:,.1f} s ({text_bytes / 1e6 / seconds:,.1f} MB/s"
-        return f"{pace}, apart from {compiling:.0f} s of compiling)" if compiling else f"{pace})"
+    return pace
 
 
 def _train(arguments: TrainArguments) -> int:
-    clock = _Clock()
+    pace = _start_clock()
     result = tokenmill.train_tokenizer(arguments)
     if result.up_to_date:
         _say(f"Nothing to do: the tokenizer in {result.output_dir} is already up to date.")
     elif not result.num_documents:
         _say(f"The tokenizer is in {result.output_dir}. It has {result.vocab_size:,} ids, and no text was read.")
     else:
-        pace = clock.pace(result.num_bytes)
-        _say(f"Trained {result.vocab_size:,} tokens on {counted(result.num_documents, 'document')}, {pace}.")
+        documents = counted(result.num_documents, "document")
+        _say(f"Trained {result.vocab_size:,} tokens on {documents}, {pace(result.num_bytes)}.")
         _say(f"The tokenizer is in {result.output_dir}.")
     if result.hub_url:
         _say(f"Uploaded to {result.hub_url}.")
@@ -57,18 +67,18 @@ def _train(arguments: TrainArguments) -> int:
 
 
 def _encode(arguments: EncodeArguments) -> int:
-    clock = _Clock()
+    pace = _start_clock()
     result = tokenmill.encode_corpus(arguments)
     if arguments.count_only:
         for name, source in result.sources.items():
             splits = (f"{source[split]['tokens']:,} {split}" for split in ("train", "val"))
             documents = counted(source["documents"], "document")
             _say(f"{name}: {documents}, {source['tokens']:,} tokens ({', '.join(splits)})")
-        _say(f"Counted {clock.pace(result.num_bytes)}. Nothing was written.")
+        _say(f"Counted {pace(result.num_bytes)}. Nothing was written.")
     elif result.up_to_date:
         _say(f"Nothing to do: the token files in {result.tokens_dir} are already up to date.")
     else:
-        _say(f"Encoded {clock.pace(result.num_bytes)} into {result.tokens_dir}, as {result.dtype}.")
+        _say(f"Encoded {pace(result.num_bytes)} into {result.tokens_dir}, as {result.dtype}.")
     _say(f"train: {result.train_tokens:,} tokens in {counted(result.train_documents, 'document')}")
     _say(f"val: {result.val_tokens:,} tokens in {counted(result.val_documents, 'document')}")
     return DONE
@@ -88,26 +98,21 @@ def _validate(arguments: ValidateArguments) -> int:
     return DONE if result.passed else CHECK_FAILED
 
 
-class Command(NamedTuple):
-    arguments: Any
-    run: Callable[[Any], int]
-    description: str
-    function: str  # what the other ranks call, under a launcher
-
-
-COMMANDS = {
-    "train": Command(TrainArguments, _train, "Train a byte-level BPE tokenizer.", "train_tokenizer"),
-    "encode": Command(EncodeArguments, _encode, "Encode a corpus into token files.", "encode_corpus"),
-    "validate": Command(ValidateArguments, _validate, "Check a tokenizer and its token files.", "validate"),
+# For each job: its arguments, its command, and the function that a launcher's other ranks call.
+JOBS: dict[str, tuple[Any, Callable[[Any], int], str]] = {
+    "train": (TrainArguments, _train, "train_tokenizer"),
+    "encode": (EncodeArguments, _encode, "encode_corpus"),
+    "validate": (ValidateArguments, _validate, "validate"),
 }
-DESCRIPTIONS = {name: command.description for name, command in COMMANDS.items()}
-DESCRIPTIONS["show"] = "Summarize token files, or print their documents with their origins."
-DESCRIPTIONS["carry"] = "Carry a model's embeddings over to a tokenizer that was adapted from its own."
-DESCRIPTIONS["compile"] = "Compile the kernels ahead of time, into NUMBA_CACHE_DIR or the user's cache."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise TokenmillError(f"{message}. See --help.")
 
 
 class _LogHandler(logging.Handler):
-    """Writes above any progress bar, with nothing that a terminal would act on."""
+    """This handler writes above any progress bar, with nothing that a terminal would act on."""
 
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
@@ -116,36 +121,34 @@ class _LogHandler(logging.Handler):
         tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
-def _run_job(command: Command, argv: Sequence[str], prog: str) -> int:
+def _run_job(name: str, argv: Sequence[str], prog: str) -> int:
     from ..arguments.parsing import parse_arguments
 
-    arguments = parse_arguments(command.arguments, argv, prog=prog, description=command.description)
+    kind, command, function = JOBS[name]
+    arguments = parse_arguments(kind, argv, prog=prog, description=DESCRIPTIONS[name])
     if arguments.num_workers:
         os.environ["RAYON_NUM_THREADS"] = str(arguments.num_workers)  # the reference's own threads
     rank = launched_rank()
     if rank is not None and arguments.executor == "auto":  # every rank runs this same command
         arguments.executor = "ray" if arguments.ray_address else "accelerate"
     if not rank or arguments.executor != "accelerate":
-        return command.run(arguments)
-    getattr(tokenmill, command.function)(arguments)
+        return command(arguments)
+    getattr(tokenmill, function)(arguments)
     return DONE
 
 
 def run_command(name: str, argv: Sequence[str], prog: str) -> int:
+    """Run a command with its log on stderr, and return its exit code. `prog` is its name in the help."""
     logger = logging.getLogger("tokenmill")
     handler = _LogHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        if name in COMMANDS:
-            return _run_job(COMMANDS[name], argv, prog)
-        if name in ("carry", "compile"):
-            importlib.import_module(f".{name}", __package__).main(argv, prog, DESCRIPTIONS[name])
-            return DONE
-        from .show import show
-
+        if name in JOBS:
+            return _run_job(name, argv, prog)
+        parser = _Parser(prog=prog, description=DESCRIPTIONS[name], allow_abbrev=False)
         with contextlib.suppress(BrokenPipeError):
-            show(argv, prog, DESCRIPTIONS[name])
+            importlib.import_module(f".{name}", __package__).main(parser, argv)
         return DONE
     except MainRankError:
         return DONE  # a launcher that saw this rank fail first would end the main one before it has said why

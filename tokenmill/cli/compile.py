@@ -20,9 +20,9 @@ from ..kernels.compiling import ENCODING, TRAINING, prepare_kernels
 TEMPLATE = "{% for each in messages %}<|im_start|>{{ each.role }}\n{{ each.content }}<|im_end|>{% endfor %}"
 
 
-def main(argv: Sequence[str], prog: str, description: str) -> None:
+def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     """Run each job, and each call of `Tokenizer`, on a few lines of text."""
-    argparse.ArgumentParser(prog=prog, description=description).parse_args(argv)
+    parser.parse_args(argv)
     if not jit.cache_folder():
         raise TokenmillError("There is no folder to keep the kernels in. Set NUMBA_CACHE_DIR to a writable one.")
     prepare_kernels(tuple(dict.fromkeys(TRAINING + ENCODING)), jit.SMALL_WORK_BYTES + 1, usable_cores())

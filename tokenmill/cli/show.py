@@ -6,7 +6,7 @@ import json
 import os
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -26,11 +26,6 @@ CONTEXT_TOKENS = 20  # around a text that was found
 LEARNED = ("⟦", "⟧")  # around tokens that a loss mask has on
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise TokenmillError(f"{message}. See --help.")
-
-
 def _number(text: str) -> int:
     """Parse a number as the other commands spell one: 1000, 1_000 or 1e3."""
     with contextlib.suppress(ValueError):
@@ -47,8 +42,8 @@ def _json(text: str) -> Any:
         raise argparse.ArgumentTypeError(f'must be JSON, such as {{"web": 0.7, "code": 0.3}}, not {text!r}') from None
 
 
-def show(argv: Sequence[str], prog: str, description: str) -> None:
-    parser = _Parser(prog=prog, description=description, allow_abbrev=False)
+def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    """Print a summary, or the documents that the flags choose."""
     parser.add_argument("folder", help="the token files' folder or URL, or the output_dir that holds it")
     parser.add_argument("--split", choices=SPLITS, help="(default: train, and both for --find)")
     parser.add_argument("--seed", type=int, default=0, help="seeds --sample; for --step, the dataset's seed")

@@ -8,7 +8,6 @@ import functools
 import itertools
 import json
 from collections.abc import Iterator, Mapping
-from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
@@ -17,7 +16,7 @@ from jinja2 import nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..corpus.conversations import REASONING_FIELDS, Conversation, Message
@@ -93,13 +92,28 @@ def template_sources(files: TokenizerFiles) -> dict[str, str]:
 def require_valid(source: str, name: str) -> None:
     """Raise `TokenmillError` unless Jinja can compile a template. `name` starts the message."""
     try:
-        Sandbox().compile(source)
+        _compile(source, is_watched=False)
     except jinja2.TemplateSyntaxError as error:
         problem = str(error.message).rstrip(".")
         raise TokenmillError(
             f"{name} is not valid Jinja, in line {error.lineno}: {problem}",
             Setting("chat_template", clause="with a mended one"),
         ) from None
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(source: str, *, is_watched: bool) -> tuple[jinja2.Template, bool, frozenset[str]]:
+    """Return a template, whether it has generation marks, and what it may seek in a message, such as </think>."""
+    sandbox = Sandbox()
+    tree = sandbox.parse(source)
+    has_marks = any(name.name in GENERATION_VARIABLES for name in tree.find_all(nodes.Name))
+    sought = frozenset(_sought_texts(tree))
+    if is_watched:
+        sandbox.filters["watch"] = lambda value, watch, use, text: watch(value, use, text)
+        for node in list(tree.find_all(nodes.Node)):
+            _watch(node)
+        tree.set_environment(sandbox)
+    return sandbox.from_string(tree), has_marks, sought
 
 
 def _in_files(files: TokenizerFiles) -> dict[str, str]:
@@ -131,20 +145,11 @@ class Program:
 
     def __init__(self, source: str, special_tokens: Mapping[str, str], *, is_watched: bool = False) -> None:
         """A watched program tells the variable `tokenmill_watch` of each value that it looks into: see `_watch`."""
-        sandbox = Sandbox()
-        tree = sandbox.parse(source)
-        if is_watched:
-            sandbox.filters["watch"] = lambda value, watch, use, text: watch(value, use, text)
-            for node in list(tree.find_all(nodes.Node)):
-                _watch(node)
-            tree.set_environment(sandbox)
-        self.has_generation_marks = any(name.name in GENERATION_VARIABLES for name in tree.find_all(nodes.Name))
-        self.sought = frozenset(_sought_texts(tree))  # what it may look for in a message, such as </think>
+        self._template, self.has_generation_marks, self.sought = _compile(source, is_watched=is_watched)
         self.eos_token = special_tokens.get("eos_token")
         self.bos_token = special_tokens.get("bos_token")
         self._source = source
-        self._template = sandbox.from_string(tree)
-        self._globals = {**sandbox.globals, **special_tokens, "documents": None}
+        self._globals = {**self._template.globals, **special_tokens, "documents": None}
         self._takes = functools.cache(self._try_content)
 
     def render(self, conversation: Conversation, *, prompt: bool = False, marks: tuple[str, str] = ("", "")) -> str:
@@ -388,13 +393,6 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if attribute in _ALLOWED.get(kind, ()):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
-
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(function) is not BuiltinMethodType or type(function.__self__) not in _ALLOWED:
-            return super().call(context, function, *args, **kwargs)
-        kwargs.pop("_loop_vars", None)
-        kwargs.pop("_block_vars", None)
-        return function(*args, **kwargs)
 
 
 def _to_json(

@@ -11,9 +11,8 @@ from ..conversations.template import template_sources
 from ..errors import Setting, TokenmillError, with_remedies
 from ..report.figures import marked_pieces, pieces_of
 from ..tokenizer.backend import Backend
-from .shelf import YOURS, Choice, Shelf
-from .visits import Visit
-from .wording import AT_ONCE, MAX_TEXT_CHARS, explain, html, kept
+from .visits import YOURS, Shelf, Visit
+from .wording import AT_ONCE, MAX_TEXT_CHARS, POLL_SECONDS, explain, html, kept
 
 TEXT = 'Tokenizers aren\'t magic: 1234567 naïve cafés, 東京, नमस्ते\n\ndef greet(name):\n    return f"Hello, {name}!"'
 CONVERSATION = """[
@@ -24,7 +23,8 @@ CONVERSATION = """[
 ]"""
 KINDS = ("Text", "Conversation")
 WAIT_SECONDS = 0.2  # for a tokenizer, before its panel says that it is loading
-POLL_SECONDS = 0.5
+_WITHOUT_TEMPLATE = 'Choose the tokenizer of a chat model, or write {"prompt": "...", "completion": "..."}.'
+_MESSAGES = 'write a list of messages, such as [{"role": "user", "content": "Hi"}, ...]'
 
 
 class CompareTab:
@@ -80,9 +80,9 @@ def switch(kind: str) -> list[Any]:
     return [*(gr.Textbox(visible=each == kind) for each in KINDS), html("legend", is_text=kind == "Text")]
 
 
-def _panel(choice: Choice, visit: Visit, kind: str, text: str, conversation: str, special_as_text: bool) -> str:
-    tokenizer = choice.tokenizer(special_as_text=special_as_text)
-    origin = visit.trained.corpus_name if visit.trained and choice.label == YOURS else None
+def _panel(choice: Backend, visit: Visit, kind: str, text: str, conversation: str, special_as_text: bool) -> str:
+    tokenizer = choice if special_as_text else choice.special_token_parser
+    origin = visit.trained.corpus_name if visit.trained and choice.name == YOURS else None
     try:
         if kind == "Text":
             return text_panel(tokenizer, text or "", origin)
@@ -92,12 +92,8 @@ def _panel(choice: Choice, visit: Visit, kind: str, text: str, conversation: str
     except TokenmillError as error:
         needs_template = any(isinstance(each, Setting) and each.argument == "chat_template" for each in error.remedies)
         if needs_template and not template_sources(choice.files):
-            return html("note", f"{choice.label} has no chat template. {_WITHOUT_TEMPLATE}")
-        return html("problem", explain(error).replace(choice.files.name, choice.label))
-
-
-_WITHOUT_TEMPLATE = 'Choose the tokenizer of a chat model, or write {"prompt": "...", "completion": "..."}.'
-_MESSAGES = 'write a list of messages, such as [{"role": "user", "content": "Hi"}, ...]'
+            return html("note", f"{choice.name} has no chat template. {_WITHOUT_TEMPLATE}")
+        return html("problem", explain(error))
 
 
 def text_panel(tokenizer: Backend, text: str, origin: str | None) -> str:

@@ -6,7 +6,6 @@ import re
 import shutil
 import signal
 import tempfile
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -59,14 +58,12 @@ def _serve(own: list[str], port: int | None) -> None:
         raise TokenmillError("The playground needs Gradio. In tokenmill's folder, run: pip install '.[demo]'") from None
     from starlette.middleware import Middleware
 
-    from .shelf import Shelf
     from .train_tab import build
-    from .visits import warm_up
+    from .visits import Shelf
 
     shelf = Shelf(list(dict.fromkeys([*own, *PUBLISHED])))
     for label in shelf.labels[: len(set(own))]:
         shelf.get(label, wait=None)  # so that a wrong name stops the start
-    threading.Thread(target=warm_up, daemon=True).start()
     build(shelf).launch(
         server_port=port,
         share=False,

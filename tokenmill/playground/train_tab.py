@@ -9,8 +9,7 @@ from gradio.utils import get_upload_folder
 
 from ..errors import TokenmillError
 from .compare_tab import CompareTab
-from .shelf import YOURS, Shelf
-from .visits import HELD_OUT, Corpus, Form, Visit, require_size, resume
+from .visits import HELD_OUT, YOURS, Corpus, Form, Shelf, Visit, require_size, resume
 from .wording import (
     AT_ONCE,
     DOCUMENT_KINDS,
@@ -21,6 +20,7 @@ from .wording import (
     MAX_UPLOAD_MB,
     MAX_VOCAB_SIZE,
     MIN_VOCAB_SIZE,
+    POLL_SECONDS,
     explain,
     html,
     kept,
@@ -36,7 +36,6 @@ START = "Train the tokenizer"
 BUSY = "Training, after any visitors ahead of you…"
 MAX_NAME_CHARS = 100
 WAIT_SECONDS = 3  # for the tokenizer to compare with
-POLL_SECONDS = 0.5
 
 
 class TrainTab:

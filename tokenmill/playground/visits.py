@@ -1,4 +1,4 @@
-"""Keep a visitor's upload in a folder that no request can name, train on it, and hold the result in memory."""
+"""Hold what a visitor works with: the tokenizers on offer, an upload that no request can name, and its training."""
 
 import base64
 import contextlib
@@ -6,15 +6,17 @@ import functools
 import io
 import json
 import logging
+import multiprocessing
+import os
 import secrets
 import shutil
 import tempfile
 import threading
 import weakref
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from multiprocessing.pool import ThreadPool
+from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,12 +30,12 @@ from ..errors import Setting, TokenmillError
 from ..report.page import render_report
 from ..storage.manifests import TrainingManifest
 from ..storage.store import Store
-from ..tokenizer.files import TOKENIZER_FILE, TOKENIZER_FILES, TokenizerFiles
+from ..tokenizer.backend import Backend
+from ..tokenizer.files import TOKENIZER_FILES, TokenizerFiles
 from ..tokenizer.loading import find_files
 from ..training.run import train_tokenizer
 from ..validation.report import JSON_FILE, PAGE_FILE
 from ..validation.run import validate
-from .shelf import YOURS, Choice, Shelf
 from .wording import (
     FILE_TYPES,
     LABELS,
@@ -49,7 +51,55 @@ from .wording import (
     reword_report,
 )
 
+YOURS = "Your tokenizer"
+HELD_OUT = 0.05
+MIN_DOCUMENTS_TO_HOLD_OUT = 20  # of fewer, the one that is held out may be most of the text
+EVAL_DOCUMENTS = 200
+_QUIETLY: dict[str, Any] = {"executor": "local", "show_progress": False}
 _KINDS = ("text", "jsonl", "json", "csv", "tsv")  # any other could hold far more text than its size says
+
+
+class Shelf:
+    """This offers tokenizers by label, so that a visitor never sees or names a path.
+
+    Each is loaded in the background when it is first chosen, so that a slow Hub holds nobody up.
+    """
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = _by_label(names)
+        self.labels = list(self._names)
+        self._pool = ThreadPool(len(self._names))  # unlike an executor's, its threads do not delay the server's exit
+        self._loads: dict[str, AsyncResult[Backend]] = {}
+        self._lock = threading.Lock()
+
+    def get(self, label: str, *, wait: float | None, retry: bool = False) -> Backend | None:
+        """Return a tokenizer, or None if it is still loading after `wait` seconds. A failure lasts until a `retry`."""
+        with self._lock:
+            load = self._loads.get(label)
+            if load is None or (retry and load.ready() and not load.successful()):
+                load = self._loads[label] = self._pool.apply_async(_labelled, (label, self._names[label]))
+        try:
+            return load.get(wait)
+        except multiprocessing.TimeoutError:
+            return None
+
+
+def _by_label(names: Sequence[str]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for name in names:
+        path = Path(name).resolve()
+        label = (path.parent if path.name == "tokenizer.json" else path).name if path.exists() else name
+        labels[f"{label} ({len(labels) + 1})" if label in (*labels, YOURS) else label] = name
+    return labels
+
+
+def _labelled(label: str, name: str | Path) -> Backend:
+    """Load a tokenizer into memory, under the label by which visitors know it."""
+    files = TokenizerFiles(label, None, find_files(name, flag="TOKENIZER").contents)
+    # Typed texts are short, and the kernels would keep a cache for each visitor.
+    tokenizer = Backend(files, engine="tokenizers")
+    require(tokenizer.vocab_size, f"{name} has no tokens. Offer another tokenizer.")
+    return tokenizer
 
 
 def require_size(name: str, size: int) -> None:
@@ -101,13 +151,6 @@ class Corpus:
             raise TokenmillError(error.problem.replace(str(self.path), self.name), error.remedies) from None
 
 
-HELD_OUT = 0.05
-MIN_DOCUMENTS_TO_HOLD_OUT = 20  # of fewer, the one that is held out may be most of the text
-EVAL_DOCUMENTS = 200
-_QUIETLY: dict[str, Any] = {"executor": "local", "show_progress": False}
-_TINY: dict[str, Any] = _QUIETLY | {"vocab_size": 283, "min_frequency": 0}
-
-
 class Form(NamedTuple):
     """These are the controls of the Train tab, as the visitor left them."""
 
@@ -125,15 +168,14 @@ class Trained:
     corpus_name: str
     corpus_id: str
     form: Form
-    choice: Choice
-    vocab_size: int
+    tokenizer: Backend
     skipped_records: int
     compared: str | None  # what the report compares it with
     report: str  # report.html
     download: str  # a data: address for a zip of the tokenizer's files and the report
 
 
-def train(corpus: Corpus, form: Form, other: Choice | None) -> Trained:
+def train(corpus: Corpus, form: Form, other: Backend | None) -> Trained:
     """Train and validate, with a report that compares with `other`. Bad input raises `TokenmillError`."""
     try:
         return _train(corpus, form, other)
@@ -157,13 +199,15 @@ def _has_good_record(corpus: Corpus, form: Form) -> bool:
     """Return whether anything would be left to train on once the bad records are skipped."""
     source = _source(corpus, form._replace(skips_bad_records=True))
     with tempfile.TemporaryDirectory(prefix="tokenmill-training-") as scratch, contextlib.suppress(TokenmillError):
-        train_tokenizer(TrainArguments(sources=[source], output_dir=scratch, cache_dir=scratch, **_TINY))
+        train_tokenizer(
+            TrainArguments(sources=[source], output_dir=scratch, cache_dir=scratch, vocab_size=300, **_QUIETLY)
+        )
         return True
     return False
 
 
-def _train(corpus: Corpus, form: Form, other: Choice | None) -> Trained:
-    compared = other.label if other else None
+def _train(corpus: Corpus, form: Form, other: Backend | None) -> Trained:
+    compared = other.name if other else None
     if compared == YOURS:
         compared = "your previous tokenizer"
     with tempfile.TemporaryDirectory(prefix="tokenmill-training-") as scratch, corpus.named_in_errors():
@@ -177,7 +221,10 @@ def _train(corpus: Corpus, form: Form, other: Choice | None) -> Trained:
         if result is None or result.num_documents < MIN_DOCUMENTS_TO_HOLD_OUT or is_mostly_held_out:
             shared |= {"val_fraction": 0, "overwrite_output_dir": True}
             result = train_tokenizer(TrainArguments(**shared, **_vocabulary(form)))
-        beside = _copy(other, Path(scratch)) if other else None
+        beside = None
+        if other:  # as a file, so that validation does not ask the Hub again
+            beside = os.path.join(scratch, "compared.json")
+            Path(beside).write_bytes(other.files.tokenizer_json)
         validate(ValidateArguments(**shared, compare_with=beside, max_eval_documents=EVAL_DOCUMENTS))
         report = json.loads((output / JSON_FILE).read_bytes())
         reword_report(report, name=YOURS, compared=compared, helps=functools.partial(_helps, corpus, form))
@@ -189,8 +236,7 @@ def _train(corpus: Corpus, form: Form, other: Choice | None) -> Trained:
             corpus_name=corpus.name,
             corpus_id=corpus.id,
             form=form,
-            choice=Choice(YOURS, _in_memory(output)),
-            vocab_size=result.vocab_size,
+            tokenizer=_labelled(YOURS, output),
             skipped_records=sum(source["skipped"]["bad_records"] for source in manifest["sources"].values()),
             compared=compared,
             report=page,
@@ -229,30 +275,12 @@ def _vocabulary(form: Form) -> dict[str, Any]:
     }
 
 
-def _copy(choice: Choice, folder: Path) -> str:
-    """Write a file for validation to load, so that it does not ask the Hub again."""
-    path = folder / "compared.json"
-    path.write_bytes(choice.files.contents[TOKENIZER_FILE])
-    return str(path)
-
-
-def _in_memory(output: Path) -> TokenizerFiles:
-    return TokenizerFiles(YOURS, None, find_files(output).contents)
-
-
 def _zipped(output: Path) -> str:
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
         for name in (*TOKENIZER_FILES, PAGE_FILE, JSON_FILE):  # training.json has this server's paths
             archive.write(output / name, name)
     return f"data:application/zip;base64,{base64.b64encode(packed.getvalue()).decode()}"
-
-
-def warm_up() -> None:
-    """Compile the kernels, so that the first visitor to train does not wait for that."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "text.jsonl").write_text('{"text": "a few\\nwords"}')
-        train_tokenizer(TrainArguments(train_file=f"{folder}/text.jsonl", output_dir=f"{folder}/out", **_TINY))
 
 
 _trainer = functools.cache(lambda: ThreadPool(1))  # unlike an executor's, its thread does not delay the server's exit
@@ -269,7 +297,7 @@ class Visit:
     problem: str = ""  # why that one failed
     is_training: bool = False  # or waiting to
 
-    def start(self, form: Form, other: Choice | None) -> None:
+    def start(self, form: Form, other: Backend | None) -> None:
         """Queue a training, which goes on whatever becomes of the page. A failure leaves the last result as it was."""
         if self.is_training:
             return
@@ -280,7 +308,7 @@ class Visit:
         self.form, self.problem, self.is_training = form, "", True
         _trainer().apply_async(self._run, (self.corpus, form, other))
 
-    def _run(self, corpus: Corpus, form: Form, other: Choice | None) -> None:
+    def _run(self, corpus: Corpus, form: Form, other: Backend | None) -> None:
         try:
             self.trained = train(corpus, form, other)
         except TokenmillError as error:
@@ -292,10 +320,10 @@ class Visit:
             self.is_training = False
             _places.release()
 
-    def choose(self, shelf: Shelf, label: str, *, wait: float, retry: bool = False) -> Choice | None:
+    def choose(self, shelf: Shelf, label: str, *, wait: float, retry: bool = False) -> Backend | None:
         """Return a tokenizer by its label, or None for one that is still loading or not yet trained."""
         if label == YOURS:
-            return self.trained.choice if self.trained else None
+            return self.trained.tokenizer if self.trained else None
         return shelf.get(label, wait=wait, retry=retry)
 
 

@@ -24,6 +24,7 @@ MAX_WAITING = 16
 AT_ONCE: dict[str, Any] = {"queue": False, "show_progress": "hidden", "trigger_mode": "always_last"}
 MAX_SESSIONS = 1000  # Gradio keeps what it last sent to each, which may be a report and its download
 KEPT_SECONDS = 3600
+POLL_SECONDS = 0.5
 
 
 # Each control's label, by the argument that it sets.

@@ -21,14 +21,16 @@ from ..tokenizer.files import (
     OLDER_FILES,
     TEMPLATE_FILE,
     TEMPLATE_FOLDER,
-    TOKENIZER_FILE,
     TOKENIZER_FILES,
 )
-from ..tokenizer.samples import probe_texts
+from ..tokenizer.samples import text_with_other_ids
 from .tiktoken import TIKTOKEN_FILES
 
 logger = logging.getLogger(__name__)
 LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
+MARK = "<!-- Written by tokenmill, which replaces this file on each upload. -->"
+_SAMPLING = ("max_train_bytes", "max_document_chars", "max_documents", "val_fraction", "split_seed", "seed")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # Every file that a loader takes for a part of a repository's tokenizer.
 _TOKENIZER_PARTS = {
     *(*TOKENIZER_FILES, *OLDER_FILES, *TIKTOKEN_FILES, NEW_TOKENS_FILE, OLD_IDS_FILE, TEMPLATE_FILE),
@@ -107,20 +109,10 @@ class Repository:
 
 def _changes_ids(model_config: bytes, files: dict[str, bytes]) -> bool:
     """Return whether AutoTokenizer gives other ids beside a model's config.json, as it does for some model types."""
-    from tokenizers import Tokenizer
-    from transformers import AutoTokenizer
-
-    own = Tokenizer.from_buffer(files[TOKENIZER_FILE])
-    own.no_padding()
-    own.no_truncation()
-    texts = probe_texts(own)
     with tempfile.TemporaryDirectory() as folder:
-        for name in files.keys() & TOKENIZER_FILES:
-            Path(folder, name).write_bytes(files[name])
-        Path(folder, "config.json").write_bytes(model_config)
-        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    expected = [encoding.ids for encoding in own.encode_batch(texts, add_special_tokens=False)]
-    return bool(loaded(texts, add_special_tokens=False, verbose=False)["input_ids"] != expected)
+        for name, content in (files | {"config.json": model_config}).items():
+            Store(Path(folder)).write_bytes(name, content)
+        return text_with_other_ids(Path(folder)) is not None
 
 
 @contextlib.contextmanager
@@ -135,11 +127,6 @@ def _explained(problem: str, remedy: str) -> Iterator[None]:
         raise TokenmillError(f"{problem} ({cause}). {f'{LOG_IN} ' * (status in (401, 403))}{remedy}") from error
 
 
-MARK = "<!-- Written by tokenmill, which replaces this file on each upload. -->"
-_SAMPLING = ("max_train_bytes", "max_document_chars", "max_documents", "val_fraction", "split_seed", "seed")
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-
-
 def _text(text: str) -> str:
     """Escape text as character references, which no Markdown reader takes for syntax."""
     return re.sub(r"[^A-Za-z0-9 ,/.-]", lambda match: f"&#{ord(match.group())};", printable(text))
@@ -149,78 +136,18 @@ def _hub_id(name: str | None) -> str | None:
     return name if name and _HUB_ID.fullmatch(name) and not os.path.lexists(name) else None
 
 
-def _source_table(manifest: TrainingManifest, datasets: dict[str, str | None]) -> str:
-    rows = []
-    for number, (name, source) in enumerate(manifest.sources.items(), 1):
-        label = f"source {number}" if "/" in name or os.sep in name else name
-        origin = datasets.get(name) or "local data"
-        rows.append(
-            f"| {_text(label)} | {_text(origin)} | {source.documents:,} | {source.bytes:,} | {source.share:.1%} |"
-        )
-    return "\n".join(rows)
-
-
-def _settings(manifest: TrainingManifest) -> str:
-    settings = manifest.vocabulary | {name: manifest.arguments[name] for name in _SAMPLING}
-    lines = [f'  "{name}": {json.dumps(value)}' for name, value in settings.items() if value not in (None, [], {})]
-    return ",\n".join(lines).replace("`", "\\u0060")
-
-
-def _origin(manifest: TrainingManifest) -> str:
-    """Return a sentence on the tokenizer that this one was made from, if any."""
-    if manifest.base is None:
-        return ""
-    given = manifest.arguments
-    base = given["extend_tokenizer"] or given.get("prune_tokenizer") or given.get("pipeline_from")
-    name = _text(_hub_id(base) or "another tokenizer")
-    ids = f"the {manifest.base.vocab_size:,} ids of {name}"
-    if given.get("pipeline_from"):
-        return f" It has the pipeline and the added tokens of {name}, and a vocabulary of its own."
-    if given.get("prune_tokenizer"):
-        return f" It is pruned from {ids}; `old_ids.json` has each token's id there."
-    if given.get("replace_tokens"):
-        return f" It gives some of {ids} to new tokens; `new_tokens.json` spells each in the old ids."
-    return f" It keeps {ids}; `new_tokens.json` spells each new id in those."
-
-
 def write_card(repository: str, manifest: TrainingManifest, sources: Sequence[Source]) -> str:
     """Return the card that goes to the Hub with a tokenizer. It names no local path, and quotes no text."""
-    datasets = {each.name: _hub_id(each.train.name) for each in sources if isinstance(each.train, DatasetSplit)}
-    kind = "byte-level BPE" if "merges.txt" in manifest.files else "SentencePiece-style BPE"
-    tags = {"library_name": "transformers", "tags": ["tokenizer", kind.lower().replace(" ", "-"), "tokenmill"]}
-    if any(datasets.values()):
-        tags["datasets"] = sorted(set(filter(None, datasets.values())))
-    header = "\n".join(f"{key}: {json.dumps(value)}" for key, value in tags.items())
-    return f"""---
-{header}
----
-{MARK}
+    from jinja2 import Environment
 
-# {_text(repository.rpartition("/")[2])}
-
-A {kind} tokenizer with {manifest.vocab_size:,} ids, trained with tokenmill {__version__}.{_origin(manifest)}
-
-## Usage
-
-```python
-from transformers import AutoTokenizer
-
-tokenizer = AutoTokenizer.from_pretrained("{repository}")
-ids = tokenizer("Hello, world")["input_ids"]
-print(tokenizer.decode(ids))
-```
-
-## Training data
-
-| Source | From | Documents | Bytes | Share |
-|---|---|--:|--:|--:|
-{_source_table(manifest, datasets)}
-
-## Arguments
-
-```json
-{{
-{_settings(manifest)}
-}}
-```
-"""
+    environment = Environment(trim_blocks=True, keep_trailing_newline=True)
+    environment.filters |= {"text": _text, "hub_id": _hub_id, "json": json.dumps, "number": "{:,}".format}
+    settings = manifest.vocabulary | {name: manifest.arguments[name] for name in _SAMPLING}
+    return environment.from_string(Path(__file__).with_name("card.md.jinja").read_text("utf-8")).render(
+        manifest=manifest,
+        repository=repository,
+        datasets={each.name: _hub_id(each.train.name) for each in sources if isinstance(each.train, DatasetSplit)},
+        settings={name: value for name, value in settings.items() if value not in (None, [], {})},
+        mark=MARK,
+        version=__version__,
+    )

@@ -3,6 +3,7 @@
 Whatever else a tokenizer is saved as becomes a tokenizer.json here, through the libraries' own converters.
 """
 
+import functools
 import hashlib
 import json
 import logging
@@ -123,15 +124,16 @@ def download(repository: str, cache_dir: str | None, flag: str) -> Path:
     """Fetch a tokenizer's files, and return their folder in the Hub's cache. Only a 404 means that one is absent."""
     from huggingface_hub import constants, errors
 
+    fetch = functools.partial(_fetch, repository, cache_dir=cache_dir)
     try:
         names = [TOKENIZER_FILE, *SETTINGS_FILES, TEMPLATE_FILE, "vocab.json", "merges.txt"]
-        paths = {name: _fetch(repository, name, cache_dir) for name in names}
+        paths = dict(zip(names, thread_map(fetch, names), strict=True))
         if paths[TOKENIZER_FILE] is None:
-            paths |= {name: _fetch(repository, name, cache_dir) for name in OLDER_FILES}
+            paths |= zip(OLDER_FILES, thread_map(fetch, OLDER_FILES), strict=True)
         folders = [path.parent for path in paths.values() if path]
         if paths[TEMPLATE_FILE] and not constants.HF_HUB_OFFLINE:
             for name in _other_templates(repository):
-                _fetch(repository, name, cache_dir)
+                fetch(name)
     except Exception as error:  # the client lets its HTTP library's own errors through
         cause = "is gated" if isinstance(error, errors.GatedRepoError) else "could not be fetched from the Hub"
         raise TokenmillError(

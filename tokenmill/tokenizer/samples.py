@@ -1,8 +1,11 @@
 """These texts break tokenizers, and so serve to check one."""
 
 import random
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from .loading import find_files
+from .reference import load_reference
 
 EXAMPLE = "Tokenizers aren't magic: 12345 naïve cafés, 東京\n    return x"
 EDGE_CASES = (
@@ -29,12 +32,13 @@ _RANGES = ((0, 0x80), (0x20, 0x7F), (0x80, 0x800), (0x800, 0xD800), (0xE000, 0x1
 
 
 def edge_cases(special_tokens: Sequence[str]) -> list[str]:
+    """Return `EDGE_CASES`, and texts that quote these special tokens."""
     literal = [text for token in special_tokens[:64] for text in (token, f"a {token} b{token}{token}\n")]
     return [*EDGE_CASES, *literal]
 
 
 def random_texts(seed: int) -> list[str]:
-    """Unicode scalar values of every encoded length, with spaces and newlines between."""
+    """Return texts of Unicode scalar values of every encoded length, with spaces and newlines between."""
     rng = random.Random(seed)
 
     def char() -> str:
@@ -43,7 +47,18 @@ def random_texts(seed: int) -> list[str]:
     return ["".join(char() for _ in range(rng.randrange(1, 80))) for _ in range(RANDOM_TEXTS)]
 
 
-def probe_texts(tokenizer: Any) -> list[str]:
-    """Return the edge cases, and texts that spell all of a library tokenizer's vocabulary between them."""
-    size = tokenizer.get_vocab_size()
-    return [*EDGE_CASES, *(tokenizer.decode(list(range(first, size, 97)), False) for first in range(min(97, size)))]
+def text_with_other_ids(folder: Path, texts: Iterable[str] = ()) -> str | None:
+    """Return a text for which AutoTokenizer does not give the ids of a folder's tokenizer.json, if one is found.
+
+    Beside the config.json of some model types, transformers puts its own pipeline in place of the tokenizer's.
+    """
+    from transformers import AutoTokenizer
+
+    own = load_reference(find_files(folder))
+    size = own.get_vocab_size()
+    spelling_all = (own.decode(list(range(first, size, 97)), False) for first in range(min(97, size)))
+    texts = [*texts, *EDGE_CASES, *spelling_all]
+    theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    found = theirs(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    expected = own.encode_batch(texts, add_special_tokens=False)
+    return next((text for text, ids, each in zip(texts, found, expected, strict=True) if ids != each.ids), None)
