@@ -35,6 +35,7 @@ LIMITS = {
     "first_wait_seconds": "storage.network.FIRST_WAIT_SECONDS",
     "encode_batch_bytes": "tokenizer.batches.BATCH_BYTES",
     "single_call_slot_bits": "tokenizer.model.SINGLE_CALL_SLOT_BITS",
+    "stretch_bytes": "tokenizer.steps.STRETCH_BYTES",
     "text_bytes_per_group": "training.counting.TEXT_BYTES_PER_GROUP",
     "max_pair_count": "training.by_library.MAX_PAIR_COUNT",
     "usable_memory": "training.merging.usable_memory",  # a function

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from faults import change_ids
 from helpers import (
+    EDGE_CASES,
+    PIPELINES,
     decoded,
     edit_json,
     encode,
@@ -14,12 +16,15 @@ from helpers import (
     ids_of,
     is_held_out,
     make_documents,
+    pipeline_id,
     read_json,
     reference_ids,
     snapshot,
+    train,
     write_jsonl,
 )
 from huggingface_hub import hf_hub_download
+from limits import set_limits
 from tokenizers import Tokenizer
 
 import tokenmill
@@ -256,3 +261,15 @@ def test_a_key_that_a_later_library_adds_is_not_native(trained):
     config["model"]["novelty"] = 1
     with pytest.raises(NotNativeError, match="novelty"):
         recognise(config)
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES, ids=pipeline_id)
+def test_long_documents_are_cut_where_no_id_changes(tmp_path, documents, monkeypatch, pipeline):
+    texts = [" ".join([*documents[:40], *EDGE_CASES]), "It's\n\n a 's<s> b\n" * 30, "short", "語" * 100]
+    options = {"train_file": write_jsonl(tmp_path / "a.jsonl", texts), "val_fraction": 0}
+    train(tmp_path / "whole", vocab_size=500, special_tokens=["<s>"], eos_token="<s>", **options, **pipeline)
+    set_limits(monkeypatch, stretch_bytes=7)
+    train(tmp_path, vocab_size=500, special_tokens=["<s>"], eos_token="<s>", **options, **pipeline)
+    assert (tmp_path / "merges.txt").read_bytes() == (tmp_path / "whole/merges.txt").read_bytes()
+    tokens = encoded(tmp_path, append_eos=False, parse_special_tokens=True, **options)
+    assert ids_of(tokens.train) == reference_ids(tmp_path / "tokenizer.json", texts, parse_special_tokens=True)

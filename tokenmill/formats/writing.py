@@ -19,66 +19,68 @@ from ..storage.store import READ_BYTES
 from .shard import INDEX_DTYPE, Columns, Shard
 
 SYNC_STEP_BYTES = 1 << 25
-HASHED_BEHIND = 16  # appends that may still be waiting to be hashed
+MAX_PENDING = 16  # pieces that wait to be hashed or written
 
 
 class GrowingFile:
     """A growing file is appended to, and keeps a digest of all that follows its header.
 
-    That is a quick one, or a SHA-256, which a second thread takes while the caller makes the next batch.
+    Of the large file of ids, one thread takes the digest and another writes, while the caller makes the next batch.
     """
 
-    def __init__(self, path: Path, size: int, header_bytes: int = 0, *, has_sha256: bool = False) -> None:
-        """Anything past `size` bytes after the header is cut off."""
+    def __init__(self, path: Path, size: int, header_bytes: int = 0, *, is_large: bool = False) -> None:
+        """Anything past `size` bytes after the header is cut off. Of a large file with none, the digest is SHA-256."""
         path.parent.mkdir(exist_ok=True)
         path.touch()
         self.size = 0
         self._file = path.open("r+b")
-        self._digest: Any = hashlib.sha256() if has_sha256 else xxhash.xxh3_64()
-        self._hasher = ThreadPoolExecutor(1) if has_sha256 else None
-        self._hashing: deque[Future[None]] = deque()
+        self._digest: Any = hashlib.sha256() if is_large and not header_bytes else xxhash.xxh3_64()
+        self._threads = [ThreadPoolExecutor(1), ThreadPoolExecutor(1)] if is_large else []
+        self._pending: deque[Future[None]] = deque()
         self._synced_bytes = 0
         self._file.truncate(header_bytes + size)
         self._file.seek(header_bytes)
         while chunk := self._file.read(READ_BYTES):
-            self._note(memoryview(chunk))
-            self._wait_for_hashes(1)
+            self.size += len(chunk)
+            self._digest.update(chunk)
 
     def append(self, data: memoryview) -> None:
-        self._note(data)
+        self.size += data.nbytes
+        calls = (self._digest.update, self._write)
+        if self._threads:
+            self._pending.extend(thread.submit(call, data) for thread, call in zip(self._threads, calls, strict=True))
+            self._wait(until_left=MAX_PENDING)
+        else:
+            for call in calls:
+                call(data)
+
+    def _write(self, data: memoryview) -> None:
         self._file.write(data)
-        if self.size > self._synced_bytes + SYNC_STEP_BYTES and hasattr(os, "posix_fadvise"):
+        if self._file.tell() > self._synced_bytes + SYNC_STEP_BYTES and hasattr(os, "posix_fadvise"):
             # This has the system begin to write the bytes out, so that the last fsync has little to wait for.
             os.posix_fadvise(self._file.fileno(), self._synced_bytes, 0, os.POSIX_FADV_DONTNEED)
-            self._synced_bytes = self.size
+            self._synced_bytes = self._file.tell()
 
-    def _note(self, data: memoryview) -> None:
-        self.size += data.nbytes
-        if self._hasher:
-            self._hashing.append(self._hasher.submit(self._digest.update, data))
-            self._wait_for_hashes(HASHED_BEHIND)
-        else:
-            self._digest.update(data)
-
-    def _wait_for_hashes(self, until_left: int) -> None:
-        while len(self._hashing) > until_left:
-            self._hashing.popleft().result()
+    def _wait(self, until_left: int = 0) -> None:
+        while len(self._pending) > until_left:
+            self._pending.popleft().result()
 
     def flush(self) -> str:
         """Return the digest, once the file holds that much even if the process is killed."""
+        self._wait()
         self._file.flush()
-        self._wait_for_hashes(0)
         return self._digest.hexdigest()
 
     def write_header(self, header: bytes) -> None:
         """Write the header. Call this after the last append, since it holds the token count."""
+        self._wait()
         self._file.seek(0)
         self._file.write(header)
         self._file.flush()
 
     def close(self) -> None:
-        if self._hasher:
-            self._hasher.shutdown()
+        for thread in self._threads:
+            thread.shutdown()
         self._file.close()
 
 
@@ -100,8 +102,7 @@ class ShardWriter:
         self.files: dict[str, GrowingFile] = {}  # by name, whether they are published or not
         for name, size in self._sizes(start).items():
             header_bytes = self._header_bytes if name == shard.name else 0
-            has_sha256 = name == shard.name and not header_bytes
-            self.files[name] = GrowingFile(shard.folder.path / name, size, header_bytes, has_sha256=has_sha256)
+            self.files[name] = GrowingFile(shard.folder.path / name, size, header_bytes, is_large=name == shard.name)
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:

@@ -162,7 +162,7 @@ class WordEncoder:
     """This encodes words for one thread. `fixed` gives words that are one token, whatever the merges would make."""
 
     def __init__(
-        self, model: Model, dtype: np.dtype[Any], fixed: tuple[Ragged, Array] | None = None, slot_bits: int = 21
+        self, model: Model, dtype: np.dtype[Any], fixed: tuple[Ragged, Array] | None = None, slot_bits: int = 20
     ) -> None:
         self.model = model
         self._dtype = dtype

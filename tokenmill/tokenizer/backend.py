@@ -174,14 +174,24 @@ class Backend:
 
     def encode_documents(self, documents: "Ragged") -> "Ragged":
         """Turn valid UTF-8 into ids of `dtype`. The kernels run on the calling thread, and release the GIL."""
+        import numpy as np
+
         from ..kernels.encode import encode_words
-        from ..kernels.ragged import Ragged
+        from ..kernels.ragged import Ragged, offsets_of
 
         if self.pre_tokenizer is None or self.is_small_work(encode_words, len(documents.values)):
             ids = encode_by_reference(self.reference, documents, self.name)
             return Ragged(ids.values.astype(self.dtype), ids.offsets)
-        pieces = self.pre_tokenizer.apply(documents)
-        return pieces.join(self.bpe.encode(pieces.texts, pieces.first_pieces))
+        stretches = self.pre_tokenizer.stretches(documents)
+        parts = [
+            pieces.join(self.bpe.encode(pieces.texts, pieces.first_pieces))
+            for pieces in map(self.pre_tokenizer.apply, stretches)
+        ]
+        if stretches[0] is documents:
+            return parts[0]
+        joined = Ragged.join(parts)
+        edges = offsets_of(np.concatenate([each.lengths for each in stretches]))
+        return Ragged(joined.values, joined.offsets[edges.searchsorted(documents.offsets)])
 
     def is_small_work(self, kernel: Any, size: int) -> bool:
         """Return whether the library should do this work, to spare the wait for the compiler."""
@@ -201,7 +211,7 @@ class Backend:
         return SurpriseCounter(self.config, self.reference, self._native_steps)
 
     def drop_caches(self) -> None:
-        """Free the memory that encoding took, about 100 MB for each thread."""
+        """Free the memory that encoding took, about 60 MB for each thread."""
         for each in (self, vars(self).get("_parser", self)):
             vars(each).pop("bpe", None)
 

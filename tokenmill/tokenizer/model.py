@@ -44,15 +44,15 @@ def _spelled_bytes(tokens: list[str]) -> tuple[Ragged, Array]:
 
 def _merge_ids(model: Json) -> Array:
     """Return a row of (left id, right id, new id) for each merge."""
-    vocab = model["vocab"]
-    ids = [vocab[token] for left, right in model["merges"] for token in (left, right, left + right)]
-    return np.array(ids, np.int64).reshape(-1, 3)
+    id_of, merges = model["vocab"].__getitem__, model["merges"]
+    halves = np.fromiter(map(id_of, itertools.chain.from_iterable(merges)), np.int64, 2 * len(merges))
+    return np.column_stack((halves.reshape(-1, 2), np.fromiter(map(id_of, map("".join, merges)), np.int64)))
 
 
 class BPE:
     """This turns words into ids, from their bytes. Threads may share it, with at most one cache for each core."""
 
-    def __init__(self, model: Json, dtype: np.dtype, slot_bits: int = 21) -> None:
+    def __init__(self, model: Json, dtype: np.dtype, slot_bits: int = 20) -> None:
         self._slot_bits = slot_bits
         self._merges, self._whole_words = self._tables(model)
         self._dtype = dtype
@@ -146,7 +146,7 @@ def _take(steps: list[Step], kind: type[StepKind]) -> StepKind | None:
 class CharacterBPE(BPE):
     """This is BPE over characters, as in SentencePiece. It first cuts a piece wherever that is safe."""
 
-    def __init__(self, model: Json, dtype: np.dtype, slot_bits: int = 21) -> None:
+    def __init__(self, model: Json, dtype: np.dtype, slot_bits: int = 20) -> None:
         super().__init__(model, dtype, slot_bits)
         byte_ids = self._merges.byte_ids
         self._spells_all = all(byte_ids[byte] != NO_TOKEN for byte in range(256) if byte not in NEVER_IN_UTF8)

@@ -1,5 +1,6 @@
 """The steps before the model are plain data. Each takes `Pieces` of text and returns `Pieces`."""
 
+import re
 import unicodedata
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -110,6 +111,9 @@ _JOINED = {
     "MergedWithPrevious": [(GAP, MATCH)],
     "MergedWithNext": [(MATCH, GAP)],
 }
+STRETCH_BYTES = 1 << 21
+SEARCHED_BYTES = 1 << 14  # for a place to cut a long document
+_WORD_END = re.compile(rb"[a-z][ \n]")
 _EVERY_CUT = np.ones((2, 2), np.bool_)
 
 
@@ -359,6 +363,26 @@ class PreTokenizer(msgspec.Struct, frozen=True, dict=True):
         if self.steps and isinstance(self.steps[-1], Scan | Split):  # which leave no piece empty
             return pieces
         return pieces.without(pieces.texts.lengths == 0)
+
+    @cached_property
+    def _can_cut_long(self) -> bool:
+        """Return whether no step sees across the place between a letter and the white space after it."""
+        tokens = [token for step in self.steps if isinstance(step, AddedTokens) for token in step.tokens]
+        others = [step for step in self.steps if not isinstance(step, AddedTokens | Normalize)]
+        has_words = len(others) == 1 and isinstance(others[0], Scan) and others[0].splitter.family <= O200K
+        return has_words and not any(each.strip_right or _WORD_END.search(each.text) for each in tokens)
+
+    def stretches(self, documents: Ragged) -> list[Ragged]:
+        """Return the text in parts of a few megabytes, with long documents cut where that changes no word.
+
+        The bounds of a text's words take several times its own memory.
+        """
+        if len(documents.values) <= 2 * STRETCH_BYTES or not self._can_cut_long:
+            return [documents]
+        places = range(STRETCH_BYTES, len(documents.values), STRETCH_BYTES)
+        found = (_WORD_END.search(documents.values.data, place, place + SEARCHED_BYTES) for place in places)
+        cuts = np.array([match.start() + 1 for match in found if match], np.int64)
+        return list(Ragged(documents.values, np.union1d(documents.offsets, cuts)).batches(2 * STRETCH_BYTES))
 
     def words(self, documents: Ragged) -> Ragged:
         """Return the pieces that reach the model, which added tokens do not: ["a cat<s>"] -> ["a", " cat"]."""

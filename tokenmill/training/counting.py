@@ -131,7 +131,8 @@ def _count_chunk(
     tally = Tally()
     next_check = CHECK_MEMORY_EVERY
     for batch in training_chunk.read(advance):
-        counter.add(pre_tokenizer.words(batch["text"]))
+        for texts in pre_tokenizer.stretches(batch["text"]):
+            counter.add(pre_tokenizer.words(texts))
         tally += batch.tally
         if tally.trained_bytes > next_check:
             require_memory(len(counter), counter.long_word_bytes)
