@@ -41,15 +41,11 @@ def gini(values: Array) -> float:
     return float(np.abs(values[:, None] - values).sum() / (2 * len(values) * values.sum()))
 
 
-def has_words(texts: Sequence[str]) -> bool:
+def has_words(texts: Sequence[str], words: int) -> bool:
     """Return whether what lies between whitespace is anything like a word."""
     chars = sum(map(len, texts))
-    unspaced = sum(len(_UNSPACED.findall(text)) for text in texts)
-    return unspaced <= MAX_UNSPACED_SHARE * chars and chars <= MAX_WORD_CHARS * _words(texts)
-
-
-def _words(texts: Sequence[str]) -> int:
-    return sum(len(text.split()) for text in texts)
+    unspaced = sum(len(_UNSPACED.findall(text)) for text in texts if not text.isascii())
+    return unspaced <= MAX_UNSPACED_SHARE * chars and chars <= MAX_WORD_CHARS * words
 
 
 def count_ids(tokenizer: Backend, corpus: Corpus) -> dict[str, Array]:
@@ -62,13 +58,15 @@ def count_ids(tokenizer: Backend, corpus: Corpus) -> dict[str, Array]:
     return counts
 
 
-def measure(name: str, tokenizer: Backend, corpus: Corpus, counts: dict[str, Array]) -> dict[str, Any]:
+def measure(name: str, tokenizer: Backend, corpus: Corpus, words: dict[str, int]) -> dict[str, Any]:
+    """Return how well a tokenizer compresses each source, which has that many `words`."""
+    counts = count_ids(tokenizer, corpus)
     figures: dict[str, Any] = {"name": name, "vocab_size": tokenizer.vocab_size, "lossy": not tokenizer.is_byte_level}
     figures["sources"] = {}
     for source, texts in corpus.items():
         tokens = int(counts[source].sum())
         size = sum(len(text.encode()) for text in texts)
-        ratios = {"bytes_per_token": size / max(tokens, 1), "tokens_per_word": tokens / max(_words(texts), 1)}
+        ratios = {"bytes_per_token": size / max(tokens, 1), "tokens_per_word": tokens / max(words[source], 1)}
         figures["sources"][source] = {"tokens": tokens, **ratios}
     total = np.sum([np.zeros(tokenizer.vocab_size, np.int64), *counts.values()], axis=0)
     if not total.any():
@@ -161,18 +159,19 @@ def _last_part(path: str) -> str:
 
 def gather(tokenizer: Backend, corpus: Corpus, others: Others) -> dict[str, Any]:
     def measured(name: str, other: Backend) -> dict[str, Any]:
-        counts = count_ids(other, corpus)
+        figures = measure(name, other, corpus, words)
         other.drop_caches()
-        return measure(name, other, corpus, counts)
+        return figures
 
     named, swept = others
-    own = measure(OWN_NAME, tokenizer, corpus, count_ids(tokenizer, corpus))
+    words = {name: sum(len(text.split()) for text in texts) for name, texts in corpus.items()}
+    own = measure(OWN_NAME, tokenizer, corpus, words)
     by_size = {each["vocab_size"]: each for each in [*(measured("", other) for other in swept), own]}
     compared = {name: measured(name, other) for name, other in named.items()}
     figures = {
         "tokenizers": [own, *compared.values()],
         "change_from_base": _changes(own, compared[BASE_NAME]) if BASE_NAME in compared else {},
-        "sources_without_words": [name for name, texts in corpus.items() if not has_words(texts)],
+        "sources_without_words": [name for name, texts in corpus.items() if not has_words(texts, words[name])],
         "sweep": [
             {"vocab_size": size, "bytes_per_token": {k: v["bytes_per_token"] for k, v in each["sources"].items()}}
             for size, each in sorted(by_size.items())

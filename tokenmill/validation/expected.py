@@ -88,7 +88,7 @@ class CheckingEncoder(Encoder):
     def _spellings(self) -> Spellings | None:
         if not decodes_exactly(self.tokenizer):
             return None
-        return Spellings(list(map(self.tokenizer.token_bytes, range(self.tokenizer.vocab_size))))
+        return Spellings(self.tokenizer.spellings())
 
 
 def _sample_rows(texts: Ragged, hashes: Array) -> Array:

@@ -1,7 +1,9 @@
 """Check the token files, and prove that they hold exactly the corpus's documents, in order and with their origins."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -73,9 +75,20 @@ class Proof:
 
     def run(self) -> None:
         """Add the checks that can be made, and say why any other cannot."""
+        self._check("token_file_meta", lambda: check_figures(self.stored))
+        # A file's SHA-256 takes one core, so on one machine the rest goes on beside it.
+        with Executor(self.executor.workers) as threads, ThreadPoolExecutor(1) as beside:
+            check = functools.partial(
+                check_checksums, self.stored, threads if self.executor.is_local else self.executor
+            )
+            checksums = beside.submit(run_check, "token_file_checksums", check)
+            if not self.executor.is_local:
+                checksums.result()
+            self._check_contents()
+        self.checks.insert(1, checksums.result())
+
+    def _check_contents(self) -> None:
         stored = self.stored
-        self._check("token_file_meta", lambda: check_figures(stored))
-        self._check("token_file_checksums", lambda: check_checksums(stored, self.executor))
         has_sizes = self._check("token_file_sizes", lambda: check_sizes(stored))
         has_tokenizer = self._check("token_file_tokenizer", lambda: check_tokenizer(stored, self.tokenizer))
         if not has_sizes:

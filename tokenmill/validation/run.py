@@ -133,21 +133,19 @@ def _check(
     chosen = {plan.source.name: choose_documents(plan, arguments, training, executor) for plan in plans}
     corpus = {name: each.texts for name, each in chosen.items()}
     documents = [text for texts in corpus.values() for text in texts]
-    checks = check_vocabulary(
-        tokenizer, vocabulary, documents, stored.manifest if isinstance(stored, TokenFolder) else None
-    )
+    manifest = stored.manifest if isinstance(stored, TokenFolder) else None
     round_trip = RoundTrip(tokenizer, documents, seed=arguments.seed, cache_dir=arguments.cache_dir)
     if "datasets" in sys.modules:
         round_trip.load_libraries()
     proof = None
-    with ThreadPoolExecutor(1) as beside_proof:  # these two take seconds of one core
+    with ThreadPoolExecutor(1) as beside_proof:  # these take seconds of one core
+        vocabulary_checks = beside_proof.submit(check_vocabulary, tokenizer, vocabulary, documents, manifest)
         round_trip_checks = beside_proof.submit(round_trip.checks)
         gathered = beside_proof.submit(gather, tokenizer, corpus, others)
         if isinstance(stored, TokenFolder):
             proof = Proof(stored, plans, _as_in_encoding(tokenizer, stored), scratch, executor)
             proof.run()
-    checks += round_trip_checks.result()
-    checks.append(_check_engines(tokenizer, round_trip, proof))
+    checks = [*vocabulary_checks.result(), *round_trip_checks.result(), _check_engines(tokenizer, round_trip, proof)]
     figures = gathered.result()
     figures["advice"] += [check.advice for check in checks if isinstance(check, Quirk)]
     figures["names"] = names_of(tokenizer, [plan.source for plan in plans])

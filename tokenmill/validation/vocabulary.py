@@ -22,7 +22,6 @@ from ..tokenizer.files import (
     flatten,
     missing_bytes,
 )
-from ..tokenizer.reference import load_reference
 from ..tokenizer.samples import EDGE_CASES
 from .report import Check, CheckFailedError, run_check, verify
 from .round_trip import LOSSY, as_advice, has_byte_fallback, training_of
@@ -41,7 +40,7 @@ class StoredVocabulary(NamedTuple):
 
     @classmethod
     def of(cls, tokenizer: Backend) -> "StoredVocabulary":
-        load_reference(tokenizer.files)  # so that the file is known to have its usual shape
+        _ = tokenizer.steps  # which loads the file, so that it is known to have its usual shape
         config = json.loads(tokenizer.files.contents[TOKENIZER_FILE])
         vocab = config["model"]["vocab"]
         in_model = set(vocab.items()) if isinstance(vocab, dict) else {(token, i) for i, (token, _) in enumerate(vocab)}
