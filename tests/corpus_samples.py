@@ -5,11 +5,15 @@ import gzip
 import io
 import json
 import lzma
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.corpus.compression import zstd
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 COMPRESS = {"": bytes, ".gz": gzip.compress, ".zst": zstd.compress, ".bz2": bz2.compress, ".XZ": lzma.compress}
 TEXTS = [f"document {i} é" for i in range(3000)]

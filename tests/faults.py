@@ -3,15 +3,21 @@
 With limits.py, this is the only place outside kernels/ that knows the package from inside.
 """
 
+import pickle
 import struct
 
 import numpy as np
 
 from tokenmill.corpus.batch import Batch
+from tokenmill.corpus.chunks import Chunk, FileChunk
 from tokenmill.encoding.shards import Writer
+from tokenmill.executors.base import Executor
+from tokenmill.executors.processes import Driver
 from tokenmill.formats.trainers import MegatronShard
 from tokenmill.formats.writing import ShardWriter
 from tokenmill.kernels.ragged import Ragged, offsets_of
+from tokenmill.storage.clients import client_for
+from tokenmill.storage.downloads import _fetch_pinned
 from tokenmill.storage.store import Store
 from tokenmill.tokenizer.backend import Backend
 
@@ -87,3 +93,55 @@ def huge_megatron_files(folder):
     ends.tofile(folder / "train.bin.index")
     shard.write_companions("")
     return shard
+
+
+def before_each_chunk(monkeypatch, call):
+    """Call a function with the number in its file of each chunk that is about to be read."""
+
+    def read(chunk):
+        call(round(chunk.part.start / chunk.size) if chunk.part else 0)
+        return Chunk.read(chunk)
+
+    monkeypatch.setattr(FileChunk, "read", read)
+
+
+def stop_after_chunk(monkeypatch, last=None):
+    """Make a run fail after that chunk. Return a list that gets the numbers of those that it reads."""
+    started = []
+
+    def note(number):
+        if last is not None and number > last:
+            raise Stopped
+        started.append(number)
+
+    before_each_chunk(monkeypatch, note)
+    return started
+
+
+def watch_workers(monkeypatch):
+    """Return a set that gets the name of each worker process that answers."""
+    workers, receive = set(), Driver._receive
+    monkeypatch.setattr(Driver, "_receive", lambda *args: workers.add(args[1].worker) or receive(*args))
+    return workers
+
+
+def watch_sent_items(monkeypatch):
+    """Return a list that gets the size that each item would have on its way to another process."""
+    sizes, mapped = [], Executor.map
+
+    def map_and_measure(self, task, items, *more, **options):
+        return mapped(self, task, (sizes.append(len(pickle.dumps(item))) or item for item in items), *more, **options)
+
+    monkeypatch.setattr(Executor, "map", map_and_measure)
+    return sizes
+
+
+def pose_as_another_release(monkeypatch):
+    """Only this process does, and not the workers that it starts."""
+    monkeypatch.setattr("tokenmill.executors.processes.__version__", "0.0.1")
+
+
+def forget_downloads():
+    """Forget what a new process would not know of remote files."""
+    _fetch_pinned.cache_clear()
+    client_for.cache_clear()

@@ -2,6 +2,7 @@ import functools
 import hashlib
 import json
 import os
+import pickle
 import random
 import secrets
 import socket
@@ -20,6 +21,7 @@ import tokenmill
 from tokenmill.arguments.sources import source_specs
 from tokenmill.cli.commands import run_command as run_command
 from tokenmill.corpus.batch import Tally
+from tokenmill.corpus.chunks import LineCounter
 from tokenmill.corpus.plan import plan_corpus
 from tokenmill.kernels.ragged import Ragged
 from tokenmill.tokenizer.samples import EDGE_CASES
@@ -142,12 +144,26 @@ def failed_checks(folder, **options):
     return {check.name for check in validate(folder, overwrite_output_dir=True, **options).checks if not check.passed}
 
 
-def read_with_tally(train_file=None, **options):
+def read_located(train_file=None, dataset=None, **options):
+    """Return each document as (text, file, line), and their tally, as a worker in another process would read them.
+
+    This skips the tokenizer and the output, which would make the readers' thousands of cases ten times as slow.
+    """
     arguments = tokenmill.EncodeArguments(train_file=train_file, **options)
-    (plan,) = plan_corpus(source_specs(arguments), Path(arguments.output_dir), show_progress=False)
-    batches = [batch for chunk in plan.train.chunks for batch in chunk.read()]
-    texts = [text for batch in batches for text in batch["text"].to_strings()]
-    return texts, Tally.total(batch.tally for batch in batches)
+    (plan,) = plan_corpus(source_specs(arguments, dataset), Path(arguments.output_dir), show_progress=False)
+    documents, tallies, counter = [], [], LineCounter()
+    for chunk in plan.train.chunks:
+        counter.start(chunk)
+        for batch in map(counter.apply, pickle.loads(pickle.dumps(chunk)).read()):
+            files = [plan.train.file_names[number] for number in batch["file"].tolist()]
+            documents += zip(batch["text"].to_strings(), files, batch["line"].tolist(), strict=True)
+            tallies.append(batch.tally)
+    return documents, Tally.total(tallies)
+
+
+def read_with_tally(train_file=None, **options):
+    documents, tally = read_located(train_file, **options)
+    return [text for text, _, _ in documents], tally
 
 
 def read(train_file=None, **options):

@@ -9,12 +9,11 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from corpus_samples import COMPRESS
 from helpers import decoded, encoded, read, run, watched, write_jsonl
 from hub_stand_in import TRAIN, parquet, repository, texts
 
 from tokenmill import TokenmillError
-from tokenmill.corpus.compression import zstd
-from tokenmill.corpus.hub_listing import library_settings
 
 
 @pytest.fixture
@@ -76,7 +75,7 @@ def test_the_library_s_misreadings_are_mended_or_refused(tmp_path, file, streami
     assert through("json", file('{"text":"2024-01-01"}\n', "date.jsonl")) == ["2024-01-01"]
     lines = "".join(json.dumps({"text": os.urandom(99).hex()}) + "\n" for _ in range(9000))
     for name, data in (
-        ("cut.jsonl.zst", zstd.compress(lines.encode())[:-50_000]),
+        ("cut.jsonl.zst", COMPRESS[".zst"](lines.encode())[:-50_000]),
         ("mixed.jsonl", '{"text":"007"}\n{"text":7}\n'),
     ):
         with pytest.raises(TokenmillError, match=r"is a number, not text|cut\.jsonl\.zst is cut off"):
@@ -183,8 +182,8 @@ def test_only_the_wanted_columns_of_json_lines_matter(tmp_path, file, trained, s
     ],
     ids=["text", "array", "lines", "cr", "missing", "tsv"],
 )
-def test_our_readers_give_the_rows_of_one_call_to_the_library(tmp_path, file, small_chunks, name, data):
+def test_our_readers_give_the_rows_of_one_call_to_the_library(tmp_path, file, small_chunks, monkeypatch, name, data):
     folder, cache = str(file(data.encode(), f"repo/{name}").parent), str(tmp_path / "cache")
-    with library_settings():
-        expected = list(datasets.load_dataset(folder, split="train", cache_dir=cache)["text"])
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)  # which it would send even for a folder
+    expected = list(datasets.load_dataset(folder, split="train", cache_dir=cache)["text"])
     assert read(dataset_name=folder, cache_dir=cache) == list(filter(None, expected))

@@ -8,12 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from corpus_samples import COMPRESS, CONTENTS, TEXTS
-from helpers import read
+from helpers import encode, read
 
-import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.arguments.sources import source_specs
-from tokenmill.corpus.plan import plan_corpus
 
 RECORDS = {
     "jsonl": CONTENTS["a.jsonl"],
@@ -200,14 +197,13 @@ def test_a_flag_that_would_do_nothing_is_refused(file, name, flag, value):
         read(file(CONTENTS[name], name), **{flag: value})
 
 
-def test_an_inherited_flag_need_only_act_on_one_source(tmp_path, file):
+def test_an_inherited_flag_need_only_act_on_one_source(tmp_path, file, trained):
     sources = [
         {"name": "prose", "train_file": str(file("a"))},
         {"name": "wrapped", "train_file": str(file('{"d":[{"body":"b"}]}', "b")), "file_type": "json"},
     ]
-    arguments = tokenmill.EncodeArguments(sources=sources, text_column="body", json_field="d")
-    plans = plan_corpus(source_specs(arguments), tmp_path / "out", show_progress=False)
-    assert [dict(plan.train.file_kinds) for plan in plans] == [{"text": 1}, {"json": 1}]
+    result = encode(tmp_path / "out", tokenizer_name=trained, sources=sources, text_column="body", json_field="d")
+    assert [source["files"] for source in result.sources.values()] == [{"text": 1}, {"json": 1}]
 
 
 @pytest.mark.parametrize(

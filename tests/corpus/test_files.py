@@ -8,12 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from corpus_samples import COMPRESS, CONTENTS, TEXTS, table_bytes
+from faults import before_each_chunk
 from helpers import encode, read, read_with_tally, train, validate, write_jsonl
 from limits import set_limits
 
-from tokenmill import EncodeArguments, TokenmillError
-from tokenmill.arguments.sources import source_specs
-from tokenmill.corpus.plan import plan_corpus
+from tokenmill import TokenmillError
 
 
 @pytest.mark.parametrize("name", CONTENTS)
@@ -145,15 +144,15 @@ def test_paths_that_cannot_be_read(tmp_path):
     ],
 )
 def test_an_endless_document_is_refused_without_being_read(file, monkeypatch, name, start, options):
-    set_limits(monkeypatch, max_document_bytes=2_000_000)
-    path = file(COMPRESS[".gz" if name.endswith("gz") else ""](start + b"a" * 40_000_000), name)
+    set_limits(monkeypatch, max_document_bytes=1_000_000)
+    path = file(COMPRESS[".gz" if name.endswith("gz") else ""](start + b"a" * 20_000_000), name)
     read(file('["compile the kernels"]', "first.json"))
     tracemalloc.start()
-    with pytest.raises(TokenmillError, match=r"larger than the limit of 2 MB\. Cut it"):
+    with pytest.raises(TokenmillError, match=r"larger than the limit of 1 MB\. Cut it"):
         read(path, on_bad_record="skip", **options)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 15_000_000
+    assert peak < 14_000_000
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a file name that is not UTF-8")
@@ -167,9 +166,11 @@ def test_reading_part_of_a_compressed_file_leaves_no_thread_behind(file, small_c
 
 
 @pytest.mark.parametrize("lines", [1, 50_000])
-def test_a_file_that_changes_after_planning_is_an_error(tmp_path, file, lines):
-    sources = source_specs(EncodeArguments(train_file=file("old\n" * lines)))
-    (plan,) = plan_corpus(sources, tmp_path / "out", show_progress=False)
-    os.utime(file("new\n" * lines), (1, 1))
-    with pytest.raises(TokenmillError, match="changed during the run"):
-        list(plan.train.chunks[0].read())
+@pytest.mark.parametrize(
+    ("now", "message"), [("new\n", "changed during"), ("old\nmore\n", "changed during"), ("", "gone")]
+)
+def test_a_file_that_changes_after_planning_is_an_error(tmp_path, file, trained, monkeypatch, lines, now, message):
+    path = file("old\n" * lines)
+    before_each_chunk(monkeypatch, lambda number: os.utime(file(now * lines), (1, 1)) if now else path.unlink())
+    with pytest.raises(TokenmillError, match=message):
+        encode(tmp_path / "out", train_file=path, tokenizer_name=trained)

@@ -12,13 +12,12 @@ import huggingface_hub
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from faults import forget_downloads
 from helpers import decoded, encode, encoded, read, read_json, run_ok, snapshot, train, validate, watched
 from hub_stand_in import TRAIN, Hub, repository, texts
 from limits import set_limits
 
 from tokenmill import TokenmillError, load_tokens
-from tokenmill.corpus.hub_listing import library_settings
-from tokenmill.storage import clients, downloads
 
 WORDS = [f"{random.Random(number).getrandbits(40):x}" for number in range(5000)]
 NAME = {"dataset_name": "org/data"}
@@ -38,8 +37,7 @@ def shard(number, kind):
 
 def start_anew():
     """As in another process."""
-    for remembering in (downloads._fetch_pinned, clients.client_for):
-        remembering.cache_clear()
+    forget_downloads()
     huggingface_hub.HfFileSystem.clear_instance_cache()
 
 
@@ -142,12 +140,13 @@ def test_what_was_downloaded_works_offline(tmp_path, hub, go_offline, more):
 
 @pytest.mark.parametrize("is_offline", [True, False], ids=["offline", "HTTP 500"])
 @pytest.mark.parametrize("downloader", ["tokenmill", "load_dataset"])
-def test_out_of_reach_a_revision_is_itself_or_an_error(hub, go_offline, downloader, is_offline):
+def test_out_of_reach_a_revision_is_itself_or_an_error(hub, go_offline, monkeypatch, downloader, is_offline):
     if downloader == "tokenmill":
         read(**NAME)
     else:
-        with library_settings():
-            datasets.load_dataset("org/data")
+        monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+        monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)
+        datasets.load_dataset("org/data")
     hub.fault = lambda method, path: 500
     (go_offline if is_offline else start_anew)()
     assert read(**NAME) == TRAIN

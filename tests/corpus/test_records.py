@@ -4,9 +4,7 @@ import datetime
 import gzip
 import io
 import json
-import pickle
 import tarfile
-from pathlib import Path
 
 import datasets
 import pandas
@@ -14,36 +12,24 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from corpus_samples import table_bytes
-from helpers import read
+from helpers import decoded, encoded, read, read_located, run_command
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from limits import set_limits
 
-from tokenmill import EncodeArguments, TokenmillError
-from tokenmill.arguments.parsing import parse_arguments
-from tokenmill.arguments.sources import source_specs
-from tokenmill.corpus.batch import Batch, Tally
-from tokenmill.corpus.chunks import LineCounter
-from tokenmill.corpus.plan import plan_corpus
+from tokenmill import EncodeArguments, TokenmillError, load_tokens
 
 
-def located(dataset=None, **options):
-    """Each document as (text, file, line, id), and the source's description."""
-    (plan,) = plan_corpus(source_specs(EncodeArguments(**options), dataset), Path("out"), show_progress=False)
-    counter = LineCounter()
-    chunks = pickle.loads(pickle.dumps(list(plan.train.chunks)))
-    batches = []
-    for chunk in chunks:
-        counter.start(chunk)
-        batches += map(counter.apply, chunk.read())
-    found = Batch.join(batches)
-    ids = [None] * len(found)
-    if "id" in found.columns:
-        pairs = zip(found["id"].to_strings(), found["id_is_integer"], strict=True)
-        ids = [int(text) if is_integer else text for text, is_integer in pairs]
-    names = [plan.train.file_names[number] for number in found["file"]]
-    documents = list(zip(found["text"].to_strings(), names, found["line"].tolist(), ids, strict=True))
-    return documents, plan.describe(Tally.total(batch.tally for batch in batches))
+@pytest.fixture
+def located(tmp_path, trained):
+    def encode_and_list(**options):
+        """Return each encoded document as (text, file, line, id), and the source's figures."""
+        tokens = encoded(tmp_path / "out", tokenizer_name=trained, val_fraction=0, overwrite_output_dir=True, **options)
+        origins = map(tokens.train.origin, range(tokens.train.num_documents))
+        pairs = zip(decoded(tokens.train, trained), origins, strict=True)
+        return [(text, each.file, each.line, each.id) for text, each in pairs], tokens.meta["sources"]["default"]
+
+    return encode_and_list
 
 
 LINES = {
@@ -73,11 +59,11 @@ def test_a_document_s_line_does_not_depend_on_where_chunks_fall(tmp_path_factory
         (folder / f"{number}{name}").write_text(content)
     with pytest.MonkeyPatch.context() as patch:
         set_limits(patch, min_chunk_bytes=chunk_bytes, batch_bytes=chunk_bytes // 2)
-        documents, _ = located(train_file=folder, **options)
-    assert [(text.split()[0], file, line) for text, file, line, _ in documents] == expected
+        documents, _ = read_located(folder, **options)
+    assert [(text.split()[0], file, line) for text, file, line in documents] == expected
 
 
-def test_names_are_relative_and_reach_into_archives(tmp_path, file, monkeypatch):
+def test_names_are_relative_and_reach_into_archives(tmp_path, file, located, monkeypatch):
     stream = io.BytesIO()
     with tarfile.open(fileobj=stream, mode="w:gz") as archive:
         for name, data in (("in/z.txt", b"\nz"), ("in/empty", b""), ("in/y.txt", b"y")):
@@ -133,7 +119,7 @@ def stored_as(tmp_path, file):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("limit", [None, 7])
-def test_template_filters_and_ids_in_every_form(stored_as, small_chunks, form, limit):
+def test_template_filters_and_ids_in_every_form(located, stored_as, small_chunks, form, limit):
     filters = [[["score", ">", 60], ["lang", "not in", ["de"]]], [["good", "=", True], ["score", ">=", 110]]]
     options, first_line = stored_as(form)
     template = r"{title}\n{{{key}}} {body}."
@@ -185,7 +171,7 @@ def test_ruled_out_row_groups_and_other_columns_are_not_read(tmp_path, stored_as
     assert len(read(text_column="body", filters=["score", ">", 50], **options)) > 200
 
 
-def test_nested_fields_dates_and_categories(file):
+def test_nested_fields_dates_and_categories(located, file):
     days = [datetime.date(2024, 1, day) for day in (1, 2, 3)]
     meta = [{"title": "a", "id": "x"}, {"title": "b", "id": None}, None]
     table = pa.table({"meta": meta, "day": days, "lang": pa.array(["en"] * 3).dictionary_encode()})
@@ -193,7 +179,7 @@ def test_nested_fields_dates_and_categories(file):
     options["filters"] = [["day", ">=", "2024-01-02"], ["lang", "in", ["en"]]]
     lines = "\n".join(json.dumps(row, default=str) for row in table.to_pylist())
     for path in (file(table_bytes("parquet", table), "a.parquet"), file(lines, "a.jsonl")):
-        assert located(train_file=path, **options)[0] == [("<b>", path.name, 2, "")]
+        assert located(train_file=path, **options)[0] == [("<b>", path.name, 2, None)]
 
 
 @pytest.mark.parametrize("form", ["jsonl", "csv", "parquet", "iterable"])
@@ -210,14 +196,14 @@ def test_nested_fields_dates_and_categories(file):
 )
 def test_a_missing_field_or_a_wrong_type_is_named_with_its_place(stored_as, form, options, message):
     with pytest.raises(TokenmillError, match=rf"(line \d|item \d|a\.parquet): {message}"):
-        located(**options, **stored_as(form)[0])
+        read(**options, **stored_as(form)[0])
 
 
 @pytest.mark.parametrize("form", ["jsonl", "parquet"])
 def test_fields_that_have_no_one_spelling_are_refused(stored_as, form):
     for options in ({"text_template": "{body}{score}"}, {"text_column": "body", "id_column": "good"}):
         with pytest.raises(TokenmillError, match="not text or"):
-            located(**options, **stored_as(form)[0])
+            read(**options, **stored_as(form)[0])
 
 
 @pytest.mark.parametrize(
@@ -243,14 +229,27 @@ def test_arguments_that_are_refused(options, message):
         EncodeArguments(train_file="a", **options)
 
 
-def test_flags_sources_and_plain_text(file):
-    flags = ["--train_file", "a", "--text_template", r"{a}\n\\n{b}", "--filters", '[["c", "<", 2]]', "--epochs", "1.5"]
-    (source,) = source_specs(parse_arguments(EncodeArguments, flags, prog="encode", description=""))
-    assert (source.reading.text_template, source.reading.filters) == ("{a}\n\\n{b}", ((("c", "<", 2),),))
-    assert source.epochs == 1.5
-    sources = [{"name": "a", "train_file": "a"}, {"name": "b", "train_file": "b", "text_column": "body"}]
-    specs = source_specs(EncodeArguments(sources=sources, text_template="{title}"))
-    assert [spec.reading.text_template for spec in specs] == ["{title}", None]
+def test_a_template_and_filters_as_flags_and_in_sources(tmp_path, file, trained):
+    path = str(file('{"a": "one", "b": "two", "c": 1}\n{"a": "three", "b": "four", "c": 2}', "a.jsonl"))
+    flags = [
+        "--text_template",
+        r"{a}\n\\n{b}",
+        "--filters",
+        '[["c", "<", 2]]',
+        "--epochs",
+        "2.0",
+        "--val_fraction",
+        "0",
+    ]
+    places = ["--train_file", path, "--tokenizer_name", str(trained), "--output_dir", str(tmp_path / "flags")]
+    assert run_command("encode", flags + places, "test") == 0
+    assert decoded(load_tokens(tmp_path / "flags").train, trained) == ["one\n\\ntwo"] * 2
+    sources = [{"name": "a", "train_file": path}, {"name": "b", "train_file": path, "text_column": "b"}]
+    tokens = encoded(tmp_path / "out", tokenizer_name=trained, sources=sources, text_template="{a}!", val_fraction=0)
+    assert sorted(decoded(tokens.train, trained)) == ["four", "one!", "three!", "two"]
+
+
+def test_plain_text_has_no_fields(file):
     for flag, value in (("text_template", "{a}"), ("filters", ["a", "=", 1]), ("id_column", "a")):
         with pytest.raises(TokenmillError, match=f"--{flag} (would do nothing|cannot apply)"):
             read(file("plain"), **{flag: value})
@@ -268,7 +267,7 @@ def test_filters_on_floats_keep_what_pyarrow_keeps(file, kind, condition):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-def test_the_library_s_csv_loader(tmp_path, file, streaming):
+def test_the_library_s_csv_loader(located, tmp_path, file, streaming):
     path = file("id,text,score\n007,NA,1\n8,b,\n9,,2\n", "a.csv")
     options = {"data_files": path, "cache_dir": tmp_path / "cache", "streaming": streaming}
     documents, _ = located(dataset_name="csv", filters=["score", ">", 0], id_column="id", **options)

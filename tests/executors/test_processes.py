@@ -7,20 +7,18 @@ import time
 from pathlib import Path
 
 import pytest
+from faults import pose_as_another_release, watch_workers
 from helpers import ROOT, encode, run_ok, snapshot, train, validate, write_jsonl
 from limits import set_limits
 
 from tokenmill import TokenmillError
-from tokenmill.executors.processes import Driver
 
 
 @pytest.fixture
 def processes(monkeypatch):
     """As on a machine with many cores and much text. Gives the workers that answered."""
     set_limits(monkeypatch, max_threads=1, min_bytes_for_processes=0)
-    workers, result = set(), Driver._receive
-    monkeypatch.setattr(Driver, "_receive", lambda *args: workers.add(args[1].worker) or result(*args))
-    return workers
+    return watch_workers(monkeypatch)
 
 
 @pytest.mark.slow
@@ -45,11 +43,11 @@ def test_a_process_s_errors_and_log_reach_the_driver(tmp_path, trained, processe
 
 
 MANY_CORES = """
-import sys
-from tokenmill.executors import processes
-processes.MAX_THREADS = processes.MIN_BYTES_FOR_PROCESSES = 1
-from tokenmill.cli.process import main
-main()
+import runpy, sys, pytest
+sys.path.append("tests")
+from limits import set_limits
+set_limits(pytest.MonkeyPatch(), max_threads=1, min_bytes_for_processes=1)
+runpy.run_module("tokenmill", run_name="__main__")
 """
 
 
@@ -79,3 +77,10 @@ def test_processes_append_and_decontaminate_as_threads_do(tmp_path, trained, doc
     assert processes
     assert result.sources["default"]["left_out"].keys() == {"contaminated", "duplicates"}
     assert validate(tmp_path / "2", train_file=tmp_path / "data", tokenizer_name=trained, num_workers=2).passed
+
+
+@pytest.mark.slow
+def test_a_worker_with_another_release_is_refused(tmp_path, trained, corpus, processes, monkeypatch):
+    pose_as_another_release(monkeypatch)
+    with pytest.raises(TokenmillError, match=r"and the driver 0\.0\.1\. Install the same one"):
+        encode(tmp_path, train_file=corpus, tokenizer_name=trained, num_workers=2)

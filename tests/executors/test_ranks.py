@@ -115,18 +115,27 @@ def test_ranks_that_do_not_share_the_folder_get_a_clear_error(tmp_path, job, ful
     assert (main.returncode, "error" in other.communicate(timeout=60)[1]) == (2, False)
 
 
-def test_a_rank_outwaits_the_default_time_out_but_not_a_dead_main_rank(tmp_path, full_python):
-    program = """
-import datetime, os, time, torch.distributed as dist
-dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
-dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))
-from tokenmill.executors.ranks import Ranks
-with Ranks(1) as ranks:
-    assert ranks.run(lambda executor: time.sleep(3) or 7) == 7
-    ranks.run(lambda executor: os._exit(0))
+# A job whose corpus calls `during` on the main rank, while the other one waits for work.
+JOB = """
+import contextlib, datetime, os, pathlib, sys, time, tokenmill, torch.distributed as dist
+def job(during):
+    paths = {"tokenizer_name": sys.argv[1], "output_dir": sys.argv[2], "overwrite_output_dir": True}
+    arguments = tokenmill.EncodeArguments(executor="accelerate", num_workers=1, **paths)
+    return tokenmill.encode_corpus(arguments, dataset=(during() or "text" for _ in range(1))).train_documents
 """
-    main, other = start_ranks(full_python, ["-c", program], [ROOT, ROOT])
-    assert "TokenmillError: Another rank has stopped" in other.communicate(timeout=300)[1]
+
+
+def test_a_rank_outwaits_the_default_time_out_but_not_a_dead_main_rank(tmp_path, trained, full_python):
+    program = """
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
+assert job(lambda: None) == 1
+dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1))
+assert job(lambda: time.sleep(3)) == 1
+print("outwaited", file=sys.stderr)
+job(lambda: os._exit(0))
+"""
+    main, other = start_ranks(full_python, ["-c", JOB + program, trained, tmp_path], [ROOT, ROOT])
+    assert re.search(r"outwaited.*TokenmillError: Another rank has stopped", other.communicate(timeout=300)[1], re.S)
     main.communicate(timeout=60)
     assert main.returncode == 0
 
@@ -160,26 +169,23 @@ dist.destroy_process_group()
     assert snapshot(tmp_path / "one") == snapshot(tmp_path / "each") == snapshot(tmp_path / "shared")
 
 
-def test_a_call_stops_its_gloo_threads_and_leaves_the_caller_s_group_working(full_python):
+def test_a_call_stops_its_gloo_threads_and_leaves_the_caller_s_group_working(tmp_path, trained, full_python):
     """One that is still at work as Python exits aborts the process."""
     program = """
-import contextlib, pathlib, time, torch.distributed as dist
-from tokenmill.cores import MainRankError
-from tokenmill import EncodeArguments
-from tokenmill.jobs import run_job
 def gloo_threads():
     time.sleep(1)  # a thread names itself once it runs
     return [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")].count("pt_gloo_runloop\\n")
 dist.init_process_group("gloo")
-before = gloo_threads()
-assert run_job(EncodeArguments(executor="accelerate", num_workers=1), lambda executor: gloo_threads()) > before
-with contextlib.suppress(ZeroDivisionError, MainRankError):
-    run_job(EncodeArguments(executor="accelerate", num_workers=1), lambda executor: 1 / 0)
+before, during = gloo_threads(), []
+job(lambda: during.append(gloo_threads()))
+assert dist.get_rank() or during[0] > before
+with contextlib.suppress(ZeroDivisionError, tokenmill.TokenmillError):
+    job(lambda: 1 / 0)
 assert gloo_threads() == before
 dist.barrier()
 dist.destroy_process_group()
 """
-    run_on_two_ranks(full_python, program)
+    run_on_two_ranks(full_python, JOB + program, trained, tmp_path)
 
 
 @pytest.mark.slow

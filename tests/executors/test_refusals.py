@@ -4,7 +4,6 @@ import pytest
 from helpers import train
 
 from tokenmill import TokenmillError
-from tokenmill.executors import processes
 
 
 @pytest.mark.parametrize(
@@ -23,8 +22,3 @@ def test_no_process_does_the_job_alone_by_mistake(tmp_path, corpus, monkeypatch,
     with pytest.raises(TokenmillError, match=message):
         train(tmp_path / "out", train_file=corpus, **options)
     assert not (tmp_path / "out").exists()
-
-
-def test_a_worker_with_another_release_is_refused_before_it_opens_the_task(tmp_path):
-    packed = processes.PackedTask("0.0.1", "", tmp_path, "", b"")
-    assert "Install the same one" in str(processes.run_packed(packed, b"", "worker").error)

@@ -12,18 +12,18 @@ import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import command_line, encode, encoded, ids_of, read, reference_ids, run, run_ok, snapshot, train, validate
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from limits import set_limits
 from store_stand_in import KEY, SECRET
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.storage import downloads
 
 
 def jsonl(texts):
@@ -304,24 +304,14 @@ def test_a_signed_url_leaves_no_signature_anywhere(tmp_path, bucket, documents, 
     assert KEY.encode() not in written
 
 
-@given(
-    st.integers(0, 3000),
-    st.lists(st.tuples(st.integers(0, 3200), st.integers(0, 900)), max_size=4),
-    st.lists(st.tuples(st.none() | st.integers(0, 3200), st.integers(-1, 700)), max_size=30),
-)
-def test_a_range_file_reads_like_a_file(size, expected, reads):
-    data = bytes(number % 251 for number in range(size))
-
-    def fetch(start, end):
-        assert 0 <= start < end <= size
-        return data[start:end]
-
+@settings(max_examples=25)
+@given(st.integers(16, 900), st.integers(200, 9000), st.sampled_from(["a.jsonl", "a.parquet", "a.jsonl.gz", "a.zip"]))
+def test_a_remote_file_reads_alike_wherever_requests_fall(own_cache, span_bytes, chunk_bytes, name):
+    texts = [f"document {number}" for number in range(200)]
+    stored = {"a.jsonl": jsonl, "a.parquet": parquet}.get(name, jsonl)(texts)
+    stored = {"a.jsonl.gz": gzip.compress, "a.zip": zipped}.get(name, bytes)(stored)
+    fsspec.filesystem("memory").pipe_file(f"memory://ranges/{name}", stored)
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"SPAN_BYTES": 128, "MIN_SPAN_BYTES": 16, "AHEAD_BYTES": 256, "HELD_BYTES": 512}.items():
-            patch.setattr(downloads, name, value)
-        ours = downloads.Ranges(fetch, size, [range(start, start + count) for start, count in expected]).open()
-        theirs = io.BytesIO(data)
-        for place, count in reads:
-            if place is not None:
-                assert ours.seek(place) == theirs.seek(place)
-            assert ours.read(count) == theirs.read(count)
+        set_limits(patch, span_bytes=span_bytes, min_span_bytes=16, ahead_bytes=2 * span_bytes)
+        set_limits(patch, fetched_held_bytes=4 * span_bytes, min_chunk_bytes=chunk_bytes, batch_bytes=chunk_bytes // 3)
+        assert read(f"memory://ranges/{name}") == texts

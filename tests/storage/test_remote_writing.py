@@ -12,13 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 import fsspec
 import numpy as np
 import pytest
-from helpers import command_line, encode, encoded, ids_of, make_documents, train, validate, write_jsonl
+from faults import Stopped, stop_after_chunk, stop_before_publishing
+from helpers import FORMATS, command_line, encode, encoded, ids_of, make_documents, train, validate, write_jsonl
 from limits import set_limits
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.corpus.chunks import FileChunk
-from tokenmill.formats import FORMATS
 
 
 def contents(folder):
@@ -168,22 +167,12 @@ def test_a_stopped_run_neither_reads_nor_uploads_again_what_it_had(
 ):
     options |= {"shard_tokens": 12_000, "output_format": output_format}
     encode(tmp_path / "local", **options)
-    read, started = FileChunk.read, []
-
-    def spy(chunk):
-        started.append(chunk.part.start)
-        if is_first_run and chunk.part.start > 5 * chunk.size:
-            raise TokenmillError("stopped")
-        return read(chunk)
-
-    monkeypatch.setattr(FileChunk, "read", spy)
-    is_first_run = True
-    with pytest.raises(TokenmillError, match="stopped"):
+    stop_after_chunk(monkeypatch, 5)
+    with pytest.raises(Stopped):
         encode(f"{bucket.url}/out", **options)
-    first_shard = "out/tokens/" + FORMATS[output_format].name_for("train", 0)
+    first_shard = "out/tokens/" + tokenmill.load_tokens(tmp_path / "local").meta["splits"]["train"]["files"][0]["path"]
     assert first_shard in bucket.names()
-    is_first_run = False
-    started.clear()
+    started = stop_after_chunk(monkeypatch)
     bucket.store.reset()
     encode(f"{bucket.url}/out", **options)
     assert min(started) > 0
@@ -354,12 +343,12 @@ def test_work_dir_takes_the_work_of_a_local_output(tmp_path, bucket, options, mo
     options |= {"shuffle": True, "shard_tokens": 40_000}
     encode(tmp_path / "usual", **options)
     options["work_dir"] = f"{bucket.url}/work" if is_remote else tmp_path / "work"
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("tokenmill.encoding.run.describe_output", lambda *args, **more: 1 / 0)
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        stop_before_publishing(patch)
         encode(tmp_path / "out", **options)
     assert not files_in(tmp_path / "out")
     assert any(str(name).endswith("0.data") for name in bucket.names() + files_in(tmp_path / "work"))
-    monkeypatch.setattr(FileChunk, "read", None)
+    stop_after_chunk(monkeypatch, -1)
     encode(tmp_path / "out", **options)
     assert contents(tmp_path / "out") == contents(tmp_path / "usual")
     assert not bucket.names() + list(tmp_path.glob("work/*"))

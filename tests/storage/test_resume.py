@@ -1,5 +1,6 @@
 """Real processes that are killed, interrupted or starved, and runs that meet each other."""
 
+import functools
 import os
 import random
 import resource
@@ -9,17 +10,12 @@ import subprocess
 import time
 
 import pytest
-from helpers import command_line, counts_of, encode, make_documents, run, run_ok, snapshot, train, watched, write_jsonl
+from faults import Stopped, before_each_batch, before_each_chunk, lose_documents_in_a_shard, stop_after_chunk
+from helpers import command_line, counts_of, encode, make_documents, run, snapshot, train, watched, write_jsonl
 from limits import set_limits
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.corpus.chunks import FileChunk
-from tokenmill.formats.writing import ShardWriter
-from tokenmill.storage.job import Destination, Key, open_job
-from tokenmill.storage.manifests import TokenManifest
-from tokenmill.storage.store import Store
-from tokenmill.tokenizer.backend import Backend as Tokenizer
 
 STAGES = {
     "train": (train, "training.json", {"vocab_size": 400, "split_seed": 1}, {"vocab_size": 500}),
@@ -84,23 +80,9 @@ def test_a_signal_stops_the_run_and_says_how_to_resume(tmp_path, trained, big_co
 
 @pytest.fixture
 def stop_after(monkeypatch):
-    """Make a run fail at a chunk, and record the chunks that each run reads."""
-    read = FileChunk.read
-
-    def install(last):
-        started = []
-
-        def spy(chunk):
-            number = round(chunk.part.start / chunk.size)
-            if last is not None and number > last:
-                raise TokenmillError("stopped")
-            started.append(number)
-            return read(chunk)
-
-        monkeypatch.setattr(FileChunk, "read", spy)
-        return started
-
-    return install
+    """This makes a run fail after a chunk, and lists those that it reads. The small corpus has about eight."""
+    set_limits(monkeypatch, min_chunk_bytes=30_000)
+    return functools.partial(stop_after_chunk, monkeypatch)
 
 
 def stopped_run(function, folder, stop_after, **options):
@@ -110,16 +92,16 @@ def stopped_run(function, folder, stop_after, **options):
     shutil.rmtree(folder)
     shutil.rmtree(counts_of(folder), ignore_errors=True)
     stop_after(4)
-    with pytest.raises(TokenmillError, match="stopped"):
+    with pytest.raises(Stopped):
         function(folder, **options)
     return expected
 
 
 @pytest.mark.parametrize(("function", "more"), [(train, {"vocab_size": 300}), (encode, {"shuffle": True})])
 def test_finished_chunks_are_reused_and_damaged_ones_redone(
-    tmp_path, trained, big_corpus, stop_after, function, more, caplog
+    tmp_path, trained, corpus, stop_after, function, more, caplog
 ):
-    options, folder = {"train_file": big_corpus, "tokenizer_name": trained, **more}, tmp_path / "out"
+    options, folder = {"train_file": corpus, "tokenizer_name": trained, **more}, tmp_path / "out"
     caplog.set_level("INFO", "tokenmill")
     expected = stopped_run(function, folder, stop_after, **options)
     (data,) = folder.rglob("1.data")
@@ -136,9 +118,9 @@ def test_finished_chunks_are_reused_and_damaged_ones_redone(
 @pytest.mark.slow
 @pytest.mark.parametrize("output_format", ["bin", "megatron", "llmc", "datatrove", "parquet"])
 @pytest.mark.parametrize("damaged", [None, "train_0*", "checkpoint.json", "shards.jsonl"])
-def test_a_stream_resumes_after_its_last_whole_chunk(tmp_path, trained, big_corpus, stop_after, output_format, damaged):
-    options = {"train_file": big_corpus, "tokenizer_name": trained, "output_format": output_format}
-    options |= {"val_fraction": 0.1, "shard_tokens": 300_000}
+def test_a_stream_resumes_after_its_last_whole_chunk(tmp_path, trained, corpus, stop_after, output_format, damaged):
+    options = {"train_file": corpus, "tokenizer_name": trained, "output_format": output_format}
+    options |= {"val_fraction": 0.1, "shard_tokens": 30_000}
     expected = stopped_run(encode, tmp_path, stop_after, **options)
     for path in (max(tmp_path.rglob("*train_0*")), *tmp_path.rglob("*.origins")):  # as after a kill between checkpoints
         path.write_bytes(path.read_bytes() + b"more")
@@ -152,19 +134,19 @@ def test_a_stream_resumes_after_its_last_whole_chunk(tmp_path, trained, big_corp
 
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("change", ["input", "tokenizer", "argument"])
-def test_work_is_never_reused_after_a_change(tmp_path, trained, big_corpus, stop_after, change, shuffle):
-    options = {"train_file": shutil.copy(big_corpus, tmp_path), "tokenizer_name": trained, "shuffle": shuffle}
+def test_work_is_never_reused_after_a_change(tmp_path, trained, corpus, stop_after, change, shuffle):
+    options = {"train_file": shutil.copy(corpus, tmp_path), "tokenizer_name": trained, "shuffle": shuffle}
     stop_after(2)
-    with pytest.raises(TokenmillError, match="stopped"):
+    with pytest.raises(Stopped):
         encode(tmp_path / "out", **options)
     if change == "input":  # with the same size and modification time
         status = os.stat(options["train_file"])
         with open(options["train_file"], "r+b") as file:
-            file.write(big_corpus.read_bytes()[:2000].replace(b"a", b"b"))
+            file.write(corpus.read_bytes()[:2000].replace(b"a", b"b"))
         os.utime(options["train_file"], ns=(status.st_atime_ns, status.st_mtime_ns))
     elif change == "tokenizer":
         stop_after(None)
-        options["tokenizer_name"] = train(tmp_path / "other", train_file=big_corpus, vocab_size=300).output_dir
+        options["tokenizer_name"] = train(tmp_path / "other", train_file=corpus, vocab_size=300).output_dir
     else:
         options["parse_special_tokens"] = True
     started = stop_after(None)
@@ -172,18 +154,13 @@ def test_work_is_never_reused_after_a_change(tmp_path, trained, big_corpus, stop
     assert 0 in started
 
 
-def test_an_input_that_changes_mid_run_is_an_error(tmp_path, trained, big_corpus, monkeypatch):
-    corpus, encode_documents = shutil.copy(big_corpus, tmp_path), Tokenizer.encode_documents
-    encode(tmp_path / "out", train_file=corpus, tokenizer_name=trained)
+def test_an_input_that_changes_mid_run_is_an_error(tmp_path, trained, corpus, monkeypatch):
+    path = shutil.copy(corpus, tmp_path)
+    encode(tmp_path / "out", train_file=path, tokenizer_name=trained)
     before = visible(tmp_path / "out")
-
-    def meddle(*args):
-        os.utime(corpus, ns=(0, time.time_ns()))
-        return encode_documents(*args)
-
-    monkeypatch.setattr(Tokenizer, "encode_documents", meddle)
+    before_each_batch(monkeypatch, lambda texts: os.utime(path, ns=(0, time.time_ns())))
     with pytest.raises(TokenmillError, match="changed during the run"):
-        encode(tmp_path / "out", train_file=corpus, tokenizer_name=trained, shuffle=True, overwrite_output_dir=True)
+        encode(tmp_path / "out", train_file=path, tokenizer_name=trained, shuffle=True, overwrite_output_dir=True)
     assert visible(tmp_path / "out") == before
 
 
@@ -218,7 +195,7 @@ def test_a_work_file_that_is_lost_during_the_run_publishes_nothing(
             harm(harmed[0])
 
     options = {"train_file": corpus, "tokenizer_name": trained, "val_fraction": 0, "shuffle": True, "num_workers": 1}
-    monkeypatch.setattr("tokenmill.storage.store.shutil.move", meddle)
+    monkeypatch.setattr(shutil, "move", meddle)
     with pytest.raises(TokenmillError, match="run the same command") as raised:
         encode(tmp_path, **options)
     assert (harmed[0].name in str(raised.value), visible(tmp_path)) == (True, {})
@@ -226,17 +203,16 @@ def test_a_work_file_that_is_lost_during_the_run_publishes_nothing(
 
 
 def test_shards_that_lack_a_document_are_not_published(tmp_path, trained, corpus, monkeypatch):
-    append = ShardWriter.append
-    monkeypatch.setattr(ShardWriter, "append", lambda writer, ids, *more: append(writer, ids.rows(1, len(ids))))
+    lose_documents_in_a_shard(monkeypatch)
     with pytest.raises(TokenmillError, match=r"hold 59\d of the 600 documents"):
         encode(tmp_path, train_file=corpus, tokenizer_name=trained, val_fraction=0)
     assert not visible(tmp_path)
 
 
-def test_a_checkpoint_does_not_grow_with_the_shards(tmp_path, trained, big_corpus, stop_after):
+def test_a_checkpoint_does_not_grow_with_the_shards(tmp_path, trained, corpus, stop_after):
     stop_after(1)
-    with pytest.raises(TokenmillError, match="stopped"):
-        encode(tmp_path, train_file=big_corpus, tokenizer_name=trained, shard_tokens=2000)
+    with pytest.raises(Stopped):
+        encode(tmp_path, train_file=corpus, tokenizer_name=trained, shard_tokens=200)
     (checkpoint,) = tmp_path.rglob("checkpoint.json")
     assert len(list(tmp_path.rglob("train_*.bin"))) > 50
     assert checkpoint.stat().st_size < 4000
@@ -260,32 +236,33 @@ def test_a_folder_that_cannot_be_written_is_an_error(tmp_path, corpus):
         train(tmp_path / "file" / "out", train_file=corpus)
 
 
-def test_a_second_run_into_the_folder_is_refused(tmp_path, trained, corpus):
-    command = command_line("encode", output_dir=tmp_path, tokenizer_name=trained, train_file=corpus)
-    with open_job(Destination(Store(tmp_path / "tokens")), TokenManifest) as output:
-        finished = run(command)
-        assert output.staging.exists()
-    assert (finished.returncode, "Another run is writing" in finished.stderr) == (2, True)
-    run_ok(command)
+def test_a_second_run_into_the_folder_is_refused(tmp_path, trained, corpus, monkeypatch):
+    options, second = {"tokenizer_name": trained, "train_file": corpus}, []
+    command = command_line("encode", output_dir=tmp_path, **options)
+    before_each_chunk(monkeypatch, lambda number: second or second.append(run(command)))
+    assert encode(tmp_path, num_workers=1, **options).train_documents > 590
+    assert (second[0].returncode, "Another run is writing" in second[0].stderr) == (2, True)
+    assert encode(tmp_path, **options).up_to_date
 
 
-@pytest.mark.parametrize("files", [3, 20_000])
-def test_a_refusal_names_the_argument_or_the_file_that_differs(tmp_path, files):
-    inputs = {f"web/{number}.jsonl": f"{number:x}" for number in range(files)}
-    with open_job(Destination(Store(tmp_path)), TokenManifest) as job:
-        assert job.current(Key("old", settings={"shard_tokens": None, "seed": 1}, inputs=inputs)) is None
-        job.publish(TokenManifest(format="bin", dtype="uint16", splits={}))
-    assert (tmp_path / "meta.json").stat().st_size < 2000
-    cases = {
-        "shard_tokens was unset and is now 9000": ({"shard_tokens": 9000}, inputs),
-        "web/1.jsonl has changed": ({}, inputs | {"web/1.jsonl": "other"}),
-        "web/new.jsonl is new": ({}, inputs | {"web/new.jsonl": "new"}),
-        "web/0.jsonl is no longer an input": ({}, dict(list(inputs.items())[1:])),
-    }
-    for difference, (settings, now) in cases.items():
-        with pytest.raises(TokenmillError) as raised, open_job(Destination(Store(tmp_path)), TokenManifest) as job:
-            job.current(Key("new", settings={"seed": 1} | settings, inputs=now))
-        assert f"({difference}). Pass --{'append' if 'is new' in difference else 'overwrite'}" in str(raised.value)
+@pytest.mark.parametrize("files", [3, 300])
+def test_a_refusal_names_the_argument_or_the_file_that_differs(tmp_path, trained, files):
+    paths = [write_jsonl(tmp_path / f"web/{number}.jsonl", [str(number)]) for number in range(files)]
+    options = {"train_file": tmp_path / "web", "tokenizer_name": trained}
+    assert (encode(tmp_path / "out", **options).tokens_dir / "meta.json").stat().st_size < 6000
+
+    def refusal(**more):
+        with pytest.raises(TokenmillError) as raised:
+            encode(tmp_path / "out", **options, **more)
+        return str(raised.value)
+
+    assert "(shard_tokens was unset and is now 9000). Pass --overwrite" in refusal(shard_tokens=9000)
+    new = write_jsonl(tmp_path / "web/new.jsonl", ["new"])
+    assert "(new.jsonl is new). Pass --append" in refusal()
+    new.replace(paths[1])
+    assert "(1.jsonl has changed). Pass --overwrite" in refusal()
+    paths[1].unlink()
+    assert "(1.jsonl is no longer an input). Pass --overwrite" in refusal()
 
 
 def test_overwriting_removes_our_files_and_no_others(tmp_path, trained, corpus):
