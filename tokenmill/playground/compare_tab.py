@@ -49,7 +49,7 @@ class CompareTab:
         with gr.Row():
             for side, label in zip(("left", "right"), choices, strict=False):
                 with gr.Column():
-                    self.pickers.append(gr.Dropdown(choices, value=label, label=f"Backend on the {side}"))
+                    self.pickers.append(gr.Dropdown(choices, value=label, label=f"Tokenizer on the {side}"))
                     self._panels.append(gr.HTML(elem_id=side, container=True, padding=True))
         self._legend = gr.HTML(html("legend", is_text=True), elem_id="legend")
 
