@@ -1,4 +1,4 @@
-"""Find fields in a record or columns in a table by name, and parse the `text_template` that names several."""
+"""Find fields in a record or columns in a table by name, and parse the `text_template` and `filters` that name them."""
 
 import json
 import numbers
@@ -13,6 +13,16 @@ DELIMITERS = ",;\t|"  # that a table may have between its cells
 USUAL_TEXT_NAMES = ("text", "content", "body", "code")
 USUAL_MESSAGES_NAMES = ("messages", "conversations", "conversation")
 _VALUE_NAMES = {bool: "true or false", numbers.Number: "a number", list: "a list", Mapping: "an object", str: "text"}
+COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+MEMBERSHIPS = ("in", "not in")
+_EXAMPLE = 'Write [["score", ">", 3], ["lang", "in", ["en", "de"]]]; a list of such lists keeps what passes any.'
 
 
 class UnreadableError(Exception):
@@ -136,22 +146,9 @@ def parse_template(text: str) -> Template:
     return Template(tuple(literals), tuple(fields))
 
 
-# `filters`: which records to keep. The form and the treatment of nulls are pyarrow's. A filter is data, never code.
-
-
-COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
-MEMBERSHIPS = ("in", "not in")
-_EXAMPLE = 'Write [["score", ">", 3], ["lang", "in", ["en", "de"]]]; a list of such lists keeps what passes any.'
-
-
 class Condition(NamedTuple):
+    """This is one comparison in `filters`. Its form and its treatment of nulls are pyarrow's. It is never code."""
+
     field: str
     operator: str
     value: Any  # a text, a number or a truth value; for `in`, a tuple of one of these kinds, in which None is null
@@ -164,7 +161,7 @@ class Condition(NamedTuple):
         return self.value
 
     def holds(self, found: Any) -> bool:
-        """A null passes no comparison."""
+        """Say whether a field's value meets the condition. A null passes no comparison."""
         if found is not None and not is_same_kind(found, self.example):
             raise UnreadableError(
                 f'"{self.field}" is {value_name(found)}, but --filters compares it with {value_name(self.example)}'
@@ -200,7 +197,7 @@ def is_same_kind(found: Any, example: Any) -> bool:
 
 
 def parse_filters(given: Any) -> Filters:
-    """From JSON text or lists: one condition, a list of them, or a list of such lists."""
+    """Parse JSON text or lists that hold one condition, a list of them, or a list of such lists."""
     if isinstance(given, str):
         try:
             given = json.loads(given)

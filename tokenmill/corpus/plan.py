@@ -1,4 +1,4 @@
-"""Plan a run: find each source's inputs, and cut them into chunks."""
+"""Plan a run: find each source's inputs, cut them into chunks, and keep copies of held-out data out of training."""
 
 import functools
 import logging
@@ -32,6 +32,7 @@ MIN_CHUNK_BYTES = 1 << 18
 MAX_CHUNK_BYTES = 1 << 25
 DOWNLOADED_CHUNK_BYTES = 1 << 23  # a reader that stops early has then fetched little that it does not use
 MAX_SMALL_CHUNKS = 1 << 16  # bounds the plan where a small sample is drawn from a huge input
+Compared = Callable[[Reading, Ragged], Ragged]  # gives the texts by which documents count as the same
 
 
 def plan_corpus(
@@ -126,12 +127,6 @@ def _refuse_idle_arguments(plans: list[SourcePlan]) -> None:
                 f"--{name} would do nothing: it applies to {', '.join(users)} files, and these are read as "
                 f"{', '.join(sorted(kinds))}. Leave it out, or pass --file_type."
             )
-
-
-# Keep held-out data that is named outright out of training, wherever else in the corpus its documents stand.
-
-
-Compared = Callable[[Reading, Ragged], Ragged]  # gives the texts by which documents count as the same
 
 
 def without_held_out(plans: list[SourcePlan], executor: Executor, compared: Compared | None = None) -> list[SourcePlan]:

@@ -5,7 +5,6 @@ The libraries are imported on first use, since a local run needs none of them.
 """
 
 import contextlib
-import errno
 import functools
 import html
 import os
@@ -22,7 +21,18 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 import numpy as np
 
 from .locations import is_repository, is_web, join, shown
-from .network import MAX_REQUESTS, BadReplyError, Result, StoreError, is_transient, kinds_of, status_of, with_retries
+from .network import (
+    MAX_REQUESTS,
+    BadReplyError,
+    Result,
+    StoreError,
+    explain,
+    is_transient,
+    not_found,
+    status_of,
+    unless_missing,
+    with_retries,
+)
 
 S3_ATTEMPTS = 6  # botocore's waits between them come to a quarter of a minute
 UPLOAD_PART_BYTES = 1 << 23  # boto3 makes parts larger where there would be over 10,000
@@ -56,12 +66,8 @@ def request(url: str, done: str, call: Callable[["Client"], Result]) -> Result:
         with _creating:
             client = client_for(url.partition("://")[0], os.getpid(), _settings())
         return with_retries(lambda: call(client), client.needs_retry)
-    except StoreError:
-        raise
     except Exception as error:  # each library has errors of its own
-        if _is_missing(error) and done != "written":
-            raise not_found(url) from None
-        raise StoreError(f"{shown(url)} cannot be {done} ({_cause_of(error)}). {_remedy(error, url)}") from None
+        raise explain(error, url, done) from None
 
 
 def read_range(url: str, start: int, end: int) -> bytes:
@@ -76,15 +82,12 @@ def read_range(url: str, start: int, end: int) -> bytes:
     return request(url, "read", read) if start < end else b""
 
 
-def not_found(url: str) -> FileNotFoundError:
-    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), shown(url))
-
-
 class Client:
     """A client speaks to one kind of store. This one takes any fsspec file system, and the others replace its calls."""
 
-    def __init__(self, files: Any) -> None:
+    def __init__(self, files: Any, reader: Any = None) -> None:
         self._files = files
+        self._reader = reader or files
 
     def needs_retry(self, error: BaseException) -> bool:
         return is_transient(error)
@@ -95,7 +98,7 @@ class Client:
         return None if info is None or info.is_folder else info
 
     def info(self, url: str) -> Info | None:
-        return _unless_missing(lambda: _info_of(self._files.info(url)))
+        return unless_missing(lambda: _info_of(self._files.info(url)))
 
     def list(self, url: str, *, recursive: bool) -> dict[str, Info]:
         """Describe what lies below a folder, by its path from there."""
@@ -105,7 +108,7 @@ class Client:
         return _below(strip_protocol(url).rstrip("/") + "/", entries)
 
     def read(self, url: str, start: int, end: int) -> bytes:
-        return self._files.cat_file(url, start=start, end=end)
+        return self._reader.cat_file(url, start=start, end=end)
 
     def read_whole(self, url: str) -> bytes:
         """Read a small file, which may be replaced at any moment."""
@@ -202,20 +205,6 @@ class HubClient(Client):
         return reply.content
 
 
-class GcsClient(Client):
-    """This client reads objects as they are stored, so one with `Content-Encoding: gzip` has its listed size."""
-
-    def __init__(self) -> None:
-        from gcsfs.core import GCSFileSystem
-
-        super().__init__(GCSFileSystem(use_listings_cache=False, skip_instance_cache=True))
-        as_stored = self._files.session_kwargs | {"auto_decompress": False, "headers": {"Accept-Encoding": "gzip"}}
-        self._reader = GCSFileSystem(session_kwargs=as_stored, skip_instance_cache=True)
-
-    def read(self, url: str, start: int, end: int) -> bytes:
-        return self._reader.cat_file(url, start=start, end=end)
-
-
 class S3Client(Client):
     """This client leaves credentials, retries and transfers in parts to boto3."""
 
@@ -245,13 +234,13 @@ class S3Client(Client):
         return isinstance(error, BadReplyError)
 
     def file_info(self, url: str) -> Info | None:
-        found = _unless_missing(lambda: self._s3.head_object(**_object(url))) if _object(url)["Key"] else None
+        found = unless_missing(lambda: self._s3.head_object(**_object(url))) if _object(url)["Key"] else None
         return found and _info_of(found | {"type": "file", "size": found["ContentLength"]})
 
     def info(self, url: str) -> Info | None:
         if info := None if url.endswith("/") else self.file_info(url):
             return info
-        found = _unless_missing(lambda: self._s3.list_objects_v2(**_prefix(url), MaxKeys=1))
+        found = unless_missing(lambda: self._s3.list_objects_v2(**_prefix(url), MaxKeys=1))
         return Info(is_folder=True) if found and (found.get("Contents") or not _prefix(url)["Prefix"]) else None
 
     def list(self, url: str, *, recursive: bool) -> dict[str, Info]:
@@ -359,7 +348,7 @@ class WebClient(Client):
     def info(self, url: str) -> Info | None:
         if urlsplit(url).path.endswith("/"):
             return Info(is_folder=True)
-        if (reply := _unless_missing(lambda: self._get(url, 0, 1))) is None:
+        if (reply := unless_missing(lambda: self._get(url, 0, 1))) is None:
             return None
         with reply:
             if urlsplit(reply.url).path.endswith("/"):
@@ -444,7 +433,7 @@ def client_for(scheme: str, process: int, settings: object) -> Client:
         if scheme in ("s3", "s3a"):
             return S3Client()
         if scheme in ("gs", "gcs"):
-            return GcsClient()
+            return _gcs_client()
     except ImportError:
         package, extra = ("boto3", "s3") if scheme.startswith("s3") else ("gcsfs", "gcs")
         raise StoreError(f"{scheme}:// needs {package}. In tokenmill's folder, run: pip install '.[{extra}]'") from None
@@ -459,18 +448,18 @@ def client_for(scheme: str, process: int, settings: object) -> Client:
     return Client(kind(use_listings_cache=False))
 
 
+def _gcs_client() -> Client:
+    """Make a client that reads objects as they are stored, so one with `Content-Encoding: gzip` has its listed size."""
+    from gcsfs.core import GCSFileSystem
+
+    files = GCSFileSystem(use_listings_cache=False, skip_instance_cache=True)
+    as_stored = files.session_kwargs | {"auto_decompress": False, "headers": {"Accept-Encoding": "gzip"}}
+    return Client(files, GCSFileSystem(session_kwargs=as_stored, skip_instance_cache=True))
+
+
 def _settings() -> object:
     names = ("PROFILE", "ACCESS_KEY_ID", "SESSION_TOKEN", "ENDPOINT_URL", "MAX_ATTEMPTS")
     return tuple(os.environ.get(f"AWS_{name}") for name in names)
-
-
-def _unless_missing(call: Callable[[], Result]) -> Result | None:
-    try:
-        return call()
-    except Exception as error:
-        if _is_missing(error):
-            return None
-        raise
 
 
 def _if_allowed(write: Callable[[], object], other_refusals: tuple[int, ...] = ()) -> bool:
@@ -482,32 +471,6 @@ def _if_allowed(write: Callable[[], object], other_refusals: tuple[int, ...] = (
             return False
         raise
     return True
-
-
-def _is_missing(error: Exception) -> bool:
-    return (isinstance(error, FileNotFoundError) or status_of(error) == 404) and not is_transient(error)
-
-
-def _cause_of(error: Exception) -> str:
-    """Word an error without a server's own words, which may quote a key, and without any query."""
-    if (status := status_of(error)) and status >= 400:
-        return f"HTTP {status}"
-    said = re.sub(r"\?\S+", "", shown(" ".join(str(error).split())))
-    return said[:200].rstrip(".") or type(error).__name__
-
-
-def _remedy(error: Exception, url: str) -> str:
-    if "OfflineModeIsEnabled" in kinds_of(error):
-        return "Unset HF_HUB_OFFLINE."
-    if kinds_of(error) & {"NoCredentialsError", "ProfileNotFound"}:
-        return "Set up AWS credentials, or for a public bucket set FSSPEC_S3_ANON=true."
-    if isinstance(error, BadReplyError):
-        return "The file has changed during the run, or the store is failing. Run the same command again."
-    if is_transient(error):
-        return "It was tried several times. Check the network and the endpoint, then run the same command to resume."
-    if isinstance(error, PermissionError) or status_of(error) in (401, 403):
-        return "Run `hf auth login`." if url.startswith("hf://") else "Check the credentials, and what they allow."
-    return "Check the URL, and that its bucket or repository exists."
 
 
 def _info_of(entry: dict[str, Any]) -> Info:

@@ -7,7 +7,8 @@ What is unfinished lies in a hidden folder there:
                       work/      finished chunks, which a stopped run resumes from
                       scratch/   what only this run needs
 
-`work_dir` takes the last two, and for remote output all that can be local.
+`work_dir` takes the last two, and for remote output all that can be local. Two runs never write to one folder: on a
+disk a run holds a lock, and in a bucket a lease as well.
 """
 
 import contextlib
@@ -37,6 +38,11 @@ logger = logging.getLogger(__name__)
 M = TypeVar("M", bound=Manifest)
 MAX_NAMED = 3  # differences, in a refusal
 CHECKPOINT_FILE = "checkpoint.json"  # while it is among the staged files, those are kept for the next run
+RETRY_SECONDS = 0.2
+RENEWAL_SECONDS = 3.0  # Google Cloud Storage takes one write a second to an object
+LEASE_SECONDS = 30.0
+LEASE_FILE = "lease.json"
+HOLDER_FILE = "holder.json"  # a local file, by which a run knows the lease of one that was killed on this machine
 
 
 @dataclass(frozen=True)
@@ -280,9 +286,9 @@ def _hold(
     scratch = all_scratch / unique_name()  # so that a run that has been taken over cannot clear its successor's
     try:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(locked(home.path, folder, wait=destination.waits_for_lock))
+            stack.enter_context(_locked(home.path, folder, wait=destination.waits_for_lock))
             if folder.is_remote and not is_repository(place):  # where each renewal would be a commit
-                stack.enter_context(leased(hidden, home, folder, wait=destination.waits_for_lock))
+                stack.enter_context(_leased(hidden, home, folder, wait=destination.waits_for_lock))
             stack.callback(_clear_up, spool, work, scratch)
             spool.clear()  # of a killed run's files, like the next
             all_scratch.clear()
@@ -304,18 +310,8 @@ def _clear_up(spool: Store, work: Store, scratch: Store) -> None:
                 each.rmdir()
 
 
-# Two runs never write to one folder: on a disk a run holds a lock, and in a bucket a lease as well.
-
-
-RETRY_SECONDS = 0.2
-RENEWAL_SECONDS = 3.0  # Google Cloud Storage takes one write a second to an object
-LEASE_SECONDS = 30.0
-LEASE_FILE = "lease.json"
-HOLDER_FILE = "holder.json"  # a local file, by which a run knows the lease of one that was killed on this machine
-
-
 @contextlib.contextmanager
-def locked(hidden: Path, output: object, *, wait: bool) -> Iterator[None]:
+def _locked(hidden: Path, output: object, *, wait: bool) -> Iterator[None]:
     """Hold the lock in `hidden`, a stage's own folder for writing to `output`. Folders left empty are removed.
 
     Without `wait`, a lock that another run holds is an error.
@@ -371,7 +367,7 @@ def _in_use(output: object) -> str:
 
 
 @contextlib.contextmanager
-def leased(hidden: Store, home: Store, output: object, *, wait: bool) -> Iterator[None]:
+def _leased(hidden: Store, home: Store, output: object, *, wait: bool) -> Iterator[None]:
     """Hold the lease in `hidden`, a stage's own folder in a bucket. The caller holds the lock of its local `home`.
 
     The holder writes the lease anew every few seconds. Another run watches it, so no two clocks need agree: a lease

@@ -1,6 +1,10 @@
-"""A transient failure is told from a lasting one, and is retried. boto3 does that for its own requests."""
+"""Requests wait and sometimes fail, so many run at once on threads, and a transient failure is retried.
+
+boto3 retries its own requests. What fails for good is worded as a `StoreError` with no credential in it.
+"""
 
 import collections
+import errno
 import functools
 import itertools
 import logging
@@ -12,9 +16,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from ..errors import TokenmillError
+from .locations import shown
 
 logger = logging.getLogger(__name__)
+Item = TypeVar("Item")
 Result = TypeVar("Result")
+MAX_REQUESTS = 32
 ATTEMPTS = 7
 FIRST_WAIT_SECONDS = 0.25  # it doubles, so the attempts span a quarter of a minute
 MAX_TOLD_SECONDS = 900
@@ -73,6 +80,55 @@ def is_transient(error: BaseException) -> bool:
     return bool(kinds & _TRANSIENT_ERRORS)
 
 
+def explain(error: Exception, url: str, done: str) -> Exception:
+    """Return the error to raise for a request that has failed. `done` completes "The file cannot be"."""
+    if isinstance(error, StoreError):
+        return error
+    if _is_missing(error) and done != "written":
+        return not_found(url)
+    return StoreError(f"{shown(url)} cannot be {done} ({_cause_of(error)}). {_remedy(error, url)}")
+
+
+def not_found(url: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), shown(url))
+
+
+def unless_missing(call: Callable[[], Result]) -> Result | None:
+    """Return what a request gives, or None if there is no such file."""
+    try:
+        return call()
+    except Exception as error:
+        if _is_missing(error):
+            return None
+        raise
+
+
+def _is_missing(error: Exception) -> bool:
+    return (isinstance(error, FileNotFoundError) or status_of(error) == 404) and not is_transient(error)
+
+
+def _cause_of(error: Exception) -> str:
+    """Word an error without a server's own words, which may quote a key, and without any query."""
+    if (status := status_of(error)) and status >= 400:
+        return f"HTTP {status}"
+    said = re.sub(r"\?\S+", "", shown(" ".join(str(error).split())))
+    return said[:200].rstrip(".") or type(error).__name__
+
+
+def _remedy(error: Exception, url: str) -> str:
+    if "OfflineModeIsEnabled" in kinds_of(error):
+        return "Unset HF_HUB_OFFLINE."
+    if kinds_of(error) & {"NoCredentialsError", "ProfileNotFound"}:
+        return "Set up AWS credentials, or for a public bucket set FSSPEC_S3_ANON=true."
+    if isinstance(error, BadReplyError):
+        return "The file has changed during the run, or the store is failing. Run the same command again."
+    if is_transient(error):
+        return "It was tried several times. Check the network and the endpoint, then run the same command to resume."
+    if isinstance(error, PermissionError) or status_of(error) in (401, 403):
+        return "Run `hf auth login`." if url.startswith("hf://") else "Check the credentials, and what they allow."
+    return "Check the URL, and that its bucket or repository exists."
+
+
 def _reply_of(error: BaseException | None) -> tuple[int | None, Any]:
     """Return the status and the headers of the reply that an error is about."""
     for cause in causes(error):
@@ -99,13 +155,6 @@ def _wait(state: Any) -> float:
     seconds = min(int(told[1]), MAX_TOLD_SECONDS)
     logger.info("The server asks for a pause of %d s.", seconds)
     return seconds + FIRST_WAIT_SECONDS
-
-
-# Many requests run at once on threads, since each spends most of its time waiting.
-
-
-Item = TypeVar("Item")
-MAX_REQUESTS = 32
 
 
 def thread_map(call: Callable[[Item], Result], items: Iterable[Item], at_once: int = MAX_REQUESTS) -> Iterator[Result]:

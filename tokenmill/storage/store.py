@@ -22,10 +22,10 @@ import numpy as np
 
 from . import clients
 from .clients import Info as Info
-from .clients import copy_temporarily, not_found, request, temporary_copy
+from .clients import copy_temporarily, request, temporary_copy
 from .downloads import Ranges
 from .locations import Location, is_web, join, parent, shown
-from .network import Item, Result, for_each, thread_map
+from .network import Item, Result, for_each, not_found, thread_map
 
 READ_BYTES = 1 << 20
 OVERLAPPED_CALLS = 8  # each may hold a few megabytes

@@ -1,4 +1,4 @@
-"""The results of finished chunks are kept, so that a stopped run can resume.
+"""Work files hold the results of finished chunks, for a stopped run to resume from, and records that outgrow memory.
 
 Nothing is synced: a local file that a crash left in part fails its digest. A store keeps a file whole or not at all.
 """
@@ -23,6 +23,9 @@ from .store import Store, unique_name
 logger = logging.getLogger(__name__)
 Figures = TypeVar("Figures")
 WORK_VERSION = 4  # raise it when the layout or the meaning of a work file changes
+BUCKET_RECORDS = 1 << 20  # what a file should come to
+HELD_RECORDS = 1 << 20
+MAX_BUCKET_BITS = 14
 
 
 def write_sealed(folder: Store, name: str, figures: object, about: object) -> None:
@@ -103,16 +106,11 @@ def count_finished(parent: Store) -> int:
     return sum(name.endswith(".json") for name in parent.files())
 
 
-# Records that do not fit in memory are sorted into files, of which each one does.
-
-
-BUCKET_RECORDS = 1 << 20  # what a file should come to
-HELD_RECORDS = 1 << 20
-MAX_BUCKET_BITS = 14
-
-
 class Buckets:
-    """Records keep their order within a bucket. Read one with `read_blocks` once `finish` has returned its name."""
+    """This sorts records into files, each of which fits in memory. Within one, they keep their order.
+
+    Read a bucket with `read_blocks` once `finish` has returned its name.
+    """
 
     def __init__(self, folder: Store) -> None:
         self.folder = folder
