@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import re
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,7 +23,6 @@ from limits import set_limits
 from transformers import AutoTokenizer
 
 from tokenmill import TokenDataset, TokenmillError
-from tokenmill.encoding.shards import Writer
 
 WITH_MASKS = ["bin", "npy", "parquet", "olmo"]
 
@@ -110,21 +111,15 @@ def test_processes_give_what_threads_do(tmp_path, chat_options, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["parquet", "olmo"])
-def test_a_stopped_run_goes_on_with_its_masks(tmp_path, chat_options, small_chunks, monkeypatch, caplog, name):
-    def stopping(staged):
-        note_chunk(staged)
-        if staged.chunks == 30:
-            raise KeyboardInterrupt
-
-    options = {"output_format": name, "shard_tokens": 10_000, **chat_options}
-    encode(tmp_path / "whole", **options)
-    note_chunk = Writer.checkpoint
-    monkeypatch.setattr(Writer, "checkpoint", stopping)
-    with pytest.raises(KeyboardInterrupt):
+def test_a_stopped_run_goes_on_with_its_masks(tmp_path, chat_options, small_chunks, caplog, name):
+    options = {"output_format": name, "shard_tokens": 10_000, "num_workers": 1, **chat_options}
+    with mock.patch("tqdm.tqdm.update") as progress:
+        encode(tmp_path / "whole", **options)
+    half_way = [None] * (progress.call_count // 2) + [KeyboardInterrupt] * progress.call_count
+    with mock.patch("tqdm.tqdm.update", side_effect=half_way), pytest.raises(KeyboardInterrupt):
         encode(tmp_path / "stopped", **options)
-    with caplog.at_level("INFO", "tokenmill"):
-        encode(tmp_path / "stopped", **options)
-    assert "Resuming: 30 chunk(s)" in caplog.text
+    encode(tmp_path / "stopped", **options)
+    assert re.search(r"Resuming: \d\d chunk", caplog.text)
     assert snapshot(tmp_path / "stopped") == snapshot(tmp_path / "whole")
 
 

@@ -313,6 +313,7 @@ def test_the_carry_command_carries_a_models_embeddings_over(tmp_path, base, corp
     shutil.copytree(base, tmp_path / "model")
     script = """
 import torch, transformers as t
+from tokenmill.cli.commands import run_command
 shape = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1)
 old_tokenizer = t.AutoTokenizer.from_pretrained("model")
 for name in ("pruned", "replaced", "extended", "unrelated"):
