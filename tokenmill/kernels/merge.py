@@ -72,7 +72,7 @@ def learn_merges(
 ) -> Array:
     """Merge until every id of `words.token_bytes` is used, or no pair reaches `min_count`.
 
-    Returns rows of (left id, right id); row i makes `first_id + i`. `report` is told of each batch of merges.
+    Returns rows of (left id, right id); row i makes `first_id + i`. `report` is told of the start and each batch.
     `approve(left, right, new id)` may pass over a pair. The `threads` share the first indexing of byte pairs.
     """
     max_tokens = len(words.token_bytes)
@@ -92,6 +92,7 @@ def learn_merges(
         index = index_byte_pairs(words, min_count, spare_pairs, threads)
     else:
         index = index_pairs(words, min_count, max_token_bytes, spare_pairs)
+    report(0)
     while tokens < max_tokens:
         before = tokens
         pause_at = min(tokens + (1 if approve else MERGES_PER_CALL), max_tokens)

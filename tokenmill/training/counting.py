@@ -77,10 +77,11 @@ def count_corpus(
         samples = [each for each in sample(wanted, spec, budget, job.scratch, executor) if each.name not in found]
         work_keys = [[keys[each.name], each.name, [item.chunk.size for item in each.chunks]] for each in samples]
         folders = open_work(job.work / stage, work_keys)
-        for each, counted in zip(samples, _count(samples, folders, pre_tokenizer, executor), strict=True):
+        results = _count(samples, folders, pre_tokenizer, executor)
+        for each, folder, counted in zip(samples, folders, results, strict=True):
             found[each.name] = counted
             if each.name in caches:
-                background.submit(_save, caches[each.name], keys[each.name], *counted)
+                background.submit(_save, caches[each.name], keys[each.name], *counted, folder)
     return [found[name] for name in keys]
 
 
@@ -210,8 +211,8 @@ def _digest(counted: WordCounts, figures: Any, key: CountsKey) -> str:
     return digest.hexdigest()
 
 
-def _save(folder: Store, key: CountsKey, counted: WordCounts, figures: SourceFigures) -> None:
-    """Cache a source's counts, in place of any from its earlier contents."""
+def _save(folder: Store, key: CountsKey, counted: WordCounts, figures: SourceFigures, work: Store) -> None:
+    """Cache a source's counts, in place of any stale ones and of the `work` files that they came from."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -232,6 +233,7 @@ def _save(folder: Store, key: CountsKey, counted: WordCounts, figures: SourceFig
         for name in stale:
             folder.remove(name)
         _evict(folder)
+        work.clear()
     except FileNotFoundError:  # one of those has just stored these counts, and cleared up
         return
     except OSError as error:

@@ -5,7 +5,7 @@ Memory peaks here. It follows the distinct words, not the corpus, and is estimat
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -85,10 +85,24 @@ def spell_words(counted: WordCounts, vocabulary: Vocabulary, threads: int = 1) -
     return lay_out(counted, np.argsort(list(BYTE_OF.values())), max_tokens, threads)
 
 
-def merge_words(words: Words, min_count: int, vocabulary: Vocabulary, shows_bar: bool, threads: int = 1) -> Merges:
-    """Return the merges of a byte-level vocabulary, but for its superwords."""
+def merge_words(
+    words: Words,
+    min_count: int,
+    vocabulary: Vocabulary,
+    shows_bar: bool,
+    threads: int = 1,
+    on_start: Callable[[], object] = lambda: None,
+) -> Merges:
+    """Return the merges of a byte-level vocabulary, but for its superwords.
+
+    The `threads` index the words. `on_start` is called after that, when the work goes on with one core.
+    """
     with _bar(len(words.token_bytes) - BYTE_TOKENS, shows_bar) as bar:
-        pairs = learn_merges(words, min_count, vocabulary.max_token_length or NO_LIMIT, bar.update, threads=threads)
+
+        def report(learned: int) -> object:
+            return bar.update(learned) if learned else on_start()
+
+        pairs = learn_merges(words, min_count, vocabulary.max_token_length or NO_LIMIT, report, threads=threads)
     tokens = list(BYTE_OF)
     merges = []
     for left, right in pairs.tolist():

@@ -1,8 +1,11 @@
 """The training job plans the corpus, counts its words, learns merges from those, and publishes the tokenizer."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -123,7 +126,7 @@ def _learn_natively(
     # A sample is drawn in the sources' shares already.
     weights = [plan.source.weight for plan in plans if plan.source.weight and not spec.max_train_bytes]
     prepare_kernels(TRAINING, sum(plan.train.size for plan in plans), usable_cores())
-    with ThreadPoolExecutor(2) as background:  # for the cores that merging leaves idle
+    with _background_work() as (background, start_background):
         count = functools.partial(count_corpus, plans, spec, executor, job, background)
         words = mix(count("words", cut, spec.max_train_bytes), weights, vocabulary.min_frequency)
         sources = describe_sources(plans, spec, words.figures, words.multipliers)
@@ -131,6 +134,7 @@ def _learn_natively(
         if base:
             background.submit(lambda: base.class_roles)  # it imports transformers, which takes as long as merging
         if base and (base.argument != "pipeline_from" or not base.tokenizer.is_byte_level):
+            start_background()
             return adapt(base, words, spec, shows_bar), sources
         if is_small_work(merge_pairs, int(words.counted.counts @ words.counted.words.lengths)):
             merges = merge_by_reference(words, vocabulary)
@@ -138,13 +142,25 @@ def _learn_natively(
             threads = min(executor.workers, usable_cores(), MAX_LAYOUT_THREADS)
             laid_out, min_count = spell_words(words.counted, vocabulary, threads), words.min_count
             del words  # merging is when memory peaks
-            merges = merge_words(laid_out, min_count, vocabulary, shows_bar, threads)
+            merges = merge_words(laid_out, min_count, vocabulary, shows_bar, threads, start_background)
             del laid_out
         if not vocabulary.superword_fraction:
             return [_learned(each, merges, base) for each in spec.vocabularies], sources
         budget = min(spec.max_train_bytes or SUPERWORD_SAMPLE_BYTES, SUPERWORD_SAMPLE_BYTES)
         counted = count("phrases", recognise(untrained_config(vocabulary)), budget)
         return _with_superwords(merges, mix(counted, weights, vocabulary.min_frequency), spec, shows_bar), sources
+
+
+@contextlib.contextmanager
+def _background_work() -> Iterator[tuple[ThreadPoolExecutor, Callable[[], None]]]:
+    """Give a thread for work that can wait until merging leaves a core idle, and the function that lets it start."""
+    may_start = threading.Event()
+    with ThreadPoolExecutor(1) as background:
+        background.submit(may_start.wait)
+        try:
+            yield background, may_start.set
+        finally:
+            may_start.set()
 
 
 def _learn_by_library(
