@@ -1,6 +1,6 @@
-"""How many cores and how much memory this process may really use.
+"""Find how many cores and how much memory this process may really use, and its rank under a launcher.
 
-`loky.cpu_count` reads the root control group only, and so misses the quota of a Slurm job or a systemd chunk.
+`loky.cpu_count` reads the root control group only, and so misses the quota of a Slurm job or a systemd unit.
 """
 
 import contextlib
@@ -58,9 +58,6 @@ def _read(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
-
-
-# A launcher tells each process its rank through the environment.
 
 
 # The number of ranks, and this one's: as torchrun and accelerate launch set them, and as MPI launchers do.

@@ -1,4 +1,4 @@
-"""Users are meant to see only the error here. The functions word messages, and show users' text safely."""
+"""`TokenmillError` is the only error that users should see. The functions word messages and make text safe to show."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -28,7 +28,7 @@ Remedy = str | Setting | tuple["Remedy", ...]
 
 
 class TokenmillError(Exception):
-    """Bad arguments or input. The message says what is wrong, where, and what to do.
+    """The arguments or the input are bad. The message says what is wrong, where, and what to do.
 
     An error that the playground can meet gives its remedies apart from the problem, if any of them is an argument.
     """
@@ -59,5 +59,5 @@ def printable(text: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as "1 document", or "1,024 documents"."""
+    """Return a number with its noun, such as "1 document" or "1,024 documents"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -13,12 +13,12 @@ LOG_EVERY_SECONDS = 60
 
 
 def can_draw_bars() -> bool:
-    """On a terminal, or in a notebook."""
+    """Say whether someone is watching, on a terminal or in a notebook."""
     return bool(sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
 
 
 class Progress:
-    """Threads may share it. Use it as a context manager."""
+    """This counts the bytes of one stage, for any number of threads. Use it as a context manager."""
 
     def __init__(self, label: str = "", total: int | None = None, *, shown: bool = False) -> None:
         self._label = label

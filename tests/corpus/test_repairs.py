@@ -38,6 +38,12 @@ def test_repairs_are_python_s(file, small_chunks, name, texts, drops):
     assert tally.repaired_documents == sum(text != text.decode(errors="ignore").encode() for text in texts)
 
 
+@given(st.integers(0, 130), st.lists(fragments, max_size=6))
+def test_a_whole_file_is_repaired_as_python_would(file, start, parts):
+    text = b"x" + "é".encode() * start + b"".join(parts)
+    assert read(file(text), sample_by="document", encoding_errors="replace") == [text.decode(errors="replace")]
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_error_names_the_flag(file, name):
     with pytest.raises(TokenmillError, match="--encoding_errors replace"):

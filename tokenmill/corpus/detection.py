@@ -15,6 +15,7 @@ import re
 from msgspec import structs
 
 from ..errors import Setting, TokenmillError
+from ..kernels.utf8 import first_invalid
 from ..storage.locations import is_url, shown
 from .compression import SUFFIXES, compression_of
 from .fields import DELIMITERS, USUAL_TEXT_NAMES, match_name, plain_name
@@ -225,17 +226,13 @@ def _text_encoding(head: bytes, reading: Reading) -> tuple[str, int]:
     return f"{encoding}-le" if encoding in ("utf-16", "utf-32") else encoding, 0
 
 
-def _is_utf8(head: bytes) -> bool:
-    try:
-        codecs.utf_8_decode(head, "strict", False)  # the head may end inside a character
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
 def _is_binary(head: bytes) -> bool:
     """Binary data has a NUL, as for git; or control bytes in what is not UTF-8, which no legacy text has."""
-    return b"\0" in head or (not head.isascii() and not _is_utf8(head) and bool(_CONTROLS.search(head)))
+    if b"\0" in head:
+        return True
+    invalid = first_invalid(head)
+    is_utf8 = invalid is None or not codecs.utf_8_decode(head[invalid:], "replace", False)[0]  # but for a cut character
+    return not is_utf8 and bool(_CONTROLS.search(head))
 
 
 def _kind_by_content(path: str, head: bytes, kind: str, suffix: str, reading: Reading) -> str:

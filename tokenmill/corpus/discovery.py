@@ -74,7 +74,7 @@ class Walker:
 
     def walk(self, wildcards: Parts = ()) -> list[tuple[Parts, str]]:
         """Return the sorted paths and kinds of the files that a glob's parts match, or that lie in such folders."""
-        found: dict[tuple[Parts, str], None] = {}  # keeps each listing's order, which leaves little to sort
+        found: dict[Parts, str] = {}  # keeps each listing's order, which leaves little to sort
         listings: dict[Parts, Listing] = {}
         level: list[tuple[Parts, Parts]] = [((), wildcards)]  # folders, each with what is left of the glob
         while level:
@@ -92,9 +92,9 @@ class Walker:
                     if kind == "folder":
                         below[(*folder, name), left if wanted == "**" else rest] = None
                     elif not rest:
-                        found[(*folder, name), kind] = None
+                        found[*folder, name] = kind
             level = list(below)
-        return sorted(found)
+        return sorted(found.items())
 
     def data_in(self, folder: Parts, listing: Listing) -> Listing:
         """Return the entries of a folder that may be data."""

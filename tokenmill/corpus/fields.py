@@ -39,6 +39,7 @@ def match_name(wanted: str, names: Iterable[str]) -> str | None:
 
 
 def plain_name(name: str) -> str:
+    """Return a name as names are compared: without case or outer spaces."""
     return name.strip(" \t\xa0\ufeff").casefold()
 
 
@@ -189,6 +190,7 @@ Filters = tuple[tuple[Condition, ...], ...]  # a record is kept if it meets ever
 
 
 def is_same_kind(found: Any, example: Any) -> bool:
+    """Say whether two values are both texts, both numbers or both truth values. Anything is like None."""
     if example is None or type(found) is type(example):
         return True
     if isinstance(found, bool) or isinstance(example, bool):

@@ -12,24 +12,24 @@ _MIX = (np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB))  # SplitMi
 
 
 def hash_documents(documents: Ragged, seed: int) -> Array:
-    """XXH3-64 of each document's bytes."""
+    """Return the XXH3-64 of each document's bytes."""
     digests = map(xxhash.xxh3_64_intdigest, documents.buffers(), itertools.repeat(seed))
     return np.fromiter(digests, np.uint64, len(documents))
 
 
 def wide_hashes(documents: Ragged) -> tuple[Array, Array]:
-    """XXH3-128 of each document's bytes, as two halves. Among ten billion documents, no two share one by chance."""
+    """Return the XXH3-128 of each document, as two halves. Among ten billion documents, no two share one by chance."""
     halves = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, documents.buffers())), np.uint64).reshape(-1, 2)
     return halves[:, 0].copy(), halves[:, 1].copy()
 
 
 def held_out(hashes: Array, fraction: float) -> Array:
-    """Which hashes are under `fraction` x 2^64."""
+    """Mark the hashes that are under `fraction` x 2^64."""
     return hashes < np.uint64(math.ceil(fraction * 2**64))
 
 
 def random_keys(seed: int, stream: str, start: int, count: int) -> Array:
-    """Numbers `start` to `start + count` of a seeded stream of uint64, all distinct.
+    """Return the numbers `start` to `start + count` of a seeded stream of uint64, which are all distinct.
 
     This is SplitMix64. NumPy's generators may change between releases, and our output may not.
     """
@@ -41,4 +41,5 @@ def random_keys(seed: int, stream: str, start: int, count: int) -> Array:
 
 
 def seeded_order(seed: int, count: int) -> list[int]:
+    """Return the numbers below `count`, shuffled."""
     return np.argsort(random_keys(seed, "order", 0, count)).tolist()

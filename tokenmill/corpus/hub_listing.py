@@ -80,6 +80,7 @@ class DatasetListing(msgspec.Struct, frozen=True):
 
 
 def hub_id_of(spec: DatasetSplit) -> str | None:
+    """Return the Hub repository that a dataset's name means, or None for a loader or a local folder."""
     named = _HUB_ID.fullmatch(spec.name)
     is_loader = spec.name.isidentifier() and importlib.util.find_spec(f"datasets.packaged_modules.{spec.name}")
     return named[1] if named and not is_loader and not os.path.isdir(spec.name) else None

@@ -60,7 +60,7 @@ class Input:
 
     @cached_property
     def identity(self) -> str:
-        """This differs whenever the documents do, if the input is repeatable."""
+        """The identity is a hash that differs whenever the documents do, if the input is repeatable."""
         return fingerprint([self.key_stamps, self.remote, *self.depends_on])
 
     @property
@@ -96,7 +96,7 @@ class SourcePlan:
 
     @property
     def has_named_val(self) -> bool:
-        """Whether an argument or a file's name says what is held out, which turns the hash split off."""
+        """An argument or a file's name says what is held out, which turns the hash split off."""
         return bool(self.source.validation or self.validation.stamps)
 
     def describe(self, tally: Tally) -> dict[str, Any]:

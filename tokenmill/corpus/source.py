@@ -43,7 +43,7 @@ class Reading(Spec, frozen=True, kw_only=True):
 
     @property
     def names_layout(self) -> bool:
-        """Whether the arguments say what a document is in plain text, so that the files need not be judged."""
+        """The arguments say what a document is in plain text, so the files need not be judged."""
         return bool(self.sample_by or self.document_separator)
 
     @property
@@ -72,7 +72,7 @@ class DatasetSplit(Spec, frozen=True, kw_only=True):
 
 
 class Files(Spec, frozen=True, kw_only=True):
-    """Files, folders or globs, on disk or behind URLs."""
+    """These are files, folders or globs, on disk or behind URLs."""
 
     patterns: tuple[str, ...]
     ignore_splits: bool = False  # every file is data, even one that is named as a validation or test split

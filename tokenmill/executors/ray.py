@@ -21,6 +21,7 @@ OBJECT_STORE_BYTES = 1 << 28  # of a Ray that we start: text and ids do not pass
 
 
 def tokenmill_item(packed: PackedTask, pickled_item: bytes) -> Reply:
+    """Run one item on a worker. Ray shows this function's name in its process list."""
     os.environ.setdefault("RAYON_NUM_THREADS", "1")
     with forwarding_log():
         return run_packed(packed, pickled_item, f"node {ray.get_runtime_context().get_node_id()[:8]}")

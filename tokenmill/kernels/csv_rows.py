@@ -23,6 +23,8 @@ QUOTES_ENCLOSE, QUOTES_ARE_TEXT, QUOTES_STOP = range(3)
 
 
 class Dialect(NamedTuple):
+    """A dialect says how a file's rows are written, and which cell to take."""
+
     delimiter: int
     quotes: int  # QUOTES_ENCLOSE, QUOTES_ARE_TEXT or QUOTES_STOP
     width: int  # in cells
@@ -31,6 +33,8 @@ class Dialect(NamedTuple):
 
 
 class Rows(NamedTuple):
+    """These are the rows that the kernel has read."""
+
     texts: Ragged
     lines: Array  # how many lines come before each row, and then how many there are in all
     size: int  # of the rows as they are stored

@@ -21,6 +21,8 @@ DEPTH, IN_ARRAY, IN_STRING, ESCAPED = range(4)
 
 
 class ArrayToLines:
+    """This rewrites consecutive chunks of one file, and remembers where in the JSON it is."""
+
     def __init__(self) -> None:
         self._state = np.zeros(4, np.int64)
 

@@ -17,6 +17,19 @@ def invalid_rows(texts: Ragged) -> Array:
     return invalid
 
 
+def first_invalid(text: bytes | bytearray) -> int | None:
+    """Return where `bytes.decode` would fail, or None. For valid text this takes a tenth of its time."""
+    if text.isascii():
+        return None
+    if not is_small_work(_is_valid, len(text)) and _is_valid(np.frombuffer(bytes(text), np.uint8)):
+        return None
+    try:
+        text.decode()
+    except UnicodeDecodeError as error:
+        return error.start
+    return None
+
+
 @inline
 def _valid_bytes(text: Array, at: int) -> int:
     """Return how far a window is valid, which is up to its last character; 0 if it holds a fault."""
@@ -33,6 +46,7 @@ def _valid_bytes(text: Array, at: int) -> int:
 
 @helper
 def is_utf8(text: Array, at: int, end: int) -> bool:
+    """Say whether `text[at:end]` is valid, a window at a time and then a character at a time."""
     while at + WINDOW <= end:
         valid = _valid_bytes(text, at) if between(text, at, 0x80, 0xFF) else WINDOW
         if not valid:
@@ -55,6 +69,11 @@ def is_utf8(text: Array, at: int, end: int) -> bool:
             return False
         at += size
     return True
+
+
+@kernel
+def _is_valid(text: Array) -> bool:
+    return is_utf8(text, 0, len(text))
 
 
 @kernel

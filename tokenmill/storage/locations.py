@@ -24,6 +24,7 @@ def is_web(url: str) -> bool:
 
 
 def is_repository(url: str) -> bool:
+    """Say whether a URL is in a repository on the Hub, where each write is a commit."""
     return url.startswith("hf://") and not url.startswith("hf://buckets/")
 
 
@@ -44,6 +45,7 @@ def locate(given: str | os.PathLike[str], what: str) -> Location:
 
 
 def local_path(given: str | os.PathLike[str], what: str) -> Path:
+    """Return the path that a user wrote, and refuse a URL. `what` names it in a message."""
     location = locate(given, what)
     if isinstance(location, str):
         raise TokenmillError(f"{what} {shown(location)} is a URL, and must be local. Use a local or mounted folder.")

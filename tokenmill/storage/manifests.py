@@ -30,6 +30,8 @@ class ListedFile(msgspec.Struct):
 
 
 class Manifest(msgspec.Struct):
+    """These are the fields that the manifests of both stages have."""
+
     file_name: ClassVar[str]
     stage: ClassVar[str]
 
@@ -77,6 +79,8 @@ class Manifest(msgspec.Struct):
 
 
 class TrainedSource(msgspec.Struct, kw_only=True):
+    """This holds what training read of one source."""
+
     documents: int
     bytes: int
     share: float
@@ -92,11 +96,15 @@ class TrainedSource(msgspec.Struct, kw_only=True):
 
 
 class BaseTokenizer(msgspec.Struct):
+    """This identifies the tokenizer that training started from."""
+
     vocab_size: int
     sha256: str
 
 
 class TrainingManifest(Manifest, kw_only=True):
+    """This is training.json."""
+
     file_name: ClassVar[str] = "training.json"
     stage: ClassVar[str] = "train"
 
@@ -113,6 +121,8 @@ class TrainingManifest(Manifest, kw_only=True):
 
 
 class ListedShard(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """This is one file of ids. Its companions are its index, its mask and the like."""
+
     path: str
     num_tokens: int
     num_documents: int
@@ -223,7 +233,7 @@ class Budget(msgspec.Struct):
 
 
 class Packing(msgspec.Struct):
-    """How documents are packed into rows."""
+    """This says how documents are packed into rows."""
 
     length: int
     pad_id: int = 0  # for whoever pads the rows
@@ -244,7 +254,7 @@ class EvaluationSet(msgspec.Struct):
 
 
 class TokenManifest(Manifest, kw_only=True):
-    """meta.json. Reading the ids takes only `format`, `dtype` and `splits`, so the rest may be missing.
+    """This is meta.json. Reading the ids takes only `format`, `dtype` and `splits`, so the rest may be missing.
 
     Down to `tokenizer_files`, it is the *spec*: all that decides the token files, beside the corpus. Encoding starts
     from a manifest that has only those fields, and validation encodes the corpus again by the stored one.

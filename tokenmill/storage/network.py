@@ -71,6 +71,7 @@ def status_of(error: BaseException) -> int | None:
 
 
 def is_transient(error: BaseException) -> bool:
+    """Say whether another try may succeed, as after a timeout, a lost connection or HTTP 503."""
     kinds = kinds_of(error)
     if isinstance(error, TokenmillError) or kinds & _LASTING_ERRORS:
         return False
@@ -177,6 +178,7 @@ def map_for(paths: Iterable[str]) -> Callable[..., Iterator[Any]]:
 
 
 def for_each(call: Callable[[Item], object], items: Iterable[Item]) -> None:
+    """Make a call for each item on threads, and wait for them all."""
     collections.deque(thread_map(call, items), maxlen=0)
 
 

@@ -192,7 +192,7 @@ class Publisher:
         self._hidden.sync()
 
     def _is_pointed_to(self) -> bool:
-        """Whether the manifest on a disk lists staged files, which must then stay."""
+        """Say whether the manifest on a disk lists staged files, which must then stay."""
         return not self._folder.is_remote and _plan_in(self._folder, self._manifest_name) is not None
 
     def _pending_plan(self) -> Plan | None:

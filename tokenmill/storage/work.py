@@ -103,6 +103,7 @@ def open_work(parent: Store, keys: Sequence[object]) -> list[Store]:
 
 
 def count_finished(parent: Store) -> int:
+    """Count the finished chunks among a job's work files."""
     return sum(name.endswith(".json") for name in parent.files())
 
 

@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...kernels.ragged import Ragged
+from ...kernels.utf8 import first_invalid
 from ...storage.downloads import cut_evenly
 from .. import builder
 from ..batch import Batch
@@ -121,12 +122,12 @@ def _read_block(
     block: Block, boundary: Boundary, line: int, place: Callable[[int, int], str], file: InputFile, out: BatchBuilder
 ) -> Generator[Batch, None, int]:
     """Read a block of whole documents that follows `line` lines. Return how many lines it has."""
-    is_small = len(block) < _SMALL_BLOCK_BYTES and _first_invalid(block) is None
+    is_small = len(block) < _SMALL_BLOCK_BYTES and first_invalid(block) is None
     if is_small and boundary is LINE_END:
         texts = bytes(block).replace(b"\r\n", b"\n").removesuffix(b"\n").split(b"\n")
         yield from out.add_many(texts, range(line + 1, line + 1 + len(texts)))
         return block.count(b"\n")
-    if boundary is _EOS_END and not _may_hold_eos(block) and _first_invalid(block) is None:
+    if boundary is _EOS_END and not _may_hold_eos(block) and first_invalid(block) is None:
         yield from out.add(bytes(block), line + 1)
         return block.count(b"\n")
     data = np.frombuffer(block, np.uint8)
@@ -147,7 +148,7 @@ def _may_hold_eos(block: Block) -> bool:
 
 def _place(file: InputFile, start: int, line: int, block: Block, first: int, last: int) -> str:
     """Name the line of the first invalid byte in `block[first:last]`."""
-    return file.place(start, line + block.count(b"\n", 0, first + (_first_invalid(block[first:last]) or 0)))
+    return file.place(start, line + block.count(b"\n", 0, first + (first_invalid(block[first:last]) or 0)))
 
 
 def _boundary(file: InputFile, reading: Reading) -> Boundary:
@@ -256,15 +257,6 @@ def _spans(block: Block, boundary: Boundary) -> tuple[np.ndarray, np.ndarray]:
     return pairs[::2], pairs[1::2]
 
 
-def _first_invalid(text: Block) -> int | None:
-    try:
-        if not text.isascii():
-            text.decode()
-    except UnicodeDecodeError as error:
-        return error.start
-    return None
-
-
 def _read_whole(file: InputFile, out: BatchBuilder) -> Iterable[Batch]:
     if file.is_seekable and file.size > builder.MAX_DOCUMENT_BYTES:
         raise too_large(file.path)
@@ -272,7 +264,7 @@ def _read_whole(file: InputFile, out: BatchBuilder) -> Iterable[Batch]:
         text = b"".join(file.text() if file.is_seekable else blocks(file.text(), lambda data, new_from: 0))
     except RecordTooLargeError:
         raise too_large(file.path) from None
-    if _first_invalid(text) is None:
+    if first_invalid(text) is None:
         return out.add(text, 1)
     if out.reading.encoding_errors != "strict":
         return out.add(repair(text, out.reading.encoding_errors), 1)
