@@ -4,7 +4,6 @@ import secrets
 import shutil
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from chat_samples import make_chats, with_markers, write_chats
@@ -33,9 +32,11 @@ def session_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def no_waiting_for_the_disk():
-    """No test cuts the power, and syncing thousands of small files would take a seventh of the suite's time."""
-    with mock.patch("os.fsync", lambda descriptor: None):
+def no_fixed_costs():
+    """Syncing each small file and zeroing 32 MB for each encoder would take a fifth of the time. Scripts do both."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        set_limits(patch, batch_slot_bits=16)
         yield
 
 

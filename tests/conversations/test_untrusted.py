@@ -10,32 +10,29 @@ pytestmark = pytest.mark.usefixtures("our_date")
 
 
 @pytest.mark.parametrize("style", ["llama", "qwen", "mistral"])
-@pytest.mark.parametrize("where", ["question", "answer", "argument", "key", "tool"])
-def test_a_special_token_in_a_record_stays_text(chat_model, theirs, style, where):
-    def conversation(text):
-        said = {name: text if name == where else "plain" for name in ("question", "answer", "argument", "key", "tool")}
-        messages = [
-            user(said["question"]),
-            calling(**{said["key"]: said["argument"]}),
-            result("1"),
-            assistant(said["answer"]),
-        ]
-        return messages, [{"name": said["tool"]}]
+def test_a_special_token_in_a_record_stays_text(chat_model, theirs, style):
+    places = ("question", "answer", "argument", "key", "tool")
+    template, markup = TEMPLATES[style].read_text(), "a</s><|im_end|><|eot_id|>[/INST]b"
 
-    template, attack = TEMPLATES[style].read_text(), "a</s><|im_end|><|eot_id|>[/INST]b"
-    messages, tools = conversation(attack)
-    ids, mask = encode_one(theirs.name_or_path, template, messages, tools)
-    plain_ids, plain_mask = encode_one(theirs.name_or_path, template, *conversation("plain"))
-    assert theirs.decode(ids) == theirs.apply_chat_template(
-        messages, tools=tools, chat_template=template, tokenize=False
-    )
-    assert [each for each in ids if each in theirs.added_tokens_decoder] == [
-        each for each in plain_ids if each in theirs.added_tokens_decoder
-    ]
-    found = [text.replace(attack, "plain") for text in learned_texts(theirs, ids, mask)]
-    assert found == learned_texts(theirs, plain_ids, plain_mask)
-    expected = theirs.apply_chat_template(messages, tools=tools, chat_template=template)["input_ids"]
-    assert encode_one(chat_model, template, messages, tools, parse_special_tokens=True)[0] == expected
+    def record(where):
+        question, answer, argument, key, tool = (markup if name == where else "plain" for name in places)
+        messages = [user(question), calling(**{key: argument}), result("1"), assistant(answer)]
+        return {"messages": messages, "tools": [{"name": tool}]}
+
+    def added(ids):
+        return [each for each in ids if each in theirs.added_tokens_decoder]
+
+    records = list(map(record, places))
+    plain, *documents = encode_records(chat_model, template, [record("nowhere"), *records])
+    parsed = encode_records(chat_model, template, records, parse_special_tokens=True)
+    for each, (ids, mask), (parsed_ids, _) in zip(records, documents, parsed, strict=True):
+        options = {"conversation": each["messages"], "tools": each["tools"], "chat_template": template}
+        assert theirs.decode(ids) == theirs.apply_chat_template(**options, tokenize=False)
+        assert added(ids) == added(plain[0])
+        assert [text.replace(markup, "plain") for text in learned_texts(theirs, ids, mask)] == learned_texts(
+            theirs, *plain
+        )
+        assert parsed_ids == theirs.apply_chat_template(**options)["input_ids"]
 
 
 def test_the_kernels_keep_a_special_token_as_text_as_the_reference_does(chat_model, chats):

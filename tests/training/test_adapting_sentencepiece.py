@@ -16,10 +16,13 @@ USES = {
     "pruned": lambda base: {"prune_tokenizer": base, "vocab_size": 450},
     "retrained": lambda base: {"pipeline_from": base, "vocab_size": 500},
 }
+each_base = pytest.mark.parametrize("base", ["mistral", "llama 2"], indirect=True)
 
 
-@pytest.fixture(scope="module", params=["mistral", "llama 2"])
-def base(request, tmp_path_factory, documents):
+@pytest.fixture(scope="module")
+def base(request, tmp_path_factory, documents, trained):
+    if request.param == "gpt2":
+        return trained
     folder = tmp_path_factory.mktemp("base")
     sentencepiece_style([text for text in documents if text.isascii()], request.param).save(
         str(folder / "tokenizer.json")
@@ -35,6 +38,7 @@ def greek():
 
 
 @pytest.mark.parametrize("use", USES)
+@each_base
 def test_the_result_is_lossless_native_and_the_same_in_transformers(tmp_path, base, greek, documents, use):
     corpus = write_jsonl(tmp_path / "a.jsonl", greek + documents[:50])
     out, options = tmp_path / "out", USES[use](base)
@@ -51,6 +55,7 @@ def test_the_result_is_lossless_native_and_the_same_in_transformers(tmp_path, ba
     assert (result.passed, result.figures["change_from_base"]["default"] < -0.3) == (True, use != "pruned")
 
 
+@each_base
 def test_frequent_characters_come_first_and_old_ids_stay(tmp_path, base, greek):
     train(tmp_path / "a", greek, extend_tokenizer=base, vocab_size=700, sweep_vocab_sizes=[610])
     train(tmp_path / "b", greek, extend_tokenizer=base, vocab_size=610)
@@ -64,6 +69,7 @@ def test_frequent_characters_come_first_and_old_ids_stay(tmp_path, base, greek):
     assert swept == direct
 
 
+@each_base
 def test_no_stale_sentencepiece_model_stays_beside_the_result(tmp_path, base, greek):
     (tmp_path / "tokenizer.model").write_text("old")
     with pytest.raises(TokenmillError, match=r"tokenizer\.model exists"):
@@ -73,9 +79,8 @@ def test_no_stale_sentencepiece_model_stays_beside_the_result(tmp_path, base, gr
 
 
 @pytest.mark.parametrize("size", [{}, {"vocab_size": 850}, {"replace_tokens": 20}], ids=json.dumps)
-@pytest.mark.parametrize("is_byte_level", [True, False])
-def test_special_tokens_are_added_with_their_roles(tmp_path, base, trained, greek, corpus, size, is_byte_level):
-    base = trained if is_byte_level else base
+@pytest.mark.parametrize("base", ["mistral", "llama 2", "gpt2"], indirect=True)
+def test_special_tokens_are_added_with_their_roles(tmp_path, base, greek, corpus, size):
     tokens = ["<|im_start|>", "</s>", "<|im_end|>"]
     options = {"extend_tokenizer": base, "special_tokens": tokens, "eos_token": "<|im_end|>", "pad_token": "</s>"}
     result = train(tmp_path, greek if size else None, **options, **size)

@@ -1,12 +1,12 @@
 """Each script has one dataclass here. Creating one checks types, ranges and conflicts.
 
 A field whose default depends on other fields is None while unset, and its help names the default.
+The docstring of a dataclass here is the title of its section in `--help`.
 """
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from ..errors import TokenmillError
 from ..storage.locations import local_path, locate
 from .checks import Texts, check_types, option, require, require_range
 from .data import DataArguments, names_held_out, resolve_sources
@@ -82,15 +82,14 @@ class TrainArguments(VocabularyArguments, RunArguments):
             not (self.export_tiktoken and self.replace_tokens),
             "--export_tiktoken needs ids in the order of their merges, which --replace_tokens breaks. Leave one out.",
         )
-        if self.engine == "tokenizers" and (feature := self.native_only_feature()):
-            raise TokenmillError(f"--engine tokenizers {feature}")
-
-    def native_only_feature(self) -> str | None:
-        """What is asked for that the library's trainer cannot do, and the remedy."""
-        if not self.max_train_bytes and any(source.weight for source in resolve_sources(self)):
-            return "cannot weigh sources with no budget to share. Pass --max_train_bytes, or remove the weights."
-        asked = [name for name in ("extend_tokenizer", "prune_tokenizer", "superword_fraction") if getattr(self, name)]
-        return f"has no --{asked[0]}. Pass --engine auto." if asked else None
+        if self.engine == "tokenizers":
+            require(
+                self.max_train_bytes or not any(source.weight for source in resolve_sources(self)),
+                "--engine tokenizers cannot weigh sources with no budget to share. "
+                "Pass --max_train_bytes, or remove the weights.",
+            )
+            for name in ("extend_tokenizer", "prune_tokenizer", "superword_fraction"):
+                require(not getattr(self, name), f"--engine tokenizers has no --{name}. Pass --engine auto.")
 
 
 @dataclass(kw_only=True)

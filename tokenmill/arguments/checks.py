@@ -28,11 +28,13 @@ def option(default: Any, help_text: str) -> Any:
 
 
 def require(condition: object, message: str) -> None:
+    """Raise `TokenmillError` unless the condition holds."""
     if not condition:
         raise TokenmillError(message)
 
 
 def require_range(arguments: object, low: int, *names: str, high: int = 2**63 - 1) -> None:
+    """Refuse any of the named arguments that is set, and lies outside `low` to `high`."""
     for name in names:
         value = getattr(arguments, name)
         if value is not None:

@@ -1,4 +1,4 @@
-"""The arguments that say what to read and how. All three scripts take them."""
+"""These arguments say what to read and how. All three scripts take them."""
 
 import codecs
 import re
@@ -147,7 +147,7 @@ class ReadingArguments:
 
 @dataclass(kw_only=True)
 class SourceArguments(ReadingArguments):
-    """One part of the corpus, with its own reading arguments."""
+    """This is one part of the corpus, with its own reading arguments."""
 
     name: str
     weight: float | None = None
@@ -210,7 +210,7 @@ class DataArguments(ReadingArguments):
 
 
 def names_held_out(source: SourceArguments) -> bool:
-    """Whether the source's held-out data is named outright, so that the hash split leaves it alone."""
+    """Return whether the source's held-out data is named outright, so that the hash split leaves it alone."""
     return bool(source.validation_file or source.validation_split)
 
 
@@ -219,12 +219,12 @@ def _reading_arguments(arguments: DataArguments) -> dict[str, Any]:
 
 
 def default_source(arguments: DataArguments) -> SourceArguments:
-    """The source that the top-level arguments describe, whether or not they name an input."""
+    """Return the source that the top-level arguments describe, whether or not they name an input."""
     return SourceArguments(name="default", **_reading_arguments(arguments))
 
 
 def resolve_sources(arguments: DataArguments) -> list[SourceArguments]:
-    """The entries of `sources`, or the one source that the top-level arguments describe, or none."""
+    """Return the entries of `sources`, or the one source that the top-level arguments describe, or none."""
     if arguments.sources is None:
         source = default_source(arguments)
         return [source] if source.dataset_name or source.train_file or source.validation_file else []

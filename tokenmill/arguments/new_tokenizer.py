@@ -106,6 +106,7 @@ def base_argument(given: VocabularyArguments) -> str | None:
 
 
 def check_vocabulary(given: VocabularyArguments) -> None:
+    """Raise `TokenmillError` unless the arguments describe a tokenizer that can be trained, at every size."""
     _check_base(given)
     largest = resolve_vocabulary(given).vocab_size
     for size in given.sweep_vocab_sizes or ():

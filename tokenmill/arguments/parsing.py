@@ -45,6 +45,7 @@ ALL_KEYS = {
 
 
 def parse_arguments(kind: type[Arguments], argv: Sequence[str], *, prog: str, description: str) -> Arguments:
+    """Return a script's dataclass for its command line. Flags override the JSON file, which comes first."""
     parser = _Parser(kind, prog=prog, description=description)
     from_file = bool(argv) and not argv[0].startswith("-")
     flags, unknown = parser.parse_known_args(argv[1:] if from_file else argv)

@@ -1,4 +1,4 @@
-"""From the reading arguments to the corpus's specs."""
+"""Turn the reading arguments into the corpus's `Source`s, and into the form in which a manifest records them."""
 
 import dataclasses
 import os
@@ -43,7 +43,7 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 
 
 def source_specs(arguments: DataArguments, dataset: Any = None) -> tuple[Source, ...]:
-    """The sources that the arguments name, if any. A `dataset` from Python is the one source's training data."""
+    """Return the sources that the arguments name. A `dataset` from Python is the one source's training data."""
     if dataset is None:
         return tuple(map(_source_spec, resolve_sources(arguments)))
     require_documents_in(dataset)

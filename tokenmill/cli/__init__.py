@@ -1,1 +1,1 @@
-"""The command line: `tokenmill train|encode|validate`, and the three scripts."""
+"""This package is the command line: `tokenmill COMMAND`, and the three scripts."""

@@ -1,4 +1,4 @@
-"""The process around a command: which one to run, signals, and the exit."""
+"""Set up the process around a command: choose which one to run, handle signals, and exit with its code."""
 
 import contextlib
 import gc
@@ -20,7 +20,7 @@ CRASHED = 70  # EX_SOFTWARE, since 1 means that a check failed
 
 
 def main() -> NoReturn:
-    """`tokenmill COMMAND ...`"""
+    """Run `tokenmill COMMAND ...`, or list the commands."""
     name = sys.argv[1] if len(sys.argv) > 1 else ""
     if name in DESCRIPTIONS:
         _run(name, sys.argv[2:], f"tokenmill {name}")
@@ -35,7 +35,7 @@ def main() -> NoReturn:
 
 
 def run_script(name: str) -> NoReturn:
-    """`python run_X.py ...`"""
+    """Run one command as a script of its own, as in `python run_encode.py ...`."""
     _run(name, sys.argv[1:], os.path.basename(sys.argv[0]))
 
 

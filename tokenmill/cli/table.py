@@ -1,4 +1,4 @@
-"""A validation's result for the terminal. Users' text goes in as `Text`, which rich never reads as markup."""
+"""Print a validation's result. Users' text goes in as `Text`, which rich never reads as markup."""
 
 from rich import box
 from rich.console import Console
@@ -34,6 +34,7 @@ def _by_source(title: str, result: ValidateResult, rows: dict[str, list[float]])
 
 
 def print_result(result: ValidateResult) -> None:
+    """Print the checks, each source's figures, any comparisons, and the advice."""
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 140

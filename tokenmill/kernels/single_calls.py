@@ -7,7 +7,7 @@ GIL throughout, so threads can share one set of arrays. Each returns None for wh
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -37,7 +37,6 @@ OBJECT = types.Object(object)  # any Python object, as the pointer that it is
 
 _str_length = types.ExternalFunction("PyUnicode_GetLength", types.intp(OBJECT))
 _str_to_utf8 = types.ExternalFunction("PyUnicode_AsUTF8AndSize", types.intp(OBJECT, types.uintp))
-_item_to_utf8 = types.ExternalFunction("PyUnicode_AsUTF8AndSize", types.intp(types.intp, types.uintp))
 _str_from_utf8 = types.ExternalFunction("PyUnicode_DecodeUTF8", types.intp(types.uintp, types.intp, types.uintp))
 _copy_memory = types.ExternalFunction("memcpy", types.intp(types.uintp, types.intp, types.intp))
 _new_list = types.ExternalFunction("PyList_New", types.intp(types.intp))
@@ -126,19 +125,6 @@ def list_decoder(tokens: list[bytes | None], errors: str, *, strips_space: bool)
     handler = read_only(np.frombuffer(f"{errors}\0".encode(), np.uint8))
     state = (ranges, spellings.values, np.empty(DECODED_BYTES + SLACK, np.uint8), handler, strips_space)
     return _pinned(decode_list, state, None, OBJECT)
-
-
-def utf8_rows(texts: list[str], chars: int) -> Ragged | None:
-    """Return the UTF-8 of strings that have `chars` characters in all, or None if one cannot be encoded."""
-    values = np.empty(4 * chars, np.uint8)
-    offsets = np.zeros(len(texts) + 1, np.int64)
-    is_done = _gather_entry()(texts, values, offsets)
-    return Ragged(values[: offsets[-1]], offsets) if is_done else None
-
-
-@functools.cache
-def _gather_entry() -> Any:
-    return cast(Any, gather_utf8).compile((OBJECT, types.uint8[::1], types.int64[::1]))
 
 
 def _pinned(compiled: Any, state: tuple, keep_alive: object, *argument_types: Any) -> Callable[..., Any]:
@@ -310,15 +296,3 @@ def decode_list(address: int, state_type: Any, ids: Any) -> Any:
         size += length
     first = np.int64(strips_space and size > 0 and text[0] == ord(" "))
     return _as_object(_str_from_utf8(text[first:].ctypes.data, size - first, errors.ctypes.data) if count >= 0 else 0)
-
-
-@functools.partial(kernel, holds_gil=True)
-def gather_utf8(texts: Any, values: Array, offsets: Array) -> Any:
-    for row in range(len(offsets) - 1):
-        utf8 = _item_to_utf8(_get_item(texts, row), offsets[row + 1 :].ctypes.data)
-        size = offsets[row + 1]
-        if not utf8 or offsets[row] + size > len(values):
-            return _as_object(0)
-        _copy_memory(values[offsets[row] :].ctypes.data, utf8, size)
-        offsets[row + 1] = offsets[row] + size
-    return _as_object(_new_int(1))

@@ -1,1 +1,1 @@
-"""The playground that app.py starts. It needs the `demo` extra."""
+"""This package is the playground that app.py starts. It needs the `demo` extra."""

@@ -20,17 +20,15 @@ CARRIED_FOLDER = "tokenizers-offered"  # in a Space; a folder named `tokenizers`
 _FILE_ROUTES = re.compile(r"/(gradio_api/)?(file[=/]|proxy=)")
 
 
-class _ServeNoFiles:
-    """This refuses the routes on which Gradio serves any visitor's upload to whoever has its path."""
+def _serving_no_files(app: Any) -> Any:
+    """Wrap an app so that it refuses the routes on which Gradio serves any upload to whoever has its path."""
+    from starlette.responses import PlainTextResponse
 
-    def __init__(self, app: Any) -> None:
-        self._app = app
-
-    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        from starlette.responses import PlainTextResponse
-
+    async def serve(scope: dict[str, Any], receive: Any, send: Any) -> None:
         is_for_a_file = scope["type"] == "http" and _FILE_ROUTES.search(scope["path"])
-        await (PlainTextResponse("No files are served.", 403) if is_for_a_file else self._app)(scope, receive, send)
+        await (PlainTextResponse("No files are served.", 403) if is_for_a_file else app)(scope, receive, send)
+
+    return serve
 
 
 def main(home: Path) -> None:
@@ -69,7 +67,7 @@ def _serve(own: list[str], port: int | None) -> None:
         share=False,
         max_file_size=MAX_UPLOAD_BYTES,
         state_session_capacity=MAX_SESSIONS,
-        app_kwargs={"middleware": [Middleware(_ServeNoFiles)]},
+        app_kwargs={"middleware": [Middleware(_serving_no_files)]},
         theme=gr.themes.Default(primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["monospace"]),
         css_paths=STYLE_SHEETS,
         footer_links=[],

@@ -152,6 +152,7 @@ def status_of(visit: Visit, *values: Any) -> str:
 
 
 def build(shelf: Shelf) -> gr.Blocks:
+    """Return the whole page, with both tabs and their events."""
     with gr.Blocks(title="tokenmill playground", analytics_enabled=False, delete_cache=(KEPT_SECONDS,) * 2) as page:
         visit = gr.State(Visit())  # each session gets a copy
         key = gr.Textbox(visible=False)

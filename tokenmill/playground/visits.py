@@ -165,6 +165,8 @@ class Form(NamedTuple):
 
 @dataclass(frozen=True)
 class Trained:
+    """This is what a training leaves in memory, once its folder is gone."""
+
     corpus_name: str
     corpus_id: str
     form: Form

@@ -57,6 +57,7 @@ def kept(name: str) -> dict[str, Any]:
 
 
 def explain(error: TokenmillError) -> str:
+    """Return an error's message, with its remedies worded by the page's controls."""
     return _sentences(error.problem, error.remedies) if error.remedies else error.problem
 
 

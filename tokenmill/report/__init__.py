@@ -1,1 +1,1 @@
-"""What a tokenizer is like, beyond being right: figures, advice, and the page that shows them."""
+"""This package says what a tokenizer is like, beyond being right: figures, advice, and their page."""

@@ -44,6 +44,8 @@ def advise(
 
 
 def describe_advice(advice: Advice, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return advice as report.json holds it, without the remedies that training's `arguments` already use."""
+
     def is_in_use(remedy: str | Setting) -> bool:
         return isinstance(remedy, Setting) and arguments.get(remedy.argument) == (remedy.value or True)
 

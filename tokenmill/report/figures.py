@@ -28,6 +28,23 @@ BATCH_BYTES = 1 << 20
 _UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
 MAX_UNSPACED_SHARE = 0.05
 MAX_WORD_CHARS = 20
+EXAMPLES = 12
+NUMBERS = ("7", "42", "2024", "1234567", "3.14159", "1,000,000")
+INDENTS = tuple(f"x:\n{indent}y" for indent in (" " * 2, " " * 4, " " * 8, " " * 16, "\t", "\t\t"))
+_DIGITS = re.compile(rb"[0-9]+")
+OWN_NAME = "this tokenizer"
+BASE_NAME = "its base"
+SAMPLES_PER_SOURCE = 2
+SAMPLE_CHARS = 500
+LENGTH_BITS = 33
+Others = tuple[dict[str, Backend], list[Backend]]  # those to compare with, by name; and those of a sweep
+SAMPLES = 3
+SAMPLES_TRIED = 200  # in a corpus that is mostly text
+SAMPLE_TOKENS = 400
+CONTEXT_TOKENS = 40  # shown before the first token that is learned, which must lie above a sample's fold
+CONTEXT_LINES = 5
+LENGTH_BINS = 8
+Piece = dict[str, Any]  # the "text" and "ids" of one token, or of the few that it takes to complete a character
 
 
 def renyi_efficiency(counts: Array) -> float:
@@ -80,12 +97,6 @@ def measure(name: str, tokenizer: Backend, corpus: Corpus, words: dict[str, int]
     }
 
 
-EXAMPLES = 12
-NUMBERS = ("7", "42", "2024", "1234567", "3.14159", "1,000,000")
-INDENTS = tuple(f"x:\n{indent}y" for indent in (" " * 2, " " * 4, " " * 8, " " * 16, "\t", "\t\t"))
-_DIGITS = re.compile(rb"[0-9]+")
-
-
 def audit(tokenizer: Backend) -> dict[str, Any]:
     """Look for tokens that waste an id or would surprise. A figure that does not apply to the tokenizer is None."""
     ordinary = {token_id: token for token, token_id in tokenizer.vocab.items() if token_id not in tokenizer.added_ids}
@@ -112,16 +123,6 @@ def audit(tokenizer: Backend) -> dict[str, Any]:
         "digits": [pieces_of(tokenizer, text) for text in NUMBERS],
         "indentation": [pieces_of(tokenizer, text) for text in INDENTS],
     }
-
-
-OWN_NAME = "this tokenizer"
-BASE_NAME = "its base"
-SAMPLES_PER_SOURCE = 2
-SAMPLE_CHARS = 500
-LENGTH_BITS = 33
-
-
-Others = tuple[dict[str, Backend], list[Backend]]  # those to compare with, by name; and those of a sweep
 
 
 def load_others(tokenizer: Backend, names: Sequence[str], cache_dir: str | None, engine: Engine) -> Others:
@@ -158,6 +159,8 @@ def _last_part(path: str) -> str:
 
 
 def gather(tokenizer: Backend, corpus: Corpus, others: Others) -> dict[str, Any]:
+    """Return the report's figures for a tokenizer on some documents, beside the others'."""
+
     def measured(name: str, other: Backend) -> dict[str, Any]:
         figures = measure(name, other, corpus, words)
         other.drop_caches()
@@ -223,18 +226,8 @@ def describe_token_files(folder: TokenFolder) -> dict[str, Any]:
     }
 
 
-# Gather the report's figures for token files that have a loss mask, or packed rows.
-
-
-SAMPLES = 3
-SAMPLES_TRIED = 200  # in a corpus that is mostly text
-SAMPLE_TOKENS = 400
-CONTEXT_TOKENS = 40  # shown before the first token that is learned, which must lie above a sample's fold
-CONTEXT_LINES = 5
-LENGTH_BINS = 8
-
-
 def describe_mask(folder: TokenFolder, tokenizer: Backend, learned_tokens: int | None) -> dict[str, Any] | None:
+    """Return how much of the token files is learned, with samples; or None if they have no mask."""
     if learned_tokens is None:
         return None
     tokens = sum(shard.num_tokens for shard in folder.manifest.shards)
@@ -298,12 +291,6 @@ def describe_packing(folder: TokenFolder) -> dict[str, Any] | None:
         ],
         "overlong": {kind: sum(getattr(each, kind) for each in overlong) for kind in kinds},
     }
-
-
-# Group tokens into pieces of text that a reader can see.
-
-
-Piece = dict[str, Any]  # the "text" and "ids" of one token, or of the few that it takes to complete a character
 
 
 def token_text(tokenizer: Backend, token_id: int) -> str:

@@ -77,6 +77,7 @@ def _scale(value: float, low: float, high: float, start: float, end: float) -> f
 
 @functools.cache
 def templates() -> jinja2.Environment:
+    """Return the Jinja environment of the report, which the playground shares."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         autoescape=True,
@@ -92,5 +93,6 @@ def templates() -> jinja2.Environment:
 
 
 def render_report(report: dict[str, Any]) -> str:
+    """Return report.html for the content of report.json."""
     label = functools.partial(source_label, names=report.get("names"))
     return templates().get_template("report.html").render(report, label=label, version=__version__)

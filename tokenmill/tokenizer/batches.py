@@ -1,6 +1,7 @@
 """Encode Python strings or an Arrow array on all cores, into an Arrow array, for `Tokenizer.encode_batch`."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -8,9 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import TokenmillError
-from ..kernels.jit import is_small_work
 from ..kernels.ragged import Array, Ragged, offsets_of
-from ..kernels.single_calls import gather_utf8, utf8_rows
 from ..kernels.utf8 import invalid_rows
 from .reference import utf8_of
 
@@ -30,9 +29,7 @@ def encode_in_threads(texts: Any, encode: Callable[[Ragged], Ragged], threads: i
 
     def encode_rows(start: int, stop: int) -> Ragged:
         some = texts[start:stop]
-        return encode(
-            _from_arrow(some, start) if is_arrow else _from_strings(some, start, int(sizes[start:stop].sum()))
-        )
+        return encode(_from_arrow(some, start) if is_arrow else _rows_of(_to_arrow(some, start)))
 
     if threads == 1 or len(cuts) <= 2:
         return _list_array(map(encode_rows, cuts[:-1], cuts[1:]), capacity=total // 2)
@@ -50,17 +47,24 @@ def _listed(texts: Any) -> list[Any]:
 
 
 def _string_sizes(texts: list[Any]) -> Array:
-    try:
+    with _naming_the_row(texts, 0):
         return np.fromiter(map(str.__len__, texts), np.int64, len(texts))
-    except TypeError:
-        for row, text in enumerate(texts):
+
+
+def _to_arrow(texts: list[str], first_row: int) -> pa.Array:
+    with _naming_the_row(texts, first_row):
+        return pa.array(texts, pa.large_string())
+
+
+@contextlib.contextmanager
+def _naming_the_row(texts: list[Any], first_row: int) -> Iterator[None]:
+    """Turn a failure into the message for the first text that is no str, or has a lone surrogate."""
+    try:
+        yield
+    except (TypeError, UnicodeEncodeError):
+        for row, text in enumerate(texts, first_row):
             utf8_of(text, f"Text {row:,}")
         raise
-
-
-def _from_strings(texts: list[str], first_row: int, chars: int) -> Ragged:
-    rows = None if is_small_work(gather_utf8, chars) else utf8_rows(texts, chars)
-    return rows or Ragged.from_bytes([utf8_of(text, f"Text {row:,}") for row, text in enumerate(texts, first_row)])
 
 
 def _arrow_strings(texts: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
@@ -86,11 +90,14 @@ def _arrow_sizes(texts: pa.ChunkedArray) -> Array:
     return np.concatenate([np.empty(0, np.int64), *(np.diff(_offsets(chunk)) for chunk in texts.chunks)])
 
 
-def _from_arrow(texts: pa.ChunkedArray, first_row: int) -> Ragged:
-    chunk = texts.chunk(0) if texts.num_chunks == 1 else pa.concat_arrays(texts.chunks)
+def _rows_of(chunk: pa.Array) -> Ragged:
     offsets = _offsets(chunk)
     values = np.frombuffer(chunk.buffers()[2] or b"", np.uint8)
-    rows = Ragged(values[offsets[0] : offsets[-1]], offsets - offsets[0])
+    return Ragged(values[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+
+def _from_arrow(texts: pa.ChunkedArray, first_row: int) -> Ragged:
+    rows = _rows_of(texts.chunk(0) if texts.num_chunks == 1 else pa.concat_arrays(texts.chunks))
     invalid = invalid_rows(rows)  # Arrow takes the bytes of a file or a buffer on trust
     if invalid.any():
         raise TokenmillError(f"Text {first_row + int(invalid.argmax()):,} is not valid UTF-8. Repair it first.")

@@ -19,6 +19,7 @@ from .files import BYTE_OF, FALLBACK_TOKENS, NEVER_IN_UTF8, SPACE_MARK, SYMBOLS,
 from .regex_automaton import Pattern
 from .steps import AddedTokens, Normalize, Prepend, PreTokenizer, Replace, Scan, Split, Step, with_prefix
 
+BATCH_SLOT_BITS = 20  # of each thread's cache of words: 32 MB
 SINGLE_CALL_SLOT_BITS = 19  # 16 MB, for some 400,000 words
 _MARK_SPACES = Replace(Pattern("string", " "), SPACE_MARK)
 # transformers converts a SentencePiece model to these steps, which come to one mark before the text.
@@ -52,8 +53,8 @@ def _merge_ids(model: Json) -> Array:
 class BPE:
     """This turns words into ids, from their bytes. Threads may share it, with at most one cache for each core."""
 
-    def __init__(self, model: Json, dtype: np.dtype, slot_bits: int = 20) -> None:
-        self._slot_bits = slot_bits
+    def __init__(self, model: Json, dtype: np.dtype, slot_bits: int | None = None) -> None:
+        self._slot_bits = slot_bits or BATCH_SLOT_BITS
         self._merges, self._whole_words = self._tables(model)
         self._dtype = dtype
         self._likely_words = Ragged.from_bytes([]) if self._whole_words else self._as_words(list(model["vocab"]))
@@ -146,7 +147,7 @@ def _take(steps: list[Step], kind: type[StepKind]) -> StepKind | None:
 class CharacterBPE(BPE):
     """This is BPE over characters, as in SentencePiece. It first cuts a piece wherever that is safe."""
 
-    def __init__(self, model: Json, dtype: np.dtype, slot_bits: int = 20) -> None:
+    def __init__(self, model: Json, dtype: np.dtype, slot_bits: int | None = None) -> None:
         super().__init__(model, dtype, slot_bits)
         byte_ids = self._merges.byte_ids
         self._spells_all = all(byte_ids[byte] != NO_TOKEN for byte in range(256) if byte not in NEVER_IN_UTF8)

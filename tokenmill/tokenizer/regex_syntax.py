@@ -81,6 +81,7 @@ def literal(text: str) -> Node:
 
 
 def can_be_empty(node: Node) -> bool:
+    """Return whether a pattern can match with no text."""
     match node:
         case Sequence(parts):
             return all(map(can_be_empty, parts))

@@ -118,6 +118,8 @@ _EVERY_CUT = np.ones((2, 2), np.bool_)
 
 
 class Step(msgspec.Struct, frozen=True, tag=True, dict=True):
+    """A step is one normalizer or pre-tokenizer. Its fields, with its class's name, key the cached word counts."""
+
     @property
     def lossless(self) -> bool:
         """Return whether the text that went in can be told from what comes out."""
@@ -165,10 +167,7 @@ class Normalize(Step, frozen=True):
     """
 
     form: str  # NFC, NFKC, NFD or NFKD
-
-    @property
-    def lossless(self) -> bool:
-        return False
+    lossless = False
 
     def apply(self, pieces: Pieces) -> Pieces:
         texts = pieces.texts
@@ -224,10 +223,7 @@ class Replace(Step, frozen=True):
 
     pattern: Pattern
     content: str
-
-    @property
-    def lossless(self) -> bool:
-        return False
+    lossless = False
 
     @property
     def drops_text(self) -> bool:
