@@ -55,6 +55,8 @@ class RangeFile(io.RawIOBase):
         self._place += len(data)
         return data
 
+    readall = read  # the inherited one reads 8 kB at a time
+
     def readinto(self, buffer: Any) -> int:
         data = self.read(len(buffer))
         buffer[: len(data)] = data
