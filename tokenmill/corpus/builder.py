@@ -1,10 +1,13 @@
 """Readers fill a `BatchBuilder`, which makes batches of their documents and counts what it leaves out."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..errors import Remedy, Setting, TokenmillError
 from ..kernels.chars import blank_rows
@@ -22,7 +25,6 @@ ENCODING_REMEDY = (
     Setting("encoding_errors", "replace", "if only a few bytes are wrong"),
 )
 _HALF_PAIRS = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the surrogates between these stand for undecoded bytes
-_PLAIN, _REPAIRED, _FILTERED = range(3)
 Id = bytes | int
 
 
@@ -46,26 +48,13 @@ class BatchBuilder:
         self.file = 0  # the number of the file that is being read, in `Input.file_names`
         self.tally = Tally()
         self.wanted = max_documents  # how many more
-        self._clear()
-
-    def _clear(self) -> None:
-        self._texts: list[bytes] = []
-        self._files: list[int] = []
-        self._lines: list[int] = []
-        self._ids: list[Id] = []
-        self._marks: dict[int, int] = {}  # by row
+        self._waiting: list[tuple[bytes | None, int, int, Id]] = []  # each document's text, file, line and id
         self._size = 0
 
     def add(self, text: bytes | None, line: int, document_id: Id = b"") -> Iterable[Batch]:
         """Take a document that is valid UTF-8, and the line where it starts. None is one that `filters` leave out."""
-        if type(text) is not bytes:
-            self._marks[len(self._texts)] = _FILTERED if text is None else _REPAIRED * isinstance(text, Repaired)
-            text = text or b""
-        self._texts.append(text)
-        self._files.append(self.file)
-        self._lines.append(line)
-        self._ids.append(document_id)
-        self._size += len(text) + 1
+        self._waiting.append((text, self.file, line, document_id))
+        self._size += len(text or b"") + 1
         return self.flush() if self._size >= BATCH_BYTES else ()
 
     def add_many(
@@ -75,27 +64,23 @@ class BatchBuilder:
         ids: list[Id] | None = None,
         filtered: Array | None = None,
     ) -> Iterator[Batch]:
-        """Take several documents that are valid UTF-8. `filtered` marks the empty ones that `filters` leave out."""
-        if isinstance(texts, Ragged) and len(texts.values) + len(texts) >= BATCH_BYTES // 64:
-            yield from self.flush()
-            lines = np.arange(lines.start, lines.stop) if isinstance(lines, range) else np.asarray(lines, np.int64)
-            marks = np.zeros(len(texts), np.uint8) if filtered is None else _FILTERED * filtered
-            rows = slice(0, 0)
-            for some in texts.batches(3 * BATCH_BYTES):
-                rows = slice(rows.stop, rows.stop + len(some))
-                files = np.full(len(some), self.file, np.int32)
-                yield from self._without_blanks(self._batch(some, files, lines[rows], ids and ids[rows]), marks[rows])
+        """Take several documents that are valid UTF-8. `filtered` marks the empty ones that `filters` leave out.
+
+        A few wait for more, as those of small files must. Many make batches of their own, with no copy.
+        """
+        if isinstance(texts, list) or (len(texts.values) + len(texts) < BATCH_BYTES // 64 and filtered is None):
+            listed = texts if isinstance(texts, list) else texts.to_bytes()
+            self._waiting += zip(listed, itertools.repeat(self.file), lines, ids or itertools.repeat(b""), strict=False)
+            self._size += sum(map(len, listed)) + len(listed)
+            yield from self.flush() if self._size >= BATCH_BYTES else ()
             return
-        if filtered is not None:
-            self._marks |= dict.fromkeys((np.flatnonzero(filtered) + len(self._texts)).tolist(), _FILTERED)
-        listed = texts if isinstance(texts, list) else texts.to_bytes()
-        self._texts += listed
-        self._files += [self.file] * len(listed)
-        self._lines.extend(lines)
-        self._ids += ids or [b""] * len(listed)
-        self._size += sum(map(len, listed)) + len(listed)
-        if self._size >= BATCH_BYTES:
-            yield from self.flush()
+        yield from self.flush()
+        lines = np.arange(lines.start, lines.stop) if isinstance(lines, range) else lines
+        rows = slice(0, 0)
+        for some in texts.batches(3 * BATCH_BYTES):
+            rows = slice(rows.stop, rows.stop + len(some))
+            batch = self._batch(some, np.full(len(some), self.file), lines[rows], ids and ids[rows])
+            yield from self._without_blanks(batch, () if filtered is None else filtered[rows], ())
 
     def add_unchecked(
         self,
@@ -125,42 +110,41 @@ class BatchBuilder:
 
     def flush(self) -> list[Batch]:
         """Make a batch of the documents that are waiting."""
-        if not self._texts:
+        if not self._waiting:
             return []
-        marks = np.zeros(len(self._texts), np.uint8)
-        marks[list(self._marks)] = list(self._marks.values())
-        batch = self._waiting()
-        self._clear()
-        return self._without_blanks(batch, marks)
+        texts, files, lines, ids = zip(*self._waiting, strict=True)
+        self._waiting = []
+        self._size = 0
+        batch = self._batch(Ragged.from_bytes([text or b"" for text in texts]), files, lines, ids)
+        return self._without_blanks(batch, [text is None for text in texts], [type(text) is Repaired for text in texts])
 
     def finish(self) -> Iterator[Batch]:
         """Yield the last documents, and an empty batch for any counts that are left over."""
         yield from self.flush()
         if self.tally != Tally():
-            yield replace(self._waiting(), tally=self.tally)
+            yield replace(self._batch(Ragged.from_bytes([]), (), (), ()), tally=self.tally)
             self.tally = Tally()
 
-    def _waiting(self) -> Batch:
-        texts = Ragged.from_bytes(self._texts)
-        return self._batch(texts, np.array(self._files, np.int32), np.array(self._lines, np.int64), self._ids)
-
-    def _batch(self, texts: Ragged, files: Array, lines: Array, ids: list[Id] | None) -> Batch:
-        columns = {"text": texts, "file": files, "line": lines}
+    def _batch(self, texts: Ragged, files: ArrayLike, lines: ArrayLike, ids: Sequence[Id] | None) -> Batch:
+        columns = {"text": texts, "file": np.asarray(files, np.int32), "line": np.asarray(lines, np.int64)}
         if self.reading.id_column:
             ids = ids or [b""] * len(texts)
             columns["id"] = Ragged.from_bytes([b"%d" % each if isinstance(each, int) else each for each in ids])
             columns["id_is_integer"] = np.array([isinstance(each, int) for each in ids], np.int16)
         return Batch(columns)
 
-    def _without_blanks(self, batch: Batch, marks: Array) -> list[Batch]:
-        """Keep the wanted rows that are not blank. The tally counts them, and the rows before the last of them."""
+    def _without_blanks(self, batch: Batch, filtered: Any, repaired: Any) -> list[Batch]:
+        """Keep the wanted rows that are not blank. The tally counts them, and the rows before the last of them.
+
+        `filtered` and `repaired` have a truth value for each row, or nothing if no row is.
+        """
         kept = np.flatnonzero(~blank_rows(batch["text"]))[: self.wanted]
         seen = int(kept[-1]) + 1 if len(kept) == self.wanted else len(batch)
-        filtered = int(np.count_nonzero(marks[:seen] == _FILTERED))
+        left_out = int(np.count_nonzero(filtered[:seen]))
         tally = self.tally
-        tally.skipped_filtered += filtered
-        tally.skipped_empty += seen - len(kept) - filtered
-        tally.repaired_documents += int(np.count_nonzero(marks[:seen] == _REPAIRED))
+        tally.skipped_filtered += left_out
+        tally.skipped_empty += seen - len(kept) - left_out
+        tally.repaired_documents += int(np.count_nonzero(repaired[:seen]))
         if not len(kept):
             return []
         if len(kept) < len(batch):

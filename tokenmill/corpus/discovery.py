@@ -4,7 +4,6 @@ What `datasets`, Spark, Hive, Delta Lake, DVC, macOS and Windows leave beside da
 """
 
 import fnmatch
-import functools
 import glob
 import io
 import json
@@ -13,6 +12,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -174,7 +174,7 @@ def _without_bookkeeping(patterns: list[str], bookkeeping: set[str]) -> list[str
     left_out: set[str] = set()
     for folder, names in by_folder.items():
         if len(names) > 1 and os.access(folder or ".", os.R_OK):
-            walker = Walker(folder, functools.partial(_list_folder, folder), functools.partial(_read, folder))
+            walker = Walker(folder, partial(_list_folder, folder), partial(_read, folder))
             listing = {entry for entry in _list_folder(folder, ()) if entry[0] != "state.json" or entry[0] in names}
             named = names.intersection(name for name, _ in listing.difference(walker.data_in((), listing)))
             left_out.update(os.path.join(folder, name) for name in named if named != names)
@@ -214,16 +214,13 @@ def _expand(pattern: str, output_dir: Location, bookkeeping: set[str]) -> tuple[
         root, wildcards = pattern, ()
     elif not wildcards or not (is_url(root) or os.path.isdir(root or ".")):
         return root, []
-    calls: Any = (
-        functools.partial(call, root) for call in (_list_folder, _read, functools.partial(_own_files, output_dir))
-    )
-    walker = Walker(root, *calls)
+    walker = Walker(root, partial(_list_folder, root), partial(_read, root), partial(_own_files, output_dir, root))
     found = walker.walk(wildcards)
     bookkeeping |= walker.bookkeeping
     if is_url(root):
         return root, [(_path_in(root, parts),) * 2 for parts, _ in found]
     prefix = os.path.join(root, "")
-    real_prefix = functools.cache(lambda folder: os.path.join(os.path.realpath(_path_in(root, folder)), ""))
+    real_prefix = cache(lambda folder: os.path.join(os.path.realpath(_path_in(root, folder)), ""))
     paths = []
     for parts, kind in found:
         path = prefix + os.sep.join(parts)

@@ -37,8 +37,8 @@ def plan_files(source: Source, train: Found, val: Found, chunk_bytes: ChunkBytes
     by_role = defaultdict(list)
     for file in _inspect(train, reading, has_splits=isinstance(source.train, Files) and not source.train.ignore_splits):
         by_role[file.role].append(file)
-    roles_in = Counter(path for files in by_role.values() for path in {f.stamp.path for f in files if f.archives})
-    shared = {path for path, count in roles_in.items() if count > 1}
+    in_archives = {(file.stamp.path, role) for role, files in by_role.items() for file in files if file.archives}
+    shared = {path for path, roles in Counter(path for path, _ in in_archives).items() if roles > 1}
     chosen = {
         "train": by_role.pop("train", []),
         "val": _inspect(val, reading, has_splits=False) if source.validation else by_role.pop("val", []),

@@ -20,7 +20,7 @@ from ..kernels.ragged import Array, Ragged
 from ..storage.store import Store, unique_name
 from . import builder
 from .batch import Batch, Tally
-from .builder import BatchBuilder, Id, too_large
+from .builder import BatchBuilder, Id, to_utf8, too_large
 from .chunks import Chunk, ChunkBytes
 from .extraction import Extractor
 from .fields import UnreadableError, value_name
@@ -171,7 +171,8 @@ def _take(item: Any, extractor: Extractor) -> tuple[bytes | None, Id]:
     if not extractor.is_text_only:
         remedy = "Give a dict for each document, or leave out text_template, filters and id_column"
         raise UnreadableError("the item is text, which has no fields", remedy)
-    return extractor.take({reading.text_column: item})
+    text = item if isinstance(item, str) else item.decode(errors="surrogateescape")
+    return to_utf8(text, reading.encoding_errors), b""
 
 
 def _is_missing(value: Any) -> bool:

@@ -260,7 +260,9 @@ class _Table:
             yield from self._read_by_kernel(lines, out)
             for row in _parse(lines, self._layout, self._has_quotes):
                 try:
-                    if not self._take_header(row):
+                    if (text := self._ordinary_text(*row)) is not None:
+                        yield from out.add(text, self._line + 1)
+                    elif not self._take_header(row):
                         text, document_id = self._document_of(row)
                         yield from out.add(text, self._line + 1, document_id)
                 except UnreadableError as error:
@@ -290,10 +292,28 @@ class _Table:
             self._line += int(rows.lines[-1])
             lines.skip(rows.size, int(rows.lines[-1]))
 
+    def _ordinary_text(self, cells: list[str] | csv.Error, lines: list[str]) -> bytes | None:
+        """Return the text of a row that needs none of the checks, which for short rows take a fifth of a run."""
+        line = lines[0]
+        if not self._extractor.is_text_only or self._open_quote_line is not None or isinstance(cells, csv.Error):
+            return None
+        is_odd = len(cells) != len(self._layout.names) or (self._is_guessed and '"' in line)
+        if is_odd or self._may_be_header(cells, line):
+            return None
+        try:
+            return cells[self._layout.column].encode()
+        except UnicodeEncodeError:
+            return None
+
+    def _may_be_header(self, cells: list[str], line: str) -> bool:
+        if len(line) >= self._max_header_chars or self._name not in line.casefold():
+            return False
+        return any(len(cell) < len(self._name) + 16 and self._name in cell.casefold() for cell in cells)
+
     def _take_header(self, row: Row) -> bool:
         """Files joined by `cat` each bring their header, which holds for the rows below it."""
         cells, (line, *_) = row
-        if isinstance(cells, csv.Error) or len(line) >= self._max_header_chars or self._name not in line.casefold():
+        if isinstance(cells, csv.Error) or not self._may_be_header(cells, line):
             return False
         if (name := match_name(self._reading.text_column, cells)) is None:
             return False

@@ -1,7 +1,6 @@
 """Take documents from Arrow tables, a column at a time, as `Extractor` takes them from single records."""
 
 import functools
-import itertools
 import json
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import TokenmillError
-from ...kernels.ragged import Array, Ragged
+from ...kernels.ragged import Array, Ragged, copy_ranges, offsets_of
 from .. import builder
 from ..batch import Batch
 from ..builder import REPAIR_REMEDY, BatchBuilder, Id, too_large
@@ -292,16 +291,21 @@ def _can_compare(kind: pa.DataType, example: Any) -> bool:
 
 
 def _fill(template: Template, arrays: list[pa.Array]) -> Ragged:
-    """Fill the template for every row at once. Where every field is empty, so is the document."""
-    import pyarrow.compute as pc  # slow to import
-
-    kind = pa.large_binary()
-    fields = [
-        _plain(array.cast(pa.string()) if pa.types.is_integer(array.type) else array).cast(kind) for array in arrays
-    ]
-    first, *literals = (pa.scalar(literal.encode(), kind) for literal in template.literals)
-    empty = pa.scalar(b"", kind)
-    parts = itertools.chain(*zip(fields, literals, strict=True))
-    texts = pc.binary_join_element_wise(first, *parts, empty, null_handling="replace")
-    has_text = pc.greater(pc.binary_length(texts), len("".join(template.literals).encode()))
-    return _as_ragged(pc.if_else(has_text, texts, empty))
+    """Fill the template for every row at once. With pyarrow's own join, a whole run takes a fifth longer."""
+    fields = [_as_ragged(array.cast(pa.string()) if pa.types.is_integer(array.type) else array) for array in arrays]
+    has_text = np.any([field.lengths for field in fields], axis=0)
+    zeros = np.zeros(len(fields[0]), np.int64)
+    # Each part is bytes, and for every row where its share of them starts and how long that is.
+    parts: list[tuple[Array, Array, Array]] = []
+    for literal, field in zip(template.literals, [*fields, None], strict=True):
+        encoded = np.frombuffer(literal.encode(), np.uint8)
+        parts.append((encoded, zeros, len(encoded) * has_text))
+        if field is not None:
+            parts.append((field.values, field.offsets[:-1], field.lengths))
+    offsets = offsets_of(np.sum([lengths for _, _, lengths in parts], axis=0))
+    texts = np.empty(offsets[-1], np.uint8)
+    places = offsets[:-1].copy()
+    for values, starts, lengths in parts:
+        copy_ranges(values, starts, lengths, texts, places)
+        places += lengths
+    return Ragged(texts, offsets)
