@@ -10,7 +10,7 @@ import zipfile
 import datasets
 import pytest
 from corpus_samples import COMPRESS, CONTENTS, TEXTS
-from helpers import decoded, encoded, read, read_with_tally
+from helpers import decoded, encoded, read, read_located, read_with_tally
 from limits import set_limits
 
 from tokenmill import TokenmillError
@@ -116,6 +116,13 @@ def test_links_and_paths_never_lead_outside(tmp_path, file, caplog, name):
     assert read(file(PACK[name](members), f"in/{name}")) == ["inside", "inside", "up"]
     assert "skipped 3 link file(s)" in caplog.text
     assert not (tmp_path / "up.txt").exists()
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.tgz"])
+def test_a_hard_link_to_an_inner_archive_is_read_again(file, name):
+    members = [("a.zip", zipped([("a.txt", b"inner")])), ("b.zip", tarfile.LNKTYPE, "a.zip"), ("c.txt", b"last")]
+    documents, _ = read_located(file(PACK[name](members), name))
+    assert [(text, path[-5:]) for text, path, _ in documents] == [("inner", "a.txt")] * 2 + [("last", "c.txt")]
 
 
 @pytest.mark.parametrize("name", PACK)

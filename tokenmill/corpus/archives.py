@@ -325,4 +325,4 @@ def _open_in(archive: InputFile, files: list[InputFile]) -> Iterator[InputFile]:
                 reader_seeks = entry.kind not in ("text", "jsonl", "json")
                 opener = held.get(entry.position) or _opener(container, entry, hold=reader_seeks)
                 opened = structs.replace(entry, opener=opener)
-                yield from _open_in(opened, own) if entry.kind in ARCHIVE_KINDS else [opened]
+                yield from _open_in(opened, own) if entry.kind in ARCHIVE_KINDS else [opened] * len(own)
