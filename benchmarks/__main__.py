@@ -11,7 +11,7 @@ from .harness import Bench
 _ALL = (
     *(peers.training, ways.large, ways.ways, peers.reference, buckets.buckets),
     *(batches.calls, batches.batches, batches.strings, families.families, windows.windows, conversations.conversations),
-    *(scaling.cores, scaling.sizes, scaling.unrepeating, scaling.startup),
+    *(scaling.cores, scaling.serial, scaling.sizes, scaling.unrepeating, scaling.startup),
     *(vocabularies.counting_once, vocabularies.extension, vocabularies.adaptation),
     *(vocabularies.superwords, vocabularies.superword_recipes),
 )

@@ -23,6 +23,7 @@ PEERS = (
     "tokenizers==1.0.1",
     "tiktoken",
     "splintr-rs",
+    "py-spy",  # no peer, but it samples who holds the GIL
 )
 VOCAB_SIZE, EOS = 32768, "<|endoftext|>"
 VOCABULARY = {"vocab_size": VOCAB_SIZE, "special_tokens": EOS, "num_reserved_tokens": 0}

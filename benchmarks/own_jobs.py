@@ -81,6 +81,17 @@ def write_and_hash(token_file: str) -> list[float]:
         return [written - started, time.perf_counter() - written]
 
 
+def driver_seconds(options: str) -> list[float]:
+    """The CPU seconds of the driver's thread and of the whole job, with processes for workers as on many cores."""
+    from tokenmill import EncodeArguments, encode_corpus
+    from tokenmill.executors import processes
+
+    processes.MAX_THREADS = processes.MIN_BYTES_FOR_PROCESSES = 0
+    started = time.thread_time()
+    encode_corpus(EncodeArguments(**json.loads(options), show_progress=False))
+    return [time.thread_time() - started, sum(os.times()[:4])]
+
+
 def documents_read(options: str) -> int:
     """How many documents a training run takes from its readers."""
     import tokenmill

@@ -1,6 +1,8 @@
 """How time and memory follow cores, text, vocabulary and text that never repeats."""
 
 import functools
+import json
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,9 +13,10 @@ import numpy as np
 from tokenmill.cores import usable_cores
 
 from .chart import Panel
-from .harness import Bench, Run, table
+from .harness import Bench, Run, peers_python, table
 
 UNREPEATING_MB = (10, 100)
+SAMPLES = 500  # a second, of who holds the GIL
 
 
 def cores(bench: Bench) -> list[Panel]:
@@ -38,6 +41,54 @@ def cores(bench: Bench) -> list[Panel]:
 
     size = sum(path.stat().st_size for path in files) / 1e6
     table(f"{size:,.0f} MB on more cores", " | ".join(["Cores", *map(str, counts), "Serial share"]), map(row, jobs))
+    return []
+
+
+def serial(bench: Bench) -> list[Panel]:
+    """Measure what more cores cannot share in encoding. Each figure is a large job's less a tiny job's."""
+    tiny = [bench.part(bench.large, 1e7)]
+    output = bench.folder / "serial"
+    options = {"tokenizer_name": str(bench.tokenizer), "val_fraction": 0, "output_dir": str(output)}
+
+    def growth(measure: Callable[[list[Path]], list[float]]) -> list[float]:
+        def once(files: list[Path]) -> list[float]:
+            shutil.rmtree(output, ignore_errors=True)
+            return measure(files)
+
+        rounds = [np.subtract(once(bench.large), once(tiny)) for _ in range(bench.repeats)]
+        return np.median(rounds, axis=0).tolist()
+
+    def holding_gil(files: list[Path]) -> list[float]:
+        samples = bench.folder / "samples.txt"
+        spy = [peers_python().with_name("py-spy"), "record", "--gil", "--nonblocking", "-r", SAMPLES, "-f", "raw"]
+        flags = [word for key, value in options.items() for word in (f"--{key}", value)]
+        job = [sys.executable, "-m", "tokenmill", "encode", *flags, "--num_workers", 1, "--train_file", *files]
+        bench.run([*spy, "-o", samples, "--", *job], files)
+        return [sum(int(line.rpartition(" ")[2]) for line in samples.read_text().splitlines()) / SAMPLES]
+
+    def in_processes(files: list[Path], **more: int) -> list[float]:
+        given = json.dumps(options | more | {"train_file": list(map(str, files))})
+        return bench.job("driver_seconds", given, files=[]).answer
+
+    (work,) = growth(lambda files: [bench.encode(files).cpu_seconds])
+    (gil,) = growth(holding_gil)
+    driver, one_file = growth(in_processes)
+    shard_driver, shards = growth(functools.partial(in_processes, shard_tokens=50_000_000))
+    bench.encode(bench.large)
+    _, hashing = bench.job("write_and_hash", files=[bench.folder / "encoded/tokens/train.bin"]).answer
+    ways = {
+        "Threads": (work, {"the GIL": gil, "SHA-256": hashing}),
+        "Processes, one file": (one_file, {"the driver": driver, "SHA-256": hashing}),
+        "Processes, shards": (shards, {"the driver": shard_driver}),
+    }
+
+    def row(way: str) -> str:
+        total, stages = ways[way]
+        shares = ", ".join(f"{stage} {seconds / total:.1%}" for stage, seconds in stages.items())
+        gains = (f"{work / max(total / cores, *stages.values()):.1f}x" for cores in (8, 16, 64))
+        return " | ".join([way, f"{total:.1f} s", shares, *gains])
+
+    table("What more cores cannot share", "Workers | CPU | Serial stages | 8 cores, at most | 16 | 64", map(row, ways))
     return []
 
 
