@@ -19,6 +19,7 @@ from .source import EncodingErrors, Reading
 
 MAX_DOCUMENT_BYTES = 300_000_000  # as stored: a JSON record's escapes and other fields count too
 BATCH_BYTES = 1 << 20
+MAX_BATCHES = 12  # that may travel as one, since each costs Python's time, which threads cannot share
 REPAIR_REMEDY = Setting("encoding_errors", "replace", "to repair it")
 ENCODING_REMEDY = (
     Setting("text_encoding", "cp1252", "if the file has that encoding"),

@@ -134,6 +134,8 @@ class InputFile(Struct, gc=False):
                 stream.seek(start)
             left = end - start
             step = builder.BATCH_BYTES * (1 if self.stamp.is_remote or self.archives else LOCAL_BATCHES)
+            if not self.stamp.is_remote and left <= builder.BATCH_BYTES * builder.MAX_BATCHES:
+                step = left
             while left > 0:
                 part = stream.read(min(step, left))
                 if not part and self.compression:
@@ -177,14 +179,17 @@ def _read_ahead(parts: Generator[bytes, None, None]) -> Iterator[bytes]:
             yield part
 
 
-def after_last_newline(data: bytearray, new_from: int) -> int:
+def after_last_newline(data: Block, new_from: int) -> int:
     return data.rfind(b"\n", new_from) + 1
 
 
-def blocks(parts: Iterable[bytes], cut: Callable[[bytearray, int], int] = after_last_newline) -> Iterator[Block]:
+def blocks(parts: Iterable[bytes], cut: Callable[[Block, int], int] = after_last_newline) -> Iterator[Block]:
     """Regroup text into blocks of whole records. `cut(data, new_from)` says where the last one ends, or gives 0."""
     pending = bytearray()
     for part in parts:
+        if not pending and 0 < cut(part, 0) == len(part):  # as a chunk's range is, which then needs no copy
+            yield part
+            continue
         new_from = len(pending)
         pending += part
         if end := cut(pending, new_from):
