@@ -19,7 +19,6 @@ from .source import EncodingErrors, Reading
 
 MAX_DOCUMENT_BYTES = 300_000_000  # as stored: a JSON record's escapes and other fields count too
 BATCH_BYTES = 1 << 20
-MAX_BATCHES = 12  # that may travel as one, since each costs Python's time, which threads cannot share
 REPAIR_REMEDY = Setting("encoding_errors", "replace", "to repair it")
 ENCODING_REMEDY = (
     Setting("text_encoding", "cp1252", "if the file has that encoding"),
@@ -69,7 +68,7 @@ class BatchBuilder:
 
         A few wait for more, as those of small files must. Many make batches of their own, with no copy.
         """
-        if isinstance(texts, list) or (len(texts.values) + len(texts) < BATCH_BYTES // 64 and filtered is None):
+        if isinstance(texts, list) or (len(texts.values) + len(texts) < BATCH_BYTES // 64 and not np.any(filtered)):
             listed = texts if isinstance(texts, list) else texts.to_bytes()
             self._waiting += zip(listed, itertools.repeat(self.file), lines, ids or itertools.repeat(b""), strict=False)
             self._size += sum(map(len, listed)) + len(listed)

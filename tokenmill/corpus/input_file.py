@@ -32,6 +32,7 @@ SEARCH_BYTES = 1 << 16  # read at a time to find where a record ends
 SKIPPED_KINDS = ("binary", "empty", "link")
 MAX_FETCHED_FOR_A_MESSAGE = 1 << 26
 LOCAL_BATCHES = 2  # are read at once, where reading too far costs no download, and may then travel as one
+WHOLE_BATCHES = 12  # a local range up to this size is one read, so that its records need no regrouping
 BLOCKS_AHEAD = 4  # that a decompressor's thread makes
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)  # a pipe would wait for a writer
 _SIGNATURE_KEY = re.compile(
@@ -134,7 +135,7 @@ class InputFile(Struct, gc=False):
                 stream.seek(start)
             left = end - start
             step = builder.BATCH_BYTES * (1 if self.stamp.is_remote or self.archives else LOCAL_BATCHES)
-            if not self.stamp.is_remote and left <= builder.BATCH_BYTES * builder.MAX_BATCHES:
+            if not self.stamp.is_remote and left <= builder.BATCH_BYTES * WHOLE_BATCHES:
                 step = left
             while left > 0:
                 part = stream.read(min(step, left))

@@ -406,7 +406,7 @@ def _has_odd_quotes(lines: list[str]) -> bool:
     return sum(line.count('"') for line in lines) % 2 == 1
 
 
-def _after_last_line_end(data: bytearray, new_from: int) -> int:
+def _after_last_line_end(data: Block, new_from: int) -> int:
     # A CR at the very end may be half of a CRLF.
     return max(data.rfind(b"\n", new_from), data.rfind(b"\r", new_from, -1)) + 1
 

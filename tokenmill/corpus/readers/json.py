@@ -93,7 +93,7 @@ class _Reader:
         return self._file.place(self._start, self.line)
 
     def read_block(self, block: Block) -> Iterator[Batch]:
-        if self._extractor.is_text_only and (extracted := self._extract(block)):
+        if extracted := self._extract(block):
             yield from self._out.add_many(*extracted)
             return
         if self._is_lines and (taken := self._take_ordinary(block)):
@@ -109,21 +109,34 @@ class _Reader:
                 yield from self._read_record(record[space:])
                 self.line += record.count(self._line_end, space)
 
-    def _extract(self, block: Block) -> tuple[Ragged, range | Array] | None:
-        """Return the texts of a block and their lines, unless the kernel leaves it to the parsers."""
-        name = self._out.reading.text_column.encode(errors="surrogateescape")
+    def _extract(self, block: Block) -> tuple[Ragged, range | Array, list[Id] | None, Array | None] | None:
+        """Return what `add_many` takes of a block, unless the kernel leaves it to the parsers.
+
+        The kernel takes the texts. Any other fields, such as an id, go to msgspec, which skips the texts quickly.
+        """
         # In an array, CR stands for a line end. To JSON a tab is the same: a space, and not allowed in a string.
-        extracted = extract_field(block if self._is_lines else block.replace(b"\r", b"\t"), name)
-        if not extracted:
+        lines = block if self._is_lines else block.replace(b"\r", b"\t")
+        known = {}
+        for field in self._extractor.plain_fields:
+            if extracted := extract_field(lines, field.encode(errors="surrogateescape")):
+                known[field], starts, newlines = extracted
+        if not known:
             return None
-        texts, starts, newlines = extracted
+        texts, ids, filtered = next(iter(known.values())), None, None
+        if not self._extractor.is_text_only:
+            others = tuple(field for field in self._fields if field not in known)
+            try:
+                records = _decoder(others).decode_lines(lines) if others else [{}] * len(texts)
+                texts, ids, filtered = self._extractor.take_many(records, known)
+            except _NOT_ORDINARY:
+                return None
         if self._is_lines:
-            return texts, self._pass_lines(block, len(texts), newlines)
+            return texts, self._pass_lines(block, len(texts), newlines), ids, filtered
         line_ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord(self._line_end))
         first = self.line + 1
         self.line += len(line_ends)
         self.records += len(texts)
-        return texts, first + line_ends.searchsorted(starts)
+        return texts, first + line_ends.searchsorted(starts), ids, filtered
 
     def _take_ordinary(self, block: Block) -> list[tuple[bytes | None, Id]] | None:
         """Take a whole block at once, or return None unless every line is a sound record."""

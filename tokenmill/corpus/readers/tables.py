@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import TokenmillError
-from ...kernels.ragged import Array, Ragged, copy_ranges, offsets_of
+from ...kernels.ragged import Array, Ragged
 from .. import builder
 from ..batch import Batch
 from ..builder import REPAIR_REMEDY, BatchBuilder, Id, too_large
 from ..extraction import Extractor, as_id
-from ..fields import MEMBERSHIPS, Condition, Template, UnreadableError, match_path, value_name
+from ..fields import MEMBERSHIPS, Condition, UnreadableError, match_path, value_name
 from ..source import Reading
 
 MAX_BATCH_ROWS = 16384
@@ -197,9 +197,10 @@ class TableReader:
             yield from self._read_nested(batch, out, row, filtered, ids)
             return
         arrays = [self._array(batch, field) for field in self.extractor.text_fields]
-        texts = _fill(self.extractor.template, arrays) if self.extractor.template else _as_ragged(arrays[0])
-        if filtered is not None:
-            texts = Ragged.from_ranges(texts.values, texts.offsets[:-1], texts.lengths * ~filtered)
+        columns = [
+            _as_ragged(array.cast(pa.string()) if pa.types.is_integer(array.type) else array) for array in arrays
+        ]
+        texts = self.extractor.join(columns, filtered)
         lines = range(row + 1, row + len(texts) + 1)
         if texts.lengths.max() > builder.MAX_DOCUMENT_BYTES:
             raise too_large(self._place(lines[int(texts.lengths.argmax())]))
@@ -288,24 +289,3 @@ def _can_compare(kind: pa.DataType, example: Any) -> bool:
     if isinstance(example, str):
         return _holds_text(kind) or pa.types.is_temporal(kind)
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-
-
-def _fill(template: Template, arrays: list[pa.Array]) -> Ragged:
-    """Fill the template for every row at once. With pyarrow's own join, a whole run takes a fifth longer."""
-    fields = [_as_ragged(array.cast(pa.string()) if pa.types.is_integer(array.type) else array) for array in arrays]
-    has_text = np.any([field.lengths for field in fields], axis=0)
-    zeros = np.zeros(len(fields[0]), np.int64)
-    # Each part is bytes, and for every row where its share of them starts and how long that is.
-    parts: list[tuple[Array, Array, Array]] = []
-    for literal, field in zip(template.literals, [*fields, None], strict=True):
-        encoded = np.frombuffer(literal.encode(), np.uint8)
-        parts.append((encoded, zeros, len(encoded) * has_text))
-        if field is not None:
-            parts.append((field.values, field.offsets[:-1], field.lengths))
-    offsets = offsets_of(np.sum([lengths for _, _, lengths in parts], axis=0))
-    texts = np.empty(offsets[-1], np.uint8)
-    places = offsets[:-1].copy()
-    for values, starts, lengths in parts:
-        copy_ranges(values, starts, lengths, texts, places)
-        places += lengths
-    return Ragged(texts, offsets)

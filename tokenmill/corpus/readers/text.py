@@ -49,7 +49,7 @@ class Boundary(NamedTuple):
         match = self.pattern.search(data)
         return match.span() if match else None
 
-    def after_last(self, data: bytearray, new_from: int) -> int:
+    def after_last(self, data: Block, new_from: int) -> int:
         """Return where the last match ends, or 0 if there is none in the part of `data` that is new."""
         if not self.pattern.search(data, max(new_from - self.reach, 0)):
             return 0
