@@ -125,6 +125,7 @@ def test_paths_that_cannot_be_read(tmp_path):
         ("no*", "matches no file"),
         ("empty", "holds no files"),
         ("pipe", "is a pipe"),
+        (os.devnull, "or a device"),
         ("link", "cannot be read"),
     ):
         with pytest.raises(TokenmillError, match=message):

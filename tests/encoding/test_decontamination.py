@@ -1,5 +1,6 @@
 """Training documents that overlap with evaluation data are left out, as a definition in plain Python says."""
 
+import functools
 import json
 import random
 import re
@@ -17,14 +18,17 @@ def phrase(seed, count):
     return " ".join(random.Random(seed).choices([f"w{number}" for number in range(500)], k=count))
 
 
-def overlaps(text, fields, length=13):
-    def words(text):
-        return re.findall(r"[\u4e00-\u9fff]|[^\W_\u4e00-\u9fff]+", text.casefold())
+@functools.cache
+def words(text):
+    return re.findall(r"[\u4e00-\u9fff]|[^\W_\u4e00-\u9fff]+", text.casefold())
 
+
+def overlaps(text, fields, length=13):
+    spaced = f" {' '.join(words(text))} "
     runs = (
         each[start : start + length] for each in map(words, fields) for start in range(max(len(each) - length, 0) + 1)
     )
-    return any(len(run) >= min(length, 6) and f" {' '.join(run)} " in f" {' '.join(words(text))} " for run in runs)
+    return any(len(run) >= min(length, 6) and f" {' '.join(run)} " in spaced for run in runs)
 
 
 ITEMS = [{"question": phrase(n, 4 + n), "answer": {"text": [phrase(-n, 15)]}} for n in range(1, 30)]

@@ -1,5 +1,4 @@
 import hashlib
-import json
 import pickle
 import shutil
 
@@ -10,6 +9,7 @@ from helpers import (
     EDGE_CASES,
     PIPELINES,
     decoded,
+    edge_cases,
     edit_json,
     encode,
     encoded,
@@ -17,6 +17,7 @@ from helpers import (
     is_held_out,
     make_documents,
     pipeline_id,
+    random_texts,
     read_json,
     reference_ids,
     snapshot,
@@ -29,7 +30,6 @@ from tokenizers import Tokenizer
 
 import tokenmill
 from tokenmill import TokenmillError
-from tokenmill.tokenizer.samples import edge_cases, random_texts
 
 EOS, BOS = 5, 6
 
@@ -251,16 +251,6 @@ def test_load_tokens_refuses_what_is_not_whole(tmp_path, trained, corpus):
     edit_json(folder / "meta.json", lambda meta: meta.update(format_version=99))
     with pytest.raises(TokenmillError, match="newer tokenmill"):
         tokenmill.load_tokens(folder)
-
-
-def test_a_key_that_a_later_library_adds_is_not_native(trained):
-    from tokenmill.tokenizer.files import NotNativeError
-    from tokenmill.tokenizer.recognise import recognise
-
-    config = json.loads((trained / "tokenizer.json").read_bytes())
-    config["model"]["novelty"] = 1
-    with pytest.raises(NotNativeError, match="novelty"):
-        recognise(config)
 
 
 @pytest.mark.parametrize("pipeline", PIPELINES, ids=pipeline_id)

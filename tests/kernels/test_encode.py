@@ -128,3 +128,11 @@ def test_many_threads_share_a_few_caches(trained, documents, monkeypatch):
         with ThreadPoolExecutor(32) as pool:
             assert list(pool.map(lambda text: tokenizer.encode_batch([text])[0].as_py(), documents)) == expected
     assert 1 <= len(made) <= bpe.usable_cores()
+
+
+def test_a_key_that_a_later_library_adds_is_not_native(trained):
+
+    config = json.loads((trained / "tokenizer.json").read_bytes())
+    config["model"]["novelty"] = 1
+    with pytest.raises(NotNativeError, match="novelty"):
+        recognise(config)

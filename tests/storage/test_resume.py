@@ -299,3 +299,10 @@ def test_every_file_is_synced_before_meta_json_appears(tmp_path, trained, corpus
     folder = encode(tmp_path, train_file=corpus, tokenizer_name=trained, output_format="datatrove").tokens_dir
     assert {path.stat().st_ino for path in (folder, *folder.rglob("*"))} <= synced
     assert len(tokenmill.load_tokens(folder).train) > 0
+
+
+def test_an_empty_input_that_is_filled_mid_run_is_an_error(tmp_path, trained, corpus, monkeypatch):
+    (tmp_path / "late.jsonl").touch()
+    before_each_batch(monkeypatch, lambda texts: (tmp_path / "late.jsonl").write_text('{"text": "late"}'))
+    with pytest.raises(TokenmillError, match=r"late\.jsonl changed during the run"):
+        encode(tmp_path / "out", train_file=[corpus, tmp_path / "late.jsonl"], tokenizer_name=trained)

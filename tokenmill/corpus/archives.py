@@ -206,7 +206,8 @@ def _list(archive: InputFile, reading: Reading, spend: Callable[[int], None]) ->
             spend(member.size + _ENTRY_BYTES)
             members[parts] = member  # as in unpacking, a later member replaces one of the same name
             try:
-                if member.position not in contents:  # going back for a hard link would start the decompression again
+                # Going back for a hard link starts the decompression again, so only an error is worth that.
+                if not isinstance(contents.get(member.position), list):
                     contents[member.position] = _files_of(container, member, reading, spend)
             except TokenmillError as error:
                 contents[member.position] = error

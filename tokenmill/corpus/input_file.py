@@ -7,6 +7,7 @@ import errno
 import io
 import os
 import re
+import stat
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -235,13 +236,15 @@ def stamp_file(path: str) -> tuple[Stamp, bytes]:
 def _read_start(path: str, size: int | None = None) -> bytes:
     """Read a small file whole, and of a large one a little more than `HEAD_BYTES`. `size` is the one that it had.
 
-    This makes fewer and cheaper system calls than `open` and `stat`, which counts where there are many small files.
+    This makes fewer system calls than `open` does, which counts where there are many small files.
     """
     descriptor = os.open(path, _READ_ONLY)
     try:
         if size is None:
-            size = min(os.lseek(descriptor, 0, os.SEEK_END), HEAD_BYTES + 1)
-            os.lseek(descriptor, 0, os.SEEK_SET)
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise OSError(errno.ESPIPE, os.strerror(errno.ESPIPE))
+            size = min(status.st_size, HEAD_BYTES + 1)
         data = os.read(descriptor, size + 1)
         while len(data) < size and (more := os.read(descriptor, size - len(data))):
             data += more

@@ -29,6 +29,7 @@ class Input:
     chunks: Iterable[Chunk] = ()  # in order, as often as wanted; endless only if the input is not repeatable
     size: int = 0  # before max_documents; 0 where it is unknown
     stamps: list[Stamp] = field(default_factory=list)
+    skipped: list[Stamp] = field(default_factory=list)  # those that no reader opens, as for an empty file
     # "CONTENT/TIME/KIND" for each of those files, where they are the user's own, by a name that is never absolute.
     digests: dict[str, str] = field(default_factory=dict)
     remote: Any = None  # identifies what has no stamp
@@ -154,9 +155,10 @@ class SourcePlan:
 
 
 def require_inputs_unchanged(plans: list[SourcePlan]) -> None:
-    """Stop if any input file has changed since it was planned. Our own readers have checked all of a small one."""
+    """Stop if any input file has changed since it was planned. A small one that was read was checked then."""
     inputs = [data for plan in plans for data in (plan.train, plan.validation)]
     stamps = [stamp for data in inputs for stamp in data.stamps if data.remote is not None or not stamp.is_small]
+    stamps += [stamp for data in inputs for stamp in data.skipped if stamp.is_small]
     list(map_for(stamp.path for stamp in stamps)(require_unchanged, stamps))
 
 

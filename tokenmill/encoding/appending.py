@@ -44,7 +44,10 @@ def named_as_before(sources: tuple[Source, ...], earlier: TokenManifest) -> tupl
 def begin_installment(
     job: Job[TokenManifest], key: Key, plans: list[SourcePlan], earlier: TokenManifest
 ) -> list[SourcePlan]:
-    """Return plans for the files that the output lacks, or none. Stop if the run differs in any other way."""
+    """Return plans for the files that the output lacks, or none, and give the job the key of the grown output.
+
+    This stops if the run differs from the earlier ones in any other way.
+    """
     folder = job.folder
     remedy = "Undo that, or encode afresh with --overwrite_output_dir in place of --append."
     recorded = earlier.read_inputs(folder)

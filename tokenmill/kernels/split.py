@@ -42,7 +42,7 @@ from .intrinsics import (
 from .jit import helper, inline, kernel
 from .ragged import Array, Ragged
 
-GPT2, CL100K, O200K, GPT2_PHRASES, CL100K_PHRASES = range(5)
+GPT2, CL100K, O200K, GPT2_PHRASES, CL100K_PHRASES = range(5)  # those up to O200K give words, and the rest phrases
 APOSTROPHE, SLASH, CR, LF = b"'/\r\n"
 D, E, L, M, R, S, T, V = b"delmrstv"
 LOWERCASE_BIT = 0x20

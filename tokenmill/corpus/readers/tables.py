@@ -42,10 +42,10 @@ def _plain(array: pa.Array) -> pa.Array:
     if isinstance(array.type, pa.BaseExtensionType):
         return _plain(array.storage)
     if pa.types.is_dictionary(array.type):
-        return _plain(array.dictionary).take(array.indices)
+        return _take(array.dictionary, array.indices)
     if pa.types.is_run_end_encoded(array.type):
         rows = np.arange(array.offset, array.offset + len(array))
-        return _plain(array.values).take(array.run_ends.to_numpy().searchsorted(rows, "right"))
+        return _take(array.values, array.run_ends.to_numpy().searchsorted(rows, "right"))
     if not _holds_text(array.type) or pa.types.is_null(array.type):
         return array
     if str(array.type) in _VIEW_TYPES:
@@ -57,12 +57,20 @@ def _plain(array: pa.Array) -> pa.Array:
     return array
 
 
+def _take(values: pa.Array, rows: Any) -> pa.Array:
+    """Write out repeated values. `_longest_repeat` has checked their offsets, once for all slices of their batch."""
+    return _plain((values if str(values.type) in _OFFSET_TYPES else _plain(values)).take(rows))
+
+
 def _longest_repeat(array: pa.Array) -> int:
     """Return the size of the longest text that an array stores once for many rows, or 0."""
+    if isinstance(array.type, pa.BaseExtensionType):
+        return _longest_repeat(array.storage)
     is_dictionary = pa.types.is_dictionary(array.type)
     if not _holds_text(array.type) or not (is_dictionary or pa.types.is_run_end_encoded(array.type)):
         return 0
-    return int(_as_ragged(array.dictionary if is_dictionary else array.values).lengths.max(initial=0))
+    values = array.dictionary if is_dictionary else array.values
+    return max(_longest_repeat(values), int(_as_ragged(values).lengths.max(initial=0)))
 
 
 def _as_ragged(array: pa.Array) -> Ragged:
