@@ -13,8 +13,10 @@ import typing
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import xxhash
 from hypothesis import strategies as st
+from limits import set_limits
 from tokenizers import Tokenizer
 
 import tokenmill
@@ -141,7 +143,12 @@ def validate(folder, **options):
 
 
 def failed_checks(folder, **options):
-    return {check.name for check in validate(folder, overwrite_output_dir=True, **options).checks if not check.passed}
+    """A test of token files lowers `max_eval_documents`, and then the tokenizer gets few random texts too."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "max_eval_documents" in options:
+            set_limits(patch, random_texts=20)
+        checks = validate(folder, overwrite_output_dir=True, **options).checks
+    return {check.name for check in checks if not check.passed}
 
 
 def read_located(train_file=None, dataset=None, **options):

@@ -40,6 +40,7 @@ LIMITS = {
     "encode_batch_bytes": "tokenizer.batches.BATCH_BYTES",
     "batch_slot_bits": "tokenizer.model.BATCH_SLOT_BITS",
     "single_call_slot_bits": "tokenizer.model.SINGLE_CALL_SLOT_BITS",
+    "random_texts": "tokenizer.samples.RANDOM_TEXTS",
     "stretch_bytes": "tokenizer.steps.STRETCH_BYTES",
     "text_bytes_per_group": "training.counting.TEXT_BYTES_PER_GROUP",
     "max_pair_count": "training.by_library.MAX_PAIR_COUNT",

@@ -13,9 +13,11 @@ from helpers import command_line, decoded, edit_json, encode, encoded, failed_ch
 
 from tokenmill import TokenmillError
 
+WORDS = [f"w{number}" for number in range(500)]
+
 
 def phrase(seed, count):
-    return " ".join(random.Random(seed).choices([f"w{number}" for number in range(500)], k=count))
+    return " ".join(random.Random(seed).choices(WORDS, k=count))
 
 
 @functools.cache

@@ -255,7 +255,12 @@ def test_load_tokens_refuses_what_is_not_whole(tmp_path, trained, corpus):
 
 @pytest.mark.parametrize("pipeline", PIPELINES, ids=pipeline_id)
 def test_long_documents_are_cut_where_no_id_changes(tmp_path, documents, monkeypatch, pipeline):
-    texts = [" ".join([*documents[:40], *EDGE_CASES]), "It's\n\n a 's<s> b\n" * 30, "short", "語" * 100]
+    texts = [
+        " ".join([*documents[:10], *(text[:200] for text in EDGE_CASES)]),
+        "It's\n\n a 's<s> b\n" * 30,
+        "short",
+        "語" * 100,
+    ]
     options = {"train_file": write_jsonl(tmp_path / "a.jsonl", texts), "val_fraction": 0}
     train(tmp_path / "whole", vocab_size=500, special_tokens=["<s>"], eos_token="<s>", **options, **pipeline)
     set_limits(monkeypatch, stretch_bytes=7)

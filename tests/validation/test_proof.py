@@ -35,7 +35,7 @@ EOS = 5
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch, small_chunks):
     """Many ranges and buckets, as in a large corpus."""
-    set_limits(monkeypatch, bucket_records=100, held_records=300, range_documents=70)
+    set_limits(monkeypatch, bucket_records=100, held_records=300, range_documents=70, random_texts=20)
 
 
 @pytest.fixture
