@@ -36,7 +36,7 @@ def no_fixed_costs():
     """Syncing each small file and zeroing 32 MB for each encoder would take a fifth of the time. Scripts do both."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", lambda descriptor: None)
-        set_limits(patch, batch_slot_bits=16)
+        set_limits(patch, job_slot_bits=16, batch_slot_bits=16)
         yield
 
 

@@ -38,6 +38,7 @@ LIMITS = {
     "renewal_seconds": "storage.job.RENEWAL_SECONDS",
     "first_wait_seconds": "storage.network.FIRST_WAIT_SECONDS",
     "encode_batch_bytes": "tokenizer.batches.BATCH_BYTES",
+    "job_slot_bits": "tokenizer.model.JOB_SLOT_BITS",
     "batch_slot_bits": "tokenizer.model.BATCH_SLOT_BITS",
     "single_call_slot_bits": "tokenizer.model.SINGLE_CALL_SLOT_BITS",
     "random_texts": "tokenizer.samples.RANDOM_TEXTS",

@@ -18,3 +18,10 @@ def test_encoding_local_text_imports_nothing_that_it_does_not_use(tmp_path, trai
     imported = {line.rpartition("|")[2].strip() for line in said.stderr.splitlines()}
     assert "tokenizers" in imported
     assert not imported & {"datasets", "transformers", "huggingface_hub", "pandas", "aiohttp", "tenacity", "jinja2"}
+
+
+def test_a_few_single_calls_import_no_numpy(trained):
+    program = "import sys, tokenmill; tokenmill.Tokenizer.from_pretrained(sys.argv[1]).encode('a'); print(*sys.modules)"
+    assert not {"numpy", "numba", "pyarrow"} & set(
+        run_ok([sys.executable, "-c", program, trained], cwd=ROOT).stdout.split()
+    )

@@ -42,7 +42,8 @@ BYTE_TOKENS = 256
 PAUSED, FULL, EXHAUSTED = range(3)  # why the loop returned
 MERGES_PER_CALL = 256  # between progress reports
 # Pairs kept for each merge still to learn. Too few costs a second reading of the words, never exactness.
-PAIRS_PER_MERGE = 2
+# With 2, random identifiers needed that reading, which took twice the time and nearly three times the memory.
+PAIRS_PER_MERGE = 4
 
 LEFT, RIGHT = range(2)
 WEIGHT, TIMES, PLACE, STEP = range(4)  # columns of `Neighbours.seen`

@@ -15,10 +15,8 @@ import threading
 from collections.abc import Callable, Hashable, Iterable
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
-
-import numpy as np
 
 from .locations import is_repository, is_web, join, shown
 from .network import (
@@ -34,6 +32,9 @@ from .network import (
     with_retries,
 )
 
+if TYPE_CHECKING:  # loading a tokenizer takes a Store, and no NumPy
+    import numpy as np
+
 S3_ATTEMPTS = 6  # botocore's waits between them come to a quarter of a minute
 UPLOAD_PART_BYTES = 1 << 23  # boto3 makes parts larger where there would be over 10,000
 COPY_PART_BYTES = 1 << 28
@@ -46,7 +47,7 @@ _CONDITION_UNKNOWN = (400, 501)
 _LINK = re.compile(r"""<a\s[^>]*?\bhref=["']([^"']+)""", re.IGNORECASE)
 MAX_TEMPORARY_COPIES = 64  # each holds a file descriptor
 MAX_TEMPORARY_BYTES = 1 << 33
-_temporary_copies: dict[Hashable, np.ndarray] = {}  # the least recently used first
+_temporary_copies: dict[Hashable, "np.ndarray"] = {}  # the least recently used first
 _temporary_lock = threading.Lock()
 _creating = threading.Lock()  # so that threads that start together share one client
 
@@ -496,7 +497,7 @@ def _below(prefix: str, entries: Iterable[dict[str, Any]]) -> dict[str, Info]:
     return files | {name: Info(is_folder=True, size=files[name].size if name in files else 0) for name in folders}
 
 
-def temporary_copy(key: Hashable) -> np.ndarray | None:
+def temporary_copy(key: Hashable) -> "np.ndarray | None":
     """Return the bytes that `copy_temporarily` has kept under a key, unless newer ones have pushed them out."""
     with _temporary_lock:
         if key in _temporary_copies:
@@ -504,8 +505,10 @@ def temporary_copy(key: Hashable) -> np.ndarray | None:
         return _temporary_copies.get(key)
 
 
-def copy_temporarily(key: Hashable, download: Callable[[IO[bytes]], object]) -> np.ndarray:
+def copy_temporarily(key: Hashable, download: Callable[[IO[bytes]], object]) -> "np.ndarray":
     """Download a file that no checksum vouches for, and map its bytes. The copy ends with this process."""
+    import numpy as np
+
     with tempfile.TemporaryFile() as file:
         download(file)
         file.flush()

@@ -16,9 +16,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any, Self
-
-import numpy as np
+from typing import IO, TYPE_CHECKING, Any, Self
 
 from . import clients
 from .clients import Info as Info
@@ -26,6 +24,9 @@ from .clients import copy_temporarily, request, temporary_copy
 from .downloads import Ranges
 from .locations import Location, is_web, join, parent, shown
 from .network import Item, Result, for_each, not_found, thread_map
+
+if TYPE_CHECKING:  # loading a tokenizer takes a Store, and no NumPy
+    import numpy as np
 
 READ_BYTES = 1 << 20
 OVERLAPPED_CALLS = 8  # each may hold a few megabytes
@@ -221,8 +222,10 @@ class Store:
         with self.open(name, whole=True) as stored:
             shutil.copyfileobj(stored, file, READ_BYTES)
 
-    def map(self, name: str, dtype: Any, start: int = 0) -> np.ndarray:
+    def map(self, name: str, dtype: Any, start: int = 0) -> "np.ndarray":
         """Map a file from byte `start` on, or a temporary copy of a remote one. The array holds a file descriptor."""
+        import numpy as np
+
         info = self.require_file(name)
         if info.size == start:
             return np.empty(0, dtype)

@@ -81,6 +81,7 @@ class Backend:
         self.folder = files.folder
         self.parse_special_tokens = parse_special_tokens
         self.engine = engine
+        self.serves_calls = False  # of a user's `Tokenizer`, and not a job
         self.building = threading.RLock()
 
     @classmethod
@@ -237,10 +238,10 @@ class Backend:
     @_shared
     def bpe(self) -> "BPE":
         """Return the model for the kernels. Only a tokenizer that has a `pre_tokenizer` has one."""
-        from .model import BPE, CharacterBPE
+        from .model import BATCH_SLOT_BITS, BPE, JOB_SLOT_BITS, CharacterBPE
 
         kind = BPE if self.pre_tokenizer and self.pre_tokenizer.yields_bytes else CharacterBPE
-        return kind(self._runnable_model, self.dtype)
+        return kind(self._runnable_model, self.dtype, BATCH_SLOT_BITS if self.serves_calls else JOB_SLOT_BITS)
 
     # What the tokenizer is.
 

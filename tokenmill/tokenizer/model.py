@@ -19,7 +19,8 @@ from .files import BYTE_OF, FALLBACK_TOKENS, NEVER_IN_UTF8, SPACE_MARK, SYMBOLS,
 from .regex_automaton import Pattern
 from .steps import AddedTokens, Normalize, Prepend, PreTokenizer, Replace, Scan, Split, Step, with_prefix
 
-BATCH_SLOT_BITS = 20  # of each thread's cache of words: 32 MB
+JOB_SLOT_BITS = 20  # of each thread's cache of words: 32 MB. Twice that makes a job's kernel only 4% faster
+BATCH_SLOT_BITS = 21  # for `encode_batch`, whose callers come back to the same text
 SINGLE_CALL_SLOT_BITS = 19  # 16 MB, for some 400,000 words
 _MARK_SPACES = Replace(Pattern("string", " "), SPACE_MARK)
 # transformers converts a SentencePiece model to these steps, which come to one mark before the text.
@@ -54,7 +55,7 @@ class BPE:
     """This turns words into ids, from their bytes. Threads may share it, with at most one cache for each core."""
 
     def __init__(self, model: Json, dtype: np.dtype, slot_bits: int | None = None) -> None:
-        self._slot_bits = slot_bits or BATCH_SLOT_BITS
+        self._slot_bits = slot_bits or JOB_SLOT_BITS
         self._merges, self._whole_words = self._tables(model)
         self._dtype = dtype
         self._likely_words = Ragged.from_bytes([]) if self._whole_words else self._as_words(list(model["vocab"]))

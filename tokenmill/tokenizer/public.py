@@ -46,6 +46,7 @@ class Tokenizer:
     def __init__(self, backend: Backend) -> None:
         """Wrap the jobs' tokenizer. Users call `from_pretrained`."""
         self._backend = backend
+        backend.serves_calls = True
         self._calls = 0  # that no kernel has served
         self._encode_text: Callable[[str, bool], Any] = _not_ready
         self._needs_encoder: Callable[[], bool] = lambda: True
