@@ -238,10 +238,10 @@ class Backend:
     @_shared
     def bpe(self) -> "BPE":
         """Return the model for the kernels. Only a tokenizer that has a `pre_tokenizer` has one."""
-        from .model import BATCH_SLOT_BITS, BPE, JOB_SLOT_BITS, CharacterBPE
+        from .model import BATCH_SLOT_BITS, BPE, CharacterBPE
 
         kind = BPE if self.pre_tokenizer and self.pre_tokenizer.yields_bytes else CharacterBPE
-        return kind(self._runnable_model, self.dtype, BATCH_SLOT_BITS if self.serves_calls else JOB_SLOT_BITS)
+        return kind(self._runnable_model, self.dtype, BATCH_SLOT_BITS if self.serves_calls else None)
 
     # What the tokenizer is.
 

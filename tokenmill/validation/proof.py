@@ -304,7 +304,9 @@ class Proof:
         for split in self._proven_splits:
             if first_mismatch(self._found[split], self._expected[split], (*IDS, "mask_hash")) is not None:
                 wrong, first, _ = surplus(self._found[split], self._expected[split], with_masks=True)
-                verify(not wrong, f"{wrong:,} document(s) have a wrong mask, such as {self._name_found(split, first)}")
+                if wrong:
+                    example = self._name_found(split, first)
+                    raise CheckFailedError(f"{wrong:,} document(s) have a wrong mask, such as {example}")
         return f"every mask is the one that the template gives with loss_on {self.stored.manifest.loss_on}"
 
     def _same_order(self) -> str:

@@ -116,9 +116,10 @@ def _scan_range(rules: _Rules, part: DocumentRange, advance: Advance) -> Finding
         if not first:
             shard.check_second_index()
         for documents, masks in shard.documents(numbers):
-            found.highest_id = max(found.highest_id, int(documents.values.max(initial=0)))
+            highest = int(_unsigned(documents.values).max(initial=0))
+            found.highest_id = max(found.highest_id, highest)
             faults = {
-                "token_id_range": _id_fault(documents, rules.vocab_size, shard, first),
+                "token_id_range": "" if highest < rules.vocab_size else _id_fault(documents, rules, shard, first),
                 "document_index": _delimiter_fault(documents, rules, shard, first),
                 "loss_mask": "" if masks is None else _mask_fault(masks, rules, shard, first),
             }
@@ -136,13 +137,15 @@ def _scan_range(rules: _Rules, part: DocumentRange, advance: Advance) -> Finding
     return found
 
 
-def _id_fault(documents: Ragged, vocab_size: int, shard: Shard, first: int) -> str:
-    ids = documents.values.view(f"u{documents.values.itemsize}")  # so that a negative one is too large
-    if ids.max(initial=0) < vocab_size:
-        return ""
-    place = int((ids >= vocab_size).argmax())
+def _unsigned(ids: Array) -> Array:
+    """Return a view in which a negative id is too large."""
+    return ids.view(f"u{ids.itemsize}")
+
+
+def _id_fault(documents: Ragged, rules: _Rules, shard: Shard, first: int) -> str:
+    place = int((_unsigned(documents.values) >= rules.vocab_size).argmax())
     where = _document_at(place, documents, shard, first)
-    return f"{where} has the id {documents.values[place]:,}, outside the vocabulary of {vocab_size:,}"
+    return f"{where} has the id {documents.values[place]:,}, outside the vocabulary of {rules.vocab_size:,}"
 
 
 def _delimiter_fault(documents: Ragged, rules: _Rules, shard: Shard, first: int) -> str:
